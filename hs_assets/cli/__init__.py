@@ -1,0 +1,1 @@
+"""The hs-assets command."""

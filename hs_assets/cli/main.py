@@ -1,0 +1,140 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `status` start quickly."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from hs_assets.cli.text import printable
+from hs_assets.errors import UserError
+
+if TYPE_CHECKING:
+    from hs_assets.pipeline import Pipeline
+
+QUIET_LIBRARIES = {
+    "DAGSTER_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+app = typer.Typer(
+    help="From conversations to a trained speculative-decoding draft.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+Stage = Literal["conversations", "tokens", "states", "draft", "evaluation"]
+
+
+@app.command()
+def run(recipe: RecipeFile, until: Annotated[Stage, typer.Option(help="The last stage.")] = "evaluation") -> None:
+    """Compute what is missing. The same command resumes."""
+    pipeline = _pipeline(recipe)
+    from hs_assets.cli import report
+    from hs_assets.cli.display import display
+    from hs_assets.defs import local
+    from hs_assets.status import status
+
+    try:
+        with display() as progress:
+            runs = local.run(pipeline, until, progress)
+    except local.INTERRUPTS:
+        print("Stopped. Committed work is kept, and the same command resumes.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if not runs:
+        print("Nothing to do: everything is up to date.")
+    state = status(pipeline)
+    report.print_rows(state["rows"])
+    if until in ("draft", "evaluation"):
+        report.print_draft(state["drafts"][-1])
+
+
+@app.command()
+def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
+    """Show progress, the fate of every row, sizes and drafts."""
+    from hs_assets.cli import report
+    from hs_assets.status import status
+
+    state = status(_pipeline(recipe))
+    if as_json:
+        print(json.dumps(state, indent=2))
+        return
+    report.print_rows(state["rows"])
+    report.print_stages(state["stages"])
+    for draft in state["drafts"]:
+        report.print_draft(draft)
+
+
+@app.command()
+def show(
+    recipe: RecipeFile,
+    what: Literal["conversations", "tokens"],
+    limit: Annotated[int | None, typer.Option(min=1, help="How many. Default: 5, or all with --json.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show rows as they are read, or samples with their trained tokens in colour."""
+    from hs_assets.cli.show import show_conversations, show_tokens
+
+    display = show_conversations if what == "conversations" else show_tokens
+    display(_pipeline(recipe), limit or (None if as_json else 5), as_json)
+
+
+@app.command()
+def export(
+    recipe: RecipeFile,
+    format: Annotated[Literal["modelopt"], typer.Option(help="Whose format.")],
+    out: Annotated[Path, typer.Option(help="The folder to write to.")],
+) -> None:
+    """Write the stored states in another trainer's format."""
+    pipeline = _pipeline(recipe)
+    by_source = [pipeline.chunks(source) for source in pipeline.sources]
+    chunks = [chunk for own in by_source for chunk in own]
+    if not all(by_source) or not all(pipeline.artifact("states", chunk.digest).committed() for chunk in chunks):
+        raise UserError(f"The states are not all there yet. First run: hs-assets run {recipe} --until states")
+    from hs_assets.cli.display import display
+    from hs_assets.states.export import export_modelopt
+
+    with display() as progress:
+        count = export_modelopt(pipeline.store, pipeline.states, chunks, out, progress)
+    print(printable(f"{count:,} samples in {out}"))
+
+
+@app.command()
+def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 3000) -> None:
+    """Open Dagster's UI on loopback, for the recipes in HS_ASSETS_RECIPES."""
+    from hs_assets.defs.instance import dagster_home
+    from hs_assets.store.store import home
+
+    workspace = ["--module-name", "hs_assets.definitions", "--working-directory", os.getcwd()]
+    command = [sys.executable, "-m", "dagster", "dev", *workspace, "--host", "127.0.0.1", "--port", str(port)]
+    homes = {"DAGSTER_HOME": str(dagster_home()), "HS_ASSETS_HOME": str(home())}
+    print(f"Dagster's UI: http://127.0.0.1:{port}", flush=True)
+    os.execve(sys.executable, [*command, "--log-level", "warning"], {"PYTHONWARNINGS": "ignore", **os.environ, **homes})
+
+
+def _pipeline(recipe: Path) -> "Pipeline":
+    from hs_assets.pipeline import Pipeline
+    from hs_assets.recipe import load_recipe
+
+    return Pipeline(load_recipe(recipe))
+
+
+def main() -> None:
+    for name, value in QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    try:
+        app()
+    except UserError as error:
+        sys.exit(printable(f"Error: {error}"))

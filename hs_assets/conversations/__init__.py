@@ -1,0 +1,1 @@
+"""Chat files in, numbered chunks of conversations out."""

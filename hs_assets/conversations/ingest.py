@@ -1,0 +1,176 @@
+"""Seal a source's new rows into append-only chunks, and record which stored rows it holds today."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from pydantic import BaseModel
+
+from hs_assets.conversations import chunks
+from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.source import Source
+from hs_assets.errors import UserError
+from hs_assets.progress import Progress
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store, home
+
+MAX_CHUNK_CHARACTERS = 32 << 20
+
+
+class Seal(Record):
+    """Gives a chunk its number in a dataset."""
+
+    digest: str
+
+
+class Chunk(BaseModel):
+    key: str  # its partition
+    digest: str  # of its rows. Later stages store their results under it, whichever dataset asks.
+    rows: int
+    absent: list[int]  # rows that have left the source, or lie past the limit
+
+
+class Snapshot(Record):
+    """The source as the last ingest saw it."""
+
+    signature: str
+    account: Account
+    chunks: list[Chunk]
+
+
+def last_snapshot(source: Source, store: Store) -> Snapshot | None:
+    return store.read(_snapshot_path(source), Snapshot)
+
+
+def current_snapshot(source: Source, store: Store) -> Snapshot | None:
+    """The last snapshot, unless the files have changed since or one of its chunks is gone."""
+    snapshot = last_snapshot(source, store)
+    if not snapshot or snapshot.signature != source.signature():
+        return None
+    whole = all(chunks.conversations_artifact(store, chunk.digest).committed() for chunk in snapshot.chunks)
+    return snapshot if whole else None
+
+
+def digest_of(source: Source, store: Store, key: str) -> str:
+    """What the dataset's chunk of that number holds."""
+    if seal := store.read(_seal_path(source, key), Seal):
+        return seal.digest
+    raise UserError(f"Dataset '{source.label}' has no chunk {key} in this store. Materialize its source first.")
+
+
+def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:
+    if snapshot := current_snapshot(source, store):
+        return snapshot
+    signature, account = source.signature(), Account()
+    progress.start(f"reading {source.label}", source.settings.limit, "rows")
+    with closing(sqlite3.connect("")) as index:
+        pool = _Pool(source, store, index)
+        for conversation in source.conversations(account):
+            if not pool.mark_present(conversation.key):
+                pool.queue(chunks.to_row(conversation))
+            progress.advance(1)
+        _refuse_large_loss(source, account, last_snapshot(source, store), pool)
+        pool.seal_queued()
+        snapshot = Snapshot(signature=signature, account=account, chunks=list(pool.chunks_in_use()))
+    store.replace(_snapshot_path(source), snapshot)
+    return snapshot
+
+
+def _seal_path(source: Source, key: str) -> str:
+    return f"datasets/{source.id}/chunks/{key}.json"
+
+
+def _snapshot_path(source: Source) -> str:
+    # Recipes in two folders may write one relative path for different files. They share the pool, not this.
+    place = source.location if "://" in source.location else os.path.relpath(source.location, home())
+    return f"datasets/{source.id}/snapshots/{fingerprint(place, source.settings.limit)}.json"
+
+
+def _refuse_large_loss(source: Source, account: Account, last: Snapshot | None, pool: "_Pool") -> None:
+    if not last or account.read == source.settings.limit:  # a filled limit is all that the recipe asked for
+        return
+    lost = sum(len(set(pool.absent(chunk.key)) - set(chunk.absent)) for chunk in last.chunks)
+    if lost > source.settings.max_lost * last.account.kept:
+        raise UserError(
+            f"Dataset '{source.label}' has lost {lost} of its {last.account.kept} rows since the last run, as it "
+            f"would if part of {source.location} were not mounted. Nothing was changed. Bring the rows back or, "
+            f"if they were meant to go, set datasets.{source.label}.max_lost: 1."
+        )
+
+
+class _Pool:
+    """Every row ever sealed for a dataset, and the new ones, indexed on disk."""
+
+    def __init__(self, source: Source, store: Store, index: sqlite3.Connection) -> None:
+        self.source, self.store, self.index = source, store, index
+        self.digests: dict[str, str] = {}
+        index.executescript("""
+            CREATE TABLE sealed (chunk TEXT, row INT, key TEXT, present INT, PRIMARY KEY (chunk, row)) WITHOUT ROWID;
+            CREATE INDEX by_key ON sealed (key);
+            CREATE TABLE queued (key TEXT, id TEXT, messages TEXT, tools TEXT);
+        """)
+        while seal := store.read(_seal_path(source, key := self._next_key()), Seal):
+            self.digests[key] = seal.digest
+            artifact = chunks.conversations_artifact(store, seal.digest)
+            if artifact.committed():  # the rows of a deleted chunk are simply new again
+                self._enter(key, list(chunks.read_keys(artifact)), present=False)
+
+    def mark_present(self, key: str) -> bool:
+        """Whether the row is sealed already. If two chunks hold it, the first counts."""
+        first = "SELECT chunk, row FROM sealed WHERE key = ? ORDER BY chunk LIMIT 1"
+        return bool(self.index.execute(f"UPDATE sealed SET present = 1 WHERE (chunk, row) = ({first})", [key]).rowcount)
+
+    def queue(self, row: dict[str, Any]) -> None:
+        self.index.execute("INSERT INTO queued VALUES (:key, :id, :messages, :tools)", row)
+
+    def absent(self, chunk: str) -> list[int]:
+        return [row for (row,) in self.index.execute("SELECT row FROM sealed WHERE chunk = ? AND NOT present", [chunk])]
+
+    def chunks_in_use(self) -> Iterator[Chunk]:
+        used = "SELECT chunk, count(*) FROM sealed GROUP BY chunk HAVING max(present) ORDER BY chunk"
+        for key, rows in self.index.execute(used).fetchall():
+            yield Chunk(key=key, digest=self.digests[key], rows=rows, absent=self.absent(key))
+
+    def seal_queued(self) -> None:
+        stored, done = set(self.store.names(chunks.FOLDER)), 0
+        while rows := self._queued_after(done):
+            running, digests = hashlib.blake2b(digest_size=10), []
+            for row in rows:
+                running.update(f"{row['key']}{len(row['id'])}:{row['id']}".encode())
+                digests.append(running.hexdigest())
+            # Cut where a stored chunk ends, if one does: a renamed or copied file then reuses its states.
+            count = max((n for n, digest in enumerate(digests, 1) if digest in stored), default=len(rows))
+            self._seal(rows[:count], digests[count - 1])
+            done += count
+
+    def _queued_after(self, done: int) -> list[dict[str, Any]]:
+        rows, size = [], 0
+        query = "SELECT * FROM queued WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        for values in self.index.execute(query, [done, min(self.source.settings.chunk_rows, 2**62)]):
+            rows.append(dict(zip(chunks.SCHEMA.names, values, strict=True)))
+            size += sum(map(len, values))
+            if size >= MAX_CHUNK_CHARACTERS:
+                break
+        return rows
+
+    def _seal(self, rows: list[dict[str, Any]], digest: str) -> None:
+        artifact = chunks.conversations_artifact(self.store, digest)
+        if not artifact.committed():
+            chunks.write_conversations(artifact, rows)
+        key = self._next_key()
+        # Publishing the number only if it is free keeps a dataset to one writer, on any store.
+        if self.store.publish(_seal_path(self.source, key), Seal(digest=digest)).digest != digest:
+            raise UserError(f"Another run is reading dataset '{self.source.label}'. Run again when it has finished.")
+        self.digests[key] = digest
+        self._enter(key, [row["key"] for row in rows], present=True)
+
+    def _next_key(self) -> str:
+        return f"{len(self.digests):06d}"
+
+    def _enter(self, chunk: str, keys: list[str], present: bool) -> None:
+        self.index.executemany(
+            "INSERT INTO sealed VALUES (?, ?, ?, ?)", ((chunk, row, key, present) for row, key in enumerate(keys))
+        )

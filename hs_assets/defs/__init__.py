@@ -1,0 +1,1 @@
+"""The Dagster side: assets, the planner and local runs."""

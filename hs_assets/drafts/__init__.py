@@ -1,0 +1,1 @@
+"""Draft methods. Each is one module with its model, its loss and its export."""

@@ -1,0 +1,55 @@
+"""Which rows of a batch start a chain of drafted tokens, and how far each chain runs.
+
+The chain of row i reads the target's state i and token i + 1. Its step k predicts token i + 2 + k.
+A server starts it only once token i + 1 has been generated, so step k counts only if tokens
+i + 1 to i + 2 + k all belong to one answer. Other rows are needed only as keys and values.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hs_assets.hardware import upload
+from hs_assets.states.shards import Batch
+
+
+@dataclass(frozen=True)
+class Chains:
+    host_rows: np.ndarray  # [chains], ascending. Where step k of chain c is valid, chain c + k is row i + k.
+    valid: np.ndarray  # [chains, steps]
+    rows: Tensor  # host_rows, on the device
+    positions: Tensor  # [tokens], within each conversation
+    # Flash attention aligns a conversation's last query with its last key, so its queries run from
+    # its first chain to its end. `slots` places the chains among them, where user turns leave gaps.
+    key_bounds: Tensor
+    query_bounds: Tensor
+    slots: Tensor | None
+    queries: int
+    longest: int
+
+
+def find_chains(batch: Batch, steps: int, device: torch.device) -> Chains:
+    ends = np.cumsum(batch.lengths)
+    index = np.arange(ends[-1])
+    sample = np.arange(len(ends)).repeat(batch.lengths)
+    left = ends[sample] - 1 - index  # tokens after this one, in its conversation
+    ahead = np.stack([np.roll(batch.loss_mask, -n) & (left >= n) for n in range(1, steps + 2)], 1)
+    valid = np.logical_and.accumulate(ahead, 1)[:, 1:]
+    # A conversation's last two rows start no chain. Computing them anyway spares most batches the gaps.
+    rows = np.flatnonzero(valid[:, 0] | (left < 2))
+    counts = ends - rows[np.searchsorted(rows, ends - batch.lengths)]
+    query_ends = np.cumsum(counts)
+    slots = query_ends[sample[rows]] - 1 - left[rows]
+    return Chains(
+        host_rows=rows,
+        valid=valid[rows],
+        rows=upload(rows, device),
+        positions=upload(batch.lengths[sample] - 1 - left, device),
+        key_bounds=upload(np.r_[0, ends].astype(np.int32), device),
+        query_bounds=upload(np.r_[0, query_ends].astype(np.int32), device),
+        slots=upload(slots, device) if len(rows) < query_ends[-1] else None,
+        queries=int(query_ends[-1]),
+        longest=int(batch.lengths.max()),
+    )

@@ -1,0 +1,28 @@
+"""The reduced vocabulary that a draft's head scores."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+USUAL_SIZE = 32_000
+
+
+def choose_vocabulary(counts: np.ndarray, size: int | None) -> Tensor:
+    """Ascending ids of the most frequent answer tokens. Ties, and so the padding, go to the lowest ids.
+
+    By default, a corpus too small to fill the usual size gets twice the tokens that it uses.
+    """
+    size = size or min(USUAL_SIZE, -(-2 * int(np.count_nonzero(counts)) // 1024) * 1024)
+    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+
+
+def vocabulary_tensors(ids: Tensor, target_size: int) -> dict[str, Tensor]:
+    """The maps that servers expect: `d2t` holds offsets, not ids. A full vocabulary has none."""
+    if len(ids) == target_size:
+        return {}
+    kept = torch.zeros(target_size, dtype=torch.bool).index_fill(0, ids, True)
+    return {"d2t": ids - torch.arange(len(ids)), "t2d": kept}
+
+
+def vocabulary_of(tensors: dict[str, Tensor], target_size: int) -> Tensor:
+    return tensors["d2t"] + torch.arange(len(tensors["d2t"])) if "d2t" in tensors else torch.arange(target_size)

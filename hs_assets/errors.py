@@ -1,0 +1,19 @@
+"""The one exception that is meant for users."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A problem that the user can mend. The message names the cause and the mend, and is shown alone."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    known = list(known)
+    nearest = get_close_matches(wrong.lower(), known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."

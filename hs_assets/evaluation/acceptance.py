@@ -1,0 +1,56 @@
+"""Predict acceptance with the trainer's own forward pass, on the exported weights."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from hs_assets.drafts.method import Draft
+from hs_assets.drafts.methods import load_draft
+from hs_assets.hardware import default_device, fast_dtype, upload
+from hs_assets.progress import Progress
+from hs_assets.states.shards import Batch
+from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.store import Store
+from hs_assets.target.weights import Head, TargetParts
+from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.versions import Inputs
+
+ROWS_AT_ONCE = 1024  # of full-vocabulary logits
+
+
+def evaluate(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
+    corpus, device = Corpus(store, inputs), default_device()
+    dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
+    draft = load_draft(inputs.draft(store), target, inputs.settings, inputs.states.layers).to(device, dtype)
+    tokens = int(corpus.lengths[corpus.validation].sum())
+    progress.start("evaluation", tokens, "tokens")
+    with Writer(inputs.evaluation(store)) as writer:
+        batches = corpus.read(
+            pack(corpus.validation, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, dtype
+        )
+        predicted = predict(draft, target.head.select(slice(None), device, dtype), batches, progress)
+        writer.write("evaluation.json", json.dumps({"format": 1, "predicted": predicted}, indent=2).encode())
+        return writer.commit(samples=len(corpus.validation), tokens=tokens, predicted=predicted)
+
+
+@torch.no_grad()
+def predict(draft: Draft, head: Head, batches: Iterable[Batch], progress: Progress) -> dict[str, Any]:
+    """`per_position[k]` is the share of chains whose steps 0 to k were all the target's first choice.
+
+    The target chooses from its whole vocabulary, so a token that the draft lacks is a miss.
+    """
+    accepted, started = [], []
+    for batch in batches:
+        proposals, device = draft.propose(batch), batch.states.device
+        rows, places = np.unique(proposals.judges, return_inverse=True)
+        blocks = upload(rows, device).split(ROWS_AT_ONCE)
+        choices = torch.cat([head(batch.states[block, -1]).argmax(-1) for block in blocks]).cpu().numpy()
+        right = (proposals.tokens.cpu().numpy() == choices[places]) & proposals.valid
+        accepted.append(np.logical_and.accumulate(right, 1).sum(0))
+        started.append(proposals.valid.sum(0))
+        progress.advance(len(batch.input_ids))
+    shares = np.sum(accepted, 0) / np.sum(started, 0).clip(1)
+    return {"length": 1 + float(shares.sum()), "per_position": shares.tolist()}

@@ -1,0 +1,55 @@
+"""Which device and precision to compute in, and how data reaches that device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy to the device without waiting for its queue, which a copy from pageable memory would."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def compiled_on_cuda(function: Function) -> Function:
+    """Compile for calls with CUDA tensors. On a CPU, compiling costs more than it saves.
+
+    The first dimension of every tensor argument is left symbolic, so a new batch size compiles nothing.
+    """
+    compiled = functools.cache(lambda: torch.compile(function))
+
+    @functools.wraps(function)
+    def dispatch(*args: Any) -> Any:
+        tensors = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor) and arg.is_cuda]
+        if not tensors or torch.compiler.is_compiling():
+            return function(*args)
+        run = compiled()
+        for tensor in tensors:
+            if tensor.dim():
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return run(*args)
+
+    return cast(Function, dispatch)

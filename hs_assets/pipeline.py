@@ -1,0 +1,137 @@
+"""A recipe bound to a store: what its stages are made from, and where their results belong.
+
+It knows nothing of Dagster, and imports no torch.
+"""
+
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hs_assets.conversations.chunks import conversations_artifact
+from hs_assets.conversations.ingest import Chunk, last_snapshot
+from hs_assets.conversations.source import Source
+from hs_assets.errors import UserError
+from hs_assets.recipe import Recipe, Section
+from hs_assets.states.layers import layer_ids
+from hs_assets.states.spec import StateSpec, states_artifact
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store
+from hs_assets.target.pin import Target, pin_target
+from hs_assets.tokens.chunks import tokens_artifact
+from hs_assets.tokens.samples import TokenSpec
+from hs_assets.training.versions import Inputs
+
+CHUNKED = ("conversations", "tokens", "states")
+STAGES = (*CHUNKED, "draft", "evaluation")
+
+S = TypeVar("S", bound=Section)
+
+
+class Defaults(Record):
+    """Our defaults on the day of a first run. Kept, so that neither an upgrade nor a new day recomputes anything."""
+
+    today: date
+    sections: dict[str, dict[str, Any]]
+
+
+def sources_of(recipe: Recipe) -> list[Source]:
+    sources: dict[str, Source] = {}
+    for label, settings in recipe.datasets.items():
+        source = Source(label, settings, recipe.locate(settings.path))
+        if (twin := sources.setdefault(source.id, source)) is not source:
+            raise UserError(f"{recipe.file}: datasets '{twin.label}' and '{label}' read the same rows. Remove one.")
+    return list(sources.values())
+
+
+def written_id(recipe: Recipe, stage: str) -> str:
+    """Equal for recipes whose text agrees on what the stage is made from."""
+    target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
+    dtype = target.pop("dtype", None)
+    tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True))
+    states = fingerprint(tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine"}))
+    return {"tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
+
+
+class Pipeline:
+    def __init__(self, recipe: Recipe, store: Store | None = None) -> None:
+        self.recipe, self.store = recipe, store or Store()
+        self.sources = sources_of(recipe)
+
+    @cached_property
+    def target(self) -> Target:
+        return pin_target(self.recipe, self.store)
+
+    @cached_property
+    def tokens(self) -> TokenSpec:
+        defaults = self._defaults("tokens", "tokens")
+        return TokenSpec(
+            tokenizer=self.target.pin.tokenizer,
+            chat_template=self._chat_template(),
+            template_options=self.recipe.target.template_options,
+            today=defaults.today,
+            max_length=_with(defaults, "tokens", self.recipe.tokens).max_length,
+        )
+
+    @cached_property
+    def states(self) -> StateSpec:
+        settings, pin = _with(self._defaults("states", "states"), "states", self.recipe.states), self.target.pin
+        try:
+            layers = layer_ids(settings.layers, pin.num_layers)
+        except UserError as error:
+            raise UserError(f"{self.recipe.file}: {error}") from None
+        return StateSpec(
+            tokens=self.tokens.fingerprint,
+            weights=pin.weights,
+            dtype=self.recipe.target.dtype,
+            num_layers=pin.num_layers,
+            hidden_size=pin.hidden_size,
+            layers=layers,
+            codec=settings.codec,
+        )
+
+    def inputs(self) -> Inputs:
+        """What a draft would be made from now."""
+        defaults = self._defaults("draft", "draft", "evaluation")
+        chunks = [chunk for source in self.sources for chunk in self.chunks(source)]
+        return Inputs(
+            tokens=self.tokens,
+            states=self.states,
+            chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent)),
+            settings=_with(defaults, "draft", self.recipe.draft),
+            validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
+        )
+
+    def chunks(self, source: Source) -> list[Chunk]:
+        """The chunks that held rows of the source when it was last read."""
+        snapshot = last_snapshot(source, self.store)
+        return snapshot.chunks if snapshot else []
+
+    def artifact(self, stage: str, digest: str) -> Artifact:
+        if stage == "conversations":
+            return conversations_artifact(self.store, digest)
+        if stage == "tokens":
+            return tokens_artifact(self.store, self.tokens, digest)
+        return states_artifact(self.store, self.states, digest)
+
+    def _defaults(self, stage: str, *sections: str) -> Defaults:
+        values = {name: type(getattr(self.recipe, name))().model_dump() for name in sections}
+        path = f"defaults/{stage}-{written_id(self.recipe, stage)}.json"
+        return self.store.publish(path, Defaults(today=date.today(), sections=values))
+
+    def _chat_template(self) -> str | None:
+        if not self.recipe.target.chat_template:
+            return None
+        file = Path(self.recipe.locate(self.recipe.target.chat_template))
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            problem = getattr(error, "strerror", None) or "it is not UTF-8"
+            raise UserError(
+                f"{self.recipe.file}: cannot read {file}: {problem}. target.chat_template names a Jinja file."
+            ) from None
+
+
+def _with(defaults: Defaults, name: str, section: S) -> S:
+    return type(section)(**defaults.sections[name] | section.model_dump(exclude_unset=True))

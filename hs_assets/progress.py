@@ -1,0 +1,11 @@
+"""How stages say how far they are, without knowing who is watching."""
+
+
+class Progress:
+    """Reports to nobody. The command line subclasses it."""
+
+    def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        """Begin a task, which ends the one before. `done` is work that an earlier run finished."""
+
+    def advance(self, amount: int, note: str = "") -> None:
+        """Count finished work on the current task."""

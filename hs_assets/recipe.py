@@ -1,0 +1,192 @@
+"""The recipe: the one configuration. docs/recipes.md describes every key."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    ValidationError,
+    field_validator,
+)
+
+from hs_assets.errors import UserError, suggestion
+
+MAX_RECIPE_BYTES = 1 << 20
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False
+    )
+
+
+class TargetSettings(Section):
+    model: Text
+    revision: Text | None = None
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
+    trust_remote_code: bool = False
+    chat_template: Text | None = None
+    template_options: dict[str, JsonValue] = {}
+
+
+class Columns(Section):
+    messages: Text | None = None
+    system: Text | None = None
+    user: Text | None = None
+    assistant: Text | None = None
+    id: Text | None = None
+
+
+class DatasetSettings(Section):
+    path: Text
+    chunk_rows: PositiveInt = 2048
+    limit: PositiveInt | None = None
+    columns: Columns = Columns()
+    max_lost: float = Field(0.25, ge=0, le=1)
+
+
+class TokenSettings(Section):
+    max_length: int = Field(4096, ge=8)
+
+
+class StateSettings(Section):
+    engine: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
+    layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
+    codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _preset_or_ids(cls, value: Any) -> Any:
+        """Also takes ModelOpt's spelling of a list, `2,5,8`."""
+        if isinstance(value, str) and value.strip().lower() in ("eagle", "dflash"):
+            return value.strip().lower()
+        try:
+            items = value if isinstance(value, list) else str(value).split(",")
+            return sorted(int(str(item)) for item in items if str(item).strip())
+        except ValueError:
+            raise ValueError("write eagle, dflash or a list of layer ids, such as [2, 5, 8]") from None
+
+
+class DraftSettings(Section):
+    type: Annotated[Literal["eagle3"], AnyCase] = "eagle3"
+    epochs: PositiveInt = 3
+    steps: int = Field(3, ge=1, le=16)
+    vocab_size: PositiveInt | None = None
+    batch_tokens: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    checkpoint_seconds: float | None = Field(None, ge=0)
+
+
+class EvaluationSettings(Section):
+    validation_share: float = Field(0.05, gt=0, lt=1)
+
+
+class Settings(Section):
+    """What a recipe file holds."""
+
+    target: TargetSettings
+    datasets: dict[str, DatasetSettings] = Field(min_length=1)
+    tokens: TokenSettings = TokenSettings()
+    states: StateSettings = StateSettings()
+    draft: DraftSettings = DraftSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+
+class Recipe(Settings):
+    file: Path
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+    def locate(self, path: str) -> str:
+        """A path as the recipe wrote it, made absolute. URLs stay as they are."""
+        return path if "://" in path else os.path.abspath(self.file.parent / os.path.expanduser(path))
+
+
+def load_recipe(file: str | Path) -> Recipe:
+    """Read and check a recipe. Looks at nothing but the file itself."""
+    try:
+        with open(file, "rb") as stream:
+            text = stream.read(MAX_RECIPE_BYTES + 1)
+        if len(text) > MAX_RECIPE_BYTES:
+            raise UserError(f"{file} is over 1 MiB, too large for a recipe. Is it a data file?")
+        document = yaml.load(text, _Loader)
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {file}: {error.strerror}. Give the path of a YAML file.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{file}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply to be a recipe.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{file} is not a recipe: it needs the keys 'target' and 'datasets'.")
+    try:
+        settings = Settings.model_validate({key: value for key, value in document.items() if value is not None})
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the better message.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise UserError(f"{file}: {_explain(dict(problem))}") from None
+    return Recipe(file=Path(os.path.abspath(file)), **dict(settings))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which would silently replace the first, and alias bombs."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        pending, visited = [node], 0
+        while pending:
+            current, visited = pending.pop(), visited + 1
+            if visited > 100_000:
+                raise yaml.MarkedYAMLError(problem="its aliases expand to over 100,000 values")
+            if isinstance(current, yaml.SequenceNode):
+                pending += current.value
+            elif isinstance(current, yaml.MappingNode):
+                seen = set()
+                for key, value in current.value:
+                    if str(key.value) in seen:
+                        raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
+                    seen.add(str(key.value))
+                    pending.append(value)
+        return super().construct_document(node)
+
+
+# Dates stay text: a revision or a template option may look like one.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _explain(problem: dict[str, Any]) -> str:
+    *parents, key = map(str, problem["loc"])
+    place = ".".join([*parents, key])
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{place}'. {suggestion(key, _keys_under(parents))}"
+        case "missing":
+            return f"the key '{place}' is missing. Add it."
+        case "model_type":
+            return f"'{place}' must hold keys, such as {{{_keys_under([*parents, key])[0]}: ...}}."
+        case _:
+            return f"'{place}' cannot be {problem['input']!r:.60}. {problem['msg'].replace('Value error, w', 'W')}."
+
+
+def _keys_under(path: list[str]) -> list[str]:
+    section: Any = Settings
+    for key in path:
+        mapping = get_args(section)
+        section = mapping[1] if mapping else section.model_fields[key].annotation
+    return list(section.model_fields)

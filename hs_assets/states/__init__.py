@@ -1,0 +1,1 @@
+"""Tokens in, shards of the target's hidden states out."""

@@ -1,0 +1,101 @@
+"""Hidden states from transformers' own model classes, for many conversations at once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from hs_assets.errors import UserError
+from hs_assets.hardware import default_device, fast_dtype, upload
+from hs_assets.states.packed_attention import enable_packing
+from hs_assets.states.spec import StateSpec
+from hs_assets.target.pin import Target
+
+
+class TorchEngine:
+    def __init__(self, model: Any, layers: list[int]) -> None:
+        """`model` is a decoder without its head."""
+        self._model = model.eval()
+        self._layers = layers
+        self._states = torch.empty(0)
+        config = model.config.get_text_config()
+        blocks = _decoder_layers(model, config.num_hidden_layers)
+        self._shape = len(layers) + 1, config.hidden_size
+        self.device: torch.device = model.device
+        if getattr(config, "attn_logit_softcapping", None):  # the default implementation ignores the cap
+            model.set_attn_implementation("eager")
+        self.packs = enable_packing(model, len(blocks))
+        # Large enough to fill the device; small enough for a CPU's cache, and for 1 GiB of states.
+        wanted = 16384 if self.device.type == "cuda" else 2048
+        self.batch_tokens = min(wanted, 2**29 // (self._shape[0] * self._shape[1]))
+        if self.packs and self.device.type == "cuda":
+            for block in blocks:  # the layers share one graph, and the hooks stay outside it
+                block.forward = _compiled_layer(block.forward)
+        for slot, layer in enumerate(layers):
+            blocks[layer].register_forward_hook(functools.partial(self._keep, slot))
+
+    @classmethod
+    def load(cls, target: Target, spec: StateSpec) -> "TorchEngine":
+        device = default_device()
+        dtype: Any = spec.dtype
+        if dtype == "auto" and device.type == "cpu":
+            dtype = fast_dtype(device)
+        model, report = target.load(
+            AutoModelForCausalLM, dtype=dtype, device_map=device, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
+            raise UserError(f"{target.model} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+        return cls(model.get_decoder(), spec.layers)
+
+    @torch.no_grad()
+    def __call__(self, samples: Sequence[np.ndarray]) -> Tensor:
+        """[tokens, layers + 1, hidden] for the samples laid end to end, on the device. Does not wait for it."""
+        if self.packs:
+            return self._forward(samples)
+        return torch.cat([self._forward([ids]) for ids in samples])
+
+    def _forward(self, samples: Sequence[np.ndarray]) -> Tensor:
+        ids = np.concatenate(samples, dtype=np.int64)
+        if ids.max() >= (rows := self._model.get_input_embeddings().weight.shape[0]):
+            raise UserError(f"The tokenizer gave id {ids.max()}, but the target embeds only {rows}. They do not match.")
+        inputs = {"input_ids": upload(ids, self.device)[None]}
+        if self.packs:
+            bounds = np.cumsum([0, *map(len, samples)], dtype=np.int32)
+            positions = np.concatenate([np.arange(len(sample)) for sample in samples])
+            inputs["position_ids"] = upload(positions, self.device)[None]
+            inputs |= {"hs_bounds": upload(bounds, self.device), "hs_host_bounds": torch.from_numpy(bounds)}
+        states = self._states = torch.empty(len(ids), *self._shape, dtype=self._model.dtype, device=self.device)
+        states[:, -1] = self._model(**inputs, use_cache=False).last_hidden_state[0]
+        self._states = torch.empty(0)
+        return states
+
+    def _keep(self, slot: int, module: Any, inputs: Any, output: Any) -> None:
+        state = output[0] if isinstance(output, tuple) else output
+        if state.shape != (1, len(self._states), self._shape[1]):
+            raise UserError(f"{type(self._model).__name__} does not keep one state per token between its layers.")
+        self._states[:, slot] = state[0]
+
+
+def _decoder_layers(model: Any, count: int) -> torch.nn.ModuleList:
+    for module in model.modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+            return module
+    raise UserError(f"Cannot find the {count} decoder layers of {type(model).__name__}, so it cannot be captured.")
+
+
+def _compiled_layer(forward: Any) -> Any:
+    compiled = torch.compile(forward)
+
+    def run(hidden: Tensor, *args: Any, **options: Any) -> Any:
+        for tensor in (hidden, options.get("position_ids"), *(options.get("position_embeddings") or ())):
+            if tensor is not None:
+                torch._dynamo.maybe_mark_dynamic(tensor, max(1, tensor.dim() - 2))
+        for name in ("hs_bounds", "hs_host_bounds"):
+            torch._dynamo.maybe_mark_dynamic(options[name], 0)
+        return compiled(hidden, *args, **options)
+
+    return run

@@ -1,0 +1,1 @@
+"""Where every stage keeps its results: fingerprints, checksums and atomic commits on fsspec."""

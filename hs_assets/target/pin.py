@@ -1,0 +1,132 @@
+"""Turn a model's name into fixed files and their fingerprints."""
+
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from hs_assets.errors import UserError, first_line
+from hs_assets.recipe import Recipe
+from hs_assets.store.fingerprints import checksum_of, fingerprint
+from hs_assets.store.store import Record, Store
+
+TOKENIZER_FILES = [
+    *("token*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "*.py"),
+]
+MODEL_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "*.py"]
+
+
+class Pin(Record):
+    """What a model's name stood for when it was first used."""
+
+    commit: str | None
+    tokenizer: str
+    weights: str
+    num_layers: int
+    hidden_size: int
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str  # a hub id, or an absolute folder
+    trust_remote_code: bool
+    pin: Pin
+
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        """`from_pretrained` on the pinned files."""
+        return _load(auto_class, self.model, self.pin.commit, self.trust_remote_code, **options)
+
+    def file(self, name: str) -> Path | None:
+        """One of the pinned files, downloaded if need be."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        if self.pin.commit is None:
+            return path if (path := Path(self.model, name)).exists() else None
+        try:
+            return Path(hf_hub_download(self.model, name, revision=self.pin.commit))
+        except RemoteEntryNotFoundError:
+            return None
+        except OSError as error:
+            raise UserError(f"Cannot download {name} of {self.model}: {first_line(error)}") from None
+
+
+def pinned_target(recipe: Recipe, store: Store) -> Target | None:
+    """The target, if a run has pinned it. Reads no weights and uses no network."""
+    model, path = _locate(recipe)
+    pin = store.read(path, Pin)
+    return Target(model, recipe.target.trust_remote_code, pin) if pin else None
+
+
+def pin_target(recipe: Recipe, store: Store) -> Target:
+    """A hub model stays at the commit that the first run saw. A folder is hashed again when it changes."""
+    if target := pinned_target(recipe, store):
+        return target
+    from transformers import AutoConfig
+
+    (model, path), trusted = _locate(recipe), recipe.target.trust_remote_code
+    folder = Path(model) if os.path.isabs(model) else _download_small_files(recipe)
+    commit = None if os.path.isabs(model) else folder.name
+    if not (folder / "config.json").exists() or not (commit or any(folder.glob("*.safetensors"))):
+        raise UserError(
+            f"{recipe.file}: target.model ({model}) needs a config.json and weights in .safetensors files. "
+            "Pickled weights are never loaded: convert them with `save_pretrained`."
+        )
+    config = _load(AutoConfig, model, commit, trusted).get_text_config()
+    pin = Pin(
+        commit=commit,
+        tokenizer=_hash_files(folder, TOKENIZER_FILES),
+        weights=fingerprint(commit) if commit else _hash_files(folder, MODEL_FILES),
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+    )
+    return Target(model, trusted, store.publish(path, pin))
+
+
+def _locate(recipe: Recipe) -> tuple[str, str]:
+    """The model's hub id or folder, and the store path of its pin."""
+    name = recipe.target.model
+    folder = Path(recipe.locate(name))
+    if folder.is_dir():
+        stats = {file.name: file.stat() for file in folder.iterdir() if file.is_file()}
+        listing = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
+        return str(folder), f"targets/{fingerprint(listing)}.json"
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"{recipe.file}: target.model names the folder {folder}, which does not exist.")
+    return name, f"targets/{fingerprint(name, recipe.target.revision)}.json"
+
+
+def _download_small_files(recipe: Recipe) -> Path:
+    from huggingface_hub import snapshot_download
+
+    model, revision = recipe.target.model, recipe.target.revision
+    try:
+        patterns = [*TOKENIZER_FILES, "config.json"]
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{recipe.file}: target.model '{model}' is no folder beside the recipe, and the hub did not give it "
+            f"({first_line(error)}). Check its spelling and revision; a gated model needs `hf auth login`."
+        ) from None
+
+
+def _hash_files(folder: Path, patterns: list[str]) -> str:
+    checksums = {}
+    for file in sorted(folder.iterdir()):
+        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
+            with file.open("rb") as stream:
+                checksums[file.name] = checksum_of(stream)
+    return fingerprint(checksums)
+
+
+def _load(auto_class: Any, model: str, commit: str | None, trusted: bool, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(model, revision=commit, trust_remote_code=trusted, **options)
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{model} runs code of its own. If you trust it, set target.trust_remote_code: true."
+            ) from None
+        raise UserError(f"transformers cannot load {model}: {first_line(error)}") from None

@@ -1,0 +1,1 @@
+"""Conversations in, token ids and answer masks out."""

@@ -1,0 +1,87 @@
+"""A stored chunk of samples."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.progress import Progress
+from hs_assets.store.artifacts import Artifact, Manifest, Writer
+from hs_assets.store.store import Store
+from hs_assets.store.tables import read_table, write_table
+from hs_assets.tokens.samples import Sampler, TokenSpec
+
+FILE = "samples.parquet"
+SCHEMA = pa.schema(
+    {
+        "row": pa.int32(),
+        "id": pa.string(),
+        "split": pa.float64(),
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+    }
+)
+
+
+@dataclass(frozen=True)
+class StoredSample:
+    row: int  # of its conversation, in the chunk
+    id: str
+    split: float
+    input_ids: np.ndarray
+    loss_mask: np.ndarray
+
+
+def tokens_artifact(store: Store, spec: TokenSpec, digest: str) -> Artifact:
+    return Artifact(store, f"tokens/{spec.fingerprint}/{digest}")
+
+
+def tokenize(conversations: Iterable[Conversation], sampler: Sampler, out: Artifact, progress: Progress) -> Manifest:
+    drops: list[dict[str, Any]] = []
+    truncated: list[int] = []
+
+    def samples() -> Iterator[StoredSample]:
+        for row, conversation in enumerate(conversations):
+            progress.advance(1)
+            try:
+                made = sampler.samples(conversation)
+            except Unusable as problem:
+                example = f"id {conversation.id:.80}" + (f" ({problem.detail})" if problem.detail else "")
+                drops.append({"row": row, "reason": problem.reason, "example": example})
+                continue
+            if any(sample.truncated for sample in made):
+                truncated.append(row)
+            for sample in made:
+                ids, mask = np.array(sample.input_ids, np.int32), np.array(sample.loss_mask, np.int8)
+                yield StoredSample(row, conversation.id, conversation.split, ids, mask)
+
+    with Writer(out) as writer:
+        counts = write_samples(writer, samples())
+        return writer.commit(**counts, drops=drops, truncated=truncated)
+
+
+def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, int]:
+    """Returns the counts that belong in the manifest."""
+    counts = {"rows": 0, "samples": 0, "tokens": 0, "answer_tokens": 0}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        last = None
+        for sample in samples:
+            counts["rows"] += sample.row != last
+            counts["samples"] += 1
+            counts["tokens"] += len(sample.input_ids)
+            counts["answer_tokens"] += int(np.count_nonzero(sample.loss_mask))
+            last = sample.row
+            yield vars(sample)
+
+    write_table(writer, FILE, SCHEMA, rows())
+    return counts
+
+
+def read_samples(artifact: Artifact) -> Iterator[StoredSample]:
+    for batch in read_table(artifact, FILE):
+        for row, name, split, ids, mask in zip(*batch.columns, strict=True):
+            yield StoredSample(row.as_py(), name.as_py(), split.as_py(), ids.values.to_numpy(), mask.values.to_numpy())

@@ -1,0 +1,92 @@
+"""A version's stored samples as a source of batches."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from hs_assets.errors import UserError
+from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
+from hs_assets.states.spec import states_artifact
+from hs_assets.store.store import Store
+from hs_assets.tokens.chunks import read_samples, tokens_artifact
+from hs_assets.training.versions import Inputs
+
+BATCHES_AHEAD = 6
+
+
+class Corpus:
+    """Samples are numbered across all chunks. Memory holds their index, about 60 bytes each."""
+
+    def __init__(self, store: Store, inputs: Inputs) -> None:
+        self._store, self._inputs, self._codec = store, inputs, codec_of(inputs.states)
+        self._shards = [Shard(states_artifact(store, inputs.states, chunk.digest)) for chunk in inputs.chunks]
+        indexes = [shard.index() for shard in self._shards]
+        self._index = np.concatenate(indexes)
+        self._shard_of = np.arange(len(indexes)).repeat([len(index) for index in indexes])
+        self.lengths: np.ndarray = self._index["tokens"].astype(np.int64)
+        absent = [np.isin(index["row"], chunk.absent) for index, chunk in zip(indexes, inputs.chunks, strict=True)]
+        # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
+        usable = np.flatnonzero(~np.concatenate(absent) & (self._index["answer_tokens"] > 1))
+        held_out = validation_split(self._index["split"][usable], inputs.validation_share)
+        self.training, self.validation = usable[~held_out], usable[held_out]
+
+    def answer_counts(self, vocabulary_size: int) -> np.ndarray:
+        """How often each token appears in the answers that are trained on."""
+        counts, trained = np.zeros(vocabulary_size, np.int64), np.zeros(len(self.lengths), bool)
+        trained[self.training] = True
+        artifacts = (tokens_artifact(self._store, self._inputs.tokens, c.digest) for c in self._inputs.chunks)
+        samples = (sample for artifact in artifacts for sample in read_samples(artifact))
+        for wanted, sample in zip(trained, samples, strict=True):
+            if wanted:
+                np.add.at(counts, sample.input_ids[sample.loss_mask > 0], 1)
+        return counts
+
+    def read(self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype) -> Iterator[Batch]:
+        """Threads read, check and upload a few batches ahead of the one that is being used."""
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+        def fetch(numbers: np.ndarray) -> tuple[EncodedBatch, torch.cuda.Event | None]:
+            samples = [(self._shards[self._shard_of[number]], self._index[number]) for number in numbers]
+            if stream is None:
+                return EncodedBatch(self._codec, samples, device), None
+            with torch.cuda.stream(stream):
+                return EncodedBatch(self._codec, samples, device), stream.record_event()
+
+        def finish(fetched: Future[tuple[EncodedBatch, torch.cuda.Event | None]]) -> Batch:
+            encoded, uploaded = fetched.result()
+            if uploaded:
+                uploaded.wait()
+                for tensor in encoded.tensors():
+                    tensor.record_stream(torch.cuda.current_stream())
+            return encoded.decode(dtype)
+
+        with ThreadPoolExecutor(BATCHES_AHEAD if stream else 1) as readers:
+            ahead: deque[Future[tuple[EncodedBatch, torch.cuda.Event | None]]] = deque()
+            for numbers in batches:
+                ahead.append(readers.submit(fetch, numbers))
+                if len(ahead) > BATCHES_AHEAD:
+                    yield finish(ahead.popleft())
+            while ahead:
+                yield finish(ahead.popleft())
+
+
+def validation_split(splits: np.ndarray, share: float) -> np.ndarray:
+    """Which samples are held out. However few there are, each side gets at least one conversation."""
+    if len(np.unique(splits)) < 2:
+        raise UserError(
+            "A draft needs at least two conversations that open differently and have answers of two tokens or "
+            "more: one to train on and one to measure with. Add rows, or raise the dataset's limit."
+        )
+    return ((splits < share) | (splits == splits.min())) & (splits < splits.max())
+
+
+def pack(samples: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
+    """Cut `samples`, in order, into batches of whole samples. One that is longer than a batch goes alone."""
+    ends, cuts = np.r_[0, np.cumsum(lengths[samples])], [0]
+    while cuts[-1] < len(samples):
+        cuts.append(max(cuts[-1] + 1, int(np.searchsorted(ends, ends[cuts[-1]] + batch_tokens, "right")) - 1))
+    return [samples[start:end] for start, end in pairwise(cuts)]

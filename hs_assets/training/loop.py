@@ -1,0 +1,130 @@
+"""The training loop, the same for every method."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hs_assets.drafts.method import Draft
+from hs_assets.drafts.methods import METHODS, save_draft
+from hs_assets.drafts.vocabulary import choose_vocabulary
+from hs_assets.errors import UserError
+from hs_assets.hardware import default_device, fast_dtype
+from hs_assets.progress import Progress
+from hs_assets.recipe import DraftSettings
+from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.store import Store
+from hs_assets.target.weights import TargetParts
+from hs_assets.training.checkpoints import Checkpoints
+from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.optimizer import Optimizer
+from hs_assets.training.versions import Inputs
+
+FULL_BATCH = 8192
+FEWEST_STEPS = 1000  # a small corpus gets smaller batches, down to one sample, to take about this many
+WARM_UP = 0.03
+STEPS_PER_REPORT = 20  # reading a loss waits for the device
+CURVE_POINTS = 50
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every step's samples and learning rate. They follow from the settings alone, so a resume repeats them."""
+
+    corpus: Corpus
+    settings: DraftSettings
+
+    @property
+    def tokens(self) -> int:
+        return self.settings.epochs * int(self.corpus.lengths[self.corpus.training].sum())
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.settings.batch_tokens or min(FULL_BATCH, self.tokens // FEWEST_STEPS)
+
+    def batches(self) -> Iterator[np.ndarray]:
+        for epoch in range(self.settings.epochs):
+            order = np.random.default_rng([self.settings.seed, epoch]).permutation(self.corpus.training)
+            yield from pack(order, self.corpus.lengths, self.batch_tokens)
+
+
+def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
+    """Train a version's draft from its last checkpoint, and commit the folder that servers load."""
+    settings, corpus, device = inputs.settings, Corpus(store, inputs), default_device()
+    dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
+    schedule = Schedule(corpus, settings)
+    sizes = [int(corpus.lengths[batch].sum()) for batch in schedule.batches()]
+    peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
+
+    draft = _new_draft(corpus, inputs, target, device)
+    optimizer = Optimizer(draft, device, dtype)
+    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds)
+    losses = _resume(checkpoints, optimizer, device)
+    first = len(losses)
+
+    with Writer(inputs.draft(store)) as writer:
+        progress.start("draft", sum(sizes), "tokens", sum(sizes[:first]))
+        unread: list[Tensor] = []
+        for step, batch in enumerate(corpus.read(islice(schedule.batches(), first, None), device, dtype), first):
+            loss = draft.loss(batch)
+            loss.backward()
+            optimizer.step(peak_rate * _rate_factor(step, len(sizes)))
+            unread.append(loss.detach())
+            last, save = step + 1 == len(sizes), checkpoints.due
+            if last or save or len(unread) == STEPS_PER_REPORT:
+                losses += _read_losses(unread, len(losses), peak_rate)
+            if save and not last:
+                checkpoints.save(optimizer.state(), losses)
+            progress.advance(sizes[step], f"loss {np.mean(losses[-STEPS_PER_REPORT:]):.2f}" if losses else "")
+        optimizer.finish()
+        save_draft(writer, draft, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
+        manifest = writer.commit(
+            samples=len(corpus.training),
+            tokens=sum(sizes),
+            resumed_tokens=sum(sizes[:first]),
+            steps=len(sizes),
+            batch_tokens=max(sizes),
+            learning_rate=peak_rate,
+            loss_curve=[float(np.mean(span)) for span in np.array_split(losses, min(CURVE_POINTS, len(losses)))],
+        )
+    checkpoints.clear()
+    return manifest
+
+
+def _new_draft(corpus: Corpus, inputs: Inputs, target: TargetParts, device: torch.device) -> Draft:
+    settings = inputs.settings
+    vocabulary = choose_vocabulary(corpus.answer_counts(len(target.embedding)), settings.vocab_size)
+    torch.manual_seed(settings.seed)
+    with device:
+        draft = METHODS[settings.type](target, settings, inputs.states.layers, vocabulary)
+    spread = corpus.training[:: -(-len(corpus.training) // 256)]
+    for batch in corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, torch.float32):
+        draft.calibrate(batch)
+    return draft
+
+
+def _resume(checkpoints: Checkpoints, optimizer: Optimizer, device: torch.device) -> list[float]:
+    """The loss of each step already taken."""
+    if not (checkpoint := checkpoints.load(device)):
+        return []
+    optimizer.restore(checkpoint[0])
+    return checkpoint[1]
+
+
+def _rate_factor(step: int, steps: int) -> float:
+    """Up in a straight line, then down to zero in another."""
+    rise = math.ceil(WARM_UP * steps)
+    return min((step + 1) / rise, (steps - step) / max(1, steps - rise))
+
+
+def _read_losses(unread: list[Tensor], first_step: int, peak_rate: float) -> list[float]:
+    losses = torch.stack(unread).tolist()
+    unread.clear()
+    for step, loss in enumerate(losses, first_step + 1):
+        if not math.isfinite(loss):
+            raise UserError(f"The loss is not finite at step {step}. Set draft.learning_rate below {peak_rate:.1e}.")
+    return losses

@@ -1,0 +1,58 @@
+"""A draft version pins what a draft is made from. Importing this loads no torch."""
+
+from pydantic import BaseModel
+
+from hs_assets.conversations.ingest import Chunk
+from hs_assets.recipe import DraftSettings
+from hs_assets.states.spec import StateSpec
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store
+from hs_assets.tokens.samples import TokenSpec
+
+
+class Inputs(BaseModel):
+    tokens: TokenSpec
+    states: StateSpec
+    chunks: list[Chunk]
+    settings: DraftSettings
+    validation_share: float
+
+    @property
+    def fingerprint(self) -> str:
+        settings = self.settings.model_dump(exclude={"checkpoint_seconds"}, exclude_none=True)
+        rows = [(chunk.digest, chunk.absent) for chunk in self.chunks]
+        return fingerprint(self.states.fingerprint, rows, settings, self.validation_share)
+
+    def draft(self, store: Store) -> Artifact:
+        return Artifact(store, f"drafts/{self.fingerprint}")
+
+    def evaluation(self, store: Store) -> Artifact:
+        return Artifact(store, f"evaluations/{self.fingerprint}")
+
+
+class Version(Record):
+    name: str
+    parent: str | None  # the version before it
+    inputs: Inputs
+
+
+def list_versions(store: Store, recipe: str) -> list[Version]:
+    """Oldest first."""
+    names = sorted((name for name in store.names(f"versions/{recipe}") if name.endswith(".json")), key=_natural)
+    return [version for name in names if (version := store.read(f"versions/{recipe}/{name}", Version))]
+
+
+def version_for(store: Store, recipe: str, inputs: Inputs) -> Version:
+    """The newest version if it has these inputs, or else a new one."""
+    versions = list_versions(store, recipe)
+    if versions and versions[-1].inputs.fingerprint == inputs.fingerprint:
+        return versions[-1]
+    parent = versions[-1].name if versions else None
+    name = f"v{int(parent[1:]) + 1 if parent else 1:04d}"
+    store.publish(f"versions/{recipe}/{name}.json", Version(name=name, parent=parent, inputs=inputs))
+    return version_for(store, recipe, inputs)  # another planner may have taken the name
+
+
+def _natural(name: str) -> tuple[int, str]:
+    return len(name), name
