@@ -1,0 +1,107 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from hs_assets.cli import display
+from hs_assets.tokens.chunks import read_samples
+from hs_assets_tests.tiny import sums
+
+LONG = "word " * 100
+
+
+def test_a_run_prints_plain_lines_and_no_chatter(project):
+    project.data(sums(0, 20))
+    project.recipe()
+    result = project.cli("run", "demo.yaml")
+    assert result.returncode == 0
+    assert all(re.match(r"(reading main|tokens|states|draft|evaluation): \d", x) for x in result.stderr.splitlines())
+    assert "\x1b" not in result.stdout + result.stderr
+    assert project.status()["drafts"][0]["path"] in result.stdout
+
+
+def test_progress_gives_the_rate_and_the_time_left(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(display.time, "monotonic", lambda: now[0])
+    with display.display() as progress:
+        progress.start("states", 10_000, "tokens")
+        for now[0] in (10.0, 20.0):
+            progress.advance(1000)
+    assert "states: 2,000/10,000 tokens, 100/s, 0:01:20 left\n" in capsys.readouterr().err
+
+
+def test_status_accounts_for_every_row_before_and_after_a_run(project, cli):
+    awkward = [{"question": LONG, "answer": "a"}, {"question": "q", "answer": LONG}, {"question": "q", "answer": ""}]
+    project.data([*sums(0, 10), *sums(0, 1), *awkward])
+    project.recipe(tokens={"max_length": 64})
+    before = json.loads(cli("status", "demo.yaml", "--json")[1])
+    assert (before["rows"]["read"], before["stages"]["states"]["done"], before["drafts"]) == (0, 0, [])
+    assert cli("run", "demo.yaml", "--until", "tokens")[0] == 0
+    assert project.count("states") == 0
+    assert cli("run", "demo.yaml")[0] == 0
+    status = json.loads(cli("status", "demo.yaml", "--json")[1])
+    assert (status["rows"]["read"], status["rows"]["kept"], status["rows"]["truncated"]) == (14, 11, 1)
+    assert status["rows"]["dropped"] == {"duplicate": 1, "no answer": 1, "prompt over tokens.max_length": 1}
+    assert [(stage["done"], stage["total"]) for stage in status["stages"].values()] == [(2, 2)] * 3 + [(1, 1)] * 2
+    assert status["stages"]["states"]["tokens"] == status["stages"]["tokens"]["tokens"] > 0
+    [draft] = status["drafts"]
+    assert (draft["version"], draft["released"], draft["served"]) == ("v0001", True, None)
+    assert len(draft["predicted"]["per_position"]) == 3
+    assert sorted(file.name for file in Path(draft["path"]).iterdir()) == ["config.json", "model.safetensors"]
+    assert "1 dropped, duplicate" in cli("status", "demo.yaml")[1]
+
+
+def test_show_keeps_the_sources_order_and_shows_what_is_stored(project, cli):
+    rows = sums(0, 7)[::-1]
+    project.data(rows)
+    project.recipe()
+    shown = [json.loads(line) for line in cli("show", "demo.yaml", "conversations", "--json")[1].splitlines()]
+    assert [(row["id"], row["messages"][1]["content"]) for row in shown] == [(r["id"], r["answer"]) for r in rows]
+    shown = [json.loads(line) for line in cli("show", "demo.yaml", "tokens", "--json")[1].splitlines()]
+    pipeline = project.tokenize()
+    stored = read_samples(pipeline.artifact("tokens", pipeline.inputs().chunks[0].digest))
+    assert shown == [{"id": s.id, "input_ids": s.input_ids.tolist(), "loss_mask": s.loss_mask.tolist()} for s in stored]
+
+
+@pytest.mark.parametrize("what", ["conversations", "tokens"])
+def test_show_prints_data_as_text(project, cli, what):
+    project.data([{"id": "[red]\x1b[2J", "question": "[/bold] :smile:", "answer": "\x1b]0;title\x07"}])
+    project.recipe()
+    status, output, _ = cli("show", "demo.yaml", what)
+    assert status == 0
+    assert "\x1b" not in output
+    assert all(text in output for text in ("[red]\\x1b[2J", "[/bold] :smile:", "\\x1b]0;title\\x07"))
+    assert ("⟦" in output) == (what == "tokens")
+
+
+@pytest.mark.parametrize(
+    ("rows", "recipe", "message"),
+    [
+        (sums(0, 4), {"draft": {"epoks": 1}}, "unknown key 'draft.epoks'. Did you mean 'epochs'?"),
+        (sums(0, 4), {"dataset": {"path": "gone.jsonl"}}, "gone.jsonl does not exist"),
+        ([{"ask": "a", "retort": "b"}], {}, "(ask, retort)"),
+        ([{"question": "a", "answer": ""}], {}, "has no usable row"),
+        ([{"question": LONG, "answer": "a"}], {"tokens": {"max_length": 20}}, "Raise tokens.max_length"),
+        (sums(0, 4), {"states": {"layers": [1, 8]}}, "layer 8 is out of range"),
+        (sums(0, 4), {"target": {"model": "./gone"}}, "gone, which does not exist"),
+        (sums(0, 4), {"target": {"chat_template": "gone.jinja"}}, "gone.jinja"),
+    ],
+    ids=["key", "file", "columns", "no row", "too long", "layer", "model", "template"],
+)
+def test_a_mistake_ends_with_one_message_before_any_state_is_computed(project, cli, rows, recipe, message):
+    project.data(rows)
+    project.recipe(**recipe)
+    status, output, error = cli("run", "demo.yaml")
+    assert (status, output) == (1, "")
+    [line] = [line for line in error.splitlines() if not re.match(r"(reading main|tokens): \d", line)]
+    assert line.startswith("Error: ")
+    assert message in line
+    assert project.count("states") == 0
+
+
+def test_a_mistake_inside_an_asset_shows_no_traceback(project):
+    project.data([{"ask": "a"}])
+    project.recipe()
+    result = project.cli("run", "demo.yaml")
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)

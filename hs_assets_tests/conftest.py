@@ -1,0 +1,61 @@
+import os
+import sys
+
+import pytest
+
+# Two test processes on two cores: more threads would only fight.
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "DAGSTER_DISABLE_TELEMETRY": "1"}
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from hypothesis import settings
+
+from hs_assets.store.store import Store
+from hs_assets_tests import tiny
+from hs_assets_tests.project import Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.save_target(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = tiny.ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the public data and templates are not in ../shared")
+    return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def project(tmp_path, target, monkeypatch):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.setenv("HS_ASSETS_HOME", str(folder / ".hs-assets"))
+    monkeypatch.delenv("HS_ASSETS_STORE", raising=False)
+    return Project(folder, target)
+
+
+@pytest.fixture
+def cli(project, monkeypatch, capsys):
+    """Run the command in this process. Returns its status, standard output and standard error."""
+    from hs_assets.cli.main import main
+
+    monkeypatch.chdir(project.folder)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hs-assets", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,86 @@
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_assets.conversations import ingest as ingesting
+from hs_assets.conversations.chunks import conversations_artifact, read_conversations
+from hs_assets.conversations.source import Source
+from hs_assets.errors import UserError
+from hs_assets.progress import Progress
+from hs_assets.recipe import DatasetSettings
+from hs_assets.store.store import Store
+from hs_assets_tests.tiny import sums
+
+
+def ingest(folder, rows, name="rows.jsonl", **settings):
+    if rows is not None:
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    source = Source("d", DatasetSettings(path=name, chunk_rows=4, **settings), str(folder / name))
+    return ingesting.ingest(source, Store(folder / "store"), Progress())
+
+
+def ids(folder, snapshot):
+    return sorted(
+        row.id
+        for chunk in snapshot.chunks
+        for number, row in enumerate(read_conversations(conversations_artifact(Store(folder / "store"), chunk.digest)))
+        if number not in chunk.absent
+    )
+
+
+@given(st.lists(st.lists(st.integers(0, 20), min_size=1, unique=True), min_size=2, max_size=4))
+def test_after_any_history_the_snapshot_is_the_source_and_no_row_is_stored_twice(history):
+    with tempfile.TemporaryDirectory() as name:
+        folder, everything = Path(name), sums(0, 21)
+        for numbers in history:
+            snapshot = ingest(folder, [everything[n] for n in numbers], max_lost=1)
+            assert ids(folder, snapshot) == sorted(f"sum-{n}" for n in numbers)
+        manifests = folder.glob("store/conversations/*/manifest.json")
+        assert sum(json.loads(file.read_text())["facts"]["rows"] for file in manifests) == len(set().union(*history))
+
+
+def test_appending_reordering_and_renaming_keep_the_chunks(tmp_path):
+    first = ingest(tmp_path, sums(0, 6)).chunks
+    grown = ingest(tmp_path, sums(0, 11)).chunks
+    assert grown[:2] == first
+    assert [chunk.rows for chunk in grown] == [4, 2, 4, 1]
+    assert ingest(tmp_path, sums(0, 11)[::-1]).chunks == grown
+    assert ingest(tmp_path, sums(0, 11), "renamed.jsonl").chunks == grown
+
+
+def test_raising_the_limit_appends_and_lowering_it_filters(tmp_path):
+    small = ingest(tmp_path, sums(0, 20), limit=6)
+    assert ingest(tmp_path, None, limit=12).chunks[:2] == small.chunks
+    assert ids(tmp_path, ingest(tmp_path, None, limit=3)) == ["sum-0", "sum-1", "sum-2"]
+
+
+def test_a_large_loss_stops_ingest_and_changes_nothing(tmp_path):
+    before = ingest(tmp_path, sums(0, 12))
+    with pytest.raises(UserError, match=r"lost 8 of its 12 rows.*datasets\.d\.max_lost: 1"):
+        ingest(tmp_path, sums(8, 14))
+    assert len(list(tmp_path.glob("store/conversations/*"))) == 3
+    assert ingest(tmp_path, sums(0, 12)).chunks == before.chunks
+
+
+def test_a_chunk_closes_early_at_the_cap_on_its_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(ingesting, "MAX_CHUNK_CHARACTERS", 1000)
+    rows = [{"question": str(n), "answer": "a" * 600} for n in range(5)]
+    assert [chunk.rows for chunk in ingest(tmp_path, rows).chunks] == [2, 2, 1]
+
+
+def test_an_unchanged_source_is_not_read_again(tmp_path, monkeypatch):
+    before = ingest(tmp_path, sums(0, 6))
+    monkeypatch.delattr(Source, "conversations")
+    assert ingest(tmp_path, None) == before
+
+
+def test_a_deleted_chunk_is_sealed_again(tmp_path):
+    before = ingest(tmp_path, sums(0, 8))
+    Store(tmp_path / "store").delete(f"conversations/{before.chunks[0].digest}")
+    after = ingest(tmp_path, None)
+    assert {chunk.digest for chunk in after.chunks} == {chunk.digest for chunk in before.chunks}

@@ -1,0 +1,76 @@
+import json
+import os
+import subprocess
+import sys
+
+import dagster as dg
+
+from hs_assets.defs.recipes import definitions_for
+from hs_assets_tests.tiny import ROOT, sums
+
+QUERY = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
+                          assetMaterializations(limit: 1) { runId } } }"""
+
+
+def graph(project):
+    definitions = definitions_for(project.folder)
+    dg.Definitions.validate_loadable(definitions)
+    return definitions.resolve_asset_graph()
+
+
+def test_loading_imports_no_torch_and_touches_neither_network_nor_disk(tmp_path):
+    script = """
+import sys
+def refuse(event, arguments):
+    assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
+sys.addaudithook(refuse)
+from hs_assets.definitions import defs
+print(len(defs.resolve_asset_graph().get_all_asset_keys()) >= 6, {"torch", "transformers"} & set(sys.modules))
+"""
+    environment = os.environ | {"HS_ASSETS_RECIPES": str(ROOT / "recipes")}
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True)
+    assert (result.stdout, result.stderr) == (b"True set()\n", b"")
+    assert not list(tmp_path.iterdir())
+
+
+def test_recipes_share_assets_whatever_they_call_a_dataset(project):
+    project.recipe("llama-3.1", datasets={"a": {"path": "common.jsonl"}, "own": {"path": "left.jsonl"}})
+    project.recipe("llama_3_1", datasets={"b": {"path": "./common.jsonl"}, "own": {"path": "right.jsonl"}})
+    project.recipe("deep", datasets={"c": {"path": "common.jsonl", "limit": 5}}, states={"layers": "dflash"})
+    assets = graph(project)
+    stages = [key.path[-1] for key in assets.get_all_asset_keys()]
+    assert [stages.count(stage) for stage in ("source", "conversations", "tokens", "states", "draft")] == [
+        4,
+        3,
+        3,
+        4,
+        3,
+    ]
+    parents = assets.get(dg.AssetKey(["llama_3_1", "draft"])).parent_keys
+    assert sorted((key.path[0].split("_")[0], key.path[-1]) for key in parents) == [
+        ("common", "states"),
+        ("right", "states"),
+    ]
+
+
+def test_a_broken_recipe_is_reported_and_leaves_the_others(project, caplog):
+    project.recipe()
+    project.recipe("broken", drft={})
+    assert len(graph(project).get_all_asset_keys()) == 6
+    assert "broken.yaml: unknown key 'drft'" in caplog.text
+
+
+def test_the_workspace_shows_a_local_run(project):
+    project.data(sums(0, 20))
+    project.recipe()
+    project.run()
+    homes = {"DAGSTER_HOME": str(project.store.parent / "dagster"), "HS_ASSETS_RECIPES": str(project.folder)}
+    command = [f"{sys.prefix}/bin/dagster-graphql", "--workspace", ROOT / "workspace.yaml", "--text", QUERY]
+    output = subprocess.run(command, env=os.environ | homes, capture_output=True, text=True, check=True).stdout
+    nodes = {
+        node["assetKey"]["path"][-1]: node
+        for node in json.loads(output[output.index('{"data"') :])["data"]["assetNodes"]
+    }
+    assert nodes.pop("source")["assetMaterializations"]
+    green = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
+    assert green == {"conversations": (3, 3), "tokens": (3, 3), "states": (3, 3), "draft": (1, 1), "evaluation": (1, 1)}

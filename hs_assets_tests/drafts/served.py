@@ -1,0 +1,47 @@
+"""An exported EAGLE3 draft run as a server runs it: a token at a time, with a cache.
+
+It reads only the exported config and tensors, and shares no code with the trainer.
+"""
+
+import torch
+import torch.nn.functional as F
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+
+
+class ServedEagle3:
+    def __init__(self, config, tensors, embedding):
+        self.config, self.tensors, self.embedding = LlamaConfig(**config), tensors, embedding
+        self.rope = LlamaRotaryEmbedding(self.config)
+
+    def draft(self, aux, ids, row, steps):
+        """The logits of each step after the target has seen tokens 0 to `row`, given the true tokens."""
+        cache = [], []
+        for position in range(row + 1):
+            hidden = self._step(ids[position + 1], self._linear("fc", aux[position].flatten()), position, cache)
+        logits = [self._linear("lm_head", self._norm("norm", hidden))]
+        for step in range(1, steps):
+            hidden = self._step(ids[row + 1 + step], hidden, row + step, cache)
+            logits.append(self._linear("lm_head", self._norm("norm", hidden)))
+        return logits
+
+    def _step(self, token, hidden, position, cache):
+        embedded = self._norm("layers.0.input_layernorm", self.embedding[token])
+        joined = torch.cat([embedded, self._norm("layers.0.hidden_norm", hidden)])
+        q, k, v = (
+            self._linear(f"layers.0.self_attn.{x}_proj", joined).view(1, -1, 1, self.config.head_dim) for x in "qkv"
+        )
+        q, k = apply_rotary_pos_emb(q, k, *self.rope(q, torch.tensor([[position]])))
+        cache[0].append(k)
+        cache[1].append(v)
+        attended = F.scaled_dot_product_attention(q, torch.cat(cache[0], 2), torch.cat(cache[1], 2), enable_gqa=True)
+        hidden = hidden + self._linear("layers.0.self_attn.o_proj", attended.flatten())
+        normed = self._norm("layers.0.post_attention_layernorm", hidden)
+        inner = F.silu(self._linear("layers.0.mlp.gate_proj", normed)) * self._linear("layers.0.mlp.up_proj", normed)
+        return hidden + self._linear("layers.0.mlp.down_proj", inner)
+
+    def _linear(self, name, x):
+        return self.tensors[f"{name}.weight"].float() @ x
+
+    def _norm(self, name, x):
+        return F.rms_norm(x, x.shape, self.tensors[f"{name}.weight"].float(), self.config.rms_norm_eps)

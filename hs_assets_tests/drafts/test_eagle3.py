@@ -1,0 +1,139 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from hs_assets.drafts.chains import find_chains
+from hs_assets.drafts.eagle3 import STEP_DECAY, Eagle3
+from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_of
+from hs_assets.recipe import DraftSettings
+from hs_assets.states.shards import Batch
+from hs_assets.target.weights import Head, TargetParts
+from hs_assets_tests.drafts.served import ServedEagle3
+from hs_assets_tests.tiny import SIZES, VOCABULARY
+
+CPU = torch.device("cpu")
+MASKS = ["00011111", "0011100011111", "000", "011111000"]
+
+
+def make_batch(masks=MASKS, seed=0):
+    generator, mask = torch.Generator().manual_seed(seed), np.array([c == "1" for c in "".join(masks)])
+    ids = torch.randint(VOCABULARY, mask.shape, generator=generator).int().numpy()
+    states = torch.randn(len(mask), 4, 64, generator=generator) * torch.linspace(0.1, 3, 64)
+    return Batch(np.array(list(map(len, masks))), ids, mask, states)
+
+
+def make_draft(steps=3):
+    torch.manual_seed(0)
+    config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
+    target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
+    draft = Eagle3(target, DraftSettings(steps=steps), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
+    draft.calibrate(make_batch())
+    for name, parameter in draft.named_parameters():
+        parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
+    return draft, target
+
+
+@torch.no_grad()
+def logits_of(draft, batch):
+    chains = find_chains(batch, draft.steps, CPU)
+    return chains, torch.stack([draft.head(output) for output in draft.unroll(batch, chains)], 1)
+
+
+def served_steps(draft, target, batch):
+    """For each drafted token: its row in the batch, its step, and a server's logits for it."""
+    server = ServedEagle3(*draft.export(), target.embedding)
+    for start, length in zip(np.cumsum(batch.lengths) - batch.lengths, batch.lengths, strict=True):
+        ids, mask, states = (x[start : start + length] for x in (batch.input_ids, batch.loss_mask, batch.states))
+        for row in range(length):
+            steps = sum(row + 2 + k < length and mask[row + 1 : row + 3 + k].all() for k in range(draft.steps))
+            for step, logits in enumerate(server.draft(states[:, :-1], ids, row, steps) if steps else ()):
+                yield start + row, step, logits
+
+
+def test_chains_by_hand():
+    chains = find_chains(make_batch(["0011110", "011"]), 2, CPU)
+    valid = {int(row): own.tolist() for row, own in zip(chains.host_rows, chains.valid, strict=True) if own.any()}
+    # Token 2 opens the first answer. The target generates it at row 1, and the draft then predicts 3 and 4.
+    assert valid == {1: [True, True], 2: [True, True], 3: [True, False], 7: [True, False]}
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_the_unrolled_pass_equals_drafting_token_by_token(steps):
+    (draft, target), batch = make_draft(steps), make_batch()
+    chains, logits = logits_of(draft, batch)
+    served = list(served_steps(draft, target, batch))
+    assert len(served) == chains.valid.sum() > 0
+    for row, step, expected in served:
+        torch.testing.assert_close(logits[list(chains.host_rows).index(row), step], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_loss_distils_each_step_from_the_right_row():
+    (draft, target), batch = make_draft(), make_batch()
+    by_step = [[], [], []]
+    for row, step, logits in served_steps(draft, target, batch):
+        teacher = target.head(batch.states[row + 1 + step, -1])[draft.vocabulary].softmax(-1)
+        by_step[step].append(float(-(teacher * logits.log_softmax(-1)).sum()))
+    expected = np.average([np.mean(losses) for losses in by_step], weights=STEP_DECAY ** np.arange(3))
+    assert draft.loss(batch).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
+    draft, batch, other = make_draft()[0], make_batch(), make_batch(seed=1)
+    start, row = 8, 15
+    other.states[start : row + 1, :-1] = batch.states[start : row + 1, :-1]
+    for step in range(3):
+        ids = other.input_ids.copy()
+        ids[start : row + 2 + step] = batch.input_ids[start : row + 2 + step]
+        (chains, expected), (_, logits) = logits_of(draft, batch), logits_of(draft, replace(other, input_ids=ids))
+        chain = list(chains.host_rows).index(row)
+        assert chains.valid[chain].all()
+        assert torch.equal(logits[chain, : step + 1], expected[chain, : step + 1])
+        assert not torch.equal(logits[chain + 1, step], expected[chain + 1, step])
+
+
+def test_prompt_rows_get_no_chain():
+    assert len(find_chains(make_batch(["0" * 500 + "1" * 20]), 3, CPU).rows) == 21
+
+
+def test_the_export_has_what_vllm_and_sglang_read_and_loads_back():
+    (draft, target), batch = make_draft(), make_batch()
+    config, tensors = draft.export()
+    assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
+    assert (config["vocab_size"], config["draft_vocab_size"], config["norm_before_residual"]) == (512, 128, False)
+    assert tensors["d2t"][:3].tolist() == [1, 4, 7]
+    assert tensors["t2d"].nonzero().flatten().tolist() == draft.vocabulary.tolist()
+    loaded = Eagle3(target, DraftSettings(), [1, 3, 4], vocabulary_of(tensors, VOCABULARY))
+    loaded.load_export(tensors)
+    torch.testing.assert_close(logits_of(loaded, batch)[1], logits_of(draft, batch)[1], rtol=1e-4, atol=1e-4)
+
+
+def test_the_vocabulary_is_the_most_frequent_tokens_padded_with_the_lowest_ids():
+    counts = np.array([0, 0, 5, 0, 9, 5, 5])
+    assert choose_vocabulary(counts, 3).tolist() == [2, 4, 5]
+    assert choose_vocabulary(counts, 5).tolist() == [0, 2, 4, 5, 6]
+    assert len(choose_vocabulary(counts, None)) == 7
+    assert len(choose_vocabulary(np.ones(150_000), None)) == 32_000
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compiles_once():
+    def gradients(draft, masks, device, dtype):
+        batch = make_batch(masks)
+        draft.zero_grad()
+        loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)))
+        loss.backward()
+        return loss.item(), {name: p.grad.float().cpu() for name, p in draft.named_parameters()}
+
+    plain, fast = make_draft()[0].bfloat16().float(), make_draft()[0].to("cuda", torch.bfloat16)
+    with_gaps = ["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]
+    for masks, stance in ((with_gaps, "default"), (["0" * 70 + "1" * 333], "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            loss, found = gradients(fast, masks, "cuda", torch.bfloat16)
+        expected_loss, expected = gradients(plain, masks, "cpu", torch.float32)
+        assert loss == pytest.approx(expected_loss, rel=0.01)
+        for name in expected:
+            assert (found[name] - expected[name]).norm() < 0.04 * expected[name].norm(), name

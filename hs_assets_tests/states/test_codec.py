@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_assets.states.codec import ERROR_BOUNDS, Codec
+
+
+def awkward_states(tokens, hidden, seed=0, size=1.0):
+    """Like a real model's: off-centre channels of very different widths, and a huge first token."""
+    generator = torch.Generator().manual_seed(seed)
+    widths, centres = torch.randn(2, 4, hidden, generator=generator)
+    states = torch.randn(tokens, 4, hidden, generator=generator) * widths.exp() + centres * 3
+    states[0, :, 0] = 25_000
+    return states * size
+
+
+def round_trip(codec, states):
+    calibration = codec.calibrate(states)
+    encoded = codec.encode(states, calibration)
+    which = torch.ones(len(states), dtype=torch.long, device=states.device)
+    return encoded, codec.decode(encoded, torch.stack([calibration * 2, calibration]), which, torch.float32)
+
+
+def errors(states, decoded):
+    return ((decoded - states).norm(dim=-1) / states.norm(dim=-1)).mean(0)
+
+
+@given(
+    name=st.sampled_from(list(ERROR_BOUNDS)),
+    tokens=st.integers(1, 80),
+    hidden=st.integers(16, 300),
+    seed=st.integers(0, 99),
+    size=st.sampled_from([1e-4, 1.0, 1e3]),
+)
+def test_any_size_stays_within_its_bound_and_its_declared_bytes(name, tokens, hidden, seed, size):
+    codec, states = Codec(name, 4, hidden), awkward_states(tokens, hidden, seed, size)
+    encoded, decoded = round_trip(codec, states)
+    assert errors(states, decoded).max() < ERROR_BOUNDS[name]
+    assert [(field, (t.dtype, t.shape[1:])) for field, t in encoded.items()] == list(codec.fields.items())
+    assert sum(tensor.nbytes for tensor in encoded.values()) == tokens * codec.bytes_per_token
+
+
+def test_int4_keeps_the_last_state_in_8_bits():
+    states = awkward_states(200, 576)
+    eight, four = (round_trip(Codec(name, 4, 576), states)[1] for name in ("int8", "int4"))
+    torch.testing.assert_close(four[:, -1], eight[:, -1])
+    assert errors(states, eight).max() < 0.005 < errors(states, four)[:-1].min()
+
+
+def test_sizes_against_bfloat16():
+    sizes = [Codec(name, 4, 4096).bytes_per_token for name in ("bf16", "int8", "int4")]
+    assert sizes == [32768, 16896, 10752]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_the_compiled_codec_is_as_exact_as_the_plain_one(name):
+    codec, states = Codec(name, 4, 600), awkward_states(500, 600)
+    plain, compiled = round_trip(codec, states)[1], round_trip(codec, states.cuda())[1].cpu()
+    torch.testing.assert_close(errors(states, compiled), errors(states, plain), rtol=0.02, atol=0)

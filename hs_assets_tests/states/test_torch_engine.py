@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from hs_assets.states.torch_engine import TorchEngine
+from hs_assets_tests.tiny import SIZES, VOCABULARY, make_model
+
+SMALL = SIZES | {"num_hidden_layers": 4}
+FAMILIES = {  # and whether it packs
+    "llama": (lambda: transformers.LlamaConfig(**SMALL), True),
+    "qwen3": (lambda: transformers.Qwen3Config(**SMALL), True),
+    "sliding window": (lambda: transformers.MistralConfig(**SMALL, sliding_window=8), True),
+    "soft cap": (lambda: transformers.Gemma2Config(**SMALL, sliding_window=8, attn_logit_softcapping=1.0), False),
+    "convolutions": (lambda: transformers.Lfm2Config(**SMALL, full_attn_idxs=[1, 3]), False),
+}
+
+
+def samples(*lengths, seed=0):
+    return [np.random.default_rng([seed, n]).integers(VOCABULARY, size=n) for n in lengths]
+
+
+@torch.no_grad()
+def one_at_a_time(model, batch):
+    """transformers' hidden states after each layer. Its last is after the final norm."""
+    model.set_attn_implementation("eager")
+    outputs = (model(torch.tensor(ids, device=model.device)[None], output_hidden_states=True) for ids in batch)
+    return torch.cat([torch.stack(output.hidden_states[1:], 2)[0] for output in outputs])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_states_equal_transformers_for_every_layer(family):
+    config, packs = FAMILIES[family]
+    batch, reference = samples(30, 1, 17, 44), make_model(config())
+    engine = TorchEngine(make_model(config()).get_decoder(), [0, 1, 2, 3])
+    states, expected = engine(batch), one_at_a_time(reference, batch)
+    assert engine.packs == packs
+    torch.testing.assert_close(states[:, [0, 1, 2, 4]], expected, rtol=1e-4, atol=1e-4)
+    # The top layer's own output is what servers give a draft. transformers shows it only after the norm.
+    norm = getattr(reference.get_decoder(), "embedding_norm" if family == "convolutions" else "norm")
+    torch.testing.assert_close(norm(states[:, 3]), expected[:, 3], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packing_leaks_nothing_between_conversations(family):
+    engine = TorchEngine(make_model(FAMILIES[family][0]()).get_decoder(), [0, 2])
+    (before, kept, after), others = samples(20, 30, 10), samples(20, 10, seed=1)
+    assert torch.equal(engine([before, kept, after])[20:50], engine([others[0], kept, others[1]])[20:50])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3", "sliding window"])
+def test_compiled_flash_attention_is_as_exact_as_bfloat16_and_compiles_once(family):
+    def model(dtype):
+        made = make_model(FAMILIES[family][0]()).to("cuda", torch.bfloat16)
+        return made.to(dtype)
+
+    def error(states):
+        return ((states.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
+
+    batch, engine = samples(300, 1, 170, 440), TorchEngine(model(torch.bfloat16).get_decoder(), [0, 1, 2])
+    exact = one_at_a_time(model(torch.float32), batch)
+    assert error(engine(batch)) < 1.2 * error(one_at_a_time(model(torch.bfloat16), batch))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        engine(samples(77))
+        engine(samples(500, 600, 31))

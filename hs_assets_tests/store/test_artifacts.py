@@ -1,0 +1,83 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from hs_assets.errors import UserError
+from hs_assets.store.artifacts import Artifact, Writer
+from hs_assets.store.store import Store
+from hs_assets.store.tensors import DTYPES, write_tensors
+
+
+@pytest.fixture(params=["disk", "object store"])
+def artifact(request, tmp_path):
+    return Artifact(Store(tmp_path if request.param == "disk" else f"memory://{tmp_path.name}"), "stage/chunk")
+
+
+def commit(artifact, data):
+    with Writer(artifact) as writer:
+        writer.write("data", data)
+        return writer.commit(size=len(data))
+
+
+def test_nothing_shows_before_the_commit_or_stays_after_a_failure(artifact):
+    with pytest.raises(RuntimeError), Writer(artifact) as writer:
+        writer.write("data", b"half")
+        assert artifact.committed() is None
+        raise RuntimeError
+    assert artifact.store.names(artifact.path) == []
+
+
+def test_the_first_commit_stands_and_sweeps_up_after_dead_writers(artifact):
+    Writer(artifact).write("data", b"killed")
+    first = commit(artifact, b"first")
+    assert commit(artifact, b"second") == first
+    assert artifact.read("data") == b"first"
+    assert artifact.store.names(artifact.path) == sorted([first.writer, "manifest.json"])
+
+
+def test_racing_writers_agree_on_one_winner(store):
+    for attempt in range(10):
+        artifact = Artifact(store, str(attempt))
+        writers = [Writer(artifact) for _ in range(6)]
+        for number, writer in enumerate(writers):
+            writer.write("data", bytes([number]))
+        with ThreadPoolExecutor(6) as pool:
+            manifests = list(pool.map(lambda n, writers=writers: writers[n].commit(number=n), range(6)))
+        assert {manifest.facts["number"] for manifest in manifests} == set(artifact.read("data"))
+
+
+@pytest.mark.parametrize("harm", [lambda file: file.write_bytes(b"soUnd"), Path.unlink])
+def test_damage_is_found_on_reading(store, harm):
+    artifact = Artifact(store, "chunk")
+    commit(artifact, b"sound")
+    harm(Path(store.url(artifact.folder()), "data"))
+    with pytest.raises(UserError, match="Delete that folder"):
+        artifact.read("data")
+
+
+def test_a_newer_format_is_refused(store):
+    artifact = Artifact(store, "chunk")
+    commit(artifact, b"")
+    file = Path(store.url("chunk/manifest.json"))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    with pytest.raises(UserError, match="newer hs-assets"):
+        artifact.committed()
+
+
+def test_an_unwritable_store_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"Cannot write .*HS_ASSETS_STORE"):
+        commit(Artifact(Store(tmp_path / "file"), "chunk"), b"")
+
+
+def test_the_safetensors_library_reads_our_files(store):
+    tensors = {str(dtype): (torch.rand(3, 5) * 100).to(dtype) for dtype in DTYPES} | {"scalar": torch.tensor(2.0)}
+    artifact = Artifact(store, "chunk")
+    with Writer(artifact) as writer:
+        write_tensors(writer, "t.safetensors", tensors)
+        writer.commit()
+    torch.testing.assert_close(safetensors.torch.load_file(store.url(f"{artifact.folder()}/t.safetensors")), tensors)

@@ -1,0 +1,61 @@
+import pytest
+
+from hs_assets.errors import UserError
+from hs_assets.recipe import load_recipe
+from hs_assets_tests.tiny import ROOT
+
+BASE = "target: {model: some/model}\ndatasets: {chat: {path: data/chat.jsonl}}\n"
+
+
+def load(tmp_path, text):
+    file = tmp_path / "llama-3.1.yaml"
+    file.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_recipe(file)
+
+
+def test_target_and_datasets_are_enough(tmp_path):
+    recipe = load(tmp_path, BASE)
+    assert recipe.name == "llama-3.1"
+    assert recipe.locate(recipe.datasets["chat"].path) == str(tmp_path / "data/chat.jsonl")
+    assert (recipe.draft.type, recipe.tokens.max_length, recipe.target.trust_remote_code) == ("eagle3", 4096, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows(tmp_path, encoding):
+    assert load(tmp_path, BASE.replace("\n", "\r\n").encode(encoding)) == load(tmp_path, BASE)
+
+
+def test_values_as_people_type_them(tmp_path):
+    recipe = load(tmp_path, BASE + "tokens:\nstates: {layers: '8, 2,5', codec: BF16}\ndraft: {learning_rate: 1e-4}")
+    assert (recipe.states.layers, recipe.states.codec, recipe.draft.learning_rate) == ([2, 5, 8], "bf16", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "draft: {epoch: 2}", "unknown key 'draft.epoch'. Did you mean 'epochs'?"),
+        (BASE.replace("path", "pth"), "unknown key 'datasets.chat.pth'. Did you mean 'path'?"),
+        (BASE.replace("datasets", "dataset"), "unknown key 'dataset'. Did you mean 'datasets'?"),
+        (BASE.replace("l}}", "l, columns: {usr: Q}}}"), "Did you mean 'user'?"),
+        ("target: {model: m}", "'datasets' is missing"),
+        (BASE.replace("{model: some/model}", "some/model"), "'target' must hold keys, such as {model: ...}"),
+        (BASE + "draft: {epochs: 0}", "'draft.epochs' cannot be 0"),
+        (BASE + "states: {layers: [1, x]}", "Write eagle, dflash or a list"),
+        (BASE + "draft: {epochs: 1}\ndraft: {seed: 2}", "line 4 is not valid YAML: 'draft' is given twice"),
+        (BASE + "draft: {epochs: 1", "is not valid YAML"),
+        (BASE + "draft: !!python/object/apply:os.getcwd []", "is not valid YAML"),
+        ("a: &a [*a]", "aliases expand"),
+        ("[" * 5000, "nested too deeply"),
+        ("", "is not a recipe"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_mistakes_name_the_key_and_the_mend(tmp_path, text, message):
+    with pytest.raises(UserError, match=r"llama-3\.1\.yaml") as raised:
+        load(tmp_path, text)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda file: file.name)
+def test_shipped_recipes_load(file):
+    assert load_recipe(file).datasets

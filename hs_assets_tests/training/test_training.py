@@ -1,0 +1,100 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_assets.errors import UserError
+from hs_assets.stages import Worker
+from hs_assets.training.corpus import Corpus, pack, validation_split
+from hs_assets.training.optimizer import Optimizer
+from hs_assets_tests.tiny import sums
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+def test_killed_and_resumed_training_equals_an_unbroken_run(project, dtype):
+    project.data(sums(0, 24))
+    project.recipe(draft={"epochs": 4, "batch_tokens": 128, "checkpoint_seconds": 0}, target={"dtype": dtype})
+    pipeline = project.capture()
+    artifact = pipeline.inputs().draft(pipeline.store)
+    unbroken = Worker().draft(pipeline, pipeline.inputs())
+    shutil.rmtree(project.store / "drafts")
+
+    def past_the_first_epoch():
+        names = pipeline.store.names(f"checkpoints/{pipeline.inputs().fingerprint}")
+        return names and int(names[0]) > unbroken.facts["steps"] / 4
+
+    project.kill_when(past_the_first_epoch, "run", "demo.yaml")
+    assert not artifact.committed()
+    project.run()
+    resumed = artifact.manifest()
+    assert resumed.facts["resumed_tokens"] > resumed.facts["tokens"] / 4
+    assert resumed.files == unbroken.files  # their checksums
+    assert resumed.facts["loss_curve"] == unbroken.facts["loss_curve"]
+    assert not list((project.store / "checkpoints").iterdir())
+
+
+def test_training_learns_and_reads_only_the_embedding_and_the_head(project, tmp_path):
+    project.data(sums(0, 120))
+    shutil.copytree(project.target, tmp_path / "model")
+    project.recipe(
+        draft={"epochs": 6, "batch_tokens": 128},
+        target={"model": str(tmp_path / "model")},
+        evaluation={"validation_share": 0.2},
+    )
+    pipeline = project.capture()
+    inputs, file = pipeline.inputs(), Path(tmp_path, "model/model.safetensors")
+    weights = safetensors.torch.load(file.read_bytes())
+    safetensors.torch.save_file({k: v for k, v in weights.items() if "embed" in k or "lm_head" in k}, file)
+    curve = Worker().draft(pipeline, inputs).facts["loss_curve"]
+    assert curve[-1] < curve[0] - 0.3
+    assert Worker().evaluation(pipeline, inputs).facts["predicted"]["length"] > 1.3
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(project):
+    project.data(sums(0, 24))
+    project.recipe(draft={"learning_rate": 1e30, "batch_tokens": 64})
+    pipeline = project.capture()
+    with pytest.raises(UserError, match="loss is not finite"):
+        Worker().draft(pipeline, pipeline.inputs())
+    assert project.count("drafts") == 0
+
+
+def test_updates_too_small_for_bfloat16_still_add_up():
+    model = torch.nn.RMSNorm(8)
+    optimizer = Optimizer(model, torch.device("cpu"), torch.bfloat16)
+    for _ in range(100):
+        model.weight.sum().backward()
+        optimizer.step(1e-4)
+    assert model.weight.dtype == torch.bfloat16
+    assert model.weight.tolist() == pytest.approx([0.99] * 8, abs=0.002)
+
+
+def test_the_split_is_stable_as_rows_arrive_and_follows_the_opening_turn(project):
+    def held_out(rows):
+        project.data(rows)
+        pipeline = project.capture()
+        corpus = Corpus(pipeline.store, pipeline.inputs())
+        assert len(corpus.training) + len(corpus.validation) == len(rows)
+        return sorted(corpus._index["split"][corpus.validation])
+
+    project.recipe(evaluation={"validation_share": 0.3}, dataset={"chunk_rows": 100})
+    before = held_out(sums(0, 30))
+    assert held_out([row | {"answer": "Another answer."} for row in sums(0, 30)] + sums(0, 30)) == sorted(before * 2)
+
+
+@given(st.lists(st.floats(0, 1, exclude_max=True), min_size=2, unique=True), st.floats(0.01, 0.99))
+def test_each_side_of_the_split_gets_a_conversation(splits, share):
+    assert 0 < validation_split(np.array(splits), share).sum() < len(splits)
+
+
+@given(st.lists(st.integers(1, 50), min_size=1), st.integers(0, 80))
+def test_packing_keeps_every_sample_once_and_within_the_batch(lengths, size):
+    lengths, order = np.array(lengths), np.arange(len(lengths))[::-1]
+    batches = pack(order, lengths, size)
+    assert sorted(np.concatenate(batches)) == sorted(order)
+    assert all(len(batch) == 1 or lengths[batch].sum() <= size for batch in batches)
