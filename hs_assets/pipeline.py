@@ -50,7 +50,9 @@ def written_id(recipe: Recipe, stage: str) -> str:
     target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
     dtype = target.pop("dtype", None)
     tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True))
-    states = fingerprint(tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine"}))
+    states = fingerprint(
+        tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
+    )
     return {"tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
 
 

@@ -54,15 +54,20 @@ class DatasetSettings(Section):
     chunk_rows: PositiveInt = 2048
     limit: PositiveInt | None = None
     columns: Columns = Columns()
-    max_lost: float = Field(0.25, ge=0, le=1)
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    weight: PositiveFloat = 1.0
+    max_lost: float = Field(default=0.25, ge=0, le=1)
 
 
 class TokenSettings(Section):
-    max_length: int = Field(4096, ge=8)
+    max_length: int = Field(default=4096, ge=8)
 
 
 class StateSettings(Section):
-    engine: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
+    engine: Annotated[Literal["auto", "torch", "vllm"], AnyCase] = "auto"
+    engine_args: dict[str, JsonValue] = {}
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
 
@@ -82,16 +87,16 @@ class StateSettings(Section):
 class DraftSettings(Section):
     type: Annotated[Literal["eagle3"], AnyCase] = "eagle3"
     epochs: PositiveInt = 3
-    steps: int = Field(3, ge=1, le=16)
+    steps: int = Field(default=3, ge=1, le=16)
     vocab_size: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
-    checkpoint_seconds: float | None = Field(None, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    checkpoint_seconds: float | None = Field(default=None, ge=0)
 
 
 class EvaluationSettings(Section):
-    validation_share: float = Field(0.05, gt=0, lt=1)
+    validation_share: float = Field(default=0.05, gt=0, lt=1)
 
 
 class Settings(Section):
@@ -167,7 +172,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # Dates stay text: a revision or a template option may look like one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _explain(problem: dict[str, Any]) -> str:

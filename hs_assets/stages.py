@@ -64,11 +64,13 @@ class Worker:
         return evaluate(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
 
     def _engine(self, pipeline: Pipeline) -> "Engine":
-        from hs_assets.states.torch_engine import TorchEngine
+        from hs_assets.states.engines import load_engine
 
         if (key := pipeline.states.fingerprint) not in self._engines:
             self._unload()
-            self._engines[key] = TorchEngine.load(pipeline.target, pipeline.states)
+            self._engines[key] = load_engine(
+                pipeline.target, pipeline.states, pipeline.recipe.states, pipeline.tokens.max_length
+            )
         return self._engines[key]
 
     def _parts(self, pipeline: Pipeline, inputs: Inputs) -> "TargetParts":

@@ -137,4 +137,5 @@ def main() -> None:
     try:
         app()
     except UserError as error:
-        sys.exit(printable(f"Error: {error}"))
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(1)

@@ -18,6 +18,8 @@ class Conversation:
     given_id: str | None
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    input_ids: list[int] | None = None  # of a row that came tokenized, and has no messages
+    loss_mask: list[int] | None = None
 
     @cached_property
     def key(self) -> str:

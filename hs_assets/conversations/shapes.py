@@ -22,7 +22,7 @@ ROLES = {
 
 
 def to_conversation(row: Any, columns: Columns) -> Conversation:
-    """Raises Unusable for a row that is not a conversation with an answer."""
+    """Raises Unusable for a row that is neither a conversation nor a prompt."""
     if isinstance(row, Unusable):
         raise row
     if not isinstance(row, dict):
@@ -40,10 +40,8 @@ def to_conversation(row: Any, columns: Columns) -> Conversation:
     system = _text(fields.get(_name(columns.system or "system")))
     if system.strip() and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})
-    while messages and not has_answer(messages[-1]):  # nothing after the last answer is ever trained on
-        messages.pop()
-    if not messages:
-        raise Unusable("no answer")
+    while messages and messages[-1]["role"] == "assistant" and not has_answer(messages[-1]):
+        messages.pop()  # what is left is a prompt, which the target can be asked to answer
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise Unusable("no user turn")
     tools = _decoded(fields.get("tools")) or None

@@ -111,5 +111,5 @@ class Source:
             )
         return UserError(
             f"Dataset '{self.label}' has no usable row in {self.location}: {account.explain() or 'it is empty'}. "
-            "A row needs a user turn and an answer."
+            "A row needs at least a user turn."
         )

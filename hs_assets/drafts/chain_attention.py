@@ -19,7 +19,7 @@ Pair = tuple[Tensor, Tensor]  # keys and values
 def attend(query: Tensor, context: Pair, own: list[Pair], chains: Chains) -> Tensor:
     if not has_flash_attention(query.device, query.dtype):
         return attend_plainly(query, context, own, chains)
-    stacked = [torch.stack(tensors, 1) for tensors in zip(*own, strict=True)] or [None, None]
+    stacked = (torch.stack(tensors, 1) for tensors in zip(*own, strict=True)) if own else (None, None)
     return _Flash.apply(query, *context, *stacked, chains)
 
 
@@ -55,7 +55,7 @@ class _Flash(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, keys, values, own_keys, own_values, output, lse = ctx.saved_tensors
         chains, grad = ctx.chains, grad.contiguous()
         d_query, d_keys, d_values = torch.ops.aten._flash_attention_backward(
@@ -68,10 +68,11 @@ class _Flash(torch.autograd.Function):
             *_layout(chains),
             *ctx.rng,
         )
-        d_query, d_own = _gather(d_query, chains), [None, None]
-        if own_keys is not None:
-            saved = (tensor.detach() for tensor in (query, own_keys, own_values, output, lse))
-            d_query, *d_own = _merge_backward(grad, d_query, *saved)
+        d_query = _gather(d_query, chains)
+        if own_keys is None:
+            return d_query, d_keys, d_values, None, None, None
+        saved = (tensor.detach() for tensor in (query, own_keys, own_values, output, lse))
+        d_query, *d_own = _merge_backward(grad, d_query, *saved)
         return d_query, d_keys, d_values, *d_own, None
 
 

@@ -27,7 +27,8 @@ class _Distil(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         blocks = -(-len(hidden) * len(head) // LOGITS_AT_ONCE)
-        d_hidden, d_head, losses = torch.empty_like(hidden), torch.empty_like(head), []
+        d_hidden, d_head = torch.empty_like(hidden), torch.empty_like(head)
+        losses: list[Tensor] = []
         pieces = (tensor.tensor_split(blocks) for tensor in (hidden, d_hidden, rows, weights))
         for block, d_block, block_rows, block_weights in zip(*pieces, strict=True):
             loss, d_logits = _cross_entropy(block @ head.T, teacher, block_rows.clone(), block_weights.clone())
@@ -38,7 +39,7 @@ class _Distil(torch.autograd.Function):
         return torch.cat(losses).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(gradient.mul_(grad) for gradient in gradients), None, None, None
 

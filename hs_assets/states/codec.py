@@ -17,8 +17,7 @@ from hs_assets.hardware import compiled_on_cuda
 GROUP = 64
 CALIBRATION_TOKENS = 1024
 
-# The largest mean relative error that a layer may show. Real models stay under a third of the first
-# two and half of the third.
+# The largest mean relative error that a layer may show. Gaussian states show 0.002, 0.006 and 0.1.
 ERROR_BOUNDS = {"bf16": 0.006, "int8": 0.015, "int4": 0.15}
 
 Encoded = dict[str, Tensor]  # each [tokens, ...]
@@ -48,12 +47,12 @@ class Codec:
 
     def calibrate(self, states: Tensor) -> Tensor:
         """Each channel's centre and spread, [2, layers, hidden], from a sample of [tokens, layers, hidden]."""
-        sample = states[:: -(-len(states) // CALIBRATION_TOKENS)].float()
+        sample = states[min(1, len(states) - 1) :: -(-len(states) // CALIBRATION_TOKENS)].float()
         # Order statistics, because the first token of a conversation is a huge outlier.
         centre = sample.sort(0).values[len(sample) // 2]
         reach = (sample - centre).abs().sort(0).values[len(sample) * 9 // 10]
         typical = reach.mean(-1, keepdim=True)
-        typical = torch.where(typical > 0, typical, 1.0)
+        typical = torch.where(typical > 0, typical, centre.abs().mean(-1, keepdim=True))
         # Dividing by the square root of a channel's reach gives the least total error: not dividing
         # lets wide channels set the step, and dividing in full multiplies their error on the way back.
         return torch.stack([centre, typical * (reach / typical).clamp(min=1 / 16).sqrt()])

@@ -47,7 +47,8 @@ def part_name(part: int) -> str:
 
 def write_part(writer: Writer, part: int, samples: Sequence[StoredSample], encoded: Encoded) -> list[dict[str, Any]]:
     """Store the samples with their states, and return their rows of the index."""
-    tensors, entries, start = {}, [], 0
+    entries: list[dict[str, Any]] = []
+    tensors, start = {}, 0
     for number, sample in enumerate(samples):
         end = start + len(sample.input_ids)
         own = {

@@ -71,7 +71,7 @@ class Store:
             ) from error
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             self.fs.rm(self._full(path), recursive=True)
 
     def read(self, path: str, kind: type[R]) -> R | None:

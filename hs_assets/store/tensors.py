@@ -7,7 +7,6 @@ bytes object, and reorders tensors, which would scatter a sample across its part
 import json
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 
 from hs_assets.store.artifacts import Writer
@@ -24,9 +23,9 @@ DTYPES = {
 }
 
 
-def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, not copied."""
-    return tensor.view(-1).view(torch.uint8).numpy()
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def write_tensors(writer: Writer, name: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:

@@ -17,7 +17,7 @@ HEAD_NAMES = ("lm_head", "embed_out", "output")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Head:
     """Turns the stored last state into the target's logits."""
 

@@ -73,8 +73,10 @@ class Sampler:
                     raise Unusable("prompt over tokens.max_length", f"{len(prompt_ids)} tokens")
                 samples[-1].truncated = True
                 break
-            completion = self._template.completion(prompt, messages[:turn], answer, tools)
-            answer_ids = self._encode_after(prompt, prompt_ids, completion)
+            answer_ids = answer.get("token_ids")  # the target's own, where it wrote the answer
+            if not answer_ids:
+                completion = self._template.completion(prompt, messages[:turn], answer, tools)
+                answer_ids = self._encode_after(prompt, prompt_ids, completion)
             if not samples or prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
                 samples.append(Sample([], []))
             sample = samples[-1]

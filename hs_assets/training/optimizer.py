@@ -1,5 +1,7 @@
 """AdamW on float32 master weights. In bfloat16 alone, small updates round away and norms never move."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +20,8 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        parameters, masters = list(self._model.parameters()), list(self._masters.values())
+        parameters: list[Any] = list(self._model.parameters())
+        masters: list[Any] = list(self._masters.values())
         torch._foreach_copy_([master.grad for master in masters], [parameter.grad for parameter in parameters])
         self._model.zero_grad()
         nn.utils.clip_grad_norm_(masters, MAX_GRADIENT_NORM, foreach=True)

@@ -1,0 +1,97 @@
+"""Targets with real shapes and random weights, and chunks of random tokens with realistic lengths."""
+
+from collections.abc import Iterable
+from datetime import date
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+
+from hs_assets.conversations.ingest import Chunk
+from hs_assets.hardware import default_device
+from hs_assets.recipe import DraftSettings
+from hs_assets.states.layers import layer_ids
+from hs_assets.states.spec import StateSpec, states_artifact
+from hs_assets.store.artifacts import Artifact, Writer
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Store
+from hs_assets.tokens.chunks import StoredSample, tokens_artifact, write_samples
+from hs_assets.tokens.samples import TokenSpec
+from hs_assets.training.versions import Inputs
+
+ANSWER_SHARE = 0.75
+
+_QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
+_TINY = {"vocab_size": 1024, "hidden_size": 64, "num_hidden_layers": 8, "num_attention_heads": 2, "head_dim": 32}
+SHAPES: dict[str, Any] = {
+    "qwen3-8b": Qwen3Config(
+        **_QWEN3, hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8
+    ),
+    "qwen3-30b-a3b": Qwen3MoeConfig(
+        **_QWEN3, hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48, num_key_value_heads=4
+    ),
+    "tiny": Qwen3Config(**_TINY, intermediate_size=128, num_key_value_heads=1),
+}
+
+
+def random_model(config: Any) -> Any:
+    torch.manual_seed(0)
+    with default_device():
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def mixed_lengths(count: int, seed: int = 0) -> np.ndarray:
+    """Log-normal, with a mean of about 1,000."""
+    return np.random.default_rng(seed).lognormal(6.6, 0.8, count).clip(32, 4096).astype(int)
+
+
+def random_samples(lengths: Iterable[int], vocabulary: int, seed: int = 0) -> list[StoredSample]:
+    rng = np.random.default_rng(seed)
+    return [
+        StoredSample(
+            row=row,
+            id=str(row),
+            split=rng.random(),
+            input_ids=rng.integers(vocabulary, size=length, dtype=np.int32),
+            loss_mask=(np.arange(length) >= length * (1 - ANSWER_SHARE)).astype(np.int8),
+        )
+        for row, length in enumerate(lengths)
+    ]
+
+
+def capture_flops(config: Any, lengths: np.ndarray) -> float:
+    """Of the matrix products that a forward pass needs, causal attention included."""
+    queries, keys = (n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads))
+    routed = getattr(config, "num_experts_per_tok", 0) * getattr(config, "moe_intermediate_size", 0)
+    weights = config.hidden_size * (2 * queries + 2 * keys + 3 * (routed or config.intermediate_size))
+    return config.num_hidden_layers * float(2 * weights * lengths.sum() + 2 * queries * (lengths**2.0).sum())
+
+
+def store_tokens(
+    store: Store, name: str, config: Any, chunks: list[list[StoredSample]], codec: str = "int8", **draft: Any
+) -> Inputs:
+    """Commit the chunks as the tokens stage would, and return the inputs of a draft over them."""
+    tokens = TokenSpec(tokenizer=name, chat_template=None, template_options={}, today=date.min, max_length=32768)
+    states = StateSpec(
+        tokens=tokens.fingerprint,
+        weights=name,
+        dtype="bfloat16",
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        layers=layer_ids("eagle", config.num_hidden_layers),
+        codec=codec,
+    )
+    pinned = [Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(own), absent=[]) for n, own in enumerate(chunks)]
+    for chunk, samples in zip(pinned, chunks, strict=True):
+        if not (artifact := tokens_artifact(store, tokens, chunk.digest)).committed():
+            with Writer(artifact) as writer:
+                writer.commit(**write_samples(writer, samples))
+    return Inputs(tokens=tokens, states=states, chunks=pinned, settings=DraftSettings(**draft), validation_share=0.02)
+
+
+def capture_pairs(store: Store, inputs: Inputs) -> list[tuple[Artifact, Artifact]]:
+    return [
+        (tokens_artifact(store, inputs.tokens, chunk.digest), states_artifact(store, inputs.states, chunk.digest))
+        for chunk in inputs.chunks
+    ]
