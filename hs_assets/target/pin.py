@@ -13,7 +13,7 @@ from hs_assets.store.store import Record, Store
 
 TOKENIZER_FILES = [
     *("token*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "*.py"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "generation_config.json", "*.py"),
 ]
 MODEL_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "*.py"]
 

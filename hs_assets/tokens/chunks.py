@@ -39,13 +39,18 @@ def tokens_artifact(store: Store, spec: TokenSpec, digest: str) -> Artifact:
     return Artifact(store, f"tokens/{spec.fingerprint}/{digest}")
 
 
-def tokenize(conversations: Iterable[Conversation], sampler: Sampler, out: Artifact, progress: Progress) -> Manifest:
+def tokenize(
+    conversations: Iterable[Conversation | None], sampler: Sampler, out: Artifact, progress: Progress
+) -> Manifest:
+    """None stands for a row that an earlier stage dropped and counted, so that the others keep their numbers."""
     drops: list[dict[str, Any]] = []
     truncated: list[int] = []
 
     def samples() -> Iterator[StoredSample]:
         for row, conversation in enumerate(conversations):
             progress.advance(1)
+            if conversation is None:
+                continue
             try:
                 made = sampler.samples(conversation)
             except Unusable as problem:

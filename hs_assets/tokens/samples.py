@@ -1,17 +1,19 @@
 """Turn a conversation into samples in which each answer is trained once, after the prompt it is served with."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from pydantic import BaseModel
 
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, Message, Unusable
 from hs_assets.conversations.shapes import has_answer
 from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.pin import Target
-from hs_assets.tokens.template import Template
+from hs_assets.tokens.template import Template, Tools
 
 
 class TokenSpec(BaseModel):
@@ -23,6 +25,7 @@ class TokenSpec(BaseModel):
     template_options: dict[str, Any]
     today: date
     max_length: int
+    answers: str | None = None  # their fingerprint, where the target wrote them
 
     @property
     def fingerprint(self) -> str:
@@ -37,7 +40,7 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self, tokenizer: Any, spec: TokenSpec) -> None:
+    def __init__(self, tokenizer: Any, spec: TokenSpec, stop_ids: Iterable[int] = ()) -> None:
         if not (spec.chat_template or tokenizer.chat_template):
             raise UserError(
                 f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned twin, "
@@ -47,23 +50,35 @@ class Sampler:
         self._max_length = spec.max_length
         self._template = Template(tokenizer, spec.chat_template, spec.template_options, spec.today)
         self._anchor = tokenizer.eos_token or ""
+        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
+        self._end_ids = self._encode_after("", [], self._template.end)
+        ends = {*stop_ids, *self._end_ids[-1:], tokenizer.eos_token_id}
+        self.stop_ids: list[int] = sorted(ends - {None})  # each of them ends a turn
 
     @classmethod
     def load(cls, target: Target, spec: TokenSpec) -> "Sampler":
         from transformers import AutoTokenizer
 
-        return cls(target.load(AutoTokenizer), spec)
+        file = target.file("generation_config.json")
+        stops = (json.loads(file.read_bytes()).get("eos_token_id") if file else None) or []
+        return cls(target.load(AutoTokenizer), spec, stops if isinstance(stops, list) else [stops])
+
+    def prompt_ids(self, history: list[Message], tools: Tools = None) -> list[int]:
+        """What the model is fed when it is asked for the next answer. Raises Unusable if the template refuses."""
+        return self._encode(self._template.prompt(history, tools))
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """One sample for as long as each prompt continues the last answer, and a new one where it does not.
 
         Raises Unusable if the template refuses the conversation, or no answer starts within the length.
         """
+        if conversation.input_ids is not None:
+            return [self._as_given(conversation.input_ids, conversation.loss_mask)]
         samples: list[Sample] = []
         messages, tools = conversation.messages, conversation.tools
         opening = next(turn for turn, message in enumerate(messages) if message["role"] == "user")
         for turn, answer in enumerate(messages):
-            if turn < opening or not has_answer(answer):
+            if turn < opening or not (has_answer(answer) or answer.get("token_ids")) or not answer.get("train", True):
                 continue
             prompt = self._template.prompt(messages[:turn], tools)
             prompt_ids = self._encode(prompt)
@@ -73,9 +88,13 @@ class Sampler:
                     raise Unusable("prompt over tokens.max_length", f"{len(prompt_ids)} tokens")
                 samples[-1].truncated = True
                 break
-            answer_ids = answer.get("token_ids")  # the target's own, where it wrote the answer
-            if not answer_ids:
+            if answer_ids := list(answer.get("token_ids") or []):  # the target's own, where it wrote the answer
+                if not answer.get("cut") and answer_ids[-1] not in self.stop_ids:
+                    answer_ids += self._end_ids
+            else:
                 completion = self._template.completion(prompt, messages[:turn], answer, tools)
+                if answer.get("cut"):
+                    completion = completion.removesuffix(self._template.end)
                 answer_ids = self._encode_after(prompt, prompt_ids, completion)
             if not samples or prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
                 samples.append(Sample([], []))
@@ -86,6 +105,14 @@ class Sampler:
         if not samples:
             raise Unusable("no answer")
         return samples
+
+    def _as_given(self, ids: list[int], mask: list[int] | None) -> Sample:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise Unusable("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
+        limit, mask = self._max_length, [1] * len(ids) if mask is None else mask
+        if not any(mask[:limit]):
+            raise Unusable("prompt over tokens.max_length" if any(mask) else "no answer")
+        return Sample(ids[:limit], mask[:limit], len(ids) > limit)
 
     def _encode_after(self, prompt: str, prompt_ids: list[int], completion: str) -> list[int]:
         joined = self._encode(prompt + completion)

@@ -15,6 +15,7 @@ from hs_assets.errors import UserError, first_line
 Tools = list[dict[str, Any]] | None
 
 ANSWER, QUESTION = "7c1e9a0banswer", "7c1e9a0bquestion"  # stand-ins that no template holds or changes
+PRIVATE = ("token_ids", "cut", "train")  # keys of a message that are for the sampler alone
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -24,7 +25,7 @@ class Template:
         # A variable hides the global of the same name, so templates that print the date print `today`.
         self._options = {"chat_template": text, "strftime_now": today.strftime, **options}
         try:
-            self._tail, self._end = self._find_end_of_turn()
+            self._tail, self.end = self._find_end_of_turn()
         except Unusable as problem:
             raise UserError(
                 f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
@@ -46,7 +47,7 @@ class Template:
             inline = answer["content"].rpartition(END_THINK)[0].removeprefix(THINK).lstrip()
             text = answer.get("reasoning_content", inline) + END_THINK + text
         if text.endswith(self._tail):
-            return text.removesuffix(self._tail) + self._end
+            return text.removesuffix(self._tail) + self.end
         return text.rstrip()  # a tool call, with an end marker of its own
 
     def _answer_start(self, prompt: str, finished: str, history: list[Message], tools: Tools) -> int:
@@ -76,6 +77,7 @@ class Template:
         return tail, following[: following.index(marker) + len(marker)]
 
     def _render(self, messages: list[Message], tools: Tools, **options: Any) -> str:
+        messages = [{key: value for key, value in message.items() if key not in PRIVATE} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **self._options, **options)
         except Exception as error:  # a template is a program: it may raise anything at a row it dislikes
