@@ -1,0 +1,139 @@
+"""The one place that starts and stops vLLM. Importing this loads neither vLLM nor torch."""
+
+import dataclasses
+import gc
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from hs_assets.errors import UserError, first_line, suggestion
+from hs_assets.target.pin import Target
+
+# Defaults: a variable that the user has set wins.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is for --json
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or the stages that follow would stay bound too
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+}
+# Only while vLLM starts: training on several machines may follow in this process.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+
+# They decide what the target computes, so they belong where fingerprints see them.
+RECIPE_KEYS = {
+    "model": "target.model",
+    "revision": "target.revision",
+    "code_revision": "target.revision",
+    "tokenizer_revision": "target.revision",
+    "dtype": "target.dtype",
+    "trust_remote_code": "target.trust_remote_code",
+}
+
+
+def vllm_installed() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def import_vllm() -> Any:
+    """Call this before any import from vLLM, which reads its settings as it loads."""
+    if not vllm_installed():
+        raise UserError("vLLM is not installed. Install it with `pip install '.[vllm]'` in the project's folder.")
+    os.environ.update({name: value for name, value in ENVIRONMENT.items() if name not in os.environ})
+    # The scheduler stays in this process, so that its errors arrive whole and states need not leave the device.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    try:
+        import vllm
+        import vllm.platforms
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UserError(f"vLLM is installed but does not load: {first_line(error)}") from None
+    return vllm
+
+
+def vllm_usable() -> bool:
+    """Installed, and built for a device that this machine has. Imports vLLM where it is installed."""
+    return vllm_installed() and not import_vllm().platforms.current_platform.is_unspecified()
+
+
+def start_vllm(
+    target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, **fixed: Any
+) -> Any:
+    """A `vllm.LLM`, for `stop_vllm` to end. A process holds one at a time.
+
+    `engine_args` are the recipe's, under the key `key`. They may replace our defaults, but not the caller's `fixed`.
+    """
+    vllm = import_vllm()
+    platform = vllm.platforms.current_platform
+    if platform.is_unspecified():
+        raise UserError("The installed vLLM was not built for any device of this machine. Install a build that is.")
+    _check_arguments(vllm, engine_args, key, fixed)
+    defaults: dict[str, Any] = {"max_model_len": max_length, "use_tqdm_on_load": False}
+    if platform.is_cpu():
+        # Unasked, vLLM compiles for minutes and takes most of the machine's memory as its cache.
+        sequence = 2 * 4 * target.pin.num_layers * target.pin.hidden_size * max_length  # float32 keys and values
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": max(256 << 20, 2 * sequence)}
+    pinned = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
+    pinned |= {"model": target.model, "dtype": dtype}
+    added = [name for name in LOOPBACK if name not in os.environ]
+    os.environ.update({name: LOOPBACK[name] for name in added})
+    try:
+        return vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned, trust_remote_code=target.trust_remote_code)
+    except Exception as error:  # vLLM has no exception of its own for this
+        problem = _explain(error, target, key)
+    finally:
+        for name in added:
+            del os.environ[name]
+    _release()  # outside the handler, whose traceback holds the half-built engine
+    raise UserError(problem)
+
+
+def stop_vllm(llm: Any) -> None:
+    """End its workers and free its device memory, whoever still refers to it."""
+    if engine := vars(llm).get("llm_engine"):
+        engine.engine_core.shutdown()
+        vars(llm).clear()
+        del engine
+        _release()
+
+
+@contextmanager
+def running_vllm(
+    target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, **fixed: Any
+) -> Iterator[Any]:
+    llm = start_vllm(target, dtype, max_length, engine_args, key, **fixed)
+    try:
+        yield llm
+    finally:
+        stop_vllm(llm)
+
+
+def _check_arguments(vllm: Any, engine_args: Mapping[str, Any], key: str, fixed: Mapping[str, Any]) -> None:
+    known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(inspect.signature(vllm.LLM).parameters)
+    for name in engine_args:
+        if name in RECIPE_KEYS:
+            raise UserError(f"{key} cannot set '{name}'. Set {RECIPE_KEYS[name]} instead.")
+        if name in fixed:
+            raise UserError(f"{key} cannot set '{name}', which this stage sets itself. Remove it.")
+        if name not in known:
+            hint = suggestion(name.lstrip("-"), sorted(known))
+            hint = hint if hint.startswith("Did") else "It takes the arguments of vllm.LLM."
+            raise UserError(f"{key}: vLLM {vllm.__version__} has no argument '{name}'. {hint}")
+
+
+def _explain(error: Exception, target: Target, key: str) -> str:
+    if "trust_remote_code" in str(error):
+        return f"{target.model} runs code of its own. If you trust it, set target.trust_remote_code: true."
+    reason = " ".join(str(error).split())[:600] or type(error).__name__
+    return f"vLLM could not start {target.model}: {reason} (Its arguments go in {key}.)"
+
+
+def _release() -> None:
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    gc.collect()
+    cleanup_dist_env_and_memory()

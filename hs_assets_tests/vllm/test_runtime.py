@@ -1,0 +1,54 @@
+import os
+import weakref
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+
+from hs_assets.errors import UserError
+from hs_assets.states.vllm_runtime import running_vllm
+from hs_assets.target.pin import pin_target
+
+KEY = "states.engine_args"
+
+
+@pytest.fixture
+def pinned(project, store):
+    project.recipe()
+    return pin_target(project.pipeline().recipe, store)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tensor-parallel-size": 2}, "Did you mean 'tensor_parallel_size'"),
+        ({"dtype": "float16"}, "Set target.dtype instead"),
+        ({"trust_remote_code": True}, "Set target.trust_remote_code instead"),
+        ({"seed": 2}, "which this stage sets itself"),
+        ({"max_num_seqs": "many"}, "could not start.*states.engine_args"),
+    ],
+)
+def test_bad_arguments_are_named(pinned, arguments, message):
+    with pytest.raises(UserError, match=message), running_vllm(pinned, "float32", 64, arguments, KEY, seed=1):
+        pass
+
+
+def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd):
+    with (
+        pytest.raises(UserError, match=r"could not start.*cache"),
+        running_vllm(pinned, "float32", 1024, {"kv_cache_memory_bytes": 1 << 20}, KEY),
+    ):
+        pass
+    prompt = [0, 40, 41, 42]
+    with running_vllm(pinned, "float32", 64, {}, KEY) as llm:
+        greedy = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+        (output,) = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
+        (weights,) = llm.apply_model(lambda model: [weakref.ref(weight) for weight in model.parameters()])
+    model = AutoModelForCausalLM.from_pretrained(pinned.model)
+    answer = list(output.outputs[0].token_ids)
+    assert model(torch.tensor([prompt + answer])).logits[0, 3:-1].argmax(-1).tolist() == answer
+    assert not any(weight() is not None for weight in weights)
+    assert not torch.distributed.is_initialized()
+    assert "GLOO_SOCKET_IFNAME" not in os.environ
+    assert capfd.readouterr().out == ""
