@@ -1,7 +1,7 @@
 """Attention as a chain sees it when served: the conversation up to its row, then its own earlier steps.
 
 Queries are [chains, heads, size]. The conversation's keys and values are [tokens, kv_heads, size],
-and those of the chain's own steps [chains, steps so far, kv_heads, size].
+and those of the chain's own steps [chains, kv_heads, size] for each step so far.
 """
 
 from typing import Any
@@ -19,8 +19,7 @@ Pair = tuple[Tensor, Tensor]  # keys and values
 def attend(query: Tensor, context: Pair, own: list[Pair], chains: Chains) -> Tensor:
     if not has_flash_attention(query.device, query.dtype):
         return attend_plainly(query, context, own, chains)
-    stacked = (torch.stack(tensors, 1) for tensors in zip(*own, strict=True)) if own else (None, None)
-    return _Flash.apply(query, *context, *stacked, chains)
+    return _Flash.apply(query, chains, *context, *(tensor for pair in own for tensor in pair))
 
 
 def attend_plainly(query: Tensor, context: Pair, own: list[Pair], chains: Chains) -> Tensor:
@@ -41,24 +40,22 @@ class _Flash(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, keys: Tensor, values: Tensor, own_keys: Any, own_values: Any, chains: Chains
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, chains: Chains, keys: Tensor, values: Tensor, *own: Tensor) -> Tensor:
         ctx.chains = chains
         output, lse, *ctx.rng, _ = torch.ops.aten._flash_attention_forward(
             _spread(query, chains), keys, values, *_layout(chains), False
         )
         output, lse = _gather(output, chains), _gather(lse.T.contiguous(), chains)
-        if own_keys is not None:
-            output, lse = _merge(query.detach(), own_keys.detach(), own_values.detach(), output, lse)
-        ctx.save_for_backward(query, keys, values, own_keys, own_values, output, lse)
+        for key, value in zip(own[::2], own[1::2], strict=True):
+            output, lse = _merge(query.detach(), key.detach(), value.detach(), output, lse)
+        ctx.save_for_backward(query, keys, values, output, lse, *own)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, keys, values, own_keys, own_values, output, lse = ctx.saved_tensors
+        query, keys, values, output, lse, *own = (tensor.detach() for tensor in ctx.saved_tensors)
         chains, grad = ctx.chains, grad.contiguous()
-        d_query, d_keys, d_values = torch.ops.aten._flash_attention_backward(
+        d_query, *d_pairs = torch.ops.aten._flash_attention_backward(
             _spread(grad, chains),
             _spread(query, chains),
             keys,
@@ -69,11 +66,10 @@ class _Flash(torch.autograd.Function):
             *ctx.rng,
         )
         d_query = _gather(d_query, chains)
-        if own_keys is None:
-            return d_query, d_keys, d_values, None, None, None
-        saved = (tensor.detach() for tensor in (query, own_keys, own_values, output, lse))
-        d_query, *d_own = _merge_backward(grad, d_query, *saved)
-        return d_query, d_keys, d_values, *d_own, None
+        for key, value in zip(own[::2], own[1::2], strict=True):
+            d_query, *d_pair = _merge_backward(grad, d_query, query, key, value, output, lse)
+            d_pairs += d_pair
+        return d_query, None, *d_pairs
 
 
 def _layout(chains: Chains) -> tuple[Any, ...]:
@@ -92,30 +88,29 @@ def _gather(tensor: Tensor, chains: Chains) -> Tensor:
 
 
 def _by_group(tensor: Tensor, kv_heads: int) -> Tensor:
-    """[chains, heads, ...] as float32 [chains, 1, kv_heads, heads per kv head, ...]."""
-    return tensor.float().unflatten(1, (kv_heads, -1))[:, None]
+    """[chains, heads, ...] as float32 [chains, kv_heads, heads per kv head, ...]."""
+    return tensor.float().unflatten(1, (kv_heads, -1))
 
 
-def _scores(query: Tensor, keys: Tensor) -> Tensor:
-    return (query * keys[:, :, :, None]).sum(-1, keepdim=True) * query.shape[-1] ** -0.5
+def _score(query: Tensor, key: Tensor) -> Tensor:
+    return (query * key[:, :, None]).sum(-1, keepdim=True) * query.shape[-1] ** -0.5
 
 
 @compiled_on_cuda
-def _merge(query: Tensor, keys: Tensor, values: Tensor, output: Tensor, lse: Tensor) -> Pair:
-    q, context, context_lse = (_by_group(tensor, keys.shape[2]) for tensor in (query, output, lse[..., None]))
-    scores = _scores(q, keys)
-    total = torch.logaddexp(context_lse, scores.logsumexp(1, keepdim=True))
-    own = ((scores - total).exp() * values[:, :, :, None]).sum(1, keepdim=True)
-    merged = (context_lse - total).exp() * context + own
-    return merged.reshape(output.shape).to(output.dtype), total.reshape(lse.shape)
+def _merge(query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor) -> Pair:
+    """Add one more key to each chain's softmax."""
+    q, so_far, old = (_by_group(tensor, key.shape[1]) for tensor in (query, output, lse[..., None]))
+    score = _score(q, key)
+    merged = torch.lerp(so_far, value[:, :, None].float(), torch.sigmoid(score - old))
+    return merged.reshape(output.shape).to(output.dtype), torch.logaddexp(old, score).reshape(lse.shape)
 
 
 @compiled_on_cuda
 def _merge_backward(
-    grad: Tensor, d_query: Tensor, query: Tensor, keys: Tensor, values: Tensor, output: Tensor, lse: Tensor
+    grad: Tensor, d_query: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    g, q, merged, total = (_by_group(tensor, keys.shape[2]) for tensor in (grad, query, output, lse[..., None]))
-    weights = (_scores(q, keys) - total).exp()
-    d_scores = weights * (g * (values[:, :, :, None] - merged)).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
-    d_query = d_query + (d_scores * keys[:, :, :, None]).sum(1).flatten(1, 2)
-    return d_query.to(query.dtype), (d_scores * q).sum(3).to(keys.dtype), (weights * g).sum(3).to(values.dtype)
+    g, q, merged, total = (_by_group(tensor, key.shape[1]) for tensor in (grad, query, output, lse[..., None]))
+    weight = (_score(q, key) - total).exp()
+    d_score = weight * (g * (value[:, :, None] - merged)).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+    d_query = d_query + (d_score * key[:, :, None]).flatten(1, 2)
+    return d_query.to(query.dtype), (d_score * q).sum(2).to(key.dtype), (weight * g).sum(2).to(value.dtype)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from hs_assets.recipe import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 
@@ -22,11 +21,16 @@ class Proposals:
 
 
 class Draft(nn.Module, ABC):
-    """Its parameters are what is trained. What it borrows from the target it holds as buffers."""
+    """Built from (target, config, vocabulary, steps). What it borrows from the target it holds as buffers."""
 
+    config: dict[str, Any]  # what servers read
+    layers: list[int]  # of the target, whose states it takes
+    steps: int  # tokens drafted at a time
+
+    @staticmethod
     @abstractmethod
-    def __init__(self, target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> None:
-        super().__init__()
+    def new_config(target: TargetParts, layers: list[int], vocabulary: Tensor) -> dict[str, Any]:
+        """The config of a draft to be trained from scratch."""
 
     @abstractmethod
     def calibrate(self, batch: Batch) -> None:
@@ -39,8 +43,8 @@ class Draft(nn.Module, ABC):
     def propose(self, batch: Batch) -> Proposals: ...
 
     @abstractmethod
-    def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The config and the tensors that servers load."""
+    def export(self) -> dict[str, Tensor]:
+        """The tensors that servers load."""
 
     @abstractmethod
     def load_export(self, tensors: dict[str, Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import METHODS, save_draft
+from hs_assets.drafts.methods import new_draft, save_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.errors import UserError
 from hs_assets.hardware import default_device, fast_dtype
@@ -60,7 +60,7 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
     sizes = [int(corpus.lengths[batch].sum()) for batch in schedule.batches()]
     peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
 
-    draft = _new_draft(corpus, inputs, target, device)
+    draft = _calibrated_draft(corpus, inputs, target, device, dtype)
     optimizer = Optimizer(draft, device, dtype)
     checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds)
     losses = _resume(checkpoints, optimizer, device)
@@ -81,7 +81,7 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
                 checkpoints.save(optimizer.state(), losses)
             progress.advance(sizes[step], f"loss {np.mean(losses[-STEPS_PER_REPORT:]):.2f}" if losses else "")
         optimizer.finish()
-        save_draft(writer, draft, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
+        save_draft(writer, draft, target, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
         manifest = writer.commit(
             samples=len(corpus.training),
             tokens=sum(sizes),
@@ -95,14 +95,16 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
     return manifest
 
 
-def _new_draft(corpus: Corpus, inputs: Inputs, target: TargetParts, device: torch.device) -> Draft:
+def _calibrated_draft(
+    corpus: Corpus, inputs: Inputs, target: TargetParts, device: torch.device, dtype: torch.dtype
+) -> Draft:
     settings = inputs.settings
     vocabulary = choose_vocabulary(corpus.answer_counts(len(target.embedding)), settings.vocab_size)
     torch.manual_seed(settings.seed)
     with device:
-        draft = METHODS[settings.type](target, settings, inputs.states.layers, vocabulary)
+        draft = new_draft(target, settings, inputs.states.layers, vocabulary)
     spread = corpus.training[:: -(-len(corpus.training) // 256)]
-    for batch in corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, torch.float32):
+    for batch in corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, dtype):
         draft.calibrate(batch)
     return draft
 

@@ -18,16 +18,25 @@ class ServedEagle3:
         """The logits of each step after the target has seen tokens 0 to `row`, given the true tokens."""
         cache = [], []
         for position in range(row + 1):
-            hidden = self._step(ids[position + 1], self._linear("fc", aux[position].flatten()), position, cache)
+            hidden = self._step(ids[position + 1], self._enter(aux[position]), position, cache)
         logits = [self._linear("lm_head", self._norm("norm", hidden))]
         for step in range(1, steps):
+            hidden = self._norm("norm", hidden) if getattr(self.config, "norm_output", False) else hidden
             hidden = self._step(ids[row + 1 + step], hidden, row + step, cache)
             logits.append(self._linear("lm_head", self._norm("norm", hidden)))
         return logits
 
+    def _enter(self, aux):
+        if getattr(self.config, "norm_before_fc", False):
+            aux = self._norm("input_norm", aux.flatten()).view_as(aux)
+        if getattr(self.config, "fc_norm", False):
+            aux = torch.stack([self._norm(f"fc_norm.{n}", state) for n, state in enumerate(aux)])
+        return self._linear("fc", aux.flatten())
+
     def _step(self, token, hidden, position, cache):
         embedded = self._norm("layers.0.input_layernorm", self.embedding[token])
         joined = torch.cat([embedded, self._norm("layers.0.hidden_norm", hidden)])
+        hidden = joined[len(embedded) :] if self.config.norm_before_residual else hidden
         q, k, v = (
             self._linear(f"layers.0.self_attn.{x}_proj", joined).view(1, -1, 1, self.config.head_dim) for x in "qkv"
         )

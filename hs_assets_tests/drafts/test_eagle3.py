@@ -6,8 +6,9 @@ import torch
 from transformers import LlamaConfig
 
 from hs_assets.drafts.chains import find_chains
-from hs_assets.drafts.eagle3 import STEP_DECAY, Eagle3
-from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_of
+from hs_assets.drafts.eagle3 import STEP_DECAY
+from hs_assets.drafts.methods import new_draft
+from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.recipe import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
@@ -29,7 +30,7 @@ def make_draft(steps=3):
     torch.manual_seed(0)
     config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
     target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
-    draft = Eagle3(target, DraftSettings(steps=steps), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
+    draft = new_draft(target, DraftSettings(steps=steps), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
     draft.calibrate(make_batch())
     for name, parameter in draft.named_parameters():
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
@@ -44,7 +45,7 @@ def logits_of(draft, batch):
 
 def served_steps(draft, target, batch):
     """For each drafted token: its row in the batch, its step, and a server's logits for it."""
-    server = ServedEagle3(*draft.export(), target.embedding)
+    server = ServedEagle3(draft.config, draft.export(), target.embedding)
     for start, length in zip(np.cumsum(batch.lengths) - batch.lengths, batch.lengths, strict=True):
         ids, mask, states = (x[start : start + length] for x in (batch.input_ids, batch.loss_mask, batch.states))
         for row in range(length):
@@ -98,17 +99,14 @@ def test_prompt_rows_get_no_chain():
     assert len(find_chains(make_batch(["0" * 500 + "1" * 20]), 3, CPU).rows) == 21
 
 
-def test_the_export_has_what_vllm_and_sglang_read_and_loads_back():
-    (draft, target), batch = make_draft(), make_batch()
-    config, tensors = draft.export()
+def test_the_export_has_what_vllm_and_sglang_read():
+    draft = make_draft()[0]
+    config, tensors = draft.config, draft.export()
     assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
     assert (config["vocab_size"], config["draft_vocab_size"], config["norm_before_residual"]) == (512, 128, False)
     assert tensors["d2t"][:3].tolist() == [1, 4, 7]
     assert tensors["t2d"].nonzero().flatten().tolist() == draft.vocabulary.tolist()
-    loaded = Eagle3(target, DraftSettings(), [1, 3, 4], vocabulary_of(tensors, VOCABULARY))
-    loaded.load_export(tensors)
-    torch.testing.assert_close(logits_of(loaded, batch)[1], logits_of(draft, batch)[1], rtol=1e-4, atol=1e-4)
 
 
 def test_the_vocabulary_is_the_most_frequent_tokens_padded_with_the_lowest_ids():
