@@ -20,6 +20,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     input_ids: list[int] | None = None  # of a row that came tokenized, and has no messages
     loss_mask: list[int] | None = None
+    category: str | None = None  # a label for reports: no part of the key, and not stored
 
     @cached_property
     def key(self) -> str:

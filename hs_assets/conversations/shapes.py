@@ -48,7 +48,8 @@ def to_conversation(row: Any, columns: Columns) -> Conversation:
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise Unusable("malformed tools")
     given = _first(fields, *([_name(columns.id)] if columns.id else ID_COLUMNS))
-    return _checked(Conversation(None if given in (None, "") else str(given), messages, tools))
+    category = str(fields.get("category", "")) or None
+    return _checked(Conversation(None if given in (None, "") else str(given), messages, tools, category=category))
 
 
 def has_answer(message: Message) -> bool:
