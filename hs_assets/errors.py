@@ -1,4 +1,4 @@
-"""The one exception that is meant for users."""
+"""The exceptions that are meant for users."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UserError(Exception):
     """A problem that the user can mend. The message names the cause and the mend, and is shown alone."""
+
+
+class CheckFailed(UserError):
+    """Captured states differ from what they were checked against."""
 
 
 def first_line(error: BaseException) -> str:

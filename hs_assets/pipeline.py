@@ -21,7 +21,7 @@ from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
-from hs_assets.training.versions import Inputs
+from hs_assets.training.versions import Inputs, PinnedChunk
 
 CHUNKED = ("conversations", "tokens", "states")
 STAGES = (*CHUNKED, "draft", "evaluation")
@@ -96,11 +96,15 @@ class Pipeline:
     def inputs(self) -> Inputs:
         """What a draft would be made from now."""
         defaults = self._defaults("draft", "draft", "evaluation")
-        chunks = [chunk for source in self.sources for chunk in self.chunks(source)]
+        chunks = [
+            PinnedChunk(**chunk.model_dump(), weight=source.settings.weight)
+            for source in self.sources
+            for chunk in self.chunks(source)
+        ]
         return Inputs(
             tokens=self.tokens,
             states=self.states,
-            chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent)),
+            chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
         )

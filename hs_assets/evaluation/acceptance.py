@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import load_draft
+from hs_assets.drafts.methods import WEIGHTS, load_draft
 from hs_assets.hardware import default_device, fast_dtype, upload
 from hs_assets.progress import Progress
 from hs_assets.states.shards import Batch
@@ -24,7 +24,9 @@ ROWS_AT_ONCE = 1024  # of full-vocabulary logits
 def evaluate(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
     corpus, device = Corpus(store, inputs), default_device()
     dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
-    draft = load_draft(inputs.draft(store), target, inputs.settings, inputs.states.layers).to(device, dtype)
+    inputs.draft(store).open(WEIGHTS).close()  # checks it
+    draft = load_draft(store.url(inputs.draft(store).folder()), target).to(device, dtype)
+    draft.steps = inputs.settings.steps
     tokens = int(corpus.lengths[corpus.validation].sum())
     progress.start("evaluation", tokens, "tokens")
     with Writer(inputs.evaluation(store)) as writer:

@@ -1,6 +1,6 @@
 """A draft version pins what a draft is made from. Importing this loads no torch."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from hs_assets.conversations.ingest import Chunk
 from hs_assets.recipe import DraftSettings
@@ -11,17 +11,25 @@ from hs_assets.store.store import Record, Store
 from hs_assets.tokens.samples import TokenSpec
 
 
+class PinnedChunk(Chunk):
+    """`absent` also holds the rows that repeat an evaluation prompt."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    weight: float = 1.0  # of its dataset
+
+
 class Inputs(BaseModel):
     tokens: TokenSpec
     states: StateSpec
-    chunks: list[Chunk]
+    chunks: list[PinnedChunk]
     settings: DraftSettings
     validation_share: float
 
     @property
     def fingerprint(self) -> str:
         settings = self.settings.model_dump(exclude={"checkpoint_seconds"}, exclude_none=True)
-        rows = [(chunk.digest, chunk.absent) for chunk in self.chunks]
+        rows = [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks]
         return fingerprint(self.states.fingerprint, rows, settings, self.validation_share)
 
     def draft(self, store: Store) -> Artifact:

@@ -66,11 +66,9 @@ def test_the_workspace_shows_a_local_run(project):
     project.run()
     homes = {"DAGSTER_HOME": str(project.store.parent / "dagster"), "HS_ASSETS_RECIPES": str(project.folder)}
     command = [f"{sys.prefix}/bin/dagster-graphql", "--workspace", ROOT / "workspace.yaml", "--text", QUERY]
-    output = subprocess.run(command, env=os.environ | homes, capture_output=True, text=True, check=True).stdout
-    nodes = {
-        node["assetKey"]["path"][-1]: node
-        for node in json.loads(output[output.index('{"data"') :])["data"]["assetNodes"]
-    }
+    answer = project.folder / "answer.json"  # standard output also holds log lines
+    subprocess.run([*command, "--output", answer], env=os.environ | homes, capture_output=True, check=True)
+    nodes = {node["assetKey"]["path"][-1]: node for node in json.loads(answer.read_text())["data"]["assetNodes"]}
     assert nodes.pop("source")["assetMaterializations"]
     green = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
     assert green == {"conversations": (3, 3), "tokens": (3, 3), "states": (3, 3), "draft": (1, 1), "evaluation": (1, 1)}
