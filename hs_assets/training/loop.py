@@ -72,7 +72,7 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
         for step, batch in enumerate(corpus.read(islice(schedule.batches(), first, None), device, dtype), first):
             loss = draft.loss(batch)
             loss.backward()
-            optimizer.step(peak_rate * _rate_factor(step, len(sizes)))
+            optimizer.step(step, peak_rate * _rate_factor(step, len(sizes)))
             unread.append(loss.detach())
             last, save = step + 1 == len(sizes), checkpoints.due
             if last or save or len(unread) == STEPS_PER_REPORT:

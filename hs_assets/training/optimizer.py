@@ -1,48 +1,70 @@
-"""AdamW on float32 master weights. In bfloat16 alone, small updates round away and norms never move."""
+"""AdamW on float32 master weights. In bfloat16 alone, small updates round away and norms never move.
 
-from typing import Any
+The update is written out, because compiled it clips, steps and casts back in one pass over memory,
+where torch.optim needs four.
+"""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hs_assets.hardware import compiled_on_cuda, upload
+
 MAX_GRADIENT_NORM = 1.0
-MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+BETAS, EPSILON = (0.9, 0.95), 1e-8
+SLOTS = ("master", "mean", "square")
 
 
 class Optimizer:
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         """Takes the masters from `model`, then moves the model to `device` and `dtype`."""
-        self._masters = {name: p.detach().to(device, torch.float32, copy=True) for name, p in model.named_parameters()}
-        self._model = model.to(device, dtype)
-        for master in self._masters.values():
-            master.grad = torch.zeros_like(master)
-        self._adam = torch.optim.AdamW(self._masters.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self._state: dict[str, Tensor] = {}
+        for name, parameter in model.named_parameters():
+            master = parameter.detach().to(device, torch.float32, copy=True).view(-1)
+            values = master, torch.zeros_like(master), torch.zeros_like(master)
+            self._state |= {f"{name}.{slot}": value for slot, value in zip(SLOTS, values, strict=True)}
+        self._model, self._device = model.to(device, dtype), device
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> None:
-        parameters: list[Any] = list(self._model.parameters())
-        masters: list[Any] = list(self._masters.values())
-        torch._foreach_copy_([master.grad for master in masters], [parameter.grad for parameter in parameters])
+    def step(self, number: int, learning_rate: float) -> None:
+        """Take step `number`, counted from 0."""
+        parameters = dict(self._model.named_parameters())
+        gradients = [p.grad.view(-1) for p in parameters.values() if p.grad is not None]
         self._model.zero_grad()
-        nn.utils.clip_grad_norm_(masters, MAX_GRADIENT_NORM, foreach=True)
-        self._adam.param_groups[0]["lr"] = learning_rate
-        self._adam.step()
-        torch._foreach_copy_(parameters, masters)
+        norm = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm()
+        clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
+        first, second = 1 - np.array(BETAS) ** (number + 1)
+        factors = upload(
+            np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5], np.float32), self._device
+        )
+        for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
+            slots = (self._state[f"{name}.{slot}"] for slot in SLOTS)
+            _update(parameter.view(-1).data, gradient.data, *slots, clip, factors)
 
     def state(self) -> dict[str, Tensor]:
         """All that the next step depends on."""
-        state = dict(self._model.state_dict()) | self._masters
-        for name, master in self._masters.items():
-            state |= {f"{name}.{moment}": self._adam.state[master][moment] for moment in MOMENTS}
-        return state
+        return self._state | {
+            name: t for name, t in self._model.state_dict().items() if f"{name}.master" not in self._state
+        }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self._model.load_state_dict({name: state[name] for name in self._model.state_dict()})
-        for name, master in self._masters.items():
-            master.copy_(state[name])
-            self._adam.state[master] = {m: state[f"{name}.{m}"].to(master.device, copy=True) for m in MOMENTS}
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        for name, parameter in self._model.named_parameters():
+            parameter.data.copy_(self._state[f"{name}.master"].view_as(parameter))
 
     def finish(self) -> None:
         """Give the model the masters' full precision."""
         for name, parameter in self._model.named_parameters():
-            parameter.data = self._masters[name]
+            parameter.data = self._state[f"{name}.master"].view_as(parameter)
+        self._state.clear()
+
+
+@compiled_on_cuda
+def _update(
+    weight: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, clip: Tensor, factors: Tensor
+) -> None:
+    gradient = gradient.to(torch.float32, copy=True).mul_(clip)
+    mean.lerp_(gradient, 1 - BETAS[0])
+    square.lerp_(gradient.square_(), 1 - BETAS[1])
+    weight.copy_(master.addcdiv_(mean, square.sqrt().add_(factors[1]).div_(factors[0]), value=-1))

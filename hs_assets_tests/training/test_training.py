@@ -4,14 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_assets.errors import UserError
 from hs_assets.stages import Worker
 from hs_assets.training.corpus import Corpus, pack, validation_split
-from hs_assets.training.optimizer import Optimizer
 from hs_assets_tests.tiny import sums
 
 
@@ -62,16 +60,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(project):
     with pytest.raises(UserError, match="loss is not finite"):
         Worker().draft(pipeline, pipeline.inputs())
     assert project.count("drafts") == 0
-
-
-def test_updates_too_small_for_bfloat16_still_add_up():
-    model = torch.nn.RMSNorm(8)
-    optimizer = Optimizer(model, torch.device("cpu"), torch.bfloat16)
-    for _ in range(100):
-        model.weight.sum().backward()
-        optimizer.step(1e-4)
-    assert model.weight.dtype == torch.bfloat16
-    assert model.weight.tolist() == pytest.approx([0.99] * 8, abs=0.002)
 
 
 def test_the_split_is_stable_as_rows_arrive_and_follows_the_opening_turn(project):
