@@ -4,36 +4,34 @@ The device never waits: while it computes one batch, earlier ones are copied to 
 checked, hashed and written by other threads, and the next chunk starts before the last has committed.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hs_assets.errors import UserError
+from hs_assets.errors import CheckFailed, UserError
 from hs_assets.hardware import compiled_on_cuda
 from hs_assets.progress import Progress
 from hs_assets.states import shards
-from hs_assets.states.codec import ERROR_BOUNDS, Codec, Encoded
+from hs_assets.states.check import CaptureCheck, Probe, excerpt, layer_name, rows_to_probe
+from hs_assets.states.codec import ERROR_BOUNDS, Codec
+from hs_assets.states.engine import Engine as Engine
+from hs_assets.states.engine import Forward, Request, Stepwise
 from hs_assets.states.spec import StateSpec
+from hs_assets.states.transfer import Transfer
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.tokens.chunks import StoredSample, read_samples
 
-STAGING_BYTES = 2 << 30  # of encoded states that have left the engine and are not yet in the store
+STAGING_BYTES = 2 << 30  # of states that have left the model and are not yet in the store
 WRITERS = 4
-
-
-class Engine(Protocol):
-    batch_tokens: int
-
-    def __call__(self, samples: Sequence[np.ndarray]) -> Tensor:
-        """[tokens, layers + 1, hidden] for the samples laid end to end."""
 
 
 @dataclass
@@ -46,14 +44,29 @@ class _Part:
 class _Chunk:
     writer: Writer
     cleanup: ExitStack
+    engine: str | None = None
     parts: list[Future[_Part]] = field(default_factory=list)
     calibration: Tensor | None = None
+    check: Future[dict[str, float]] | None = None
+
+
+@dataclass(frozen=True)
+class _Batch:
+    chunk: _Chunk
+    samples: list[StoredSample]
+    probed: list[int]
+    last: bool  # of its chunk
+
+    def request(self) -> Request:
+        return Request(
+            [sample.input_ids for sample in self.samples], [sample.id for sample in self.samples], self.probed
+        )
 
 
 def capture(
     chunks: Iterable[tuple[Artifact, Artifact]],
     spec: StateSpec,
-    load_engine: Callable[[], Engine],
+    load_engine: Callable[[], Engine | Forward],
     progress: Progress,
     staging_bytes: int = STAGING_BYTES,
 ) -> Iterator[Manifest]:
@@ -62,72 +75,82 @@ def capture(
     `load_engine` is called only when there is something to compute.
     """
     codec = shards.codec_of(spec)
-    engine: Engine | None = None
     staged: deque[tuple[Future[_Part], int]] = deque()
-    commits: deque[Future[Manifest]] = deque()
+    unreported: deque[Artifact] = deque()
+    commits: dict[str, Future[Manifest]] = {}
     # Left in reverse: writers finish, whole chunks commit, and only then are unfinished ones removed.
     with ExitStack() as cleanup, ThreadPoolExecutor(1) as committer, ThreadPoolExecutor(WRITERS) as writers:
-        for tokens, out in chunks:
-            if out.committed():
-                commits.append(committer.submit(out.manifest))
-                continue
-            if engine is None and tokens.manifest().facts["samples"]:
-                engine = load_engine()
+
+        def begin(out: Artifact, engine: str | None = None) -> _Chunk:
             own = cleanup.enter_context(ExitStack())
-            chunk = _Chunk(own.enter_context(Writer(out)), own)
-            for samples in _batches(read_samples(tokens), engine.batch_tokens) if engine else ():
-                count = sum(len(sample.input_ids) for sample in samples)
-                size = count * codec.bytes_per_token
-                while staged and (staged[0][0].done() or size + sum(n for _, n in staged) > staging_bytes):
-                    staged.popleft()[0].result()
-                while commits and commits[0].done():
-                    yield commits.popleft().result()
-                assert engine
-                transfer = _encode(chunk, codec, engine([sample.input_ids for sample in samples]), count)
-                part = writers.submit(_write, chunk.writer, len(chunk.parts), samples, transfer, spec)
-                chunk.parts.append(part)
-                staged.append((part, size))
-                progress.advance(count)
-            commits.append(committer.submit(_commit, chunk, spec))
-        while commits:
-            yield commits.popleft().result()
+            return _Chunk(own.enter_context(Writer(out)), own, engine)
+
+        def to_compute() -> Iterator[tuple[Artifact, Artifact]]:
+            for tokens, out in chunks:
+                unreported.append(out)
+                if out.committed():
+                    commits[out.path] = committer.submit(out.manifest)
+                elif tokens.manifest().facts["samples"]:
+                    yield tokens, out
+                else:
+                    commits[out.path] = committer.submit(_commit, begin(out), spec)
+
+        remaining = to_compute()
+        if first := next(remaining, None):
+            loaded = load_engine()
+            engine = loaded if isinstance(loaded, Engine) else Stepwise(loaded)
+            held_tokens = staging_bytes // 2 // engine.token_bytes if engine.token_bytes else 0
+            room = staging_bytes - held_tokens * engine.token_bytes
+            batch_tokens = min(engine.batch_tokens, held_tokens // 2) if engine.token_bytes else engine.batch_tokens
+            # The engine reads ahead of this loop, and across the ends of chunks.
+            batches, ahead = itertools.tee(
+                batch
+                for tokens, out in itertools.chain([first], remaining)
+                for batch in _batches(begin(out, engine.name), read_samples(tokens), batch_tokens)
+            )
+            requests = (batch.request() for batch in ahead)
+            with closing(engine.stream(requests, held_tokens)) as results:
+                for batch in batches:
+                    chunk, count = batch.chunk, sum(len(sample.input_ids) for sample in batch.samples)
+                    size = count * codec.bytes_per_token
+                    while staged and (staged[0][0].done() or size + sum(n for _, n in staged) > room):
+                        staged.popleft()[0].result()
+                    while unreported and (commit := commits.get(unreported[0].path)) and commit.done():
+                        unreported.popleft()
+                        yield commit.result()
+                    if chunk.check and chunk.check.done():
+                        chunk.check.result()
+                    result = next(results)
+                    transfer, excerpts = _encode(batch, codec, result.states, count)
+                    part = writers.submit(_write, chunk.writer, len(chunk.parts), batch.samples, transfer, spec)
+                    if excerpts and engine.check:
+                        chunk.check = committer.submit(_check, engine.check, batch, part, excerpts, result.logprobs)
+                    del result  # or two batches of states would be on the device at once
+                    chunk.parts.append(part)
+                    staged.append((part, size))
+                    progress.advance(count)
+                    if batch.last:
+                        commits[chunk.writer.artifact.path] = committer.submit(_commit, chunk, spec)
+        for out in unreported:
+            yield commits[out.path].result()
 
 
-def _batches(samples: Iterable[StoredSample], batch_tokens: int) -> Iterator[list[StoredSample]]:
+def _batches(chunk: _Chunk, samples: Iterable[StoredSample], batch_tokens: int) -> Iterator[_Batch]:
+    """The first is the one checked, so that a fault shows at once."""
     batch: list[StoredSample] = []
-    count = 0
+    count, first = 0, True
     for sample in samples:
         if batch and count + len(sample.input_ids) > batch_tokens:
-            yield batch
-            batch, count = [], 0
+            yield _Batch(chunk, batch, rows_to_probe(len(batch)) if first else [], last=False)
+            batch, count, first = [], 0, False
         batch.append(sample)
         count += len(sample.input_ids)
-    if batch:
-        yield batch
+    yield _Batch(chunk, batch, rows_to_probe(len(batch)) if first else [], last=True)
 
 
-class _Transfer:
-    """Tensors on their way to the host, on a stream of their own."""
-
-    def __init__(self, tensors: Encoded) -> None:
-        self._tensors, self._copied = tensors, None
-        if next(iter(tensors.values())).is_cuda:
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._tensors = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
-            for tensor in tensors.values():
-                tensor.record_stream(stream)
-            self._copied = stream.record_event(torch.cuda.Event(blocking=True))
-
-    def take(self) -> Encoded:
-        if self._copied:
-            self._copied.synchronize()
-        tensors, self._tensors = self._tensors, {}
-        return tensors
-
-
-def _encode(chunk: _Chunk, codec: Codec, states: Tensor, count: int) -> _Transfer:
+def _encode(batch: _Batch, codec: Codec, states: Tensor, count: int) -> tuple[Transfer, Transfer | None]:
+    """What is to be stored, and what the capture check needs."""
+    chunk = batch.chunk
     if states.shape != (count, codec.layers, codec.hidden):
         raise UserError(f"The engine returned states of shape {tuple(states.shape)} for {count} tokens.")
     if chunk.calibration is None:
@@ -135,7 +158,11 @@ def _encode(chunk: _Chunk, codec: Codec, states: Tensor, count: int) -> _Transfe
     encoded = codec.encode(states, chunk.calibration)
     which = torch.zeros(count, dtype=torch.long, device=states.device)
     decoded = codec.decode(encoded, chunk.calibration.repeat(2, 1, 1, 1), which, torch.float32)
-    return _Transfer({**encoded, "error": _relative_error(states, decoded)})
+    bounds = np.cumsum([0, *(len(sample.input_ids) for sample in batch.samples)]).tolist()
+    excerpts = {f"states {row}": excerpt(states[bounds[row] : bounds[row + 1]]) for row in batch.probed}
+    excerpts |= {f"stored {row}": decoded[bounds[row + 1] - 1, -1].clone() for row in batch.probed}
+    transfer = Transfer({**encoded, "error": _relative_error(states, decoded)})
+    return transfer, Transfer(excerpts) if excerpts else None
 
 
 @compiled_on_cuda
@@ -144,30 +171,45 @@ def _relative_error(states: Tensor, decoded: Tensor) -> Tensor:
     return (decoded - states.float()).norm(dim=-1) / states.float().norm(dim=-1)
 
 
-def _write(writer: Writer, part: int, samples: list[StoredSample], transfer: _Transfer, spec: StateSpec) -> _Part:
+def _write(writer: Writer, part: int, samples: list[StoredSample], transfer: Transfer, spec: StateSpec) -> _Part:
     encoded = transfer.take()
     error = encoded.pop("error")
     if not error.isfinite().all():
         token, slot = (~error.isfinite()).nonzero()[0].tolist()
         sample = samples[np.searchsorted(np.cumsum([len(s.input_ids) for s in samples]), token, side="right")]
-        raise UserError(
-            f"The target gave a zero or non-finite state at {_layer_name(spec, slot)} for conversation "
-            f"{sample.id!r:.80}, so its chunk was not committed. If it ran in float16, set target.dtype: bfloat16."
+        raise CheckFailed(
+            f"The target gave a zero or non-finite state at {layer_name(spec, slot)} for conversation "
+            f"{sample.id!r:.80}, so its chunk was not committed. If it ran in float16, set target.dtype: bfloat16. "
+            "If it ran in vLLM, try states.engine: torch."
         )
     return _Part(shards.write_part(writer, part, samples, encoded), error.sum(0))
+
+
+def _check(
+    check: CaptureCheck, batch: _Batch, part: Future[_Part], transfer: Transfer, logprobs: dict[int, dict[int, float]]
+) -> dict[str, float]:
+    part.result()  # a zero state has a message of its own
+    taken, probes = transfer.take(), []
+    for row in batch.probed:
+        sample = batch.samples[row]
+        probes.append(
+            Probe(sample.id, sample.input_ids, taken[f"states {row}"], taken[f"stored {row}"], logprobs.get(row))
+        )
+    return check(probes)
 
 
 def _commit(chunk: _Chunk, spec: StateSpec) -> Manifest:
     with chunk.cleanup:
         parts = [part.result() for part in chunk.parts]
         chunk.parts.clear()
+        figures = chunk.check.result() if chunk.check else {}
         entries = [entry for part in parts for entry in part.entries]
         tokens = sum(entry["tokens"] for entry in entries)
         errors = (sum((part.error for part in parts), torch.zeros(spec.shape[0])) / max(tokens, 1)).tolist()
         for slot, error in enumerate(errors):
             if error > ERROR_BOUNDS[spec.codec]:
                 raise UserError(
-                    f"Codec {spec.codec} changed {_layer_name(spec, slot)} by {error:.1%}, over its bound of "
+                    f"Codec {spec.codec} changed {layer_name(spec, slot)} by {error:.1%}, over its bound of "
                     f"{ERROR_BOUNDS[spec.codec]:.1%}, so the chunk was not committed. Set states.codec: bf16."
                 )
         shards.write_index(chunk.writer, entries)
@@ -175,8 +217,4 @@ def _commit(chunk: _Chunk, spec: StateSpec) -> Manifest:
             write_tensors(chunk.writer, shards.CALIBRATION, {"calibration": chunk.calibration})
         rows = len({entry["row"] for entry in entries})
         facts = {"rows": rows, "samples": len(entries), "tokens": tokens, "codec_error": errors}
-        return chunk.writer.commit(**facts, spec=spec.model_dump())
-
-
-def _layer_name(spec: StateSpec, slot: int) -> str:
-    return f"layer {spec.layers[slot]}" if slot < len(spec.layers) else "the last state"
+        return chunk.writer.commit(**facts, engine=chunk.engine, capture_check=figures, spec=spec.model_dump())

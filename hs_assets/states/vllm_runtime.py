@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,8 @@ RECIPE_KEYS = {
     "trust_remote_code": "target.trust_remote_code",
 }
 
+_running: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def vllm_installed() -> bool:
     return importlib.util.find_spec("vllm") is not None
@@ -63,7 +66,7 @@ def vllm_usable() -> bool:
 def start_vllm(
     target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, **fixed: Any
 ) -> Any:
-    """A `vllm.LLM`, for `stop_vllm` to end. A process holds one at a time.
+    """A `vllm.LLM`, for `stop_vllm` to end. A process holds one at a time, so this ends any earlier one.
 
     `engine_args` are the recipe's, under the key `key`. They may replace our defaults, but not the caller's `fixed`.
     """
@@ -77,17 +80,18 @@ def start_vllm(
         # Unasked, vLLM compiles for minutes and takes most of the machine's memory as its cache.
         sequence = 2 * 4 * target.pin.num_layers * target.pin.hidden_size * max_length  # float32 keys and values
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": max(256 << 20, 2 * sequence)}
-    pinned = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
+    pinned: dict[str, Any] = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
     pinned |= {"model": target.model, "dtype": dtype}
-    added = [name for name in LOOPBACK if name not in os.environ]
-    os.environ.update({name: LOOPBACK[name] for name in added})
+    pinned["trust_remote_code"] = target.trust_remote_code
+    for earlier in list(_running):
+        stop_vllm(earlier)
     try:
-        return vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned, trust_remote_code=target.trust_remote_code)
+        with environment(LOOPBACK), _own_configs_kept():
+            llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned)
+        _running.add(llm)
+        return llm
     except Exception as error:  # vLLM has no exception of its own for this
         problem = _explain(error, target, key)
-    finally:
-        for name in added:
-            del os.environ[name]
     _release()  # outside the handler, whose traceback holds the half-built engine
     raise UserError(problem)
 
@@ -110,6 +114,29 @@ def running_vllm(
         yield llm
     finally:
         stop_vllm(llm)
+
+
+@contextmanager
+def environment(defaults: Mapping[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+@contextmanager
+def _own_configs_kept() -> Iterator[None]:
+    """vLLM swaps its config classes for those of some families, which transformers could then no longer load."""
+    from transformers import CONFIG_MAPPING
+
+    before = dict(CONFIG_MAPPING._extra_content)
+    try:
+        yield
+    finally:
+        CONFIG_MAPPING._extra_content = before
 
 
 def _check_arguments(vllm: Any, engine_args: Mapping[str, Any], key: str, fixed: Mapping[str, Any]) -> None:
