@@ -9,17 +9,21 @@ from typing import Any
 from pydantic import BaseModel
 
 from hs_assets.conversations.conversation import Conversation, Message, Unusable
-from hs_assets.conversations.shapes import has_answer
-from hs_assets.errors import UserError
+from hs_assets.errors import UserError, first_line
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.pin import Target
-from hs_assets.tokens.template import Template, Tools
+from hs_assets.tokens.dialect import Dialect, Tools
+from hs_assets.tokens.encoder import Encoder
+from hs_assets.tokens.template import Template
+
+MAX_ROW_TOKENS = 1 << 22  # over all of a conversation's samples, each of which may repeat its history
+TOO_LONG = "prompt over tokens.max_length"
 
 
 class TokenSpec(BaseModel):
     """Everything that decides a conversation's tokens."""
 
-    format: int = 1
+    format: int = 2
     tokenizer: str
     chat_template: str | None  # the text, where the recipe replaces the target's
     template_options: dict[str, Any]
@@ -41,31 +45,42 @@ class Sample:
 
 class Sampler:
     def __init__(self, tokenizer: Any, spec: TokenSpec, stop_ids: Iterable[int] = ()) -> None:
-        if not (spec.chat_template or tokenizer.chat_template):
+        """`stop_ids` are those of the target's generation config."""
+        self.tokenizer = tokenizer
+        self._max_length = spec.max_length
+        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
+        if not (source := spec.chat_template or tokenizer.chat_template):
             raise UserError(
                 f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned twin, "
                 "or name a Jinja file in target.chat_template."
             )
-        self.tokenizer = tokenizer
-        self._max_length = spec.max_length
-        self._template = Template(tokenizer, spec.chat_template, spec.template_options, spec.today)
-        self._anchor = tokenizer.eos_token or ""
-        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
-        self._end_ids = self._encode_after("", [], self._template.end)
-        ends = {*stop_ids, *self._end_ids[-1:], tokenizer.eos_token_id}
-        self.stop_ids: list[int] = sorted(ends - {None})  # each of them ends a turn
+        known = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocabulary)}
+        try:
+            dialect = Dialect(tokenizer, spec.chat_template, spec.template_options, spec.today)
+            self._template = Template(dialect, str(source), tokenizer, tokenizer.convert_ids_to_tokens(list(known)))
+        except Unusable as problem:
+            raise UserError(
+                f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
+                "Mend target.chat_template or target.template_options."
+            ) from None
+        self._encoder = Encoder(tokenizer, self._template.markers)
+        self._ends = [self._encoder.alone(end.marker) for end in (self._template.ending, self._template.call_ending)]
+        self.stop_ids: list[int] = sorted(known.union(*(end for end in self._ends if len(end) == 1)))
 
     @classmethod
     def load(cls, target: Target, spec: TokenSpec) -> "Sampler":
         from transformers import AutoTokenizer
 
-        file = target.file("generation_config.json")
-        stops = (json.loads(file.read_bytes()).get("eos_token_id") if file else None) or []
-        return cls(target.load(AutoTokenizer), spec, stops if isinstance(stops, list) else [stops])
+        tokenizer = target.load(AutoTokenizer)
+        if not tokenizer.chat_template:  # a vision-language checkpoint may keep it with its processor
+            tokenizer.chat_template = _setting(target, "chat_template.json", "chat_template")
+        stops = _setting(target, "generation_config.json", "eos_token_id")
+        return cls(tokenizer, spec, stops if isinstance(stops, list) else [stops] * (stops is not None))
 
     def prompt_ids(self, history: list[Message], tools: Tools = None) -> list[int]:
         """What the model is fed when it is asked for the next answer. Raises Unusable if the template refuses."""
-        return self._encode(self._template.prompt(history, tools))
+        dialect = self._template.dialect
+        return self._encoder.prompt(dialect.render(dialect.fit(history), tools, prompt=True))
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """One sample for as long as each prompt continues the last answer, and a new one where it does not.
@@ -74,53 +89,81 @@ class Sampler:
         """
         if conversation.input_ids is not None:
             return [self._as_given(conversation.input_ids, conversation.loss_mask)]
+        messages, beyond = conversation.messages, False
+        if not (turns := _trained_turns(messages)):
+            raise Unusable("no answer")
+        if turns[-1] > self._max_length:  # a turn takes at least one token
+            turns, beyond = [turn for turn in turns if turn <= self._max_length], True
+            if not turns:
+                raise Unusable(TOO_LONG)
+        last = messages[turns[-1]]
+        messages = self._template.dialect.fit(messages[: turns[-1] + (not last.get("token_ids"))])
+        if last.get("token_ids"):  # no template is asked to show it
+            messages = [*messages, last]
+        turns = _trained_turns(messages)
+
         samples: list[Sample] = []
-        messages, tools = conversation.messages, conversation.tools
-        opening = next(turn for turn, message in enumerate(messages) if message["role"] == "user")
-        for turn, answer in enumerate(messages):
-            if turn < opening or not (has_answer(answer) or answer.get("token_ids")) or not answer.get("train", True):
-                continue
-            prompt = self._template.prompt(messages[:turn], tools)
-            prompt_ids = self._encode(prompt)
+        spent = 0
+        prompts = self._template.prompts(messages, turns, conversation.tools)
+        for turn, (prompt, context) in zip(turns, prompts, strict=True):
+            prompt_ids = self._encoder.prompt(prompt, self._max_length)
             room = self._max_length - len(prompt_ids)
-            if room <= 0:
-                if not samples:
-                    raise Unusable("prompt over tokens.max_length", f"{len(prompt_ids)} tokens")
-                samples[-1].truncated = True
+            if room <= 0 or spent > MAX_ROW_TOKENS:
+                beyond = True
                 break
-            if answer_ids := list(answer.get("token_ids") or []):  # the target's own, where it wrote the answer
-                if not answer.get("cut") and answer_ids[-1] not in self.stop_ids:
-                    answer_ids += self._end_ids
+            if messages[turn].get("token_ids"):
+                answer_ids = self._as_generated(messages[turn])
             else:
-                completion = self._template.completion(prompt, messages[:turn], answer, tools)
-                if answer.get("cut"):
-                    completion = completion.removesuffix(self._template.end)
-                answer_ids = self._encode_after(prompt, prompt_ids, completion)
+                answer_ids = self._encoder.continuation(self._template.completion(context, messages[turn]), room)
+            if not answer_ids:
+                continue
             if not samples or prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
                 samples.append(Sample([], []))
+                spent += len(prompt_ids)
             sample = samples[-1]
-            sample.loss_mask += [0] * (len(prompt_ids) - len(sample.input_ids)) + [1] * len(answer_ids[:room])
-            sample.input_ids = prompt_ids + answer_ids[:room]
+            sample.loss_mask += [0] * (len(prompt_ids) - len(sample.input_ids)) + [1] * min(room, len(answer_ids))
+            sample.input_ids += prompt_ids[len(sample.input_ids) :] + answer_ids[:room]
             sample.truncated = len(answer_ids) > room
         if not samples:
-            raise Unusable("no answer")
+            raise Unusable(TOO_LONG if beyond else "no answer")
+        samples[-1].truncated |= beyond
         return samples
 
+    def _as_generated(self, answer: Message) -> list[int]:
+        """The target's own tokens, with one end of turn unless it was cut off."""
+        ids = self._in_vocabulary(answer["token_ids"])
+        size = len(ids)
+        while size and ids[size - 1] in self.stop_ids:
+            size -= 1
+        end = ids[size : size + 1] or self._ends[bool(answer.get("tool_calls"))]
+        return ids[:size] + ([] if answer.get("cut") else end)
+
     def _as_given(self, ids: list[int], mask: list[int] | None) -> Sample:
-        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            raise Unusable("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
         limit, mask = self._max_length, [1] * len(ids) if mask is None else mask
         if not any(mask[:limit]):
-            raise Unusable("prompt over tokens.max_length" if any(mask) else "no answer")
-        return Sample(ids[:limit], mask[:limit], len(ids) > limit)
+            raise Unusable(TOO_LONG if any(mask) else "no answer")
+        return Sample(self._in_vocabulary(ids)[:limit], mask[:limit], len(ids) > limit)
 
-    def _encode_after(self, prompt: str, prompt_ids: list[int], completion: str) -> list[int]:
-        joined = self._encode(prompt + completion)
-        if joined[: len(prompt_ids)] == prompt_ids:
-            return joined[len(prompt_ids) :]
-        # A token would straddle the boundary, but the model cannot change its prompt. The special
-        # token in front stops SentencePiece from adding the space with which it starts a text.
-        return self._encode(self._anchor + completion)[len(self._encode(self._anchor)) :]
+    def _in_vocabulary(self, ids: list[int]) -> list[int]:
+        if not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise Unusable("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
+        return ids
 
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)  # the template adds the BOS
+
+def _trained_turns(messages: list[Message]) -> list[int]:
+    """The answers. A greeting that comes before any user turn is only context."""
+    turns, asked = [], False
+    for turn, message in enumerate(messages):
+        asked = asked or message["role"] == "user"
+        if asked and message["role"] == "assistant" and message.get("train", True):
+            unfinished = message.get("cut") and message.get("reasoning_content")
+            if message["content"].strip() or message.get("tool_calls") or message.get("token_ids") or unfinished:
+                turns.append(turn)
+    return turns
+
+
+def _setting(target: Target, name: str, key: str) -> Any:
+    try:
+        return json.loads(file.read_bytes()).get(key) if (file := target.file(name)) else None
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{name} of {target.model} is damaged: {first_line(error)}. Download it again.") from None
