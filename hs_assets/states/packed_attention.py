@@ -54,29 +54,50 @@ def _packed(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     window = options.get("sliding_window") or 0
-    return _attend(query, key, value, options["hs_bounds"], options["hs_host_bounds"], scale, window)[None], None
+    return _attend(query, key, value, *options["hs_layout"], scale, window)[None], None
 
 
 @torch.library.custom_op("hs_assets::packed_attention", mutates_args=())
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, host_bounds: Tensor, scale: float, window: int
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sources: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    blocks: Tensor,
+    scale: float,
+    window: int,
 ) -> Tensor:
-    """[tokens, heads, size] each. Opaque to the compiler, so that lengths never reach its guards."""
-    lengths = host_bounds.diff().tolist()
-    if has_flash_attention(query.device, query.dtype) and query.shape[-1] == value.shape[-1] <= 256:
-        limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        longest = max(lengths)
-        return torch.ops.aten._flash_attention_forward(
-            query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **limits
-        )[0].contiguous()
-    outputs = []
-    for rows in zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True):
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in rows)
-        size = q.shape[2]
-        mask = q.new_ones(size, size, dtype=torch.bool).tril().triu(1 - window) if 0 < window < size else None
-        output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).contiguous()
+    """[rows, heads, size] each, then a Layout. Opaque to the compiler, so that lengths never reach its guards."""
+    if len(sources) > len(key):
+        key, value = key.index_select(0, sources), value.index_select(0, sources)
+    queries, keys = host_bounds.diff(dim=0).T.tolist()
+    size, windowed = query.shape[-1], 0 < window < max(keys)
+    if not (has_flash_attention(query.device, query.dtype) and size == value.shape[-1] <= 256):
+        samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+        return torch.cat([attend_plainly(*sample, scale, window) for sample in samples]).contiguous()
+    if torch.cuda.get_device_capability(query.device)[0] == 9 and size in (64, 128) and not windowed:
+        from hs_assets.states import hopper_attention
+
+        with torch.cuda.device(query.device):
+            return hopper_attention.attend(query, key, value, bounds.to(query.device), blocks.to(query.device), scale)
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if windowed else {}
+    starts = bounds.to(query.device).T.contiguous()
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *starts, max(queries), max(keys), 0.0, True, False, scale=scale, **limits
+    )[0].contiguous()
+
+
+def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    """One sample, whose last query lines up with its last key: the reference, and the path for CPUs."""
+    mask, skipped = None, len(key) - len(query)
+    if skipped or 0 < window < len(key):
+        mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(skipped)
+        mask = mask.triu(skipped + 1 - window) if window else mask
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 @_attend.register_fake

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from hs_assets.errors import UserError
 from hs_assets.hardware import default_device, fast_dtype, upload
 from hs_assets.states.packed_attention import enable_packing
+from hs_assets.states.packing import pack
 from hs_assets.states.spec import StateSpec
 from hs_assets.target.pin import Target
 
@@ -62,14 +63,14 @@ class TorchEngine:
         ids = np.concatenate(samples, dtype=np.int64)
         if ids.max() >= (rows := self._model.get_input_embeddings().weight.shape[0]):
             raise UserError(f"The tokenizer gave id {ids.max()}, but the target embeds only {rows}. They do not match.")
-        inputs = {"input_ids": upload(ids, self.device)[None]}
-        if self.packs:
-            bounds = np.cumsum([0, *map(len, samples)], dtype=np.int32)
-            positions = np.concatenate([np.arange(len(sample)) for sample in samples])
-            inputs["position_ids"] = upload(positions, self.device)[None]
-            inputs |= {"hs_bounds": upload(bounds, self.device), "hs_host_bounds": torch.from_numpy(bounds)}
-        states = self._states = torch.empty(len(ids), *self._shape, dtype=self._model.dtype, device=self.device)
-        states[:, -1] = self._model(**inputs, use_cache=False).last_hidden_state[0]
+        if not self.packs:
+            return self._run(upload(ids, self.device)[None])
+        packed = pack(samples, self.device)
+        return packed.expand(self._run(packed.input_ids, position_ids=packed.position_ids, hs_layout=packed.layout))
+
+    def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
+        states = self._states = torch.empty(ids.shape[1], *self._shape, dtype=self._model.dtype, device=self.device)
+        states[:, -1] = self._model(input_ids=ids, **inputs, use_cache=False).last_hidden_state[0]
         self._states = torch.empty(0)
         return states
 
@@ -94,8 +95,8 @@ def _compiled_layer(forward: Any) -> Any:
         for tensor in (hidden, options.get("position_ids"), *(options.get("position_embeddings") or ())):
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, max(1, tensor.dim() - 2))
-        for name in ("hs_bounds", "hs_host_bounds"):
-            torch._dynamo.maybe_mark_dynamic(options[name], 0)
+        for tensor in options["hs_layout"]:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled(hidden, *args, **options)
 
     return run
