@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from hs_assets.conversations.conversation import Message, Unusable
+from hs_assets.conversations.conversation import Message
 from hs_assets.tokens.dialect import ANSWER, QUESTION, RESULT, THOUGHT, TOOLS, VALUE, Dialect, Tools, calling, said
 from hs_assets.tokens.ends import any_of, find_call_ending, find_ending
 from hs_assets.tokens.reasoning import Tags
