@@ -6,14 +6,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from hs_assets.conversations.conversation import Conversation
+from hs_assets.conversations.conversation import Conversation, to_json
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table, write_table
 
 FOLDER = "conversations"
 FILE = "conversations.parquet"
-SCHEMA = pa.schema({"key": pa.string(), "id": pa.string(), "messages": pa.string(), "tools": pa.string()})
+SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "id": pa.string(),
+        "messages": pa.string(),
+        "tools": pa.string(),
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+    }
+)
 
 
 def conversations_artifact(store: Store, digest: str) -> Artifact:
@@ -21,8 +30,14 @@ def conversations_artifact(store: Store, digest: str) -> Artifact:
 
 
 def to_row(conversation: Conversation) -> dict[str, Any]:
-    messages, tools = (json.dumps(part, ensure_ascii=False) for part in (conversation.messages, conversation.tools))
-    return {"key": conversation.key, "id": conversation.id, "messages": messages, "tools": tools}
+    return {
+        "key": conversation.key,
+        "id": conversation.id,
+        "messages": to_json(conversation.messages),
+        "tools": to_json(conversation.tools),
+        "input_ids": conversation.input_ids,
+        "loss_mask": conversation.loss_mask,
+    }
 
 
 def write_conversations(artifact: Artifact, rows: list[dict[str, Any]]) -> None:
@@ -34,7 +49,8 @@ def write_conversations(artifact: Artifact, rows: list[dict[str, Any]]) -> None:
 def read_conversations(artifact: Artifact) -> Iterator[Conversation]:
     for batch in read_table(artifact, FILE):
         for row in batch.to_pylist():
-            yield Conversation(row["id"], json.loads(row["messages"]), json.loads(row["tools"]))
+            messages, tools = json.loads(row["messages"]), json.loads(row["tools"])
+            yield Conversation(row["id"], messages, tools, row["input_ids"], row["loss_mask"])
 
 
 def read_keys(artifact: Artifact) -> Iterable[str]:

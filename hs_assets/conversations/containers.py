@@ -1,102 +1,93 @@
 """Stream the rows of a file, whatever they mean."""
 
-import codecs
-import json
-from collections.abc import Callable, Iterator
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+from collections.abc import Callable
 from typing import IO, Any
 
-import ijson
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.arrow_rows import read_arrow, read_parquet
+from hs_assets.conversations.conversation import Rows
+from hs_assets.conversations.csv_rows import read_csv
+from hs_assets.conversations.json_rows import read_json
+from hs_assets.conversations.shapes import Shapes
 from hs_assets.errors import UserError, first_line
 
-MAX_ROW_BYTES = 16 << 20
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys((".gz", ".gzip"), gzip.open),
+    ".bz2": bz2.open,
+    **dict.fromkeys((".xz", ".lzma"), lzma.open),
+    **dict.fromkeys((".zst", ".zstd"), lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "zstd"))),
+    ".lz4": lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "lz4")),
+}
 
-# Each row comes with its place in the file. One that cannot be parsed comes as its `Unusable`.
-Rows = Iterator[tuple[str, Any]]
 
-
-def read_rows(stream: IO[bytes], name: str) -> Rows:
+def read_rows(stream: IO[bytes], name: str, shapes: Shapes) -> Rows:
+    """Closes the stream."""
     try:
-        yield from READERS[suffix(name)](stream)
-    except (ijson.JSONError, pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"Cannot read {name}: {first_line(error)}. Mend or replace the file.") from None
+        with stream:
+            kind, compression = suffixes(name)
+            packed = compression and not _is_parquet(stream)  # x.parquet.gzip names the codec inside the file
+            plain = DECOMPRESSORS[compression](stream) if packed else stream
+            yield from ((f"{name}, {place}", row) for place, row in READERS[kind](plain, shapes))
+    except UserError as error:  # of an archive's member
+        raise UserError(f"{name}: {error}") from None
+    except Exception as error:  # every codec, parser and file system has errors of its own
+        remote = hasattr(error, "response")
+        mend = "Check the network and your access to it" if remote else "Mend or replace the file"
+        raise UserError(f"cannot read {name}: {first_line(error).rstrip('.')}. {mend}.") from None
 
 
-def suffix(name: str) -> str:
-    return "." + name.rpartition(".")[2].lower()
+def suffixes(name: str) -> tuple[str, str]:
+    """Of the format, and of the compression around it."""
+    *_, inner, last = ["", "", *(f".{part}" for part in name.lower().rpartition("/")[2].split(".")[1:])]
+    return (inner, last) if last in DECOMPRESSORS else (last, "")
 
 
-def _json(stream: IO[bytes]) -> Rows:
-    """An array, or one value a line, or values spread over lines. People give any of them either suffix."""
-    opening = stream.read(4096)
-    if b"\0" in opening:
-        raise ValueError("it is not UTF-8 text, so save it as UTF-8")
-    stream.seek(len(codecs.BOM_UTF8) if opening.startswith(codecs.BOM_UTF8) else 0)
-    text = opening.removeprefix(codecs.BOM_UTF8).lstrip()
-    if text.startswith(b"["):
-        return _json_values(stream, "item")
-    return _json_values(stream, "") if text.split(b"\n")[0].strip() == b"{" else _json_lines(stream)
+def is_readable(name: str) -> bool:
+    return suffixes(name)[0] in READERS
 
 
-def _json_lines(stream: IO[bytes]) -> Rows:
-    number = 0
-    while line := stream.readline(MAX_ROW_BYTES + 1):
-        number += 1
-        if len(line) > MAX_ROW_BYTES:
-            while line and not line.endswith(b"\n"):
-                line = stream.readline(MAX_ROW_BYTES)
-            yield f"line {number}", Unusable("over 16 MiB")
-        elif line.strip():
-            yield f"line {number}", _parse(line)
+def is_hidden(path: str) -> bool:
+    """What editors, Spark and macOS leave in a folder."""
+    *folders, name = path.removeprefix("./").split("/")
+    return name.startswith((".", "~$")) or any(folder.startswith((".", "_")) for folder in folders)
 
 
-def _parse(line: bytes) -> Any:
-    try:
-        return json.loads(line.decode("utf-8-sig"), strict=False)
-    except UnicodeDecodeError:
-        return Unusable("not UTF-8", "save the file as UTF-8")
-    except ValueError as error:
-        return Unusable("not JSON", getattr(error, "msg", ""))
-    except RecursionError:
-        return Unusable("nested too deeply")
+def _is_parquet(stream: IO[bytes]) -> bool:
+    magic = stream.read(4)
+    stream.seek(0)
+    return magic == b"PAR1"
 
 
-def _json_values(stream: IO[bytes], prefix: str) -> Rows:
-    bounded, number = _Bounded(stream), 0
-    try:
-        for number, row in enumerate(ijson.items(bounded, prefix, multiple_values=True, use_float=True), 1):
-            bounded.used = 0
-            yield f"row {number}", row
-    except (ijson.JSONError, ValueError) as error:
-        problem = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise ValueError(f"after row {number}, it is not valid UTF-8 JSON: {problem.splitlines()[0]}") from None
+def _is_member(name: str) -> bool:
+    """An archive inside an archive is not opened."""
+    return is_readable(name) and not is_hidden(name) and READERS[suffixes(name)[0]] not in (_zip, _tar)
 
 
-class _Bounded:
-    """Stops the parser before one value can fill the memory."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream, self.used = stream, 0
-
-    def read(self, size: int) -> bytes:
-        self.used += size
-        if self.used > MAX_ROW_BYTES:
-            raise OSError("one of its rows is over 16 MiB")
-        return self.stream.read(size)
+def _zip(stream: IO[bytes], shapes: Shapes) -> Rows:
+    with zipfile.ZipFile(stream) as archive:
+        for name in sorted(filter(_is_member, archive.namelist())):
+            yield from read_rows(archive.open(name), name, shapes)
 
 
-def _parquet(stream: IO[bytes]) -> Rows:
-    batches = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield f"row {number}", row
+def _tar(stream: IO[bytes], shapes: Shapes) -> Rows:
+    with tarfile.open(fileobj=stream, mode="r:*" if stream.seekable() else "r|") as archive:
+        for member in archive:
+            if member.isfile() and _is_member(member.name) and (file := archive.extractfile(member)):
+                yield from read_rows(file, member.name, shapes)
 
 
-READERS: dict[str, Callable[[IO[bytes]], Rows]] = {
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".json": _json,
-    ".parquet": _parquet,
+READERS: dict[str, Callable[[IO[bytes], Shapes], Rows]] = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
+    ".zip": _zip,
+    **dict.fromkeys((".tar", ".tgz"), _tar),
 }

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,19 @@ from pydantic import BaseModel
 
 Message = dict[str, Any]  # OpenAI's form: role and content; also reasoning_content, tool_calls, ...
 
+# Each row of a file comes with its place in it. One that cannot be parsed comes as its `Unusable`.
+Rows = Iterator[tuple[str, Any]]
+
 EXAMPLES_PER_REASON = 3
+MAX_ROW_SIZE = 16 << 20  # characters of text, or bytes of Arrow data
+MAX_DEPTH = 64
+
+TOO_LARGE = "over 16 MiB"
+TOO_DEEP = "nested too deeply"
+MALFORMED = "malformed message"
+NOT_TEXT = "content that is not text"
+
+to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -25,8 +38,9 @@ class Conversation:
     @cached_property
     def key(self) -> str:
         """The row's identity: 128 bits of its content, whatever its id, file or place."""
-        content = json.dumps([self.messages, self.tools], ensure_ascii=False)
-        return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
+        parts = [self.messages, self.tools] if self.input_ids is None else [self.input_ids, self.loss_mask]
+        # Keys are not sorted: templates print schemas and arguments in their order.
+        return hashlib.blake2b(to_json(parts).encode(), digest_size=16).hexdigest()
 
     @property
     def id(self) -> str:
@@ -34,8 +48,12 @@ class Conversation:
 
     @property
     def split(self) -> float:
-        """A number in [0, 1) from the first user turn. The lowest form the validation split."""
-        opening = next(message["content"] for message in self.messages if message["role"] == "user")
+        """A number in [0, 1) from the first user turn, or prompt tokens. The lowest form the validation split."""
+        if self.input_ids is None:
+            opening = next(message["content"] for message in self.messages if message["role"] == "user")
+        else:
+            start = self.loss_mask.index(1) if self.loss_mask and 1 in self.loss_mask else 0
+            opening = str(self.input_ids[:start] if start > 1 else self.input_ids)  # a BOS alone is no prompt
         return int.from_bytes(hashlib.blake2b(opening.strip().encode(), digest_size=6).digest()) / 2**48
 
 
@@ -59,7 +77,7 @@ class Account(BaseModel):
         return self.read - sum(self.dropped.values())
 
     def drop(self, reason: str, example: str) -> None:
-        self._count(reason, 1, [example])
+        self._count(reason, 1, [example.encode(errors="replace").decode()])  # it may quote a bad byte
 
     def add(self, other: "Account") -> None:
         self.read += other.read

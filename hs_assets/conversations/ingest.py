@@ -1,16 +1,17 @@
 """Seal a source's new rows into append-only chunks, and record which stored rows it holds today."""
 
 import hashlib
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 from pydantic import BaseModel
 
 from hs_assets.conversations import chunks
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import Account, to_json
+from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
@@ -66,7 +67,7 @@ def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:
         return snapshot
     signature, account = source.signature(), Account()
     progress.start(f"reading {source.label}", source.settings.limit, "rows")
-    with closing(sqlite3.connect("")) as index:
+    with scratch_database() as index:
         pool = _Pool(source, store, index)
         for conversation in source.conversations(account):
             if not pool.mark_present(conversation.key):
@@ -110,7 +111,7 @@ class _Pool:
         index.executescript("""
             CREATE TABLE sealed (chunk TEXT, row INT, key TEXT, present INT, PRIMARY KEY (chunk, row)) WITHOUT ROWID;
             CREATE INDEX by_key ON sealed (key);
-            CREATE TABLE queued (key TEXT, id TEXT, messages TEXT, tools TEXT);
+            CREATE TABLE queued (row TEXT);
         """)
         while seal := store.read(_seal_path(source, key := self._next_key()), Seal):
             self.digests[key] = seal.digest
@@ -124,7 +125,7 @@ class _Pool:
         return bool(self.index.execute(f"UPDATE sealed SET present = 1 WHERE (chunk, row) = ({first})", [key]).rowcount)
 
     def queue(self, row: dict[str, Any]) -> None:
-        self.index.execute("INSERT INTO queued VALUES (:key, :id, :messages, :tools)", row)
+        self.index.execute("INSERT INTO queued VALUES (?)", [to_json(row)])
 
     def absent(self, chunk: str) -> list[int]:
         return [row for (row,) in self.index.execute("SELECT row FROM sealed WHERE chunk = ? AND NOT present", [chunk])]
@@ -149,9 +150,9 @@ class _Pool:
     def _queued_after(self, done: int) -> list[dict[str, Any]]:
         rows, size = [], 0
         query = "SELECT * FROM queued WHERE rowid > ? ORDER BY rowid LIMIT ?"
-        for values in self.index.execute(query, [done, min(self.source.settings.chunk_rows, 2**62)]):
-            rows.append(dict(zip(chunks.SCHEMA.names, values, strict=True)))
-            size += sum(map(len, values))
+        for (row,) in self.index.execute(query, [done, min(self.source.settings.chunk_rows, 2**62)]):
+            rows.append(json.loads(row))
+            size += len(row)
             if size >= MAX_CHUNK_CHARACTERS:
                 break
         return rows

@@ -1,26 +1,27 @@
-"""A dataset's files, and the usable conversations in them."""
+"""A dataset, and the usable conversations in it."""
 
-import glob
 import os
 import posixpath
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import fsspec
-
-from hs_assets.conversations.containers import READERS, Rows, read_rows, suffix
+from hs_assets.conversations import hub
+from hs_assets.conversations.columns import AMBIGUOUS, UNKNOWN, Unsettled
+from hs_assets.conversations.containers import read_rows
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
-from hs_assets.conversations.shapes import UNKNOWN_COLUMNS, to_conversation
+from hs_assets.conversations.files import list_files
+from hs_assets.conversations.scratch import scratch_database
+from hs_assets.conversations.shapes import Shapes, instances_of
 from hs_assets.errors import UserError, first_line
 from hs_assets.recipe import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
 
 DUPLICATE = "duplicate"
-ROWS_TO_RECOGNISE = 1000
+ROWS_TO_RECOGNISE = 10_000
+MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
 
 
 @dataclass(frozen=True)
@@ -28,88 +29,86 @@ class Source:
     label: str
     settings: DatasetSettings
     location: str  # settings.path, made absolute
+    prompts_only: bool = False  # for evaluation, where an unclear answer column is no reason to stop
 
     @property
     def id(self) -> str:
         """Names the pool of chunks that the rows go into. It depends on the recipe's text alone."""
         path = self.settings.path
         written = path.rstrip("/") if "://" in path else os.path.normpath(path)
-        return fingerprint(written, self.settings.columns.model_dump(exclude_none=True))
+        chosen = self.settings.model_dump(include={"columns", "config", "split", "revision"}, exclude_none=True)
+        return fingerprint(written, chosen)
 
     def signature(self) -> str:
-        """Changes when a file is added, removed or written to. Reads none of them."""
-        marks = ("size", "mtime", "ino", "ETag", "LastModified", "generation", "created")
-        files = self._files()[1]
-        return fingerprint([[posixpath.basename(name), *(str(files[name].get(m)) for m in marks)] for name in files])
+        """Changes when a file is added, removed or written to, or with a hub dataset's commit. Reads no rows."""
+        with self._named():
+            if self.location.startswith(hub.PREFIX):
+                return fingerprint(hub.at_commit(self.location, self.settings.revision))
+            infos = list_files(self.location, self.settings).infos
+        return fingerprint([[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in infos.items()])
 
     def conversations(self, account: Account) -> Iterator[Conversation]:
         """The usable rows in order, each once. Every row read is entered in `account`."""
-        with closing(sqlite3.connect("")) as seen:  # an unnamed database lives on disk and leaves nothing behind
-            seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY) WITHOUT ROWID")
-            for place, row in islice(self._rows(), self.settings.limit):
-                account.read += 1
-                try:
-                    conversation = to_conversation(row, self.settings.columns)
-                    if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [conversation.key]).rowcount:
-                        raise Unusable(DUPLICATE)
-                except Unusable as problem:
-                    account.drop(problem.reason, f"{place} ({problem.detail})" if problem.detail else place)
-                    if account.dropped.get(UNKNOWN_COLUMNS) == account.read == ROWS_TO_RECOGNISE:
-                        break
-                else:
-                    yield conversation
-        if not account.kept:
-            raise self._nothing_usable(account)
-
-    def _rows(self) -> Rows:
-        fs, files = self._files()
-        for name in files:
-            try:
-                stream = fs.open(name, "rb")
-            except OSError as error:
-                raise UserError(f"Dataset '{self.label}': cannot open {name}: {first_line(error)}") from None
-            with stream:
-                yield from ((f"{name}, {place}", row) for place, row in read_rows(stream, name))
-
-    def _files(self) -> tuple[Any, dict[str, dict[str, Any]]]:
+        shapes, own, unsettled = Shapes(self.settings.columns, self.prompts_only), Account(), None
         try:
-            fs, path = fsspec.url_to_fs(self.location, skip_instance_cache=True)
-            if fs.isfile(path):
-                found = {path: fs.info(path)}
-            else:
-                pattern = glob.has_magic(path) and not fs.isdir(path)
-                names = fs.glob(path) if pattern else fs.find(path)
-                base = posixpath.dirname(path) if pattern else path
-                hidden = ("/.", "/_")
-                found = {
-                    name: fs.info(name)
-                    for name in sorted(names)
-                    if suffix(name) in READERS and not any(mark in name.removeprefix(base) for mark in hidden)
-                }
-        except (OSError, ImportError, ValueError) as error:
-            raise UserError(f"Dataset '{self.label}': cannot list {self.location}: {first_line(error)}") from None
-        kinds = ", ".join(READERS)
-        if not found:
-            problem = f"holds no {kinds} file" if fs.exists(path) else "does not exist"
-            raise UserError(
-                f"Dataset '{self.label}': {self.location} {problem}. "
-                f"Mend datasets.{self.label}.path, which is relative to the recipe, or mount its volume."
-            )
-        if suffix(next(iter(found))) not in READERS:
-            raise UserError(f"Dataset '{self.label}': cannot read {self.location}. Save it as one of: {kinds}.")
-        return fs, found
+            with scratch_database() as seen:
+                seen.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
+                for place, folder, row in islice(self._rows(shapes), self.settings.limit):
+                    own.read += 1
+                    try:
+                        conversation = shapes.conversation(row, folder)
+                        key = bytes.fromhex(conversation.key)
+                        if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount:
+                            raise Unusable(DUPLICATE)
+                    except Unusable as problem:
+                        own.drop(problem.reason, f"{place} ({problem.detail})" if problem.detail else place)
+                        if isinstance(problem, Unsettled):
+                            unsettled = unsettled or problem
+                            if own.read >= ROWS_TO_RECOGNISE and not own.kept:
+                                break
+                    else:
+                        yield conversation
+        finally:
+            account.add(own)
+        if not own.kept or 2 * (own.kept + own.dropped.get(DUPLICATE, 0)) < own.read:
+            raise self._mostly_bad(own, unsettled)
 
-    def _nothing_usable(self, account: Account) -> UserError:
-        if UNKNOWN_COLUMNS in account.dropped:
+    def _rows(self, shapes: Shapes) -> Iterator[tuple[str, str, Any]]:
+        """Each row with its place, and the subfolder that it lies in."""
+        with self._named():
+            files = list_files(self.location, self.settings)
+            for name in files.infos:
+                path, folder = files.root + name, posixpath.dirname(name)
+                try:
+                    stream = files.fs.open(path, "rb")
+                except Exception as error:  # every file system has errors of its own
+                    raise UserError(f"cannot open {path}: {first_line(error)}") from None
+                for place, row in read_rows(stream, path, shapes):
+                    for instance in instances_of(row):
+                        yield place, folder, instance
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"Dataset '{self.label}': {error}") from None
+
+    def _mostly_bad(self, account: Account, unsettled: Unsettled | None) -> UserError:
+        bad = {reason: count for reason, count in account.dropped.items() if reason != DUPLICATE}
+        if unsettled and max(bad, key=bad.__getitem__) in (UNKNOWN, AMBIGUOUS):
             wanted = self.settings.columns.model_dump(exclude_none=True)
-            problem = (
-                f"the columns {wanted} are not among those" if wanted else "cannot tell the turns from the columns"
-            )
+            problem = f"cannot find {wanted} among" if wanted else "cannot tell the turns from"
             return UserError(
-                f"Dataset '{self.label}': {problem} of {account.examples[UNKNOWN_COLUMNS][0]}. Name them under "
-                f"datasets.{self.label}, as `columns: {{user: ..., assistant: ...}}` or `columns: {{messages: ...}}`."
+                f"Dataset '{self.label}': {problem} the columns of {account.examples[unsettled.reason][0]}. "
+                f"Name them beside its path, for example `{unsettled.line_to_add()}`."
+            )
+        if not account.kept:
+            return UserError(
+                f"Dataset '{self.label}' has no usable row in {self.location}: {account.explain() or 'it is empty'}. "
+                "A row needs at least a user turn."
             )
         return UserError(
-            f"Dataset '{self.label}' has no usable row in {self.location}: {account.explain() or 'it is empty'}. "
-            "A row needs at least a user turn."
+            f"Dataset '{self.label}': {sum(bad.values())} of the {account.read} rows read from {self.location} "
+            f"cannot be used: {account.explain()}. Mend or remove them: at least half must be usable."
         )

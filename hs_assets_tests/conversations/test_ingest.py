@@ -84,3 +84,11 @@ def test_a_deleted_chunk_is_sealed_again(tmp_path):
     Store(tmp_path / "store").delete(f"conversations/{before.chunks[0].digest}")
     after = ingest(tmp_path, None)
     assert {chunk.digest for chunk in after.chunks} == {chunk.digest for chunk in before.chunks}
+
+
+def test_tokenized_rows_come_back_from_their_chunk(tmp_path):
+    rows = [{"id": "t", "input_ids": [5, 6, 7], "labels": [-100, 6, 7]}, *sums(0, 1)]
+    [chunk] = ingest(tmp_path, rows).chunks
+    tokens, text = read_conversations(conversations_artifact(Store(tmp_path / "store"), chunk.digest))
+    assert (tokens.id, tokens.messages, tokens.input_ids, tokens.loss_mask) == ("t", [], [5, 6, 7], [0, 1, 1])
+    assert (text.input_ids, len(text.messages)) == (None, 2)

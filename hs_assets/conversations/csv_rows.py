@@ -1,0 +1,97 @@
+"""The rows of CSV and TSV text, as programs and spreadsheets save it."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import IO, Any
+
+from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, Rows, Unusable
+from hs_assets.conversations.fields import name_of
+from hs_assets.conversations.shapes import Shapes
+from hs_assets.conversations.text import BLOCK, Text
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 30
+MALFORMED_ROW = "malformed CSV"
+
+csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
+
+
+def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
+    text = Text(stream)
+    sample = io.StringIO(text.head[:BLOCK]).readlines()
+    candidates = [candidate for delimiter in DELIMITERS for candidate in _headers(sample, delimiter, shapes)]
+    if not candidates:
+        return
+    _, delimiter, skipped = max(candidates, key=lambda candidate: candidate[0])
+    spaced = 0 < sample[skipped].count(delimiter) == sample[skipped].count(delimiter + " ")
+    records = _records(islice(text.lines(), skipped, None), skipped + 1, delimiter, spaced)
+    number, header = next(records)
+    if isinstance(header, Unusable):
+        raise ValueError(f"its header on line {number} is {header}")
+    for name, count in Counter(map(name_of, header)).items():
+        if count > 1 and shapes.knows(name):
+            raise ValueError(f"its header on line {number} has the column '{name}' twice")
+    for number, cells in records:
+        if isinstance(cells, Unusable):
+            yield f"line {number}", cells
+        elif _width(cells) > _width(header) or len(cells) == 1 < _width(header):
+            if _width(cells):
+                hint = f"it has {len(cells)} cells for {len(header)} columns; quote text that holds {delimiter!r}"
+                yield f"line {number}", Unusable(MALFORMED_ROW, hint)
+        elif _width(cells) and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:  # joined files repeat it
+            yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+
+
+def _headers(sample: list[str], delimiter: str, shapes: Shapes) -> Iterator[tuple[tuple[int, ...], str, int]]:
+    """Each line that may be the header: how well it fits, its delimiter, and the number of lines above it."""
+    reader, records, above = csv.reader(sample, delimiter=delimiter, skipinitialspace=True), [], 0
+    with suppress(csv.Error):
+        for cells in islice(reader, 200):
+            if _width(cells):
+                records.append((above, cells))
+            above = reader.line_num
+    lengths, widest = Counter(len(cells) for _, cells in records), 0
+    for above, cells in records[:MAX_TITLE_ROWS]:
+        known = sum(map(shapes.knows, cells))
+        if _width(cells) > widest or known > 1:  # a title is narrower than its table
+            yield (known, known or len(cells) > 1, lengths[len(cells)], _width(cells)), delimiter, above
+        widest = max(widest, _width(cells))
+
+
+def _records(lines: Iterator[str | None], number: int, delimiter: str, spaced: bool) -> Iterator[tuple[int, Any]]:
+    """The cells of each record, or its Unusable, with the line on which it starts."""
+    taken: list[str | None] = []
+    size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += MAX_ROW_SIZE if line is None else len(line)
+            if taken and size > MAX_ROW_SIZE:
+                raise ValueError(f"the quote that opens on line {number} is not closed within 16 MiB")
+            taken.append(line)
+            yield line or ""
+
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            yield number, Unusable(TOO_LARGE) if taken[0] is None else cells
+        except csv.Error as error:
+            for offset, line in enumerate(taken):  # a stray quote takes the lines after it along, and each counts
+                if line and delimiter == "\t":  # TSV is often written with no quoting at all
+                    yield number + offset, line.removesuffix("\n").split("\t")
+                elif line and line.strip():
+                    yield number + offset, Unusable(MALFORMED_ROW, f"a quote on line {number}: {error}")
+        number, size = number + len(taken), 0
+        taken.clear()
+
+
+def _width(cells: list[str]) -> int:
+    """Up to the last cell that is not blank."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)

@@ -1,0 +1,90 @@
+"""The files that a dataset's path stands for."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+
+from hs_assets.conversations import hub
+from hs_assets.conversations.containers import DECOMPRESSORS, READERS, is_hidden, is_readable
+from hs_assets.conversations.conversation import MAX_ROW_SIZE
+from hs_assets.conversations.layouts import choose_files
+from hs_assets.errors import UserError, first_line
+from hs_assets.recipe import DatasetSettings
+
+Info = dict[str, Any]
+
+KINDS = f"{', '.join(READERS)}, plain or as {', '.join(DECOMPRESSORS)}"
+
+
+@dataclass(frozen=True)
+class Files:
+    fs: Any
+    root: str  # ends with a slash
+    infos: dict[str, Info]  # by path under the root, in the order of reading
+
+
+def list_files(location: str, settings: DatasetSettings) -> Files:
+    """Raises UserError with a message that continues "Dataset 'name': "."""
+    on_hub = location.startswith(hub.PREFIX)
+    if settings.revision and not on_hub:
+        raise UserError(f"`revision` is for a path that starts with {hub.PREFIX}. Remove it.")
+    url = hub.at_commit(location, settings.revision) if on_hub else location
+    try:
+        fs, path = fsspec.url_to_fs(url, skip_instance_cache=True)
+        if fs.isfile(path):
+            files = _one_file(fs, path, settings)
+        else:
+            files = _many_files(fs, path.rstrip("/"), settings, on_hub)
+        problem = None if files.infos else f"holds no file of {KINDS}" if fs.exists(path) else "does not exist"
+    except UserError as error:
+        raise UserError(f"{location}: {error}") from None
+    except Exception as error:  # every file system has errors of its own
+        raise UserError(f"cannot list {location}: {first_line(error)}") from None
+    if problem:
+        raise UserError(
+            f"{location} {problem}. Mend its `path`, which is relative to the recipe or starts with "
+            f"{hub.PREFIX}, or mount its volume."
+        )
+    return files
+
+
+def _one_file(fs: Any, path: str, settings: DatasetSettings) -> Files:
+    if not is_readable(path):
+        raise UserError(f"its format is not known. Save it as one of: {KINDS}.")
+    if settings.config or settings.split:
+        raise UserError("`config` and `split` choose among the files of a folder, and this is one file. Remove them.")
+    folder, _, name = path.rpartition("/")
+    return Files(fs, folder + "/", {name: fs.info(path)})
+
+
+def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> Files:
+    is_pattern = glob.has_magic(path) and not fs.isdir(path)
+    root = (posixpath.dirname(re.split(r"[*?\[]", path)[0]) if is_pattern else path) + "/"
+    found = fs.glob(path, detail=True) if is_pattern else {path: {"type": "directory"}} if fs.isdir(path) else {}
+    infos = dict(sorted(_walk(fs, root, found, set()), key=lambda entry: entry[0]))
+
+    def read(name: str) -> bytes:
+        with fs.open(root + name, "rb") as stream:
+            return stream.read(MAX_ROW_SIZE)
+
+    names = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern) if infos else []
+    return Files(fs, root, {name: infos[name] for name in names})
+
+
+def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:
+    for path, info in found.items():
+        if is_hidden(name := path.removeprefix(root)) and path + "/" != root:
+            continue
+        if info.get("islink") and (is_readable(name) or fs.exists(path)):
+            info = fs.info(path)  # of what it leads to. Data behind a broken link is an error.
+        if info["type"] == "file":
+            yield name, info
+        elif info["type"] == "directory" and (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield from _walk(fs, root, fs.find(path, detail=True), seen)

@@ -1,0 +1,31 @@
+"""Hold a hub dataset to one commit."""
+
+import re
+from urllib.parse import unquote
+
+from hs_assets.errors import UserError, first_line
+
+PREFIX = "hf://datasets/"
+ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(/.*)?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def at_commit(location: str, revision: str | None) -> str:
+    """The same address with today's commit for its revision. A commit needs no request."""
+    if not (address := ADDRESS.fullmatch(location.removeprefix(PREFIX))):
+        raise UserError(f"{location} names no dataset. Write {PREFIX}OWNER/NAME.")
+    repository, written, path = address.groups("")
+    if written and revision and unquote(written) != revision:
+        raise UserError(f"its path names the revision {written}, and `revision` names {revision}. Remove one.")
+    commit = revision or unquote(written)
+    if not COMMIT.fullmatch(commit):
+        from huggingface_hub import HfApi
+
+        try:
+            commit = str(HfApi().dataset_info(repository, revision=commit or None, timeout=30).sha)
+        except Exception as error:  # the HTTP client's own errors share no base with the hub's
+            raise UserError(
+                f"the hub did not give {repository} ({first_line(error)}). Check the network, the spelling and "
+                "the revision; a private or gated dataset needs `hf auth login`."
+            ) from None
+    return f"{PREFIX}{repository}@{commit}{path}"

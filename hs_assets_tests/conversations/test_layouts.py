@@ -1,0 +1,159 @@
+"""Folders that `datasets` writes or reads, and the hub's protocol on a server of our own."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from hs_assets.errors import UserError
+from hs_assets_tests.conversations.reading import ids, jsonl, lines, read, source
+from hs_assets_tests.tiny import sums
+
+CARD = """---
+configs:
+- config_name: main
+  default: true
+  data_files:
+  - {split: train, path: main/a-*}
+  - {split: held, path: [main/b.jsonl]}
+- config_name: other
+  data_dir: other
+---
+"""
+LAYOUTS = {
+    "card": ["main/a-1.jsonl", "main/a-2.jsonl", "main/b.jsonl", "other/train.jsonl", "other/test.jsonl"],
+    "shards": [f"data/{split}-0000{n}-of-00002.jsonl" for split in ("train", "test_sft") for n in (0, 1)],
+    "folders": ["train/a.jsonl", "train/test.jsonl", "dev/a.jsonl"],
+    "files": ["my_train.jsonl", "eval1.jsonl", "contest.jsonl"],
+}
+
+
+def lay_out(folder, layout):
+    for number, name in enumerate(LAYOUTS[layout]):
+        jsonl(folder, sums(number, number + 1), name)
+    if layout == "card":
+        (folder / "README.md").write_text(CARD)
+    return folder
+
+
+@pytest.fixture
+def datasets(monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    return datasets
+
+
+@pytest.mark.parametrize(("layout", "config"), [*((layout, None) for layout in LAYOUTS), ("card", "other")])
+def test_each_split_has_the_rows_that_datasets_gives_it(tmp_path, datasets, layout, config):
+    folder = lay_out(tmp_path / "set", layout)
+    theirs = datasets.load_dataset(str(folder), config, cache_dir=str(tmp_path / "cache"))
+    assert len(theirs) == 2
+    for split, rows in theirs.items():
+        assert ids(folder, config=config, split=str(split)) == list(rows["id"])
+
+
+@pytest.mark.parametrize(("layout", "count"), [("card", 2), ("shards", 2), ("folders", 3), ("files", 3)])
+def test_a_folder_that_declares_splits_gives_train_and_any_other_gives_all(tmp_path, layout, count):
+    assert sorted(ids(lay_out(tmp_path, layout))) == [f"sum-{n}" for n in range(count)]
+
+
+def test_saved_datasets(tmp_path, datasets):
+    train, test = (datasets.Dataset.from_list(rows) for rows in (sums(0, 3), sums(3, 4)))
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path)["train"].map(lambda row: {"answer": "cached"})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    assert ids(tmp_path) == ids(tmp_path / "train") == ["sum-0", "sum-1", "sum-2"]
+    assert ids(tmp_path, split="test") == ["sum-3"]
+    next(tmp_path.glob("train/data-*")).unlink()
+    with pytest.raises(UserError, match=r"data-00000-of-00001\.arrow of its saved dataset is missing"):
+        read(tmp_path)
+
+
+def test_fields_that_datasets_stores_as_json(tmp_path, datasets):
+    parts = [{"type": "text", "text": "A"}]
+    rows = [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": parts}]}]
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk(tmp_path / "set")
+    assert read(tmp_path / "set")[0] == read(jsonl(tmp_path, rows))[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"split": "trian"}, "Did you mean 'train'"),
+        ({"config": "x"}, "no config 'x'. Choose from: main, other"),
+        ({"revision": "v1"}, "`revision` is for a path that starts with hf://"),
+    ],
+)
+def test_a_wrong_choice_is_named(tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(lay_out(tmp_path, "card"), **settings)
+
+
+OLD, NEW = "a" * 40, "b" * 40
+COMMITS = {
+    OLD: {"train.jsonl": lines(sums(0, 1)), "test.jsonl": lines(sums(5, 6))},
+    NEW: {"train.jsonl": lines(sums(0, 2)), "test.jsonl": lines(sums(5, 6))},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.paths.append(path)
+        prefix, _, rest = path.partition("/datasets/owner/name")
+        _, action, revision, name = [*rest.split("/"), "", "", ""][:4]
+        commit = self.server.branches.get(revision or "main", revision)
+        if prefix not in ("", "/api") or commit not in COMMITS:
+            return self.send_error(404)
+        if action == "resolve":
+            body = COMMITS[commit][name]
+        elif action == "tree":
+            body = json.dumps(
+                [{"type": "file", "path": p, "size": len(t), "oid": p} for p, t in COMMITS[commit].items()]
+            )
+        else:
+            body = json.dumps({"id": "owner/name", "sha": commit})
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    from huggingface_hub import constants
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.branches, server.paths = {"main": OLD, "v1": OLD}, []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        assert downloads.startswith(endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_dataset_follows_its_commit(hub):
+    path = "hf://datasets/owner/name"
+    before = source(path).signature()
+    assert hub.paths == ["/api/datasets/owner/name"]
+    assert ids(path) == ["sum-0"]
+    hub.branches["main"] = NEW
+    assert source(path).signature() != before == source(path, revision="v1").signature()
+    assert ids(path) == ["sum-0", "sum-1"]
+    assert ids(path, revision="v1") == ids(f"{path}@v1") == ids(path, revision=OLD) == ["sum-0"]
+    assert ids(path, split="test") == ["sum-5"]
+    with pytest.raises(UserError, match="the hub did not give owner/name"):
+        read(path, revision="v2")
