@@ -27,6 +27,7 @@ class Files:
     fs: Any
     root: str  # ends with a slash
     infos: dict[str, Info]  # by path under the root, in the order of reading
+    is_dump: bool = False  # of ModelOpt's, with a `.pt` file for each row
 
 
 def list_files(location: str, settings: DatasetSettings) -> Files:
@@ -68,6 +69,10 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
     root = (posixpath.dirname(re.split(r"[*?\[]", path)[0]) if is_pattern else path) + "/"
     found = fs.glob(path, detail=True) if is_pattern else {path: {"type": "directory"}} if fs.isdir(path) else {}
     infos = dict(sorted(_walk(fs, root, found, set()), key=lambda entry: entry[0]))
+
+    dumped = {name: info for name, info in infos.items() if name.endswith(".pt")}
+    if 2 * len(dumped) > len(infos):
+        return Files(fs, root, dumped, is_dump=True)
 
     def read(name: str) -> bytes:
         with fs.open(root + name, "rb") as stream:

@@ -47,6 +47,16 @@ class Source:
             infos = list_files(self.location, self.settings).infos
         return fingerprint([[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in infos.items()])
 
+    def files(self) -> tuple[Any, list[str]]:
+        """The file system, and the paths on it that hold the rows."""
+        with self._named():
+            files = list_files(self.location, self.settings)
+        return files.fs, [files.root + name for name in files.infos]
+
+    def is_dump(self) -> bool:
+        with self._named():
+            return list_files(self.location, self.settings).is_dump
+
     def conversations(self, account: Account) -> Iterator[Conversation]:
         """The usable rows in order, each once. Every row read is entered in `account`."""
         shapes, own, unsettled = Shapes(self.settings.columns, self.prompts_only), Account(), None

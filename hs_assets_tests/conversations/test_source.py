@@ -97,3 +97,12 @@ def test_the_id_follows_what_chooses_the_rows():
     choices = [{}, {"config": "x"}, {"split": "x"}, {"revision": "x"}, {"columns": {"user": "x"}}]
     assert len({source("hf://datasets/a/b", **choice).id for choice in choices}) == len(choices)
     assert source("a", limit=3, weight=2).id == source("./a/").id
+
+
+def test_only_a_folder_of_mostly_pt_files_is_a_dump(tmp_path):
+    rows = jsonl(tmp_path, sums(0, 1))
+    (tmp_path / "a.pt").touch()
+    assert (source(tmp_path).is_dump(), source(tmp_path).files()[1]) == (False, [str(rows)])
+    (tmp_path / "b.pt").touch()
+    assert source(tmp_path).is_dump()
+    assert source(tmp_path).files()[1] == [str(tmp_path / name) for name in ("a.pt", "b.pt")]
