@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
-from hs_assets.conversations.ingest import Chunk
 from hs_assets.hardware import default_device
 from hs_assets.recipe import DraftSettings
 from hs_assets.states.layers import layer_ids
@@ -18,7 +17,7 @@ from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import StoredSample, tokens_artifact, write_samples
 from hs_assets.tokens.samples import TokenSpec
-from hs_assets.training.versions import Inputs
+from hs_assets.training.versions import Inputs, PinnedChunk
 
 ANSWER_SHARE = 0.75
 
@@ -82,7 +81,9 @@ def store_tokens(
         layers=layer_ids("eagle", config.num_hidden_layers),
         codec=codec,
     )
-    pinned = [Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(own), absent=[]) for n, own in enumerate(chunks)]
+    pinned = [
+        PinnedChunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(own), absent=[]) for n, own in enumerate(chunks)
+    ]
     for chunk, samples in zip(pinned, chunks, strict=True):
         if not (artifact := tokens_artifact(store, tokens, chunk.digest)).committed():
             with Writer(artifact) as writer:

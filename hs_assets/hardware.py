@@ -39,7 +39,8 @@ def compiled_on_cuda(function: Function) -> Function:
 
     The first dimension of every tensor argument is left symbolic, so a new batch size compiles nothing.
     """
-    compiled = functools.cache(lambda: torch.compile(function))
+    # This fusion applies to a range of sizes only, and would compile again for each range.
+    compiled = functools.cache(lambda: torch.compile(function, options={"triton.mix_order_reduction": False}))
 
     @functools.wraps(function)
     def dispatch(*args: Any) -> Any:

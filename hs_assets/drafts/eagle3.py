@@ -125,8 +125,8 @@ class Eagle3(Draft):
         positions, own, outputs = chains.positions[chains.rows], [], []
         for step in range(self.steps):
             rotation = self.rope(positions + step)
-            if step:  # the token that chain c reads now is the one that chain c + 1 read a step ago
-                token_q, token_kv = token_q.roll(-1, 0), token_kv.roll(-1, 0)
+            if step:
+                token_q, token_kv = _advance(token_q, token_kv)
             query, normed = self._ask(hidden, token_q, rotation)
             if step:
                 own.append(self._remember(normed, token_kv, rotation))
@@ -189,6 +189,12 @@ class Eagle3(Draft):
         own["mlp.gate_up"] = joined("mlp", "gate", "up")
         scale = torch.ones_like(self.input_scale)
         self.load_state_dict({f"{name}.weight": tensor for name, tensor in own.items()} | {"input_scale": scale})
+
+
+@compiled_on_cuda
+def _advance(token_q: Tensor, token_kv: Tensor) -> tuple[Tensor, Tensor]:
+    """The token that chain c reads next is the one that chain c + 1 has just read."""
+    return token_q.roll(-1, 0), token_kv.roll(-1, 0)
 
 
 def _projections(module: str, *names: str) -> list[str]:

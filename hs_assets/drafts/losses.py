@@ -41,7 +41,8 @@ class _Distil(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(gradient.mul_(grad) for gradient in gradients), None, None, None
+        torch._foreach_mul_(gradients, grad.to(gradients[0].dtype))
+        return *gradients, None, None, None
 
 
 @compiled_on_cuda

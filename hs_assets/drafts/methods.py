@@ -85,7 +85,8 @@ def _native_config(config: dict[str, Any], target: TargetParts, name: str) -> di
         own = {key: config.get(key) for key in options}
         own["norm_before_residual"] = config.get("norm_before_residual", True)
         config = config["transformer_layer_config"] | own
-    plain = config.get("partial_rotary_factor", 1) == 1 and config.get("hidden_act", "silu") == "silu"
+    rope = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    plain = rope.get("partial_rotary_factor", 1) == 1 and config.get("hidden_act", "silu") == "silu"
     if "eagle3" not in kind.lower() or config.get("num_hidden_layers") != 1 or not plain:
         raise UserError(f"{name} is not an EAGLE3 draft with one plain Llama layer, the only kind that can be scored.")
     depth, hidden = target.config.num_hidden_layers, target.embedding.shape[1]

@@ -20,9 +20,10 @@ def vocabulary_tensors(ids: Tensor, target_size: int) -> dict[str, Tensor]:
     """The maps that servers expect: `d2t` holds offsets, not ids. A full vocabulary has none."""
     if len(ids) == target_size:
         return {}
-    kept = torch.zeros(target_size, dtype=torch.bool).index_fill(0, ids, True)
-    return {"d2t": ids - torch.arange(len(ids)), "t2d": kept}
+    kept = ids.new_zeros(target_size, dtype=torch.bool).index_fill(0, ids, True)
+    return {"d2t": ids - torch.arange(len(ids), device=ids.device), "t2d": kept}
 
 
 def vocabulary_of(tensors: dict[str, Tensor], target_size: int) -> Tensor:
-    return tensors["d2t"] + torch.arange(len(tensors["d2t"])) if "d2t" in tensors else torch.arange(target_size)
+    offsets = tensors["d2t"].cpu() if "d2t" in tensors else torch.zeros(target_size, dtype=torch.long, device="cpu")
+    return offsets + torch.arange(len(offsets), device="cpu")

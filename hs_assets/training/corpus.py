@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from hs_assets.tokens.chunks import read_samples, tokens_artifact
 from hs_assets.training.versions import Inputs
 
 BATCHES_AHEAD = 6
+LOOK_AHEAD = 16
 
 
 class Corpus:
@@ -27,6 +27,7 @@ class Corpus:
         indexes = [shard.index() for shard in self._shards]
         self._index = np.concatenate(indexes)
         self._shard_of = np.arange(len(indexes)).repeat([len(index) for index in indexes])
+        self._weights = np.array([chunk.weight for chunk in inputs.chunks])
         self.lengths: np.ndarray = self._index["tokens"].astype(np.int64)
         absent = [np.isin(index["row"], chunk.absent) for index, chunk in zip(indexes, inputs.chunks, strict=True)]
         # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
@@ -34,15 +35,21 @@ class Corpus:
         held_out = validation_split(self._index["split"][usable], inputs.validation_share)
         self.training, self.validation = usable[~held_out], usable[held_out]
 
+    def epoch(self, seed: int, number: int) -> np.ndarray:
+        """The training samples, shuffled. One of weight 2.5 comes twice, and a third time with a chance of a half."""
+        random = np.random.default_rng([seed, number])
+        weights = self._weights[self._shard_of[self.training]]
+        repeats = (weights + random.random(len(weights))).astype(np.int64)
+        return random.permutation(self.training.repeat(repeats) if repeats.any() else self.training[:1])
+
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
         """How often each token appears in the answers that are trained on."""
-        counts, trained = np.zeros(vocabulary_size, np.int64), np.zeros(len(self.lengths), bool)
-        trained[self.training] = True
+        counts, weights = np.zeros(vocabulary_size), np.zeros(len(self.lengths))
+        weights[self.training] = self._weights[self._shard_of[self.training]]
         artifacts = (tokens_artifact(self._store, self._inputs.tokens, c.digest) for c in self._inputs.chunks)
         samples = (sample for artifact in artifacts for sample in read_samples(artifact))
-        for wanted, sample in zip(trained, samples, strict=True):
-            if wanted:
-                np.add.at(counts, sample.input_ids[sample.loss_mask > 0], 1)
+        for weight, sample in zip(weights, samples, strict=True):
+            np.add.at(counts, sample.input_ids[sample.loss_mask > 0], weight)
         return counts
 
     def read(self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype) -> Iterator[Batch]:
@@ -85,8 +92,22 @@ def validation_split(splits: np.ndarray, share: float) -> np.ndarray:
 
 
 def pack(samples: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
-    """Cut `samples`, in order, into batches of whole samples. One that is longer than a batch goes alone."""
-    ends, cuts = np.r_[0, np.cumsum(lengths[samples])], [0]
-    while cuts[-1] < len(samples):
-        cuts.append(max(cuts[-1] + 1, int(np.searchsorted(ends, ends[cuts[-1]] + batch_tokens, "right")) - 1))
-    return [samples[start:end] for start, end in pairwise(cuts)]
+    """Whole samples in batches, nearly in order: when the next does not fit, one of the few after it may.
+
+    A sample that is longer than a batch goes alone.
+    """
+    waiting = deque(zip(samples.tolist(), lengths[samples].tolist(), strict=True))
+    batches = []
+    while waiting:
+        first, size = waiting.popleft()
+        batch, passed = [first], list[tuple[int, int]]()
+        while waiting and size < batch_tokens and len(passed) < LOOK_AHEAD:
+            number, length = waiting.popleft()
+            if size + length <= batch_tokens:
+                batch.append(number)
+                size += length
+            else:
+                passed.append((number, length))
+        waiting.extendleft(reversed(passed))
+        batches.append(np.array(batch))
+    return batches

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -31,33 +30,19 @@ STEPS_PER_REPORT = 20  # reading a loss waits for the device
 CURVE_POINTS = 50
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Every step's samples and learning rate. They follow from the settings alone, so a resume repeats them."""
-
-    corpus: Corpus
-    settings: DraftSettings
-
-    @property
-    def tokens(self) -> int:
-        return self.settings.epochs * int(self.corpus.lengths[self.corpus.training].sum())
-
-    @property
-    def batch_tokens(self) -> int:
-        return self.settings.batch_tokens or min(FULL_BATCH, self.tokens // FEWEST_STEPS)
-
-    def batches(self) -> Iterator[np.ndarray]:
-        for epoch in range(self.settings.epochs):
-            order = np.random.default_rng([self.settings.seed, epoch]).permutation(self.corpus.training)
-            yield from pack(order, self.corpus.lengths, self.batch_tokens)
+def schedule(corpus: Corpus, settings: DraftSettings) -> Iterator[np.ndarray]:
+    """Every step's samples. They follow from the settings alone, so a resumed run repeats them."""
+    tokens = settings.epochs * int(corpus.lengths[corpus.epoch(settings.seed, 0)].sum())
+    size = settings.batch_tokens or min(FULL_BATCH, tokens // FEWEST_STEPS)
+    for epoch in range(settings.epochs):
+        yield from pack(corpus.epoch(settings.seed, epoch), corpus.lengths, size)
 
 
 def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
     """Train a version's draft from its last checkpoint, and commit the folder that servers load."""
     settings, corpus, device = inputs.settings, Corpus(store, inputs), default_device()
     dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
-    schedule = Schedule(corpus, settings)
-    sizes = [int(corpus.lengths[batch].sum()) for batch in schedule.batches()]
+    sizes = [int(corpus.lengths[batch].sum()) for batch in schedule(corpus, settings)]
     peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
 
     draft = _calibrated_draft(corpus, inputs, target, device, dtype)
@@ -69,7 +54,9 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
     with Writer(inputs.draft(store)) as writer:
         progress.start("draft", sum(sizes), "tokens", sum(sizes[:first]))
         unread: list[Tensor] = []
-        for step, batch in enumerate(corpus.read(islice(schedule.batches(), first, None), device, dtype), first):
+        for step, batch in enumerate(
+            corpus.read(islice(schedule(corpus, settings), first, None), device, dtype), first
+        ):
             loss = draft.loss(batch)
             loss.backward()
             optimizer.step(step, peak_rate * _rate_factor(step, len(sizes)))

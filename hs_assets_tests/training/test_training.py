@@ -86,3 +86,16 @@ def test_packing_keeps_every_sample_once_and_within_the_batch(lengths, size):
     batches = pack(order, lengths, size)
     assert sorted(np.concatenate(batches)) == sorted(order)
     assert all(len(batch) == 1 or lengths[batch].sum() <= size for batch in batches)
+
+
+def test_weights_set_how_often_each_dataset_is_seen(project):
+    project.data(sums(0, 10), "rare.jsonl")
+    project.data(sums(100, 130), "common.jsonl")
+    project.recipe(datasets={"a": {"path": "rare.jsonl", "weight": 2.5}, "b": {"path": "common.jsonl", "weight": 0.5}})
+    pipeline = project.capture()
+    corpus, chunks = Corpus(pipeline.store, pipeline.inputs()), pipeline.inputs().chunks
+    weights = np.repeat([{10: 2.5, 30: 0.5}[chunk.rows] for chunk in chunks], [chunk.rows for chunk in chunks])
+    seen = np.array([np.bincount(corpus.epoch(0, epoch), minlength=40) for epoch in range(400)])
+    assert np.abs(seen - weights)[:, corpus.training].max() == 0.5
+    assert seen.mean(0)[corpus.training] == pytest.approx(weights[corpus.training], abs=0.1)
+    assert not seen[:, corpus.validation].any()
