@@ -4,7 +4,8 @@
     python -m benchmarks.codec_quality --data FILE... --seeds 8 --workers 8 --float8
 
 Without --model, a small target is first trained on the data, which takes a GPU half a minute. Runs
-with one seed see the same batches from the same initial weights, so differences are taken seed by seed.
+with one seed see the same batches from the same initial weights, so differences are taken seed by seed,
+with a 95% interval.
 """
 
 import argparse
@@ -150,7 +151,7 @@ def main() -> None:
                 change = lengths[variant] / lengths[base] - 1
                 margin = stats.t.ppf(0.975, options.seeds - 1) * stats.sem(change)
                 print(
-                    f"== {variant}: {lengths[variant].mean():.4f}, {change.mean():+.2%} ± {margin:.2%} against {base} (95%)"
+                    f"== {variant}: {lengths[variant].mean():.4f}, {change.mean():+.2%} ± {margin:.2%} against {base}"
                 )
 
 

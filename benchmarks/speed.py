@@ -13,8 +13,10 @@ import json
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -211,7 +213,15 @@ def main() -> None:
         def start(*job: Any) -> Any:
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
             future = pool.submit(_call, Path(scratch), options.shape, *job)
-            return lambda: (future.exception(), pool.shutdown(), future.result())[-1]
+
+            def wait() -> dict[str, Any]:
+                pool.shutdown()
+                if error := future.exception():  # the other measurements are still worth having
+                    traceback.print_exception(error)
+                    return {"failed": repr(error)}
+                return future.result()
+
+            return wait
 
         # The peer compiles while we do. No rate is taken until it has finished.
         peer = start("speculators", False) if "speculators" in options.only else None
@@ -222,6 +232,7 @@ def main() -> None:
             began, results[name] = time.perf_counter(), start(*JOBS[name])()
             print(f"{name} ({time.perf_counter() - began:.0f} s): {results[name]}", flush=True)
             options.out.write_text(json.dumps(results, indent=1))
+    sys.exit(any("failed" in result for result in results.values()))
 
 
 if __name__ == "__main__":
