@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from hs_assets.errors import UserError
-from hs_assets.hardware import default_device, fast_dtype, upload
+from hs_assets.hardware import upload
 from hs_assets.states.packed_attention import enable_packing
 from hs_assets.states.packing import pack
 from hs_assets.states.spec import StateSpec
+from hs_assets.target.model import decoder_of, load_model
 from hs_assets.target.pin import Target
 
 
@@ -29,7 +29,8 @@ class TorchEngine:
         self.device: torch.device = model.device
         if getattr(config, "attn_logit_softcapping", None):  # the default implementation ignores the cap
             model.set_attn_implementation("eager")
-        self.packs = enable_packing(model, len(blocks))
+        spread = len({weight.device for weight in model.parameters()}) > 1  # the layout lives on one device
+        self.packs = not spread and enable_packing(model, len(blocks))
         # Large enough to fill the device; small enough for a CPU's cache, and for 1 GiB of states.
         wanted = 16384 if self.device.type == "cuda" else 2048
         self.batch_tokens = min(wanted, 2**29 // (self._shape[0] * self._shape[1]))
@@ -41,16 +42,7 @@ class TorchEngine:
 
     @classmethod
     def load(cls, target: Target, spec: StateSpec) -> "TorchEngine":
-        device = default_device()
-        dtype: Any = spec.dtype
-        if dtype == "auto" and device.type == "cpu":
-            dtype = fast_dtype(device)
-        model, report = target.load(
-            AutoModelForCausalLM, dtype=dtype, device_map=device, use_safetensors=True, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
-            raise UserError(f"{target.model} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
-        return cls(model.get_decoder(), spec.layers)
+        return cls(decoder_of(load_model(target, spec.dtype)), spec.layers)
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[np.ndarray]) -> Tensor:

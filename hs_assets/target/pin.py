@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,9 @@ TOKENIZER_FILES = [
     *("token*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "generation_config.json", "*.py"),
 ]
+FOLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "additional_chat_templates/*.jinja"]
 MODEL_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "*.py"]
+NOT_GENERATING = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
 
 
 class Pin(Record):
@@ -40,11 +41,13 @@ class Target:
 
     def file(self, name: str) -> Path | None:
         """One of the pinned files, downloaded if need be."""
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
         if self.pin.commit is None:
             return path if (path := Path(self.model, name)).exists() else None
+        if known := try_to_load_from_cache(self.model, name, revision=self.pin.commit):  # to be there, or not to be
+            return Path(known) if isinstance(known, str) else None
         try:
             return Path(hf_hub_download(self.model, name, revision=self.pin.commit))
         except RemoteEntryNotFoundError:
@@ -74,10 +77,10 @@ def pin_target(recipe: Recipe, store: Store) -> Target:
             f"{recipe.file}: target.model ({model}) needs a config.json and weights in .safetensors files. "
             "Pickled weights are never loaded: convert them with `save_pretrained`."
         )
-    config = _load(AutoConfig, model, commit, trusted).get_text_config()
+    config = _text_config(recipe, _load(AutoConfig, model, commit, trusted))
     pin = Pin(
         commit=commit,
-        tokenizer=_hash_files(folder, TOKENIZER_FILES),
+        tokenizer=_hash_files(folder, TOKENIZER_FILES if commit else FOLDER_TOKENIZER_FILES),
         weights=fingerprint(commit) if commit else _hash_files(folder, MODEL_FILES),
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -85,13 +88,36 @@ def pin_target(recipe: Recipe, store: Store) -> Target:
     return Target(model, trusted, store.publish(path, pin))
 
 
+def _text_config(recipe: Recipe, whole: Any) -> Any:
+    """Refuses, before any work is done, a model that is no stack of layers generating text."""
+    from transformers.models.auto import modeling_auto as auto
+
+    config = whole.get_text_config()
+    kinds = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    if (
+        not (whole.model_type in kinds or hasattr(whole, "auto_map"))
+        or any(getattr(part, "is_encoder_decoder", False) for part in (whole, config))
+        or any(name.endswith(NOT_GENERATING) for name in whole.architectures or ())
+        or not all(isinstance(getattr(config, key, None), int) for key in ("num_hidden_layers", "hidden_size"))
+    ):
+        kind = (whole.architectures or [whole.model_type])[0]
+        raise UserError(
+            f"{recipe.file}: target.model ({recipe.target.model}) is a {kind}. "
+            "A target must be a decoder-only model that generates text."
+        )
+    return config
+
+
 def _locate(recipe: Recipe) -> tuple[str, str]:
     """The model's hub id or folder, and the store path of its pin."""
     name = recipe.target.model
     folder = Path(recipe.locate(name))
     if folder.is_dir():
-        stats = {file.name: file.stat() for file in folder.iterdir() if file.is_file()}
-        listing = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ino) for name, stat in stats.items()}
+        if recipe.target.revision:
+            raise UserError(f"{recipe.file}: target.model is a folder, which has no revisions. Remove target.revision.")
+        stats = {name: (folder / name).stat() for name in _names(folder, FOLDER_TOKENIZER_FILES + MODEL_FILES)}
+        # A copy over a file can keep its size, inode and mtime, but not its ctime.
+        listing = {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats.items()}
         return str(folder), f"targets/{fingerprint(listing)}.json"
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{recipe.file}: target.model names the folder {folder}, which does not exist.")
@@ -114,17 +140,24 @@ def _download_small_files(recipe: Recipe) -> Path:
 
 def _hash_files(folder: Path, patterns: list[str]) -> str:
     checksums = {}
-    for file in sorted(folder.iterdir()):
-        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in patterns):
-            with file.open("rb") as stream:
-                checksums[file.name] = checksum_of(stream)
+    for name in _names(folder, patterns):
+        try:
+            with (folder / name).open("rb") as stream:
+                checksums[name] = checksum_of(stream)
+        except OSError as error:
+            raise UserError(f"Cannot read {folder / name}, a file of the target: {error.strerror}.") from None
     return fingerprint(checksums)
+
+
+def _names(folder: Path, patterns: list[str]) -> list[str]:
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return sorted({file.relative_to(folder).as_posix() for file in files})
 
 
 def _load(auto_class: Any, model: str, commit: str | None, trusted: bool, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(model, revision=commit, trust_remote_code=trusted, **options)
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # damaged files and full GPUs raise anything
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{model} runs code of its own. If you trust it, set target.trust_remote_code: true."

@@ -5,16 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
-from hs_assets.errors import UserError
+from hs_assets.errors import UserError, first_line
+from hs_assets.target.logits import scale_and_cap
+from hs_assets.target.model import load_model
 from hs_assets.target.pin import Target
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 HEAD_NAMES = ("lm_head", "embed_out", "output")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+BYTES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # both multiply
 
 
 @dataclass(eq=False)
@@ -46,42 +50,95 @@ class TargetParts:
 
 def read_parts(target: Target) -> TargetParts:
     whole = target.load(AutoConfig)
-    config = whole.get_text_config()
-    files = _weight_files(target)
-
-    def read(key: str) -> Tensor:
-        with safe_open(target.file(files[key]), "pt") as tensors:
-            tensor = tensors.get_tensor(key)
-        if tensor.dtype not in FLOATS:
-            raise UserError(f"{target.model} stores {key} quantized, which training cannot read.")
-        return tensor
-
-    def find(names: tuple[str, ...]) -> str | None:
-        # Towers and extra prediction heads reuse these names, deeper in the tree.
-        keys = [key for name in names for key in files if f".{key}".endswith(f".{name}.weight")]
-        keys = [key for key in keys if not any(part.isdigit() for part in key.split("."))]
-        return min(keys, key=lambda key: ("language_model" not in key, key.count(".")), default=None)
-
-    embedding_key, head_key = find(EMBEDDING_NAMES), find(HEAD_NAMES)
+    config, weights = whole.get_text_config(), _Weights(target)
+    embedding_name, head_name = weights.find(EMBEDDING_NAMES), weights.find(HEAD_NAMES)
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (whole, config))
-    if embedding_key is None or (head_key is None and not tied):
-        raise UserError(f"Cannot find the embedding and the head among the weights of {target.model}.")
-    embedding = read(embedding_key)
-    bias_key = (head_key or "lm_head.weight").removesuffix("weight") + "bias"
-    head = Head(
-        weight=read(head_key) if head_key else embedding,
-        bias=read(bias_key) if bias_key in files else None,
-        scale=(getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0),
-        soft_cap=getattr(config, "final_logit_softcapping", None),
+    name = f"{target.model} ({whole.model_type})"
+    if embedding_name is None or (head_name is None and not tied):
+        raise UserError(f"Cannot find the embedding and the head among the weights of {name}. Choose another target.")
+    embedding = weights.matrix(embedding_name)
+    head = weights.matrix(head_name) if head_name else embedding
+    if embedding is None or head is None:
+        embedding, head = _from_loaded_model(target, name)
+    bias = weights.read(f"{head_name or 'lm_head'}.bias")
+    if not embedding.shape[1] == head.shape[1] == config.hidden_size:
+        raise UserError(f"The embedding or head of {name} is not as wide as its layers. Choose another target.")
+    # Rows past the head's embed images, and are never predicted.
+    return TargetParts(config, embedding[: len(head)], Head(head, bias, *scale_and_cap(target, whole)))
+
+
+class _Weights:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        try:
+            if single := target.file("model.safetensors"):
+                with safe_open(single, "pt") as tensors:
+                    self._files = dict.fromkeys(tensors.keys(), "model.safetensors")
+            elif index := target.file("model.safetensors.index.json"):
+                self._files = json.loads(index.read_bytes())["weight_map"]
+            else:
+                raise UserError(f"{target.model} has no model.safetensors, whole or sharded.")
+        except (SafetensorError, ValueError, KeyError) as error:
+            raise self._damaged(first_line(error)) from None
+
+    def find(self, names: tuple[str, ...]) -> str | None:
+        """The module of one of these names. Towers and extra prediction heads reuse them, deeper in the tree."""
+        paths = (key.split(".") for key in self._files)
+        modules = [path[:-1] for path in paths if "weight" in path[-1] and set(path[-2:-1]) & set(names)]
+        modules = [path for path in modules if not any(part.isdigit() for part in path)]
+        best = min(modules, key=lambda p: ("language_model" not in p, len(p), names.index(p[-1])), default=None)
+        return ".".join(best) if best else None
+
+    def read(self, key: str) -> Tensor | None:
+        if key not in self._files:
+            return None
+        if not (file := self._target.file(self._files[key])):
+            raise self._damaged(f"{self._files[key]} is missing")
+        try:
+            with safe_open(file, "pt") as tensors:
+                return tensors.get_tensor(key)
+        except SafetensorError as error:
+            raise self._damaged(f"{self._files[key]}: {first_line(error)}") from None
+
+    def matrix(self, module: str) -> Tensor | None:
+        """Its weight in floats. None if it is quantized in another way than to 8 bits with scales."""
+        weight = self.read(f"{module}.weight")
+        scales = [scale for name in SCALE_NAMES if (scale := self.read(f"{module}.{name}")) is not None]
+        if weight is None or (weight.dtype in FLOATS and not scales):
+            return weight
+        if weight.dtype not in BYTES or len(scales) != 1 or not scales[0].is_floating_point():
+            return None
+        return _dequantized(weight, scales[0], self.read(f"{module}.weight_zero_point"))
+
+    def _damaged(self, problem: str) -> UserError:
+        return UserError(f"The weights of {self._target.model} are damaged ({problem}). Download them again.")
+
+
+def _dequantized(weight: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """One scale for the whole, for each row, or for each block, whose sides are powers of two."""
+    scale = scale.float().reshape(len(scale) if scale.dim() else 1, -1)
+    zero = torch.zeros_like(scale) if zero is None else zero.float().reshape(scale.shape)
+    rows, columns = (
+        torch.arange(size) >> (-(-size // blocks) - 1).bit_length()
+        for size, blocks in zip(weight.shape, scale.shape, strict=True)
     )
-    return TargetParts(config, embedding, head)
+    result = torch.empty(weight.shape, dtype=torch.bfloat16)
+    for out, own, block in zip(result.split(4096), weight.split(4096), rows.split(4096), strict=True):
+        out[:] = (own.float() - zero[block][:, columns]) * scale[block][:, columns]
+    return result
 
 
-def _weight_files(target: Target) -> dict[str, str]:
-    """The file that holds each tensor."""
-    if single := target.file("model.safetensors"):
-        with safe_open(single, "pt") as tensors:
-            return dict.fromkeys(tensors.keys(), "model.safetensors")
-    if index := target.file("model.safetensors.index.json"):
-        return json.loads(index.read_bytes())["weight_map"]
-    raise UserError(f"{target.model} has no model.safetensors, whole or sharded.")
+@torch.no_grad()
+def _from_loaded_model(target: Target, name: str) -> tuple[Tensor, Tensor]:
+    """Packed formats are their own libraries' to read. Whatever a head stores, it maps the identity to its weight."""
+    try:
+        model = load_model(target)
+    except UserError as error:
+        raise UserError(f"{name} has a packed head or embedding, which needs the whole model loaded. {error}") from None
+    embed, head = model.get_input_embeddings(), model.get_output_embeddings()
+    model(torch.ones(1, 2, dtype=torch.long, device=model.device))  # some unpack themselves when first called
+    identity = torch.eye(embed.embedding_dim + 1, embed.embedding_dim, dtype=model.dtype, device=model.device)
+    products = head(identity).cpu()  # its last row is the bias
+    floats = embed.weight.dtype in FLOATS  # else through the module, which may also scale
+    embedding = embed.weight.data if floats else embed(torch.arange(embed.num_embeddings, device=model.device))
+    return embedding.cpu(), (products[:-1] - products[-1]).T.contiguous()

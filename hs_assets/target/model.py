@@ -1,0 +1,71 @@
+"""The whole target in transformers, loaded only if it will compute what it does when served."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+
+from hs_assets.errors import UserError
+from hs_assets.hardware import default_device, fast_dtype
+from hs_assets.target.pin import Target
+
+WORKING_BYTES = 6 << 30  # of each GPU, kept free of weights
+
+
+def auto_class(config: Any) -> Any:
+    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return AutoModelForCausalLM if causal else AutoModelForImageTextToText
+
+
+def decoder_of(model: Any) -> Any:
+    """The text model without its head and towers: the innermost model that holds the token embedding."""
+    embedding = model.get_input_embeddings()
+    models = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    return [part for part in models if any(module is embedding for module in part.modules())][-1]
+
+
+def load_model(target: Target, dtype: Any = "auto") -> Any:
+    """On one device if it fits there, and else over as many of the visible GPUs as it needs."""
+    device, config = default_device(), target.load(AutoConfig)
+    if dtype == "auto" and device.type == "cpu":
+        dtype = fast_dtype(device)
+    placement: dict[str, Any] = {"device_map": device}
+    if (count := torch.cuda.device_count()) > 1:
+        room = {gpu: max(0, torch.cuda.mem_get_info(gpu)[0] - WORKING_BYTES) for gpu in range(count)}
+        placement = {"device_map": "sequential", "max_memory": room}
+    model, report = target.load(
+        auto_class(config), dtype=dtype, use_safetensors=True, output_loading_info=True, **placement
+    )
+    name = f"{target.model} ({config.model_type})"
+    if count > 1 and "disk" in getattr(model, "hf_device_map", {}).values():
+        raise UserError(f"{name} does not fit the {count} GPUs here. Raise cluster.gpus.states, or quantize it.")
+    # transformers only warns of both: it drops the scales of a format that it does not know, and fills gaps at random.
+    stems = {key.removesuffix("weight") for key in model.state_dict()}
+    if scales := [key for key in report["unexpected_keys"] if key.rpartition("weight_scale")[0] in stems]:
+        raise UserError(
+            f"{name} is quantized in a way that transformers cannot read: it ignores {min(scales)}. "
+            "Set states.engine: vllm, or use the unquantized model."
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+    if not _is_causal(decoder_of(model)):
+        raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
+    return model
+
+
+@torch.no_grad()
+def _is_causal(decoder: Any) -> bool:
+    ids = torch.arange(3, 19, device=decoder.device)[None]
+    first, second = (
+        decoder(input_ids=torch.where(ids > 10, ids + shift, ids), use_cache=False)[0][0, :8].float()
+        for shift in (0, 9)
+    )
+    # Other tokens may change the order in which an expert sums, and so the rounding.
+    bound = 1e-3 if decoder.dtype == torch.float32 else 0.05
+    return not ((first - second).norm(dim=-1) / first.norm(dim=-1)).median() > bound
