@@ -1,72 +1,218 @@
-"""Stored states in another trainer's format."""
+"""Stored states in another trainer's format, one file for each sample. docs/export.md describes the formats."""
 
 import io
+import json
 import os
 import uuid
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from hs_assets.conversations.ingest import Chunk
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
-from hs_assets.states.shards import EncodedBatch, Shard, codec_of
+from hs_assets.states.reference import Reference
+from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec, states_artifact
+from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
+from hs_assets.target.pin import Target
+from hs_assets.tokens.chunks import StoredSample, read_samples
 
 
-def export_modelopt(store: Store, spec: StateSpec, chunks: Sequence[Chunk], out: Path, progress: Progress) -> int:
-    """Write one `.pt` for each sample, and return how many there are. Files already there are kept.
+class Format(ABC):
+    """A file is named after what it holds, never after the user's id, which may repeat or be a path."""
 
-    A file is named after what it holds, never after the user's id, which may repeat or be a path.
-    """
+    patterns: tuple[str, ...]  # the files that the peer would train on
+
+    def __init__(self, spec: StateSpec, target: Target) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def name(self, label: str, number: int) -> str:
+        """`label` stands for the sample's content, and `number` is its place in the export."""
+
+    @abstractmethod
+    def encode(self, batch: Batch, given_id: str) -> bytes: ...
+
+    def begin(self, out: Path, identity: str) -> None:  # noqa: B027 (optional)
+        """Before the first file. `identity` changes with any sample of the export."""
+
+    def finish(self, out: Path, samples: Iterator[StoredSample]) -> None:  # noqa: B027 (optional)
+        """After the last."""
+
+
+class ModelOpt(Format):
+    patterns = ("**/*.pt",)
+
+    def name(self, label: str, number: int) -> str:
+        return f"{label}.pt"
+
+    def encode(self, batch: Batch, given_id: str) -> bytes:
+        # ModelOpt takes its layers from transformers, which reports the top one after the final norm.
+        slots = [-1 if layer == self.spec.num_layers - 1 else slot for slot, layer in enumerate(self.spec.layers)]
+        states = {"hidden_states": batch.states[:, -1].clone(), "aux_hidden_states": batch.states[:, slots].flatten(1)}
+        return _saved(_tokens(batch) | states | {"conversation_id": given_id})
+
+
+class SpecForge(Format):
+    patterns = ("**/*.ckpt", "**/*.ckpt.gz")
+
+    def name(self, label: str, number: int) -> str:
+        return f"{label}.ckpt"
+
+    def encode(self, batch: Batch, given_id: str) -> bytes:
+        layers, last = batch.states[None, :, :-1].flatten(2).clone(), batch.states[None, :, -1].clone()
+        # EAGLE3's names, then DFlash's and DSpark's. A tensor with two names is stored once.
+        eagle3 = {"aux_hidden_state": layers, "hidden_state": last}
+        return _saved(_tokens(batch) | eagle3 | {"hidden_states": layers, "target_last_hidden_states": last})
+
+
+class Speculators(Format):
+    patterns = ("hidden_states/*.safetensors",)
+    SCHEMA = pa.schema({"input_ids": pa.list_(pa.int64()), "loss_mask": pa.list_(pa.bool_()), "seq_len": pa.int64()})
+    TABLE = "data-00000-of-00001.arrow"
+
+    def __init__(self, spec: StateSpec, target: Target) -> None:
+        super().__init__(spec, target)
+        if not (affine := Reference(target, 0)._affine):
+            raise UserError(
+                f"speculators applies the final norm itself, and that of {target.model} cannot be undone. "
+                "Choose another format."
+            )
+        self._gain, self._bias = affine
+
+    def name(self, label: str, number: int) -> str:
+        return f"hidden_states/hs_{number}.safetensors"
+
+    def encode(self, batch: Batch, given_id: str) -> bytes:
+        states = batch.states.clone()
+        states[:, -1] = before_norm(states[:, -1].float() - self._bias, self._gain)
+        return safetensors.torch.save({"token_ids": _tokens(batch)["input_ids"], "hidden_states": states})
+
+    def begin(self, out: Path, identity: str) -> None:
+        """Its files are only numbered, so a note says whose they are."""
+        note = out / "hs-assets.json"
+        layers = [layer + 1 for layer in self.spec.layers]
+        text = json.dumps({"format": 1, "export": identity, "target_layer_ids": layers}).encode()
+        if note.is_file() and note.read_bytes() == text:
+            return
+        if any(not file.name.startswith(".") for file in out.iterdir()):
+            raise UserError(f"{out} holds files that are not part of this export. Choose an empty folder.")
+        with _whole(note) as stream:
+            stream.write(text)
+
+    def finish(self, out: Path, samples: Iterator[StoredSample]) -> None:
+        """The tokens, as `datasets.save_to_disk` lays them out, and how often each is trained."""
+        counts: Counter[int] = Counter()
+        with _whole(out / self.TABLE) as stream, pa.ipc.new_stream(stream, self.SCHEMA) as table:
+            while group := list(islice(samples, 256)):
+                ids, masks = [s.input_ids.astype(np.int64) for s in group], [s.loss_mask != 0 for s in group]
+                table.write_batch(pa.record_batch([ids, masks, list(map(len, ids))], self.SCHEMA))
+                counts.update(np.concatenate(ids)[np.concatenate(masks)].tolist())
+        state: dict[str, Any] = {
+            "_data_files": [{"filename": self.TABLE}],
+            "_fingerprint": uuid.uuid4().hex[:16],
+            "_format_type": "torch",
+            "_format_columns": None,
+            "_format_kwargs": {},
+            "_output_all_columns": False,
+            "_split": None,
+        }
+        files = {"token_freq.pt": _saved(dict(counts)), "dataset_info.json": b"{}"}
+        for name, data in (files | {"state.json": json.dumps(state).encode()}).items():
+            with _whole(out / name) as stream:
+                stream.write(data)
+
+
+FORMATS: dict[str, type[Format]] = {"modelopt": ModelOpt, "specforge": SpecForge, "speculators": Speculators}
+
+
+def export(
+    format: str, store: Store, spec: StateSpec, target: Target, chunks: Sequence[Chunk], out: Path, progress: Progress
+) -> int:
+    """Returns how many samples there are. Files already there are kept, so a second call resumes."""
+    peer = FORMATS[format](spec, target)
     wanted: dict[str, tuple[Shard, np.void, str]] = {}
     for chunk in chunks:
         shard, absent = Shard(states_artifact(store, spec, chunk.digest)), set(chunk.absent)
         prefix = f"{chunk.key}-{fingerprint(spec.fingerprint, chunk.digest)[:12]}"
-        for number, (entry, name) in enumerate(zip(shard.index(), shard.ids(), strict=True)):
+        for number, (entry, given_id) in enumerate(zip(shard.index(), shard.ids(), strict=True)):
             if entry["row"] not in absent:
-                wanted[f"{prefix}-{number:06d}.pt"] = shard, entry, name
+                wanted[peer.name(f"{prefix}-{number:06d}", len(wanted))] = shard, entry, given_id
     try:
         out.mkdir(parents=True, exist_ok=True)
-        present = {file.name for file in out.glob("*.pt")}
+        present = {file.relative_to(out).as_posix() for pattern in peer.patterns for file in out.glob(pattern)}
         if foreign := sorted(present - wanted.keys()):
             raise UserError(
-                f"{out} holds {len(foreign)} .pt files that are not part of this export, such as {foreign[0]}. "
-                "ModelOpt would train on them too. Choose an empty folder."
+                f"{out} holds {len(foreign)} files that are not part of this export, such as {foreign[0]}. "
+                f"{format} would train on them too. Choose an empty folder."
             )
+        peer.begin(out, fingerprint(spec.fingerprint, [[chunk.digest, chunk.absent] for chunk in chunks]))
         progress.start("export", len(wanted), "samples", len(present))
-        for file, (shard, entry, name) in wanted.items():
-            if file not in present:
-                _save(_modelopt_sample(spec, shard, entry, name), out / file)
+        for name, (shard, entry, given_id) in wanted.items():
+            if name not in present:
+                batch = EncodedBatch(codec_of(spec), [(shard, entry)], torch.device("cpu")).decode(torch.bfloat16)
+                with _whole(out / name) as stream:
+                    stream.write(peer.encode(batch, given_id))
                 progress.advance(1)
+        peer.finish(out, _samples(store, spec, chunks))
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Mend that and run again to resume.") from None
     return len(wanted)
 
 
-def _modelopt_sample(spec: StateSpec, shard: Shard, entry: np.void, name: str) -> dict[str, object]:
-    batch = EncodedBatch(codec_of(spec), [(shard, entry)], torch.device("cpu")).decode(torch.bfloat16)
-    # ModelOpt takes its layers from transformers, which reports the top one after the final norm.
-    slots = [-1 if layer == spec.num_layers - 1 else slot for slot, layer in enumerate(spec.layers)]
-    return {
-        "input_ids": torch.tensor(batch.input_ids, dtype=torch.long),
-        "hidden_states": batch.states[:, -1].clone(),
-        "aux_hidden_states": batch.states[:, slots].flatten(1),
-        "loss_mask": torch.tensor(batch.loss_mask, dtype=torch.long),
-        "conversation_id": name,
-    }
+def export_modelopt(store: Store, spec: StateSpec, chunks: Sequence[Chunk], out: Path, progress: Progress) -> int:
+    return export("modelopt", store, spec, None, chunks, out, progress)  # type: ignore[arg-type]
 
 
-def _save(sample: dict[str, object], file: Path) -> None:
-    staged, data = file.with_name(f".{uuid.uuid4().hex}.tmp"), io.BytesIO()
-    torch.save(sample, data)  # given a file, it would turn a full disk into an internal error
+def before_norm(last: Tensor, gain: Tensor) -> Tensor:
+    """A state that RMS norm with this gain turns into `last`. It is the true one but for its size, which is lost."""
+    state = last / gain
+    # Dividing by a small gain magnifies the codec's error, which the norm would then spread over every channel.
+    # Those channels hardly count in the result, so they get whatever size makes the whole's right.
+    weak = gain.abs() < 0.05 * gain.abs().median()
+    spare = (len(gain) - state[:, ~weak].square().sum(1, keepdim=True)).clamp(min=0)
+    state[:, weak] = torch.nn.functional.normalize(state[:, weak], dim=1) * spare.sqrt()
+    return state
+
+
+def _samples(store: Store, spec: StateSpec, chunks: Sequence[Chunk]) -> Iterator[StoredSample]:
+    """The export's tokens in its order, without reading states."""
+    for chunk in chunks:
+        tokens, absent = Artifact(store, f"tokens/{spec.tokens}/{chunk.digest}"), set(chunk.absent)
+        yield from (sample for sample in read_samples(tokens) if sample.row not in absent)
+
+
+def _tokens(batch: Batch) -> dict[str, Any]:
+    return {name: torch.tensor(getattr(batch, name), dtype=torch.long) for name in ("input_ids", "loss_mask")}
+
+
+def _saved(value: Any) -> bytes:
+    data = io.BytesIO()
+    torch.save(value, data)  # given a file, it would turn a full disk into an internal error
+    return data.getvalue()
+
+
+@contextmanager
+def _whole(file: Path) -> Iterator[IO[bytes]]:
+    """The file appears only once all of it is on disk."""
+    file.parent.mkdir(exist_ok=True)
+    staged = file.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with staged.open("xb") as stream:
-            stream.write(data.getbuffer())
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         staged.replace(file)

@@ -1,9 +1,14 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from hs_assets.errors import UserError
+from hs_assets.progress import Progress
+from hs_assets.states import export as formats
 from hs_assets_tests.states.test_torch_engine import one_at_a_time
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.target.families import make_family
+from hs_assets_tests.tiny import make_tokenizer, sums
 
 IDS = ["same", "same", "../../escape", "/etc/escape", "x" * 400, "a\0b"]
 
@@ -68,3 +73,58 @@ def test_rows_that_left_the_source_are_left_out(captured, cli):
     captured.capture()
     export(cli, "dump")
     assert len(list((captured.folder / "dump").iterdir())) == 5
+
+
+def exported(project, name):
+    pipeline, out = project.pipeline(), project.folder / name
+    formats.export(name, pipeline.store, pipeline.states, pipeline.target, pipeline.inputs().chunks, out, Progress())
+    return out
+
+
+def test_specforge_gets_the_names_of_each_of_its_methods(captured):
+    files = sorted(exported(captured, "specforge").glob("*.ckpt"))
+    sample = torch.load(files[0], weights_only=True)
+    model = AutoModelForCausalLM.from_pretrained(captured.target)
+    expected = one_at_a_time(model, [sample["input_ids"].numpy()]).bfloat16()[None]
+    assert len(files) == 6
+    for name in ("hidden_state", "target_last_hidden_states"):
+        torch.testing.assert_close(sample[name], expected[:, :, -1], rtol=0.01, atol=1e-3)
+    for name in ("aux_hidden_state", "hidden_states"):
+        torch.testing.assert_close(sample[name][..., :128], expected[:, :, [1, 4]].flatten(2), rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_speculators_gets_a_last_state_that_the_final_norm_turns_into_ours(project, tmp_path, family):
+    from datasets import load_from_disk
+
+    model, project.target = make_family(family), tmp_path / "model"
+    model.save_pretrained(project.target)
+    make_tokenizer().save_pretrained(project.target)
+    project.data(sums(0, 10))
+    project.recipe(states={"layers": [0, 2], "codec": "bf16"})
+    project.capture()
+    project.data(sums(1, 10))
+    project.capture()
+    out = exported(project, "speculators")
+    rows, counts = load_from_disk(out), torch.load(out / "token_freq.pt", weights_only=True)
+    assert (len(rows), counts[2]) == (9, 9)
+    assert sum(counts.values()) == sum(row["loss_mask"].sum() for row in rows)
+    for number, row in enumerate(rows):
+        sample = load_file(out / f"hidden_states/hs_{number}.safetensors")
+        assert torch.equal(sample["token_ids"], row["input_ids"])
+        states, expected = sample["hidden_states"].float(), one_at_a_time(model, [row["input_ids"].numpy()])
+        states[:, -1] = model.model.norm(states[:, -1]).detach()
+        torch.testing.assert_close(states, expected[:, [0, 2, 3]], rtol=0.02, atol=1e-3)
+
+    project.data(sums(1, 12))
+    project.capture()
+    with pytest.raises(UserError, match="Choose an empty folder"):
+        exported(project, "speculators")
+
+
+def test_a_tiny_gain_does_not_spread_the_codecs_error():
+    torch.manual_seed(0)
+    gain = torch.cat([torch.tensor([1e-4, -1e-3]), 1 + torch.rand(62)])
+    last = torch.rms_norm(torch.randn(50, 64), [64], gain) + 0.005 * torch.randn(50, 64)
+    again = torch.rms_norm(formats.before_norm(last, gain), [64], gain)
+    assert (again - last).norm() / last.norm() < 0.005
