@@ -1,0 +1,69 @@
+"""ModelOpt's dumps: one `.pt` file for each sample, with its tokens and its hidden states."""
+
+import posixpath
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from hs_assets.conversations.conversation import Unusable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MALFORMED = "malformed dump file"
+MAX_TOKENS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Dumped:
+    input_ids: "Tensor"  # [tokens]
+    loss_mask: "Tensor | None"
+    last: "Tensor"  # [tokens, hidden]
+    auxiliary: "Tensor"  # [tokens, layers, hidden]
+
+
+def dump_id(name: str) -> str:
+    return posixpath.basename(name).removesuffix(".pt")
+
+
+def dump_row(fs: Any, name: str) -> dict[str, Any] | Unusable:
+    """The file as a row that is already tokenized."""
+    try:
+        dumped = read_dump(fs, name)
+    except Unusable as problem:
+        return problem
+    mask = {} if dumped.loss_mask is None else {"loss_mask": dumped.loss_mask.bool().int().tolist()}
+    return {"id": dump_id(name), "input_ids": dumped.input_ids.tolist(), **mask}
+
+
+def read_dump(fs: Any, name: str) -> Dumped:
+    """A local file is mapped, so its states are read only if they are used. No code in it is run."""
+    import torch
+
+    try:
+        if isinstance(fs, LocalFileSystem):
+            saved = torch.load(name, map_location="cpu", weights_only=True, mmap=True)
+        else:
+            with fs.open(name, "rb") as stream:
+                saved = torch.load(stream, map_location="cpu", weights_only=True)
+    except Exception:  # torch has no one error for a damaged file, and its message advises unpickling
+        raise Unusable(MALFORMED, "it is damaged, or holds more than tensors") from None
+    try:
+        (saved,) = saved if isinstance(saved, list) else [saved]  # as TensorRT-LLM writes it, in a list
+        ids = torch.as_tensor(saved["input_ids"])
+        last = saved["hidden_states" if "hidden_states" in saved else "hidden_state"]
+        tokens, hidden = ids.numel(), last.shape[-1]
+        if not 0 < tokens <= MAX_TOKENS or ids.is_floating_point() or not last.is_floating_point():
+            raise ValueError
+        mask, auxiliary = saved.get("loss_mask"), saved.get("aux_hidden_states", last[..., :0])
+        if auxiliary.numel() and auxiliary.numel() != tokens * auxiliary.shape[-1]:
+            raise ValueError
+        return Dumped(
+            ids.reshape(tokens),
+            None if mask is None else torch.as_tensor(mask).reshape(tokens),
+            last.detach().reshape(tokens, hidden),
+            auxiliary.detach().reshape(tokens, auxiliary.numel() // (tokens * hidden), hidden),
+        )
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ZeroDivisionError):
+        raise Unusable(MALFORMED, "it needs input_ids, and hidden_states with a row for each") from None
