@@ -8,13 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hs_assets.answers.spec import AnswerSpec, answers_artifact
 from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.ingest import Chunk, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
+from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
 from hs_assets.recipe import Recipe, Section
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
+from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
@@ -23,8 +26,9 @@ from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
 from hs_assets.training.versions import Inputs, PinnedChunk
 
-CHUNKED = ("conversations", "tokens", "states")
+CHUNKED = ("conversations", "answers", "tokens", "states")
 STAGES = (*CHUNKED, "draft", "evaluation")
+SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
 
 S = TypeVar("S", bound=Section)
 
@@ -45,15 +49,20 @@ def sources_of(recipe: Recipe) -> list[Source]:
     return list(sources.values())
 
 
+def chunked_stages(recipe: Recipe) -> list[str]:
+    return [stage for stage in CHUNKED if stage != "answers" or recipe.answers.regenerate]
+
+
 def written_id(recipe: Recipe, stage: str) -> str:
     """Equal for recipes whose text agrees on what the stage is made from."""
     target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
     dtype = target.pop("dtype", None)
-    tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True))
+    answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
+    tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
     states = fingerprint(
         tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
     )
-    return {"tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
+    return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
 
 
 class Pipeline:
@@ -66,7 +75,18 @@ class Pipeline:
         return pin_target(self.recipe, self.store)
 
     @cached_property
+    def answers(self) -> AnswerSpec:
+        settings = _with(self._defaults("answers", "answers"), "answers", self.recipe.answers)
+        sampling = settings.model_dump(include=SAMPLING)
+        return AnswerSpec(prompts=self._templating.fingerprint, weights=self.target.pin.weights, **sampling)
+
+    @cached_property
     def tokens(self) -> TokenSpec:
+        answers = self.answers.fingerprint if self.recipe.answers.regenerate else None
+        return self._templating.model_copy(update={"answers": answers})
+
+    @cached_property
+    def _templating(self) -> TokenSpec:
         defaults = self._defaults("tokens", "tokens")
         return TokenSpec(
             tokenizer=self.target.pin.tokenizer,
@@ -96,11 +116,8 @@ class Pipeline:
     def inputs(self) -> Inputs:
         """What a draft would be made from now."""
         defaults = self._defaults("draft", "draft", "evaluation")
-        chunks = [
-            PinnedChunk(**chunk.model_dump(), weight=source.settings.weight)
-            for source in self.sources
-            for chunk in self.chunks(source)
-        ]
+        self.read_prompts()
+        chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source)]
         return Inputs(
             tokens=self.tokens,
             states=self.states,
@@ -114,12 +131,61 @@ class Pipeline:
         snapshot = last_snapshot(source, self.store)
         return snapshot.chunks if snapshot else []
 
+    def pinned_chunks(self, source: Source) -> list[PinnedChunk]:
+        """The chunks as training takes them: weighted, and without the rows that repeat an evaluation prompt."""
+        return [
+            PinnedChunk(
+                **chunk.model_dump(exclude={"absent"}),
+                absent=sorted({*chunk.absent, *self.repeats(chunk)}),
+                weight=source.settings.weight,
+            )
+            for chunk in self.chunks(source)
+        ]
+
+    @cached_property
+    def prompts(self) -> Prompts | None:
+        """`evaluation.prompts` as it was last read."""
+        return pinned_prompts(source, self.store) if (source := self._prompt_source()) else None
+
+    def read_prompts(self) -> None:
+        if source := self._prompt_source():
+            self.prompts = pin_prompts(source, self.store)
+
+    def repeats(self, chunk: Chunk) -> dict[int, str]:
+        """The ids of the chunk's rows that repeat an evaluation prompt, by row number."""
+        if not self.prompts or not self.artifact("conversations", chunk.digest).committed():
+            return {}
+        return repeats(self.prompts, self.store, chunk.digest)
+
+    def served(self, inputs: Inputs) -> Artifact:
+        """A draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
+        keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
+        settings = self.recipe.evaluation.model_dump(include=keys, exclude_none=True)
+        how = fingerprint(settings, self.recipe.engine_args("evaluation")[0], self.prompts and self.prompts.digest)
+        return Artifact(self.store, f"{inputs.evaluation(self.store).path}-{how}")
+
+    def serves(self) -> bool:
+        return vllm_usable() if self.recipe.evaluation.serve is None else self.recipe.evaluation.serve
+
+    def result(self, stage: str, inputs: Inputs) -> Artifact:
+        """Where a version's draft or evaluation belongs. Where vLLM is, only a served evaluation will do."""
+        if stage == "draft":
+            return inputs.draft(self.store)
+        served = self.served(inputs)
+        return served if served.committed() or self.serves() else inputs.evaluation(self.store)
+
     def artifact(self, stage: str, digest: str) -> Artifact:
         if stage == "conversations":
             return conversations_artifact(self.store, digest)
+        if stage == "answers":
+            return answers_artifact(self.store, self.answers, digest)
         if stage == "tokens":
             return tokens_artifact(self.store, self.tokens, digest)
         return states_artifact(self.store, self.states, digest)
+
+    def _prompt_source(self) -> Source | None:
+        settings = self.recipe.evaluation.prompts
+        return Source("prompts", settings, self.recipe.locate(settings.path), prompts_only=True) if settings else None
 
     def _defaults(self, stage: str, *sections: str) -> Defaults:
         values = {name: type(getattr(self.recipe, name))().model_dump() for name in sections}

@@ -2,7 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 import yaml
 from pydantic import (
@@ -24,6 +25,10 @@ MAX_RECIPE_BYTES = 1 << 20
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Text = Annotated[str, Field(min_length=1)]
+Engine = Annotated[Literal["auto", "torch", "vllm"], AnyCase]
+Concurrency = Annotated[int, Field(ge=1, le=4096)]
+DraftLength = Annotated[int, Field(ge=1, le=16)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
 
 
 class Section(BaseModel):
@@ -61,12 +66,40 @@ class DatasetSettings(Section):
     max_lost: float = Field(default=0.25, ge=0, le=1)
 
 
+class AnswerSettings(Section):
+    regenerate: bool = False
+    temperature: float = Field(default=0.7, ge=0, le=2)
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    seed: int = Field(default=0, ge=0)
+    max_tokens: PositiveInt | None = None
+    model: Text | None = None
+    engine: Engine = "auto"
+    engine_args: dict[str, JsonValue] | None = None
+    url: Text | None = None
+    api: Annotated[Literal["auto", "completions", "chat"], AnyCase] = "auto"
+    concurrency: Concurrency | None = None
+    wait_seconds: float = Field(default=1800, ge=0, le=10**6)
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write a URL such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("write it with no password or query, and put its key in HS_ASSETS_API_KEY")
+        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+
+
 class TokenSettings(Section):
     max_length: int = Field(default=4096, ge=8)
 
 
 class StateSettings(Section):
-    engine: Annotated[Literal["auto", "torch", "vllm"], AnyCase] = "auto"
+    engine: Engine = "auto"
     engine_args: dict[str, JsonValue] = {}
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
@@ -87,7 +120,7 @@ class StateSettings(Section):
 class DraftSettings(Section):
     type: Annotated[Literal["eagle3"], AnyCase] = "eagle3"
     epochs: PositiveInt = 3
-    steps: int = Field(default=3, ge=1, le=16)
+    steps: DraftLength = 3
     vocab_size: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
@@ -97,6 +130,18 @@ class DraftSettings(Section):
 
 class EvaluationSettings(Section):
     validation_share: float = Field(default=0.05, gt=0, lt=1)
+    prompts: DatasetSettings | None = None
+    serve: bool | None = None
+    samples: int | None = Field(default=None, ge=1, le=100_000)
+    max_tokens: int | None = Field(default=None, ge=2)
+    concurrency: Annotated[list[Concurrency], OneOrMore] | None = None
+    draft_lengths: Annotated[list[DraftLength], Field(min_length=1), OneOrMore] | None = None
+    engine_args: dict[str, JsonValue] | None = None
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _path_or_dataset(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class Settings(Section):
@@ -104,6 +149,7 @@ class Settings(Section):
 
     target: TargetSettings
     datasets: dict[str, DatasetSettings] = Field(min_length=1)
+    answers: AnswerSettings = AnswerSettings()
     tokens: TokenSettings = TokenSettings()
     states: StateSettings = StateSettings()
     draft: DraftSettings = DraftSettings()
@@ -116,6 +162,11 @@ class Recipe(Settings):
     @property
     def name(self) -> str:
         return self.file.stem
+
+    def engine_args(self, section: str) -> tuple[dict[str, JsonValue], str]:
+        """A section's arguments for vLLM, which are those of `states` unless it has its own, and their key."""
+        section = "states" if getattr(self, section).engine_args is None else section
+        return getattr(self, section).engine_args, f"{section}.engine_args"
 
     def locate(self, path: str) -> str:
         """A path as the recipe wrote it, made absolute. URLs stay as they are."""
@@ -186,12 +237,14 @@ def _explain(problem: dict[str, Any]) -> str:
         case "model_type":
             return f"'{place}' must hold keys, such as {{{_keys_under([*parents, key])[0]}: ...}}."
         case _:
-            return f"'{place}' cannot be {problem['input']!r:.60}. {problem['msg'].replace('Value error, w', 'W')}."
+            value = "that" if key == "url" else f"{problem['input']!r:.60}"  # a URL may hold a password
+            return f"'{place}' cannot be {value}. {problem['msg'].replace('Value error, w', 'W')}."
 
 
 def _keys_under(path: list[str]) -> list[str]:
     section: Any = Settings
     for key in path:
-        mapping = get_args(section)
-        section = mapping[1] if mapping else section.model_fields[key].annotation
+        section = get_args(section)[1] if get_origin(section) is dict else section.model_fields[key].annotation
+        if type(None) in get_args(section):
+            section = get_args(section)[0]
     return list(section.model_fields)

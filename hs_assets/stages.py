@@ -3,35 +3,67 @@
 torch is imported inside the functions that need it, so that loading definitions stays quick.
 """
 
-import gc
+import shutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
+from hs_assets.answers.backend import context_length
+from hs_assets.answers.chunks import read_answers, regenerate
+from hs_assets.answers.turns import Rewriter
 from hs_assets.conversations.chunks import read_conversations
+from hs_assets.conversations.conversation import Conversation
+from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
+from hs_assets.evaluation.prompts import held_out
+from hs_assets.evaluation.reports import Report, conclude
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
-from hs_assets.store.artifacts import Manifest
+from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import Inputs
 
 if TYPE_CHECKING:
-    from hs_assets.states.capture import Engine
+    from hs_assets.answers.backend import Backend
+    from hs_assets.states.engine import Engine
     from hs_assets.target.weights import TargetParts
 
 
 class Worker:
-    """Runs stages in this process, and keeps the target loaded from one call of `states` to the next."""
+    """Runs stages in this process, and keeps the target loaded from one call of a stage to the next."""
 
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
-        self._engines: dict[str, Engine] = {}
+        self._loaded: dict[str, Any] = {}  # one engine or back end, by the fingerprint of what it makes
+        self._cleanup = ExitStack()
 
     def conversations(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Ingest has written them. This only reports them."""
         for digest in digests:
             yield pipeline.artifact("conversations", digest).manifest()
+
+    def answers(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
+        rewriter, context = None, 0
+        for digest in digests:
+            out = pipeline.artifact("answers", digest)
+            if not (manifest := out.committed()):
+                context = context or context_length(pipeline.target, pipeline.tokens.max_length)
+                rewriter = rewriter or Rewriter(
+                    Sampler.load(pipeline.target, pipeline.tokens), pipeline.answers, context
+                )
+                rows, backend = pipeline.artifact("conversations", digest), partial(self._backend, pipeline, context)
+                try:
+                    manifest = regenerate(rows, out, rewriter, cache(backend), self.progress)
+                except BaseException:
+                    self.close()  # or its unfinished requests would be taken for another chunk's
+                    raise
+            yield manifest
 
     def tokens(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         sampler = None
@@ -39,15 +71,18 @@ class Worker:
             out = pipeline.artifact("tokens", digest)
             if not (manifest := out.committed()):
                 sampler = sampler or Sampler.load(pipeline.target, pipeline.tokens)
-                conversations = read_conversations(pipeline.artifact("conversations", digest))
-                manifest = tokenize(conversations, sampler, out, self.progress)
+                rows: Iterator[Conversation | None] = read_conversations(pipeline.artifact("conversations", digest))
+                if pipeline.recipe.answers.regenerate:
+                    rows = read_answers(pipeline.artifact("answers", digest))
+                manifest = tokenize(rows, sampler, out, self.progress)
             yield manifest
 
     def states(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         from hs_assets.states.capture import capture
 
-        pairs = ((pipeline.artifact("tokens", digest), pipeline.artifact("states", digest)) for digest in digests)
-        return capture(pairs, pipeline.states, lambda: self._engine(pipeline), self.progress)
+        for source, own in groupby(digests, _sources_by_digest(pipeline).get):
+            pairs = [(pipeline.artifact("tokens", digest), pipeline.artifact("states", digest)) for digest in own]
+            yield from capture(pairs, pipeline.states, partial(self._engine, pipeline, source), self.progress)
 
     def draft(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
         if manifest := inputs.draft(pipeline.store).committed():
@@ -57,33 +92,98 @@ class Worker:
         return train(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
 
     def evaluation(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
-        if manifest := inputs.evaluation(pipeline.store).committed():
+        pipeline.read_prompts()
+        out = pipeline.result("evaluation", inputs)
+        if manifest := out.committed():
             return manifest
-        from hs_assets.evaluation.acceptance import evaluate
+        if out == inputs.evaluation(pipeline.store):
+            from hs_assets.evaluation.acceptance import evaluate
 
-        return evaluate(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
+            return evaluate(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
+        _require_weights(pipeline, inputs)
+        with Writer(out) as writer, TemporaryDirectory() as folder:
+            draft = inputs.draft(pipeline.store)
+            for name in draft.manifest().files:  # vLLM needs a local folder, and `open` checks each file
+                with draft.open(name) as stored, open(Path(folder, name), "wb") as copy:
+                    shutil.copyfileobj(stored, copy)
+            try:
+                report = self.measure(pipeline, inputs, Path(folder), serve=True)
+            except UserError as error:  # such as a draft that vLLM does not load
+                report = Report(problems=[str(error).replace(folder, pipeline.store.url(draft.folder()))])
+            return conclude(report, inputs, writer)
 
-    def _engine(self, pipeline: Pipeline) -> "Engine":
+    def measure(self, pipeline: Pipeline, inputs: Inputs, folder: Path, serve: bool) -> Report:
+        """Evaluate the draft in a local folder. `inputs` give the validation split and the draft length."""
+        from hs_assets.evaluation.served import Bench
         from hs_assets.states.engines import load_engine
 
-        if (key := pipeline.states.fingerprint) not in self._engines:
-            self._unload()
-            self._engines[key] = load_engine(
-                pipeline.target, pipeline.states, pipeline.recipe.states, pipeline.tokens.max_length
+        def engine(layers: list[int], longest: int) -> "Engine":
+            spec = inputs.states.model_copy(update={"layers": layers})
+            return load_engine(pipeline.target, spec, pipeline.recipe.states, longest)
+
+        self.close()
+        sampler, length = Sampler.load(pipeline.target, inputs.tokens), inputs.tokens.max_length
+        bench = Bench(pipeline.recipe, pipeline.target, sampler, length, inputs.settings.steps, engine, self.progress)
+        if pipeline.prompts:
+            return bench.measure(folder, pipeline.prompts.rows, serve)
+        spare = 2 * bench.effort.samples  # some may be too long
+        return bench.measure(folder, held_out(_rows(pipeline, inputs), inputs.validation_share, spare), serve)
+
+    def close(self) -> None:
+        """Free the device."""
+        self._loaded.clear()
+        self._cleanup.close()
+
+    def _backend(self, pipeline: Pipeline, context: int) -> "Backend":
+        from hs_assets.answers.backends import open_backend
+
+        if (key := pipeline.answers.fingerprint) not in self._loaded:
+            self.close()
+            self._loaded[key] = self._cleanup.enter_context(open_backend(pipeline.recipe, pipeline.target, context))
+        return self._loaded[key]
+
+    def _engine(self, pipeline: Pipeline, source: Source | None) -> "Engine":
+        from hs_assets.states.dumps import DumpEngine
+        from hs_assets.states.engines import load_engine
+
+        dump, target, spec = None, pipeline.target, pipeline.states
+        with suppress(UserError):  # a worker need not reach the source: the target gives the same states
+            dump = source if source and source.is_dump() else None
+        if (key := spec.fingerprint + (dump.id if dump else "")) not in self._loaded:
+            self.close()
+            engine: Engine = (
+                DumpEngine.load(target, spec, dump)
+                if dump
+                else load_engine(target, spec, pipeline.recipe.states, pipeline.tokens.max_length)
             )
-        return self._engines[key]
+            self._loaded[key] = self._cleanup.enter_context(closing(engine))
+        return self._loaded[key]
 
     def _parts(self, pipeline: Pipeline, inputs: Inputs) -> "TargetParts":
         from hs_assets.target.weights import read_parts
 
-        if pipeline.target.pin.weights != inputs.states.weights:
-            raise UserError(
-                f"This version was pinned to other weights than {pipeline.target.model} has now. "
-                "`hs-assets run` makes a new one."
-            )
-        self._unload()
+        _require_weights(pipeline, inputs)
+        self.close()
         return read_parts(pipeline.target)
 
-    def _unload(self) -> None:
-        self._engines.clear()
-        gc.collect()  # an engine and its model's hooks refer to each other
+
+def _require_weights(pipeline: Pipeline, inputs: Inputs) -> None:
+    if pipeline.target.pin.weights != inputs.states.weights:
+        raise UserError(
+            f"This version was pinned to other weights than {pipeline.target.model} has now. "
+            "`hs-assets run` makes a new one."
+        )
+
+
+def _sources_by_digest(pipeline: Pipeline) -> dict[str, Source]:
+    return {chunk.digest: source for source in pipeline.sources for chunk in pipeline.chunks(source)}
+
+
+def _rows(pipeline: Pipeline, inputs: Inputs) -> Iterator[Conversation]:
+    """A version's conversations, each with its dataset's name as its category."""
+    labels = {digest: source.label for digest, source in _sources_by_digest(pipeline).items()}
+    for chunk in inputs.chunks:
+        absent = set(chunk.absent)
+        for number, row in enumerate(read_conversations(pipeline.artifact("conversations", chunk.digest))):
+            if number not in absent:
+                yield replace(row, category=labels.get(chunk.digest))

@@ -1,23 +1,27 @@
 """What the store holds for a recipe. It is read from manifests alone: no model, no network, no source."""
 
+from collections import Counter
 from typing import Any
 
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.ingest import last_snapshot
 from hs_assets.conversations.source import Source
-from hs_assets.pipeline import CHUNKED, Pipeline
+from hs_assets.evaluation.reports import Report, last_report
+from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.store.artifacts import Manifest
 from hs_assets.target.pin import pinned_target
-from hs_assets.training.versions import list_versions
+from hs_assets.training.versions import Inputs, list_versions
+
+REPEAT = "repeats an evaluation prompt"
 
 
 def status(pipeline: Pipeline) -> dict[str, Any]:
-    store, pinned = pipeline.store, pinned_target(pipeline.recipe, pipeline.store) is not None
-    account, truncated = Account(), 0
+    store, target = pipeline.store, pinned_target(pipeline.recipe, pipeline.store)
+    account, counts, pinned = Account(), Counter[str](), target is not None
     for source in pipeline.sources:
-        own, cut = account_for(pipeline, source, with_tokens=pinned)
+        own, own_counts = account_for(pipeline, source, with_tokens=pinned)
         account.add(own)
-        truncated += cut
+        counts += own_counts
 
     chunks = [chunk for source in pipeline.sources for chunk in pipeline.chunks(source)]
     stages = {
@@ -27,43 +31,56 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
                 for chunk in chunks
             ]
         )
-        for stage in CHUNKED
+        for stage in chunked_stages(pipeline.recipe)
     }
     versions = list_versions(store, pipeline.recipe.name)
     trained = [version.inputs.draft(store).committed() for version in versions]
-    evaluated = [version.inputs.evaluation(store).committed() for version in versions]
-    stages |= {"draft": _summary(trained or [None]), "evaluation": _summary(evaluated or [None])}
+    evaluations = [_evaluation(pipeline, version.inputs) for version in versions]
+    stages |= {"draft": _summary(trained or [None]), "evaluation": _summary([m for m, _ in evaluations] or [None])}
 
-    drafts: list[dict[str, Any]] = [
-        {
-            "version": version.name,
-            "path": store.url(version.inputs.draft(store).folder()),
-            "released": False,
-            "predicted": evaluation.facts["predicted"] if evaluation else None,
-            "served": None,
-        }
-        for version, draft, evaluation in zip(versions, trained, evaluated, strict=True)
-        if draft
-    ]
-    for newest in [draft for draft in drafts if draft["predicted"]][-1:]:
+    drafts: list[dict[str, Any]] = []
+    for version, draft, (_, report) in zip(versions, trained, evaluations, strict=True):
+        if draft:
+            folder = store.url(version.inputs.draft(store).folder())
+            found = report.describe(pipeline.recipe, target, folder)
+            drafts.append({"version": version.name, "path": folder, "released": False, **found})
+    for newest in [draft for draft in drafts if draft["predicted"] and not draft["problems"]][-1:]:
         newest["released"] = True
     rows = {"read": account.read, "kept": account.kept, "dropped": account.dropped}
-    return {"rows": {**rows, "truncated": truncated, "examples": account.examples}, "stages": stages, "drafts": drafts}
+    rows |= {name: counts[name] for name in ("truncated", "answers_cut")}
+    return {"rows": {**rows, "examples": account.examples}, "stages": stages, "drafts": drafts}
 
 
-def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) -> tuple[Account, int]:
-    """The fate of each row so far, and how many of those kept were truncated."""
+def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) -> tuple[Account, Counter[str]]:
+    """The fate of each row so far; and of those kept, how many were truncated and how many answers were cut off."""
+    counts: Counter[str] = Counter()
     if not (snapshot := last_snapshot(source, pipeline.store)):
-        return Account(), 0
-    account, truncated = snapshot.account, 0
-    for chunk in snapshot.chunks if with_tokens else ():
-        if tokens := pipeline.artifact("tokens", chunk.digest).committed():
-            absent = set(chunk.absent)
-            truncated += len(set(tokens.facts["truncated"]) - absent)
-            for drop in tokens.facts["drops"]:
-                if drop["row"] not in absent:
-                    account.drop(drop["reason"], f"{source.label}, {drop['example']}")
-    return account, truncated
+        return Account(), counts
+    stages = [stage for stage in chunked_stages(pipeline.recipe) if with_tokens and stage in ("answers", "tokens")]
+    for chunk in snapshot.chunks:
+        facts = [done.facts for stage in stages if (done := pipeline.artifact(stage, chunk.digest).committed())]
+        drops: list[Any] = [
+            {"row": n, "reason": REPEAT, "example": f"id {i}"} for n, i in pipeline.repeats(chunk).items()
+        ]
+        gone = set(chunk.absent)
+        for drop in drops + [drop for own in facts for drop in own["drops"]]:
+            if drop["row"] not in gone:
+                gone.add(drop["row"])
+                snapshot.account.drop(drop["reason"], f"{source.label}, {drop['example']}")
+        counts["truncated"] += len({row for own in facts for row in own["truncated"]} - gone)
+        counts["answers_cut"] += sum(row not in gone for own in facts for row in own.get("cut", ()))
+    return snapshot.account, counts
+
+
+def _evaluation(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, Report]:
+    """What vLLM last said of a draft outranks a prediction made without it."""
+    if served := pipeline.served(inputs).committed():
+        return served, Report.model_validate(served.facts)
+    last = last_report(pipeline.store, inputs)
+    if last and last.problems:
+        return None, last
+    offline = inputs.evaluation(pipeline.store).committed()
+    return offline, last or Report(predicted=offline.facts["predicted"] if offline else None)
 
 
 def _summary(manifests: list[Manifest | None]) -> dict[str, int]:

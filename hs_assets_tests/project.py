@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import yaml
@@ -57,6 +58,9 @@ class Project:
         pipeline = self.pipeline(name)
         for source in pipeline.sources:
             digests = [chunk.digest for chunk in ingest(source, pipeline.store, Progress()).chunks]
+            if pipeline.recipe.answers.regenerate:
+                with closing(Worker()) as worker:
+                    list(worker.answers(pipeline, digests))
             list(Worker().tokens(pipeline, digests))
         return pipeline
 

@@ -6,7 +6,7 @@ from hs_assets_tests.tiny import ROOT
 
 ORDER = [
     *("__init__", "errors", "progress", "hardware", "recipe", "store", "target", "conversations", "tokens", "states"),
-    *("drafts", "training", "evaluation", "pipeline", "status", "stages", "defs", "definitions", "cli"),
+    *("answers", "drafts", "training", "evaluation", "pipeline", "status", "stages", "defs", "definitions", "cli"),
 ]
 
 

@@ -33,13 +33,26 @@ app = typer.Typer(
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-Stage = Literal["conversations", "tokens", "states", "draft", "evaluation"]
+Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation"]
 
 
 @app.command()
-def run(recipe: RecipeFile, until: Annotated[Stage, typer.Option(help="The last stage.")] = "evaluation") -> None:
+def run(
+    recipe: RecipeFile,
+    until: Annotated[Stage, typer.Option(help="The last stage.")] = "evaluation",
+    trial: Annotated[bool, typer.Option("--trial", help="Take a few dozen rows through, in a place apart.")] = False,
+) -> None:
     """Compute what is missing. The same command resumes."""
-    pipeline = _pipeline(recipe)
+    if not trial:
+        return _run(_pipeline(recipe), until)
+    from hs_assets.cli.trial import trial_of
+
+    with trial_of(_pipeline(recipe)) as pipeline:
+        _run(pipeline, until)
+    print("\nThe trial passed. It says that the recipe works, not how good its draft will be.")
+
+
+def _run(pipeline: "Pipeline", until: str) -> None:
     from hs_assets.cli import report
     from hs_assets.cli.display import display
     from hs_assets.defs import local
@@ -57,6 +70,36 @@ def run(recipe: RecipeFile, until: Annotated[Stage, typer.Option(help="The last 
     report.print_rows(state["rows"])
     if until in ("draft", "evaluation"):
         report.print_draft(state["drafts"][-1])
+
+
+@app.command()
+def evaluate(
+    recipe: RecipeFile,
+    draft: Annotated[str, typer.Option(metavar="PATH", help="A draft's folder, in vLLM's or speculators' format.")],
+    as_json: AsJson = False,
+) -> None:
+    """Score anyone's draft on the recipe's target and prompts. No version is made or released."""
+    pipeline, folder = _pipeline(recipe), Path(draft).expanduser().absolute()
+    if not os.path.isdir(folder):
+        raise UserError(f"--draft {draft} is not a folder. Give a local one: `hf download` fetches one from the hub.")
+    from hs_assets.cli import report
+    from hs_assets.cli.display import display
+    from hs_assets.conversations.ingest import ingest
+    from hs_assets.stages import Worker
+
+    with display() as progress:
+        pipeline.read_prompts()
+        for source in () if pipeline.prompts else pipeline.sources:
+            ingest(source, pipeline.store, progress)
+        measured = Worker(progress).measure(pipeline, pipeline.inputs(), folder, pipeline.serves())
+    found = measured.describe(pipeline.recipe, pipeline.target, str(folder))
+    if as_json:
+        print(json.dumps({"path": str(folder), **found}, indent=2))
+    else:
+        print(printable(f"Draft {folder}" + ("" if found["served"] else " (not run in vLLM)")))
+        report.print_evaluation(found)
+    if measured.problems:
+        raise UserError(f"The draft failed its evaluation. {' '.join(measured.problems)}")
 
 
 @app.command()
@@ -78,34 +121,35 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
 @app.command()
 def show(
     recipe: RecipeFile,
-    what: Literal["conversations", "tokens"],
+    what: Literal["conversations", "answers", "tokens"],
     limit: Annotated[int | None, typer.Option(min=1, help="How many. Default: 5, or all with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show rows as they are read, or samples with their trained tokens in colour."""
-    from hs_assets.cli.show import show_conversations, show_tokens
+    """Show rows as they are read or as the target answered them, or samples with their trained tokens in colour."""
+    from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
-    display = show_conversations if what == "conversations" else show_tokens
+    display = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
     display(_pipeline(recipe), limit or (None if as_json else 5), as_json)
 
 
 @app.command()
 def export(
     recipe: RecipeFile,
-    format: Annotated[Literal["modelopt"], typer.Option(help="Whose format.")],
+    format: Annotated[Literal["modelopt", "specforge", "speculators"], typer.Option(help="Whose format.")],
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
 ) -> None:
     """Write the stored states in another trainer's format."""
     pipeline = _pipeline(recipe)
-    by_source = [pipeline.chunks(source) for source in pipeline.sources]
+    pipeline.read_prompts()
+    by_source = [pipeline.pinned_chunks(source) for source in pipeline.sources]
     chunks = [chunk for own in by_source for chunk in own]
     if not all(by_source) or not all(pipeline.artifact("states", chunk.digest).committed() for chunk in chunks):
         raise UserError(f"The states are not all there yet. First run: hs-assets run {recipe} --until states")
     from hs_assets.cli.display import display
-    from hs_assets.states.export import export_modelopt
+    from hs_assets.states.export import export
 
     with display() as progress:
-        count = export_modelopt(pipeline.store, pipeline.states, chunks, out, progress)
+        count = export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress)
     print(printable(f"{count:,} samples in {out}"))
 
 

@@ -10,8 +10,12 @@ from hs_assets.cli.text import printable
 def print_rows(rows: dict[str, Any]) -> None:
     truncated = f" ({rows['truncated']:,} of them truncated)" if rows["truncated"] else ""
     print(f"Rows: {rows['read']:,} read, {rows['kept']:,} kept{truncated}")
+    if rows["answers_cut"]:
+        print(f"  {rows['answers_cut']:,} answers were cut off by answers.max_tokens or tokens.max_length")
     for reason, count in rows["dropped"].items():
         print(printable(f"  {count:,} dropped, {reason}: {rows['examples'][reason][0]}{', ...' if count > 1 else ''}"))
+    if "no answer" in rows["dropped"]:
+        print("  The target can write missing answers: set `answers: {regenerate: true}`.")
 
 
 def print_stages(stages: dict[str, dict[str, int]]) -> None:
@@ -23,6 +27,31 @@ def print_stages(stages: dict[str, dict[str, int]]) -> None:
 
 def print_draft(draft: dict[str, Any]) -> None:
     print(printable(f"\nDraft {draft['version']}{' (released)' if draft['released'] else ''}: {draft['path']}"))
-    if predicted := draft["predicted"]:
-        positions = ", ".join(f"{share:.0%}" for share in predicted["per_position"])
-        print(f"  predicted: {predicted['length']:.2f} tokens a step; accepted by position: {positions}")
+    print_evaluation(draft)
+    for problem in draft["problems"]:
+        print(printable(f"  FAILED: {problem}"))
+
+
+def print_evaluation(found: dict[str, Any]) -> None:
+    for kind in ("predicted", "served"):
+        if found[kind]:
+            print(f"  {kind}: {_acceptance(found[kind])}")
+    categories = (found["served"] or found["predicted"] or {}).get("categories", {})
+    for name, figures in categories.items() if len(categories) > 1 else ():
+        print(printable(f"    {name:.40}: {_acceptance(figures)}"))
+    if found["speeds"]:
+        print(f"  {'At once':>8}{'Drafted':>9}{'Tokens/s':>11}{'Speed-up':>10}")
+        for speed in found["speeds"]:
+            rate, gain = speed["tokens_per_second"], speed["speedup"]
+            print(f"  {speed['concurrency']:>8}{speed['draft_length'] or 'none':>9}{rate:>11,.1f}{gain:>9.2f}x")
+        print(f"  {found['same_text']:.0%} of greedy answers are the same without the draft.")
+        if all(speed["speedup"] <= 1 for speed in found["speeds"]):
+            print("  On this machine, the target is faster without the draft.")
+    if found["command"]:
+        print(printable(f"  {found['command']}"))
+
+
+def _acceptance(figures: dict[str, Any]) -> str:
+    interval = " (95%: {:.2f} to {:.2f})".format(*figures["interval"]) if figures.get("interval") else ""
+    positions = ", ".join(f"{share:.0%}" for share in figures["per_position"])
+    return f"{figures['length']:.2f} tokens a step{interval}; accepted by position: {positions}"

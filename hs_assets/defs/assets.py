@@ -9,8 +9,8 @@ import dagster as dg
 from hs_assets.conversations.ingest import digest_of, ingest
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, metadata
-from hs_assets.errors import UserError
-from hs_assets.pipeline import CHUNKED, Pipeline, sources_of
+from hs_assets.errors import CheckFailed, UserError
+from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
 from hs_assets.recipe import Recipe
 from hs_assets.stages import Worker
 from hs_assets.training.versions import list_versions
@@ -20,11 +20,13 @@ Context = dg.AssetExecutionContext
 DESCRIPTIONS = {
     "source": "Reads the dataset's files and seals new rows into chunks.",
     "conversations": "Rows in one form, whatever shape the files had.",
+    "answers": "The conversations with every answer written by the target.",
     "tokens": "Token ids from the target's chat template, with a mask over what it would generate.",
     "states": "The target's hidden states for every token.",
     "draft": "A trained draft, in a folder that vLLM and SGLang load.",
-    "evaluation": "The draft's acceptance on the validation split.",
+    "evaluation": "The draft's acceptance: predicted, and measured in vLLM where that is installed.",
 }
+CAPTURE_CHECK = "The states give the log-probabilities that the engine gave, and the first layer is transformers'."
 KINDS = {"source": "python", "conversations": "parquet", "tokens": "huggingface"}
 
 
@@ -43,7 +45,7 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
             add(keys.asset_key("source", recipe, source), _source, recipe, source)
             # Recipes that set different limits on one dataset each have a source, and fill the same chunks.
             deps = {keys.asset_key("source", *pair) for pair in pairs if pair[1].id == source.id}
-            for stage in CHUNKED:
+            for stage in chunked_stages(recipe):
                 add(key := keys.asset_key(stage, recipe, source), _chunked, stage, recipe, source, sorted(deps))
                 deps = {key}
         for recipe, _ in pairs:
@@ -81,22 +83,26 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
     streams = stage == "states"
     partitions = dg.DynamicPartitionsDefinition(name=keys.chunk_partitions(source))
     policy = dg.BackfillPolicy.multi_run(1)
+    check = dg.AssetCheckSpec("capture_check", asset=keys.asset_key(stage, recipe, source), description=CAPTURE_CHECK)
+    options = {"output_required": False, "check_specs": [check]} if streams else {}
 
-    @_asset(
-        stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, output_required=not streams
-    )
-    def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult]:
+    @_asset(stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, **options)
+    def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult | dg.AssetCheckResult]:
         pipeline, chunks = Pipeline(recipe), context.partition_keys
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
         manifests = getattr(context.resources.worker, stage)(pipeline, digests)
-        for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):
-            shown = metadata.of_artifact(pipeline.artifact(stage, digest), manifest)
-            if streams:
-                yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown)
-            else:
-                context.add_asset_metadata(shown, partition_key=chunk)
-        if not streams:
-            yield dg.MaterializeResult()
+        done = {}
+        try:
+            for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):
+                shown, done[chunk] = metadata.of_artifact(pipeline.artifact(stage, digest), manifest), manifest
+                if streams:
+                    yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown)
+                else:
+                    context.add_asset_metadata(shown, partition_key=chunk)
+        except CheckFailed as failure:
+            yield dg.AssetCheckResult(passed=False, description=str(failure))
+            raise
+        yield metadata.capture_check(done) if streams else dg.MaterializeResult()
 
     return body
 
@@ -111,7 +117,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
         if not (inputs := versions.get(context.partition_key)):
             raise UserError(f"The store has no version {context.partition_key}. `hs-assets run` makes versions.")
         manifest = getattr(context.resources.worker, stage)(pipeline, inputs)
-        return dg.MaterializeResult(metadata=metadata.of_artifact(getattr(inputs, stage)(pipeline.store), manifest))
+        return dg.MaterializeResult(metadata=metadata.of_artifact(pipeline.result(stage, inputs), manifest))
 
     return body
 

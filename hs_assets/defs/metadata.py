@@ -10,6 +10,7 @@ from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.fingerprints import fingerprint
 
 FINGERPRINT = "fingerprint"  # the planner takes a materialization with another one for missing
+CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
 COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps")
 
 
@@ -48,7 +49,28 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
         metadata["codec_error"] = max(facts["codec_error"])
     if "loss_curve" in facts:
         metadata |= {"loss": facts["loss_curve"][-1], "loss_curve": dg.MetadataValue.json(facts["loss_curve"])}
-    if "predicted" in facts:
-        metadata["predicted_length"] = facts["predicted"]["length"]
-        metadata["predicted_per_position"] = dg.MetadataValue.json(facts["predicted"]["per_position"])
+    if "engine" in facts:
+        metadata["engine"] = facts["engine"]
+    if "cut" in facts:
+        metadata["answers_cut"] = len(facts["cut"])
+    metadata |= {f"capture_check_{name}": value for name, value in facts.get("capture_check", {}).items()}
+    for kind in ("predicted", "served"):
+        if figures := facts.get(kind):
+            metadata[f"{kind}_length"] = figures["length"]
+            metadata[f"{kind}_per_position"] = dg.MetadataValue.json(figures["per_position"])
+    if facts.get("served"):
+        metadata |= {name: dg.MetadataValue.json(facts[name]) for name in ("served", "speeds")}
     return metadata
+
+
+def capture_check(manifests: dict[str, Manifest]) -> dg.AssetCheckResult:
+    """For a step's chunks. One that failed was never committed, so this can only warn of one that went unchecked."""
+    checks = {key: m.facts.get("capture_check", {}) for key, m in manifests.items() if m.facts["tokens"]}
+    errors = {name: [check[name] for check in checks.values() if name in check] for name in CAPTURE_ERRORS}
+    missing = [name for name, values in errors.items() if len(values) < len(checks)]
+    return dg.AssetCheckResult(
+        passed=not missing,
+        severity=dg.AssetCheckSeverity.WARN if missing else dg.AssetCheckSeverity.ERROR,
+        description=f"Not measured for this target: {', '.join(missing)}." if missing else None,
+        metadata={"chunks": dg.MetadataValue.json(checks)} | {name: max(v) for name, v in errors.items() if v},
+    )

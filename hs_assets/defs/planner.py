@@ -14,7 +14,7 @@ from hs_assets.conversations.ingest import Chunk, current_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys
 from hs_assets.defs.metadata import FINGERPRINT, snapshot_fingerprint
-from hs_assets.pipeline import CHUNKED, Pipeline
+from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages
 from hs_assets.store.artifacts import Artifact
 from hs_assets.training.versions import version_for
 
@@ -58,9 +58,10 @@ class Planner:
         return [] if done else [Work(asset)]
 
     def _chunks(self, stage: str, source: Source) -> list[Work]:
-        missing = self._missing(stage, source)
-        if missing and (position := CHUNKED.index(stage)):
-            blocked = self._missing(CHUNKED[position - 1], source)
+        stages = chunked_stages(self._recipe)
+        missing = self._missing(stage, source) if stage in stages else {}
+        if missing and (position := stages.index(stage)):
+            blocked = self._missing(stages[position - 1], source)
             missing = {key: chunk for key, chunk in missing.items() if key not in blocked}
         # A range in Dagster follows the order in which keys were added.
         order = self._instance.get_dynamic_partitions(keys.chunk_partitions(source))
@@ -74,11 +75,8 @@ class Planner:
             return []
         version = version_for(store, self._recipe.name, pipeline.inputs())
         self._instance.add_dynamic_partitions(keys.version_partitions(self._recipe), [version.name])
-        for step, artifact in (
-            ("draft", version.inputs.draft(store)),
-            ("evaluation", version.inputs.evaluation(store)),
-        ):
-            asset = keys.asset_key(step, self._recipe)
+        for step in ("draft", "evaluation")[: 1 if stage == "draft" else 2]:
+            asset, artifact = keys.asset_key(step, self._recipe), pipeline.result(step, version.inputs)
             if not _is_done(artifact, self._fingerprints(asset).get(version.name)):
                 return [Work(asset, [version.name])] if step == stage else []
         return []

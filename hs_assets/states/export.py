@@ -173,10 +173,6 @@ def export(
     return len(wanted)
 
 
-def export_modelopt(store: Store, spec: StateSpec, chunks: Sequence[Chunk], out: Path, progress: Progress) -> int:
-    return export("modelopt", store, spec, None, chunks, out, progress)  # type: ignore[arg-type]
-
-
 def before_norm(last: Tensor, gain: Tensor) -> Tensor:
     """A state that RMS norm with this gain turns into `last`. It is the true one but for its size, which is lost."""
     state = last / gain

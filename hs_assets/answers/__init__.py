@@ -1,0 +1,1 @@
+"""The target writes the answers that its draft is trained on."""

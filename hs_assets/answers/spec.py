@@ -1,0 +1,28 @@
+"""What a chunk of answers is made from. Importing this loads no torch."""
+
+from pydantic import BaseModel
+
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Store
+
+
+class AnswerSpec(BaseModel):
+    """Everything that decides how answers are drawn. Back ends and precisions draw alike, so they are not here."""
+
+    format: int = 1
+    prompts: str  # the fingerprint of the tokenizer, the template with its options, and the length
+    weights: str
+    model: str | None  # a server's name for the target, where the recipe gives one
+    temperature: float
+    top_p: float
+    seed: int
+    max_tokens: int | None
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model_dump())
+
+
+def answers_artifact(store: Store, spec: AnswerSpec, digest: str) -> Artifact:
+    return Artifact(store, f"answers/{spec.fingerprint}/{digest}")

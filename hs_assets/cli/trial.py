@@ -1,0 +1,56 @@
+"""A recipe in small, with a store and a Dagster instance of its own."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock, Timeout
+
+from hs_assets.defs.instance import dagster_home
+from hs_assets.defs.keys import recipe_name
+from hs_assets.errors import UserError
+from hs_assets.pipeline import Pipeline
+from hs_assets.recipe import Recipe
+from hs_assets.store.store import home
+
+ROWS, FEWEST_ROWS = 48, 12  # in all, and of each dataset
+MOST = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"samples": 8, "max_tokens": 64}}
+
+
+@contextmanager
+def trial_of(real: Pipeline) -> Iterator[Pipeline]:
+    """Each trial starts afresh, since it is run to try what the last one did not. Its files stay until the next."""
+    place = f"trials/{recipe_name(real.recipe)}"
+    try:
+        lock = FileLock(dagster_home() / f"{recipe_name(real.recipe)}.trial.lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is trying recipe '{real.recipe.name}'. Wait for it.") from None
+    # Asset bodies find the store through the environment. One that was moved is tried where it is.
+    moved = {"HS_ASSETS_HOME": str(home() / place)}
+    if store := os.environ.get("HS_ASSETS_STORE"):
+        moved["HS_ASSETS_STORE"] = f"{store.rstrip('/')}/{place}"
+    before = {name: os.environ.get(name, "") for name in moved}
+    with lock:
+        real.store.delete(place)
+        shutil.rmtree(home() / place, ignore_errors=True)
+        os.environ.update(moved)
+        try:
+            yield Pipeline(_in_small(real.recipe))
+        finally:
+            os.environ.update(before)
+
+
+def _in_small(recipe: Recipe) -> Recipe:
+    rows = max(FEWEST_ROWS, ROWS // len(recipe.datasets))
+    changes: dict[str, dict] = {
+        name: {key: min(getattr(getattr(recipe, name), key) or most, most) for key, most in limits.items()}
+        for name, limits in MOST.items()
+    }
+    changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
+    sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
+    datasets = {
+        label: dataset.model_copy(update={"limit": min(dataset.limit or rows, rows)})
+        for label, dataset in recipe.datasets.items()
+    }
+    return recipe.model_copy(update={"datasets": datasets, **sections})

@@ -1,0 +1,102 @@
+"""The prompts that a draft is measured on, and the training rows that repeat them. Importing this loads no torch."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+from hs_assets.conversations.chunks import conversations_artifact, read_conversations
+from hs_assets.conversations.conversation import Account, Conversation, Message
+from hs_assets.conversations.source import Source
+from hs_assets.errors import UserError
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store, home
+
+MAX_PROMPT_CHARACTERS = 32 << 20
+NO_CATEGORY = "other"
+
+
+class Prompts(Record):
+    """`evaluation.prompts` as it was last read, each row cut after its first user turn."""
+
+    signature: str
+    digest: str
+    rows: list[Conversation]
+
+
+class Repeats(Record):
+    ids: dict[int, str]  # by row number
+
+
+def pinned_prompts(source: Source, store: Store) -> Prompts | None:
+    return store.read(_path(source), Prompts)
+
+
+def pin_prompts(source: Source, store: Store) -> Prompts:
+    """Reads the files only if they have changed."""
+    try:
+        signature = source.signature()
+        if (last := pinned_prompts(source, store)) and last.signature == signature:
+            return last
+        rows, size = [], 0
+        for row in map(opening, source.conversations(Account())):
+            rows.append(row)
+            if (size := size + len(repr(row))) > MAX_PROMPT_CHARACTERS:
+                raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")
+    except UserError as error:
+        message = str(error).removeprefix(f"Dataset '{source.label}': ")
+        message = message.replace(f"datasets.{source.label}", "evaluation.prompts")
+        raise UserError(f"Cannot use evaluation.prompts. {message}") from None
+    rows.sort(key=lambda row: (row.key, row.category or ""))  # so a sample of them is fair, and ignores their order
+    prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
+    store.replace(_path(source), prompts)
+    return prompts
+
+
+def repeats(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
+    """A chunk's rows in which a user says what an evaluation prompt says, letter case and spacing aside."""
+    path = f"prompts/{prompts.digest}/{digest}.json"
+    if not (found := store.read(path, Repeats)):
+        asked = {text for row in prompts.rows for text in _user_texts(row.messages)}
+        rows = enumerate(read_conversations(conversations_artifact(store, digest)))
+        ids = {number: row.id[:80] for number, row in rows if not asked.isdisjoint(_user_texts(row.messages))}
+        found = store.publish(path, Repeats(ids=ids))
+    return found.ids
+
+
+def opening(row: Conversation) -> Conversation:
+    """The row up to where its first answer would begin."""
+    if row.input_ids is not None:
+        mask = row.loss_mask or []
+        return replace(row, input_ids=row.input_ids[: mask.index(1) if 1 in mask else None], loss_mask=None)
+    first = next(turn for turn, m in enumerate(row.messages) if m["role"] == "user" and m["content"].strip())
+    return replace(row, messages=row.messages[: first + 1])
+
+
+def held_out(rows: Iterable[Conversation], share: float, count: int) -> list[Conversation]:
+    """The openings of up to `count` rows of the validation split, which holds those with the lowest hashes."""
+    lowest: dict[float, Conversation] = {}
+    for row in rows:
+        lowest.setdefault(row.split, opening(row))
+        if len(lowest) > 2 * (count + 1):
+            lowest = {split: lowest[split] for split in sorted(lowest)[: count + 1]}
+    first, *others = sorted(lowest)[: count + 1]
+    # As in training, the lowest is always held out and the highest never.
+    return [lowest[split] for split in (first, *others[:-1]) if split < share or split == first]
+
+
+def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
+    """One row of each category after another, so that a few from the front cover them all."""
+    groups: dict[str | None, list[Conversation]] = {}
+    for row in rows:
+        groups.setdefault(row.category, []).append(row)
+    return filter(None, chain.from_iterable(zip_longest(*groups.values())))
+
+
+def _user_texts(messages: list[Message]) -> set[str]:
+    return {" ".join(m["content"].casefold().split()) for m in messages if m["role"] == "user"} - {""}
+
+
+def _path(source: Source) -> str:
+    place = source.location if "://" in source.location else os.path.relpath(source.location, home())
+    return f"prompts/{fingerprint(place, source.settings.model_dump(exclude_defaults=True))}.json"

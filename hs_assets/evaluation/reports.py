@@ -1,0 +1,84 @@
+"""What a served evaluation found, and where that is kept. Importing this loads no torch."""
+
+import json
+import shlex
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from hs_assets.errors import UserError
+from hs_assets.recipe import Recipe
+from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.store import Record, Store
+from hs_assets.target.pin import Target
+from hs_assets.training.versions import Inputs
+
+
+class Speed(BaseModel):
+    concurrency: int
+    draft_length: int  # 0 is the target alone
+    tokens_per_second: float
+
+
+class Report(Record):
+    method: str = ""
+    tokens: int = 0
+    predicted: dict[str, Any] | None = None
+    served: dict[str, Any] | None = None
+    speeds: list[Speed] = Field(default_factory=list)
+    same_text: float | None = None  # the share of greedy answers that the draft left as they were
+    problems: list[str] = Field(default_factory=list)
+    vllm: str | None = None
+
+    def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
+        """With each speed's gain, and the command that serves the draft at its best length."""
+        alone = {speed.concurrency: speed.tokens_per_second for speed in self.speeds if not speed.draft_length}
+        speeds = [dict(s) | {"speedup": s.tokens_per_second / alone[s.concurrency]} for s in self.speeds]
+        command = None
+        if target and self.served and not self.problems:
+            untimed = {"draft_length": len(self.served["per_position"])}
+            best = max((s for s in speeds if s["draft_length"]), key=lambda s: s["speedup"], default=untimed)
+            speculation = {"method": self.method, "model": folder, "num_speculative_tokens": best["draft_length"]}
+            command = _serve_command(recipe, target, speculation)
+        return self.model_dump(exclude={"format"}) | {"speeds": speeds, "command": command}
+
+
+def last_report(store: Store, inputs: Inputs) -> Report | None:
+    """Of the draft's last served evaluation, passed or failed."""
+    return store.read(_last_path(inputs), Report)
+
+
+def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
+    """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
+    writer.artifact.store.replace(_last_path(inputs), report)
+    if report.problems:
+        raise UserError(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
+    writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
+    return writer.commit(**report.model_dump())
+
+
+def _last_path(inputs: Inputs) -> str:
+    return f"evaluations/{inputs.fingerprint}-last.json"
+
+
+def _serve_command(recipe: Recipe, target: Target, speculation: dict[str, Any]) -> str:
+    own = recipe.target
+    options = {
+        "host": "127.0.0.1",
+        "revision": target.pin.commit,
+        "dtype": None if own.dtype == "auto" else own.dtype,
+        "trust_remote_code": own.trust_remote_code or None,
+        "chat_template": own.chat_template and recipe.locate(own.chat_template),
+        "default_chat_template_kwargs": own.template_options or None,
+        **recipe.engine_args("evaluation")[0],
+        "speculative_config": speculation,
+    }
+    words = ["vllm", "serve", target.model]
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{flag}", *(one if isinstance(one, str) else json.dumps(one) for one in values)]
+    return shlex.join(words)

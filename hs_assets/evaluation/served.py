@@ -1,0 +1,176 @@
+"""Measure a draft in vLLM, and compare it with the trainer's forward pass on the same generations."""
+
+import gc
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from hs_assets.answers.backend import Backend, Reply, Request, context_length, generate
+from hs_assets.answers.torch_backend import TorchBackend
+from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.drafts.methods import METHODS, load_draft
+from hs_assets.errors import UserError
+from hs_assets.evaluation.counts import by_category, disagreement, served_tally
+from hs_assets.evaluation.prediction import Generation, Predictor, rope_fault
+from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns
+from hs_assets.evaluation.reports import Report, Speed
+from hs_assets.hardware import default_device, fast_dtype
+from hs_assets.progress import Progress
+from hs_assets.recipe import Recipe
+from hs_assets.states.engine import Engine
+from hs_assets.states.vllm_runtime import import_vllm, running_vllm
+from hs_assets.target.pin import Target
+from hs_assets.target.weights import read_parts
+from hs_assets.tokens.samples import Sampler
+
+WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int
+    max_tokens: int
+    concurrency: list[int]
+    draft_lengths: list[int]
+    rounds: int  # requests that a timing sends, for each one in flight
+
+    @classmethod
+    def of(cls, recipe: Recipe, steps: int) -> "Effort":
+        """The recipe's settings, over defaults that suit the device."""
+        usual = cls(16, 64, [1, 4], [steps], 2)
+        if torch.accelerator.is_available():
+            usual = cls(256, 512, [1, 8, 32], sorted({max(1, steps - 1), steps, steps + 2}), 4)
+        return replace(usual, **recipe.evaluation.model_dump(include=set(vars(usual)), exclude_none=True))
+
+
+@dataclass
+class Bench:
+    recipe: Recipe
+    target: Target
+    sampler: Sampler
+    max_length: int
+    steps: int
+    engine: Callable[[list[int], int], Engine]  # for these layers, and sequences up to this length
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.effort = Effort.of(self.recipe, self.steps)
+        self._margin = 2 * max([self.steps, *self.effort.draft_lengths]) + 2  # near its limit, vLLM stops drafting
+
+    def measure(self, folder: Path, rows: Iterable[Conversation], serve: bool) -> Report:
+        """Without `serve`, transformers generates and there is only the prediction."""
+        parts, exact = read_parts(self.target), self.recipe.target.dtype == "float32"
+        draft = load_draft(str(folder), parts)  # refuses what vLLM would load without a word
+        draft.steps = self.steps
+        method = next(name for name, kind in METHODS.items() if isinstance(draft, kind))
+        speculation = {"method": method, "model": str(folder)}
+        requests, categories = self._requests(rows)
+        longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
+
+        speeds: list[Speed] = []
+        with self._backend(serve, longest, speculation, self.steps) as backend:
+            replies = self._generate(backend, requests, backend.width, "evaluation")
+            if serve and self.steps in self.effort.draft_lengths:
+                speeds += self._time(backend, requests, self.steps)[0]
+        generations = [Generation(q.prompt_ids, r.token_ids or []) for q, r in zip(requests, replies, strict=True)]
+        if all(len(generation.answer) <= self.steps for generation in generations):
+            raise UserError(
+                f"No answer to the evaluation prompts is over {self.steps} tokens, so no draft can be judged. "
+                "Give other evaluation.prompts, or raise evaluation.max_tokens."
+            )
+        tallies = [served_tally(reply.accepted or [], len(reply.token_ids or []), self.steps) for reply in replies]
+        served = np.array(tallies) if serve else None
+
+        with TemporaryDirectory() as spool:
+            dtype = torch.float32 if exact else fast_dtype(default_device())
+            with closing(self.engine(draft.layers, longest)) as engine:
+                predictor = Predictor(generations, engine, Path(spool), dtype)
+            predicted = predictor.tallies(draft)
+            del draft
+            mismatch = None if served is None else disagreement(served, predicted, exact)
+            fault = rope_fault(predictor, folder, parts, predicted, served if mismatch else None)
+        report = Report(
+            method=method,
+            tokens=sum(len(generation.answer) for generation in generations),
+            predicted=by_category(predicted, categories),
+            served=None if served is None else by_category(served, categories),
+            problems=[problem for problem in (mismatch, fault) if problem],
+            vllm=import_vllm().__version__ if serve else None,
+        )
+        if serve and self.effort.concurrency and not report.problems:
+            for length in [0, *sorted(set(self.effort.draft_lengths) - {self.steps})]:
+                with self._backend(serve, longest, speculation, length) as backend:
+                    own, texts = self._time(backend, requests, length)
+                speeds += own
+                if not length:
+                    report.same_text = float(np.mean([a == b.answer for a, b in zip(texts, cycle(generations))]))
+            report.speeds = sorted(speeds, key=lambda speed: (speed.concurrency, speed.draft_length))
+        return report
+
+    def _requests(self, rows: Iterable[Conversation]) -> tuple[list[Request], list[str]]:
+        """Prompts that the template refuses, or that leave no room for a draft, are passed over."""
+        context = context_length(self.target, self.max_length + self._margin) - self._margin
+        requests, categories = [], []
+        for row in in_turns(rows):
+            with suppress(Unusable):
+                ids = self.sampler.prompt_ids(row.messages, row.tools) if row.input_ids is None else row.input_ids
+                if ids and (room := context - len(ids)) > self.steps:
+                    limit = min(room, self.effort.max_tokens)
+                    requests.append(Request(ids, limit, self.sampler.stop_ids, row_id=row.id))
+                    categories.append(row.category or NO_CATEGORY)
+            if len(requests) == self.effort.samples:
+                break
+        if not requests:
+            raise UserError(
+                f"No evaluation prompt passes the chat template and leaves room in {context} tokens. "
+                "Give other evaluation.prompts, or raise tokens.max_length."
+            )
+        return requests, categories
+
+    @contextmanager
+    def _backend(self, serve: bool, longest: int, speculation: dict[str, Any], length: int) -> Iterator[Backend]:
+        dtype = self.recipe.target.dtype
+        if not serve:
+            with closing(TorchBackend(self.target, dtype)) as backend:
+                yield backend
+            return
+        gc.collect()
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()  # vLLM sizes its cache by what is free
+        arguments, key = self.recipe.engine_args("evaluation")
+        arguments = {**arguments, "enable_prefix_caching": False}  # timings repeat their prompts
+        fixed = {
+            "speculative_config": speculation | {"num_speculative_tokens": length} if length else None,
+            "per_request_spec_decode_metrics": "detailed" if length else "none",
+        }
+        with running_vllm(self.target, dtype, longest, arguments, key, **fixed) as llm:
+            yield VllmBackend(llm)
+
+    def _generate(self, backend: Backend, requests: list[Request], width: int, label: str) -> list[Reply]:
+        self.progress.start(label, len(requests), "prompts")
+        replies = {}
+        for number, reply in generate(backend, requests, width):
+            replies[number] = reply
+            self.progress.advance(1)
+        return [replies[number] for number in range(len(requests))]
+
+    def _time(self, backend: Backend, requests: list[Request], length: int) -> tuple[list[Speed], list[list[int]]]:
+        """Also gives the tokens that the widest timing generated."""
+        speeds, texts = [], []
+        for width in sorted(set(self.effort.concurrency)):
+            batch = list(islice(cycle(requests), width * self.effort.rounds))
+            list(generate(backend, [replace(r, max_tokens=min(r.max_tokens, WARM_UP_TOKENS)) for r in batch], width))
+            label, began = f"timing {width} at once, {length or 'none'} drafted", time.perf_counter()
+            texts = [reply.token_ids or [] for reply in self._generate(backend, batch, width, label)]
+            rate = sum(map(len, texts)) / (time.perf_counter() - began)
+            speeds.append(Speed(concurrency=width, draft_length=length, tokens_per_second=rate))
+        return speeds, texts

@@ -1,0 +1,86 @@
+"""Regeneration through transformers, from the recipe to the tokens."""
+
+import json
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from hs_assets.answers.backend import Request
+from hs_assets.answers.torch_backend import _Draw
+from hs_assets.defs import keys
+from hs_assets.tokens.chunks import read_samples
+from hs_assets_tests.answers.endpoint import answered, questions
+
+ANSWERS = {"regenerate": True, "max_tokens": 6, "engine": "torch"}
+
+
+def test_prompts_alone_become_the_targets_greedy_answers_and_every_row_is_accounted_for(project, cli):
+    rows = questions(0, 11)
+    rows[2]["messages"][0]["content"] = "word " * 100
+    rows[5]["messages"].append({"role": "user", "content": "Why?"})
+    project.data(rows)
+    project.recipe(answers=ANSWERS | {"temperature": 0}, tokens={"max_length": 64})
+    assert "--until answers" in cli("show", "demo.yaml", "answers")[2]
+    assert cli("run", "demo.yaml", "--until", "answers")[0] == 0
+    assert (project.count("answers"), project.count("tokens")) == (2, 0)
+    assert cli("run", "demo.yaml", "--until", "tokens")[0] == 0
+
+    status = project.status()
+    assert (status["rows"]["kept"], status["rows"]["dropped"]) == (10, {"prompt over tokens.max_length": 1})
+    shown = [json.loads(line) for line in cli("show", "demo.yaml", "answers", "--json")[1].splitlines()]
+    answers = [message for row in shown for message in row["messages"][1::2]]
+    assert len(answers) == 11
+    assert status["rows"]["answers_cut"] == sum(answer["token_ids"][-1] != 2 for answer in answers) > 0
+    assert status["stages"]["answers"]["tokens"] == sum(len(answer["token_ids"]) for answer in answers)
+
+    pipeline, model = project.pipeline(), AutoModelForCausalLM.from_pretrained(project.target)
+    samples = list(read_samples(pipeline.artifact("tokens", pipeline.chunks(pipeline.sources[0])[0].digest)))
+    assert {sample.row: sample.id for sample in samples} == {n: f"q{n}" for n in range(8) if n != 2}
+    for sample in samples:
+        choices = model(torch.tensor(sample.input_ids).long()[None]).logits[0, :-1].argmax(-1).numpy()
+        assert (choices == sample.input_ids[1:])[sample.loss_mask[1:] > 0].all()
+    first = json.loads(cli("show", "demo.yaml", "tokens", "--json")[1].splitlines()[0])
+    assert first["input_ids"] == samples[0].input_ids.tolist()
+
+
+def test_an_answer_follows_from_the_seed_and_its_row_alone(project):
+    project.data(questions(0, 6))
+    project.data(questions(0, 6)[:2:-1], "few.jsonl")
+    project.recipe(answers=ANSWERS)
+    project.recipe("few", dataset={"path": "few.jsonl"}, answers=ANSWERS | {"concurrency": 2})
+    project.recipe("other", answers=ANSWERS | {"seed": 1})
+    for name in ("demo", "few", "other"):
+        project.tokenize(name)
+    whole, few, other = (answered(project, name) for name in ("demo", "few", "other"))
+    assert few == {name: whole[name] for name in ("q3", "q4", "q5")}
+    assert all(other[name] != whole[name] for name in whole)
+
+
+def test_sampling_follows_the_temperature_and_the_nucleus():
+    draw = _Draw([Request([], 1, [], temperature=0.5, top_p=0.9, seed=seed) for seed in range(4000)])
+    chosen = draw(None, torch.tensor([0.05, 0.6, 0.02, 0.33]).sqrt().log().repeat(4000, 1)).argmax(-1)
+    shares = chosen.bincount(minlength=4) / 4000
+    assert shares[0] == shares[2] == 0
+    assert abs(shares[1] - 0.6 / 0.93) < 0.025
+
+
+def test_sampling_reaches_the_tokens_fingerprint_and_the_back_end_does_not(project):
+    def identity(target=None, **answers):
+        project.recipe(answers=answers, target=target)
+        pipeline = project.pipeline()
+        return pipeline.tokens.fingerprint, keys.asset_key("states", pipeline.recipe, *pipeline.sources)
+
+    plain = identity(regenerate=True)
+    assert plain == identity(regenerate=True, url="http://127.0.0.1:1", concurrency=3, wait_seconds=1, engine="vllm")
+    assert identity() == identity(seed=1)
+    changed = [identity(regenerate=True, **{key: 1}) for key in ("seed", "temperature", "top_p", "max_tokens")]
+    changed += [plain, identity(), identity({"template_options": {"enable_thinking": False}}, regenerate=True)]
+    assert [len(set(own)) for own in zip(*changed, strict=True)] == [7, 7]
+
+
+def test_prompts_without_regeneration_name_the_mend(project, cli):
+    project.data(questions(0, 3))
+    project.recipe()
+    for command in (["run", "demo.yaml"], ["show", "demo.yaml", "tokens"], ["show", "demo.yaml", "answers"]):
+        status, _, error = cli(*command)
+        assert status == 1 and "answers: {regenerate: true}" in error

@@ -1,0 +1,142 @@
+"""The client against a scripted chat server. hs_assets_tests/vllm/ tries it against `vllm serve`."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from hs_assets.answers import server
+from hs_assets.errors import UserError
+from hs_assets_tests.answers.endpoint import answered, endpoint, questions
+
+KEY = "test-key-4f1d"
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setattr(server, "FIRST_PAUSE", 0.002)
+    monkeypatch.setenv(server.KEY_VARIABLE, KEY)
+
+
+def choice(finish="stop", **message):
+    return 200, {"choices": [{"finish_reason": finish, "message": message}]}
+
+
+def chat(project, respond):
+    """A server of the target whose answers come from `respond(body, headers)`."""
+    models = 200, {"data": [{"id": "other"}, {"id": project.target.name}]}
+    return endpoint(lambda path, headers, body: respond(body, headers) if body else models)
+
+
+def echo(body):
+    return choice(content=f"You said: {body['messages'][-1]['content']}")
+
+
+def recipe(project, url, target=None, **answers):
+    project.recipe(target=target, answers={"regenerate": True, "url": url, "wait_seconds": 5, **answers})
+
+
+def test_passing_faults_lose_nothing_and_concurrency_is_bounded(project):
+    faults = [(429, {}, {"Retry-After": "0"}), (500, {}), None, (200, b"<html>"), choice("abort", content="half")]
+    tries, lock, flying = Counter(), threading.Lock(), [0, 0]
+
+    def respond(body, headers):
+        with lock:
+            tries[body["seed"]] += 1
+            flying[:] = flying[0] + 1, max(flying[1], flying[0] + 1)
+        time.sleep(0.003)
+        with lock:
+            flying[0] -= 1
+        return [*faults, echo(body)][tries[body["seed"]] - 1]
+
+    project.data(questions(0, 10))
+    with chat(project, respond) as url:
+        recipe(project, url, concurrency=3)
+        project.tokenize()
+    assert [answer["content"] for _, answer in answered(project).values()] == [
+        f"You said: {row['messages'][0]['content']}" for row in questions(0, 10)
+    ]
+    assert 1 < flying[1] <= 3
+
+
+def test_a_server_that_dies_is_not_asked_again_for_a_finished_row(project):
+    asked, limit = [], [11]
+
+    def respond(body, headers):
+        if len(asked) < limit[0]:
+            asked.append(body["seed"])
+            return echo(body)
+
+    project.data(questions(0, 20))
+    with chat(project, respond) as url:
+        recipe(project, url, wait_seconds=0.3, concurrency=2)
+        with pytest.raises(UserError, match=r"Gave up.*did not answer"):
+            project.tokenize()
+        assert len(answered(project)) == 8
+        limit[0] = 99
+        project.tokenize()
+    assert len(asked) == len(set(asked)) == len(answered(project)) == 20
+    assert not list(project.store.rglob("saved"))
+
+
+def test_it_waits_for_a_server_that_is_starting(project):
+    replies = iter([None, (503, {}), (404, {}), choice(content="Up.")])
+    project.data(questions(0, 1))
+    with endpoint(lambda *_: next(replies)) as url:
+        recipe(project, url.removesuffix("/v1"))
+        project.tokenize()
+    assert answered(project)["q0"][1]["content"] == "Up."
+
+
+def test_tools_reasoning_options_and_length_stops_cross_the_wire(project):
+    call = {"id": "abc", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": "Let me.", "tool_calls": [call]},
+        {"role": "tool", "content": "41", "tool_call_id": "abc"},
+    ]
+    tools, bodies = [{"type": "function", "function": {"name": "add"}}], []
+    replies = iter(
+        [choice("tool_calls", content="On it.", tool_calls=[call]), choice("length", content="4", reasoning="So")]
+    )
+    project.data([{"id": "t", "messages": messages, "tools": tools}])
+    with chat(project, lambda body, _: bodies.append(body) or next(replies)) as url:
+        recipe(project, url, {"template_options": {"enable_thinking": True}})
+        project.tokenize()
+    assert (bodies[1]["messages"], bodies[1]["tools"]) == (messages, tools)
+    assert (bodies[1]["model"], bodies[1]["chat_template_kwargs"]) == (project.target.name, {"enable_thinking": True})
+    assert answered(project)["t"][3] == {"role": "assistant", "content": "4", "reasoning_content": "So", "cut": True}
+    assert project.status()["rows"]["answers_cut"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "settings", "message"),
+    [
+        ((400, {"error": "too long"}), {}, "answered 400.*too long.*row 'q0'"),
+        ((307, {}, {"Location": "/elsewhere"}), {}, "answered 307"),
+        ((200, choice(content="a")[1] | {"prompt_token_ids": [1]}), {}, "other tokens than the recipe's chat template"),
+        (choice(content="a"), {"model": "third"}, "does not serve third, but other"),
+    ],
+)
+def test_what_waiting_cannot_mend_stops_at_once_and_commits_nothing(project, reply, settings, message):
+    project.data(questions(0, 1))
+    with chat(project, lambda *_: reply) as url:
+        recipe(project, url, **settings)
+        with pytest.raises(UserError, match=message):
+            project.tokenize()
+    assert project.count("answers") == 0
+
+
+def test_the_key_is_sent_but_never_shown_or_stored(project, cli):
+    project.data(questions(0, 1))
+    with chat(project, lambda _, headers: (401, {"error": f"bad {headers['Authorization']}"})) as url:
+        recipe(project, url)
+        status, output, error = cli("run", "demo.yaml")
+    assert status == 1 and "bad Bearer [key]" in error and server.KEY_VARIABLE in error
+    recipe(project, f"http://user:{KEY}@127.0.0.1:1/v1")
+    error += cli("run", "demo.yaml")[2]
+    assert "no password" in error and KEY not in output + error
+    assert not [
+        file for file in project.store.parent.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()
+    ]

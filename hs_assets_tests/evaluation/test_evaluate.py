@@ -1,0 +1,27 @@
+"""`hs-assets evaluate` without vLLM: transformers generates, and there is only the prediction."""
+
+import json
+
+from hs_assets_tests.evaluation.fitted import altered, write_recipes
+
+
+def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_path):
+    write_recipes(project, "torch", serve=False)
+    project.run(until="draft")
+    folder = project.status()["drafts"][0]["path"]
+
+    def evaluate(name, **changes):
+        return cli("evaluate", "seen.yaml", "--json", "--draft", altered(folder, tmp_path / name, **changes))
+
+    status, output, _ = evaluate("speculators", speculators=True)
+    found = json.loads(output)
+    assert (status, found["served"], found["command"], found["problems"]) == (0, None, None, [])
+    assert found["predicted"]["length"] > 1.3
+    assert {name: own["prompts"] for name, own in found["predicted"]["categories"].items()} == {"even": 8, "odd": 8}
+    assert project.status("seen")["drafts"] == []
+
+    status, _, error = evaluate("no-d2t", without="d2t")
+    assert status == 1 and "lacks the tensor d2t" in error
+    status, _, error = evaluate("rope", theta=1e6)
+    assert status == 1 and "RoPE setting looks wrong" in error and "'rope_theta': 10000.0}. Write" in error
+    assert "is not a folder" in cli("evaluate", "seen.yaml", "--draft", "gone")[2]

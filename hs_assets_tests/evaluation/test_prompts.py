@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_assets.conversations.conversation import Conversation
+from hs_assets.errors import UserError
+from hs_assets.evaluation.prompts import held_out, in_turns
+from hs_assets.training.corpus import validation_split
+from hs_assets_tests.tiny import sums
+
+
+def prompt(text, **more):
+    return {"messages": [{"role": "user", "content": text}], **more}
+
+
+@given(
+    st.lists(st.integers(0, 60), min_size=2).filter(lambda n: len(set(n)) > 1), st.floats(0.01, 0.99), st.integers(1, 9)
+)
+def test_default_prompts_are_never_trained_on(numbers, share, count):
+    rows = [Conversation(None, **prompt(str(number))) for number in numbers]
+    splits = np.array([row.split for row in rows])
+    validation = sorted(set(splits[validation_split(splits, share)]))
+    assert [row.split for row in held_out(rows, share, count)] == validation[:count]
+
+
+def test_a_few_prompts_cover_every_category():
+    rows = [Conversation(None, **prompt("a", category=name)) for name in "xxxyyz"]
+    assert "".join(row.category for row in in_turns(rows)) == "xyzxyx"
+
+
+def test_rows_that_repeat_a_prompt_are_filtered_by_the_version_and_cost_no_states(project):
+    project.data(sums(0, 12))
+    project.recipe()
+    before = project.capture().inputs()
+    project.data([prompt(" what is 3  PLUS 3?"), prompt("What is 9 plus 2?"), prompt("Something else")], "eval.jsonl")
+    project.recipe(evaluation={"prompts": "eval.jsonl"}, dataset={"weight": 2})
+    pipeline = project.pipeline()
+    after = pipeline.inputs()
+    assert sorted((chunk.rows, chunk.absent, chunk.weight) for chunk in after.chunks) == [(4, [1], 2), (8, [3], 2)]
+    assert after.states == before.states and after.fingerprint != before.fingerprint
+
+    (project.folder / "eval.jsonl").unlink()  # status reads no source
+    status = project.status()
+    assert (status["rows"]["kept"], status["rows"]["dropped"]) == (10, {"repeats an evaluation prompt": 2})
+    assert status["stages"]["states"]["done"] == 2
+    with pytest.raises(UserError, match=r"evaluation\.prompts.*eval\.jsonl does not exist"):
+        project.run()
+
+
+def test_evaluation_settings_train_nothing_and_a_weight_does(project):
+    def identity(**recipe):
+        project.recipe(**recipe)
+        pipeline = project.tokenize()
+        return pipeline.inputs().fingerprint, pipeline.served(pipeline.inputs()).path
+
+    project.data(sums(0, 4))
+    plain, longer = identity(), identity(evaluation={"max_tokens": 9})
+    assert plain[0] == longer[0] != identity(dataset={"weight": 3})[0]
+    assert plain[1] != longer[1]

@@ -1,0 +1,117 @@
+"""From prompts alone to a draft that vLLM serves, and the faults that must not get that far."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+from vllm import EngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from hs_assets.errors import UserError
+from hs_assets.evaluation import served
+from hs_assets_tests.evaluation.fitted import altered, write_recipes
+from hs_assets_tests.project import Project
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, target):
+    """The folder that one `run` leaves."""
+    project = Project(tmp_path_factory.mktemp("finished"), target)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HS_ASSETS_HOME", str(project.folder / ".hs-assets"))
+        patch.delenv("HS_ASSETS_STORE", raising=False)
+        write_recipes(project, "vllm", concurrency=[1, 2], draft_lengths=[2, 3])
+        project.run()
+    return project.folder
+
+
+@pytest.fixture
+def draft(project, finished):
+    shutil.copytree(finished, project.folder, dirs_exist_ok=True)
+    return project.status()["drafts"][0]
+
+
+def serve_instead(monkeypatch, folder):
+    """Plant a fault between the trainer and the server: vLLM is given another folder than the one predicted."""
+    real = served.running_vllm
+
+    def running_vllm(*arguments, speculative_config, **fixed):
+        return real(*arguments, speculative_config=speculative_config | {"model": str(folder)}, **fixed)
+
+    monkeypatch.setattr(served, "running_vllm", running_vllm)
+
+
+def test_one_run_ends_in_a_served_draft_that_does_as_predicted(project, cli, draft):
+    assert draft["released"] and draft["served"]["steps"] > 0
+    assert draft["served"] == draft["predicted"]
+    assert draft["same_text"] == 1
+    assert [(s["concurrency"], s["draft_length"]) for s in draft["speeds"]] == [
+        (c, k) for c in (1, 2) for k in (0, 2, 3)
+    ]
+    assert draft["command"] in cli("status", "demo.yaml")[1]
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    arguments = EngineArgs.from_cli_args(parser.parse_args(shlex.split(draft["command"])[1:]))
+    best = max((s for s in draft["speeds"] if s["draft_length"]), key=lambda s: s["speedup"])["draft_length"]
+    assert arguments.speculative_config == {"method": "eagle3", "model": draft["path"], "num_speculative_tokens": best}
+
+
+@pytest.mark.parametrize("speculators", [False, True])
+def test_vllms_counters_equal_the_prediction_where_much_is_accepted(project, cli, draft, tmp_path, speculators):
+    write_recipes(project, "vllm", concurrency=[16])
+    folder = altered(draft["path"], tmp_path / "copy", speculators=speculators)
+    status, output, error = cli("evaluate", "seen.yaml", "--draft", folder, "--json")
+    assert status == 0, error
+    found = json.loads(output)
+    assert found["served"] == found["predicted"]
+    assert 0.02 < found["served"]["per_position"][-1] < 1
+    assert (list(found["served"]["categories"]), found["same_text"]) == (["even", "odd"], 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "in_vllm_alone", "messages"),
+    [
+        ({"without": "d2t"}, False, ["lacks the tensor d2t"]),
+        ({"without": "d2t"}, True, ["Position 1 collapses", "d2t"]),
+        ({"theta": 1e6}, False, ["RoPE setting looks wrong", "'rope_theta': 10000.0}. Write"]),
+        ({"theta": 1e6}, True, ["vLLM acts as if the draft's RoPE setting were", "1000000.0}, but"]),
+    ],
+)
+def test_a_planted_fault_is_named(project, cli, draft, tmp_path, monkeypatch, fault, in_vllm_alone, messages):
+    faulty = altered(draft["path"], tmp_path / "faulty", **fault)
+    if in_vllm_alone:
+        serve_instead(monkeypatch, faulty)
+    status, output, error = cli("evaluate", "seen.yaml", "--draft", draft["path"] if in_vllm_alone else faulty)
+    assert status == 1 and "vllm serve" not in output
+    assert all(message in error for message in messages), error
+
+
+def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_path, monkeypatch):
+    def state():
+        [now] = project.status()["drafts"]
+        return now["released"], bool(now["served"]), bool(now["problems"])
+
+    shutil.rmtree(project.store / "evaluations")
+    write_recipes(project, "vllm", serve=False, concurrency=[])
+    project.run()
+    assert state() == (True, False, False)
+
+    write_recipes(project, "vllm", concurrency=[])
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="failed its evaluation"):
+        serve_instead(patch, altered(draft["path"], tmp_path / "faulty", without="d2t"))
+        project.run()
+    assert state() == (False, True, True)
+    assert project.run() == 1
+    assert state() == (True, True, False)
+    assert project.run() == 0
+
+
+def test_a_trial_includes_serving(project, cli):
+    write_recipes(project, "vllm")
+    status, output, error = cli("run", "demo.yaml", "--trial")
+    assert status == 0, error
+    assert "served:" in output and "vllm serve" in output
+    assert project.status()["drafts"] == []
