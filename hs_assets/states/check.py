@@ -82,11 +82,12 @@ class CaptureCheck:
         layer, worst = self._spec.layers[0], 0.0
         for probe in probes:
             stored = probe.states[:-1, 0].float()
-            expected = torch.stack(self._reference.states(probe.input_ids[: len(stored)]))
-            if not expected.isfinite().all() or expected.shape[1:] != stored.shape:
+            passes = self._reference.passes(probe.input_ids[: len(stored)], len(probe.input_ids))
+            if not passes[0].isfinite().all() or passes[0].shape[1:] != stored.shape:
                 return {}
             # The median, because rounding sends the odd token to another expert.
-            errors = ((stored - expected).norm(dim=-1) / expected.norm(dim=-1)).nanmedian(1).values
+            distances = [((stored - own).norm(dim=-1) / own.norm(dim=-1)).nanmedian(1).values for own in passes]
+            errors = torch.stack(distances).amin(0)
             error, nearest = float(errors[layer + 1]), int(errors.argmin()) - 1
             if errors.min() < min(error / 2, LAYER_BOUND):
                 found = f"the output of layer {nearest}" if nearest >= 0 else "the embedding"

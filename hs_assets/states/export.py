@@ -86,7 +86,7 @@ class Speculators(Format):
 
     def __init__(self, spec: StateSpec, target: Target) -> None:
         super().__init__(spec, target)
-        if not (affine := Reference(target, 0)._affine):
+        if not (affine := Reference(target, 0).affine):
             raise UserError(
                 f"speculators applies the final norm itself, and that of {target.model} cannot be undone. "
                 "Choose another format."

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
 from hs_assets.errors import UserError
+from hs_assets.target.model import auto_class
 from hs_assets.target.pin import Target
 
 MAX_PARAMETERS = 8 * 10**9  # in the layers that are loaded
@@ -32,10 +33,8 @@ class Reference:
         config = target.load(AutoConfig)
         if (getattr(config, "quantization_config", None) or {}).get("quant_method") in ("fp8", "mxfp4"):
             config.quantization_config["dequantize"] = True  # their kernels need a GPU
-        causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-        auto: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
         with torch.device("meta"):
-            outline = auto.from_config(config, trust_remote_code=target.trust_remote_code)
+            outline = auto_class(config).from_config(config, trust_remote_code=target.trust_remote_code)
         if hasattr(config, "quantization_config"):  # the outline may be the text model out of a larger one
             outline.config.quantization_config = config.quantization_config
         layers = find_decoder(outline, target.pin.num_layers)[1][:depth]
@@ -52,11 +51,28 @@ class Reference:
         if report["missing_keys"]:
             raise UserError(f"transformers finds no {min(report['missing_keys'])} among its weights.")
         self._decoder, self._layers, norm = find_decoder(self._model, self.depth)
-        self._affine = self._read_norm(norm)
+        self.affine = self._read_norm(norm)
+
+    def passes(self, input_ids: np.ndarray, length: int) -> list[Tensor]:
+        """For the start of a row of `length` tokens: the first layer's input, then each layer's output.
+
+        [layers + 1, tokens, hidden], once for each RoPE that the row may have had. Some targets stretch theirs:
+        transformers by the row's length, and vLLM by its own limit.
+        """
+        config = self._model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("dynamic", "longrope"):
+            return [self._states(input_ids)]
+        longest = int(config.max_position_embeddings * (rope.get("factor") or 1))
+        # One more token, at the far end, makes the pass as long as that.
+        ids = np.append(input_ids, 0)
+        return [
+            self._states(ids, position_ids=torch.tensor([[*range(len(input_ids)), end - 1]]))[:, :-1]
+            for end in (1, length, longest)
+        ]
 
     @torch.no_grad()
-    def states(self, input_ids: np.ndarray) -> list[Tensor]:
-        """The input of the first layer, then the output of each layer. [tokens, hidden] each."""
+    def _states(self, input_ids: np.ndarray, **inputs: Tensor) -> Tensor:
         seen: list[Tensor] = []
 
         def before(module: Any, args: Any, options: Any) -> None:
@@ -68,11 +84,11 @@ class Reference:
         hooks = [layer.register_forward_pre_hook(before, with_kwargs=True) for layer in self._layers[:1]]
         hooks += [layer.register_forward_hook(after) for layer in self._layers]
         try:
-            self._decoder(input_ids=torch.tensor(input_ids, dtype=torch.long)[None], use_cache=False)
+            self._decoder(input_ids=torch.tensor(input_ids, dtype=torch.long)[None], use_cache=False, **inputs)
         finally:
             for hook in hooks:
                 hook.remove()
-        return seen
+        return torch.stack(seen)
 
     @torch.no_grad()
     def logits(self, last: Tensor) -> Tensor:
@@ -86,9 +102,9 @@ class Reference:
 
     def scale_before_gain(self, last: Tensor) -> Tensor | None:
         """Each state's root mean square with the final norm's gain and bias undone: 1 if that norm made it."""
-        if self._affine is None:
+        if self.affine is None:
             return None
-        gain, bias = self._affine
+        gain, bias = self.affine
         return ((last.float() - bias) / gain).square().mean(-1).sqrt()
 
     @torch.no_grad()

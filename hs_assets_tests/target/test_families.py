@@ -17,10 +17,8 @@ from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets_tests.states.test_torch_engine import samples
 from hs_assets_tests.target.families import FAMILIES, make_family, pinned
 
-LONG_ROPE = pytest.mark.xfail(reason="the capture check's short reference pass takes the other RoPE factors")
 
-
-@pytest.mark.parametrize("family", [pytest.param(name, marks=[LONG_ROPE] * (name == "phi3")) for name in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_capture_and_teacher_equal_transformers_and_a_draft_learns(family, tmp_path, store):
     model = make_family(family)
     model.save_pretrained(tmp_path / "model", max_shard_size="300KB")
