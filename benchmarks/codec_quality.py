@@ -3,7 +3,7 @@
     python -m benchmarks.codec_quality --data gsm8k_train.jsonl --rows 400 --model HuggingFaceTB/SmolLM2-135M-Instruct
     python -m benchmarks.codec_quality --data FILE... --seeds 8 --workers 8 --float8
 
-Without --model, a small target is first trained on the data, which takes a GPU half a minute. Runs
+Without --model, a small target is first trained on the data, which needs a GPU. Runs
 with one seed see the same batches from the same initial weights, so differences are taken seed by seed,
 with a 95% interval.
 """
@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,8 @@ def pipeline(options: Any, codec: str, seed: int = 0, float8_run: bool = False) 
     return Pipeline(recipe, Store(options.scratch / ("float8" if float8_run else "store")))
 
 
-def train_target(options: Any, steps: int = 1200) -> None:
-    """A 12-layer Llama of 45M parameters."""
+def train_target(options: Any, steps: int = 500) -> None:
+    """An 8-layer Llama of 29M parameters."""
     rows = [row.messages for source in pipeline(options, "bf16").sources for row in source.conversations(Account())]
     model = ByteLevelBPETokenizer()
     model.train_from_iterator((m["content"] for row in rows for m in row), 8192, 2, False, ["<turn>", "<end>"])
@@ -67,13 +68,13 @@ def train_target(options: Any, steps: int = 1200) -> None:
     np.random.default_rng(0).shuffle(rows)
     text = torch.tensor(np.concatenate(tokenizer.apply_chat_template(rows)["input_ids"]), device="cuda")
     torch.manual_seed(0)
-    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 8}
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "num_attention_heads": 8}
     config = LlamaConfig(vocab_size=8192, num_key_value_heads=4, tie_word_embeddings=True, eos_token_id=1, **sizes)
     target = AutoModelForCausalLM.from_config(config).cuda()
-    optimizer = torch.optim.AdamW(target.parameters(), 1.5e-3, (0.9, 0.95), weight_decay=0.1, fused=True)
-    rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 100, 1 - step / steps))
+    optimizer = torch.optim.AdamW(target.parameters(), 2e-3, (0.9, 0.95), weight_decay=0.1, fused=True)
+    rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1 - step / steps))
     for _ in range(steps):
-        ids = text[torch.randint(len(text) - 512, (24, 1), device="cuda") + torch.arange(512, device="cuda")]
+        ids = text[torch.randint(len(text) - 512, (56, 1), device="cuda") + torch.arange(512, device="cuda")]
         with torch.autocast("cuda", torch.bfloat16):
             loss = target(ids, labels=ids).loss
         loss.backward()
@@ -86,17 +87,16 @@ def train_target(options: Any, steps: int = 1200) -> None:
     tokenizer.save_pretrained(options.scratch / "target")
 
 
-def store_states(options: Any) -> None:
-    for codec in CODECS:
-        own, worker = pipeline(options, codec), Worker()
-        digests = [chunk.digest for source in own.sources for chunk in ingest(source, own.store, Progress()).chunks]
-        list(worker.tokens(own, digests))
-        facts = [manifest.facts for manifest in worker.states(own, digests)]
-        errors = np.mean([fact["codec_error"] for fact in facts], 0).round(4)
-        print(f"{codec}: {sum(fact['tokens'] for fact in facts):,} tokens, error by layer {errors}", flush=True)
-    for folder in ("targets", "defaults", "datasets", "tokens", "states"):  # float8 drafts go in a store of their own
-        (options.scratch / "float8").mkdir(exist_ok=True)
-        (options.scratch / "float8" / folder).symlink_to(options.scratch / "store" / folder)
+def tokenize(options: Any, number: int) -> None:
+    own = pipeline(options, "bf16")
+    list(Worker().tokens(own, [chunk.digest for chunk in ingest(own.sources[number], own.store, Progress()).chunks]))
+
+
+def store_states(options: Any, codec: str) -> None:
+    own = pipeline(options, codec)
+    facts = [manifest.facts for manifest in Worker().states(own, [chunk.digest for chunk in own.inputs().chunks])]
+    errors = np.mean([fact["codec_error"] for fact in facts], 0).round(4)
+    print(f"{codec}: {sum(fact['tokens'] for fact in facts):,} tokens, error by layer {errors}", flush=True)
 
 
 def length(options: Any, variant: str, seed: int) -> float:
@@ -109,9 +109,11 @@ def length(options: Any, variant: str, seed: int) -> float:
     Worker().draft(own, own.inputs())
     parts, corpus, device = read_parts(own.target), Corpus(exact.store, exact.inputs()), default_device()
     draft = load_draft(own.store.url(own.inputs().draft(own.store).folder()), parts).to(device, fast_dtype(device))
-    batches = corpus.read(pack(corpus.validation, corpus.lengths, 2048), device, fast_dtype(device))
+    batches = corpus.read(
+        pack(corpus.validation, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, fast_dtype(device)
+    )
     float8.disable()
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
         found = predict(draft, parts.head.select(slice(None), device, fast_dtype(device)), batches, Progress())[
             "length"
         ]
@@ -136,10 +138,18 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        for prepare in [store_states] if options.model else [train_target, store_states]:
+        if not options.model:
             with pool() as one:
-                one.submit(prepare, options).result()
-        with pool(options.workers) as plain, pool(max(1, options.workers // 2)) as patched:
+                one.submit(train_target, options).result()
+        with pool(min(options.workers, 4)) as few:
+            list(few.map(tokenize, repeat(options), range(len(options.data))))
+            list(few.map(store_states, repeat(options), CODECS))
+        (
+            options.scratch / "float8"
+        ).mkdir()  # its drafts have the fingerprints of others, so it gets a store of its own
+        for folder in ("targets", "defaults", "datasets", "tokens", "states"):
+            (options.scratch / "float8" / folder).symlink_to(options.scratch / "store" / folder)
+        with pool(options.workers) as plain, pool(max(1, options.workers // 3)) as patched:
             futures: dict[str, list[Any]] = {variant: [] for variant in CODECS + ("float8",) * options.float8}
             for seed in range(options.seeds):
                 for variant, own in futures.items():

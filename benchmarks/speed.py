@@ -17,8 +17,9 @@ import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -128,14 +129,15 @@ class Bench:
         return meter.result
 
     def speculators(self, timed: bool) -> dict[str, float]:
+        """Called twice in one process: to compile, and later to be timed."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = str(self.scratch / "peer-compiled")
-        step = baselines.speculators_step(self.config)
-        first = baselines.timed(step)
         if not timed:
-            return {"first_batch_s": first}
-        baselines.timed(step, 5)
+            Bench.peer_step = staticmethod(baselines.speculators_step(self.config))
+            return {"first_batch_s": baselines.timed(self.peer_step)}
+        baselines.timed(self.peer_step, 5)
         torch.cuda.reset_peak_memory_stats()
-        return {"tokens_per_s": 8192 / baselines.timed(step, 40), "gpu_gib": torch.cuda.max_memory_allocated() / 2**30}
+        rate = 8192 / baselines.timed(self.peer_step, 40)
+        return {"tokens_per_s": rate, "gpu_gib": torch.cuda.max_memory_allocated() / 2**30}
 
     def _chunks(self, count: int) -> list[list[Any]]:
         return [random_samples(mixed_lengths(CHUNK_ROWS, n), self.config.vocab_size, n) for n in range(count)]
@@ -210,28 +212,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = f"{scratch}/compiled"
 
-        def start(*job: Any) -> Any:
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-            future = pool.submit(_call, Path(scratch), options.shape, *job)
+        def process() -> ProcessPoolExecutor:
+            return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 
-            def wait() -> dict[str, Any]:
-                pool.shutdown()
-                if error := future.exception():  # the other measurements are still worth having
-                    traceback.print_exception(error)
-                    return {"failed": repr(error)}
-                return future.result()
-
-            return wait
-
-        # The peer compiles while we do. No rate is taken until it has finished.
-        peer = start("speculators", False) if "speculators" in options.only else None
-        start("make_target")()
-        for name in options.only:
-            if peer and not name.endswith("_cold"):
-                results["speculators_cold"], peer = peer(), None
-            began, results[name] = time.perf_counter(), start(*JOBS[name])()
-            print(f"{name} ({time.perf_counter() - began:.0f} s): {results[name]}", flush=True)
+        def record(name: str, future: Future[dict[str, Any]]) -> None:
+            if error := future.exception():  # the other measurements are still worth having
+                traceback.print_exception(error)
+            results[name] = {"failed": repr(error)} if error else future.result()
+            print(f"{time.perf_counter() - began:.0f} s, {name}: {json.dumps(results[name])}", flush=True)
             options.out.write_text(json.dumps(results, indent=1))
+
+        began, call, peer = time.perf_counter(), partial(_call, Path(scratch), options.shape), process()
+        # The peer compiles while we do, and no rate is taken until it has finished.
+        compiling = peer.submit(call, "speculators", False) if "speculators" in options.only else None
+        for name in ("make_target", *(name for name in JOBS if name in options.only)):
+            if compiling and name == "speculators":
+                record("speculators_cold", compiling)
+            with peer if name == "speculators" else process() as own:
+                record(name, own.submit(call, *JOBS.get(name, [name])))
     sys.exit(any("failed" in result for result in results.values()))
 
 
