@@ -30,10 +30,14 @@ STEPS_PER_REPORT = 20  # reading a loss waits for the device
 CURVE_POINTS = 50
 
 
+def default_batch_tokens(trained_tokens: int) -> int:
+    return max(1, min(FULL_BATCH, trained_tokens // FEWEST_STEPS))
+
+
 def schedule(corpus: Corpus, settings: DraftSettings) -> Iterator[np.ndarray]:
     """Every step's samples. They follow from the settings alone, so a resumed run repeats them."""
     tokens = settings.epochs * int(corpus.lengths[corpus.epoch(settings.seed, 0)].sum())
-    size = settings.batch_tokens or min(FULL_BATCH, tokens // FEWEST_STEPS)
+    size = settings.batch_tokens or default_batch_tokens(tokens)
     for epoch in range(settings.epochs):
         yield from pack(corpus.epoch(settings.seed, epoch), corpus.lengths, size)
 

@@ -1,0 +1,64 @@
+import random
+from collections import namedtuple
+
+import pytest
+
+from hs_assets.conversations.conversation import Conversation
+from hs_assets.errors import UserError
+from hs_assets.planning import rehearsal
+from hs_assets.planning.census import take_census
+from hs_assets.planning.plan import plan
+from hs_assets.progress import Progress
+from hs_assets.tokens.samples import Sampler
+from hs_assets_tests.tiny import sums
+
+
+@pytest.fixture(autouse=True)
+def short_rehearsal(monkeypatch):
+    monkeypatch.setattr(rehearsal, "TRAINING_SECONDS", 0.2)
+    monkeypatch.setitem(rehearsal.SIZES, "cpu", (2500, 3))
+
+
+@pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])
+def test_the_plan_gives_the_bytes_that_a_run_then_writes_and_leaves_none(project, codec):
+    project.data([row | {"answer": row["answer"] * 8} for row in sums(0, 40)])
+    project.recipe(states={"codec": codec}, dataset={"chunk_rows": 20})
+    planned = plan(project.pipeline(), Progress())
+    assert not [file for file in project.store.rglob("*") if file.suffix in (".parquet", ".safetensors")]
+    project.capture()
+    stored = project.status()["stages"]["states"]
+    assert (planned["rows"], planned["chunks"], planned["tokens"]) == (40, stored["total"], stored["tokens"])
+    assert planned["bytes"] == pytest.approx(stored["bytes"], rel=0.05)
+    rate = planned["stages"]["draft"]["tokens_per_second"]
+    assert planned["read_bytes_per_second"] == pytest.approx(rate * stored["bytes"] / stored["tokens"], rel=0.05)
+
+
+def test_prompts_alone_are_planned_from_a_few_answers(project):
+    project.data([{"question": row["question"]} for row in sums(0, 30)])
+    project.recipe(answers={"regenerate": True, "max_tokens": 8})
+    planned = plan(project.pipeline(), Progress())
+    assert list(planned["stages"]) == ["answers", "states", "draft"]
+    assert 30 * 20 < planned["tokens"] < 30 * 50
+
+
+def test_a_sample_of_a_skewed_dataset_gives_its_tokens_within_five_percent(project):
+    project.recipe(tokens={"max_length": 512})
+    pipeline, chance = project.pipeline(), random.Random(1)
+    sampler = Sampler.load(pipeline.target, pipeline.tokens)
+    answers = (
+        chance.choice(["the list ", "zq7! ", "é"]) * int(chance.lognormvariate(2.5, 1.3) + 1) for _ in range(3000)
+    )
+    rows = [
+        Conversation(None, [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": a}]) for a in answers
+    ]
+    exact = sum(len(sample.input_ids) for row in rows for sample in sampler.samples(row))
+    assert take_census(rows, sampler, 512, Progress(), sample_rows=600).tokens == pytest.approx(exact, rel=0.05)
+
+
+def test_a_run_that_would_fill_the_disk_stops_before_it_captures(project, monkeypatch):
+    project.data(sums(0, 20))
+    project.recipe()
+    monkeypatch.setattr("shutil.disk_usage", lambda path: namedtuple("Usage", "free")(100_000))
+    with pytest.raises(UserError, match=r"take \d+\.\d kB, and .* has 100\.0 kB free"):
+        project.run()
+    assert project.count("states") == 0
