@@ -2,8 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import LlamaConfig
 
 from hs_assets.states.codec import ERROR_BOUNDS, Codec
+from hs_assets.states.shards import EncodedBatch, Shard, codec_of
+from hs_assets_tests import tiny
 
 
 def awkward_states(tokens, hidden, seed=0, size=1.0):
@@ -59,3 +62,17 @@ def test_the_compiled_codec_is_as_exact_as_the_plain_one(name):
     codec, states = Codec(name, 4, 600), awkward_states(500, 600)
     plain, compiled = round_trip(codec, states)[1], round_trip(codec, states.cuda())[1].cpu()
     torch.testing.assert_close(errors(states, compiled), errors(states, plain), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_the_decoder_in_the_docs_reads_a_stored_chunk(project, tmp_path, name):
+    tiny.save_target(tmp_path / "odd", LlamaConfig(**tiny.SIZES | {"hidden_size": 72}))
+    project.data(tiny.sums(0, 8))
+    project.recipe(target={"model": str(tmp_path / "odd")}, states={"codec": name, "layers": [1, 4]})
+    pipeline, namespace = project.capture(), {}
+    exec((tiny.ROOT / "docs/storage.md").read_text().split("```python")[1].split("```")[0], namespace)
+    shard = Shard(pipeline.artifact("states", pipeline.inputs().chunks[0].digest))
+    for number, entry in enumerate(shard.index()):
+        ours = EncodedBatch(codec_of(pipeline.states), [(shard, entry)], torch.device("cpu")).decode(torch.float32)
+        theirs = namespace["decode"](pipeline.store.url(shard.folder), 0, number)
+        torch.testing.assert_close(torch.from_numpy(theirs).float(), ours.states, rtol=1e-4, atol=1e-4)
