@@ -45,12 +45,16 @@ def enable_packing(model: Any, num_layers: int) -> bool:
     return plain
 
 
-def _probe(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-    options.get("hs_calls", []).append({**options, "mask": mask})
+def _probe(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    options.get("hs_calls", []).append({**options, "mask": attention_mask})
     return query.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
 
 
-def _packed(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _packed(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     window = options.get("sliding_window") or 0

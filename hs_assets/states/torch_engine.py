@@ -23,6 +23,7 @@ class TorchEngine:
         self._model = model.eval()
         self._layers = layers
         self._states = torch.empty(0)
+        self._kept: list[int] = []
         config = model.config.get_text_config()
         blocks = _decoder_layers(model, config.num_hidden_layers)
         self._shape = len(layers) + 1, config.hidden_size
@@ -62,15 +63,21 @@ class TorchEngine:
 
     def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
         states = self._states = torch.empty(ids.shape[1], *self._shape, dtype=self._model.dtype, device=self.device)
+        self._kept = []
         states[:, -1] = self._model(input_ids=ids, **inputs, use_cache=False).last_hidden_state[0]
         self._states = torch.empty(0)
+        if odd := [layer for slot, layer in enumerate(self._layers) if self._kept.count(slot) != 1]:
+            raise UserError(
+                f"{type(self._model).__name__} skips or repeats layer {odd[0]} on text. List others in states.layers."
+            )
         return states
 
     def _keep(self, slot: int, module: Any, inputs: Any, output: Any) -> None:
-        state = output[0] if isinstance(output, tuple) else output
+        state = output[0] if isinstance(output, tuple | list) else output
         if state.shape != (1, len(self._states), self._shape[1]):
             raise UserError(f"{type(self._model).__name__} does not keep one state per token between its layers.")
         self._states[:, slot] = state[0]
+        self._kept.append(slot)
 
 
 def _decoder_layers(model: Any, count: int) -> torch.nn.ModuleList:

@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from hs_assets.errors import UserError
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets_tests.tiny import SIZES, VOCABULARY, make_model
 
@@ -46,6 +47,12 @@ def test_packing_leaks_nothing_between_conversations(family):
     engine = TorchEngine(make_model(FAMILIES[family][0]()).get_decoder(), [0, 2])
     (before, kept, after), others = samples(20, 30, 10), samples(20, 10, seed=1)
     assert torch.equal(engine([before, kept, after])[20:50], engine([others[0], kept, others[1]])[20:50])
+
+
+def test_a_layer_that_text_skips_is_refused():
+    config = transformers.MllamaTextConfig(**SMALL | {"pad_token_id": 0}, cross_attention_layers=[2])
+    with pytest.raises(UserError, match="MllamaTextModel skips or repeats layer 2"):
+        TorchEngine(transformers.MllamaTextModel(config), [1, 2])(samples(5))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

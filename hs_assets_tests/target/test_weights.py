@@ -70,3 +70,33 @@ def test_a_model_that_sees_ahead_is_refused_by_name(tmp_path, store):
     saved(tmp_path, "gemma3_text", SMALL | {"use_bidirectional_attention": True})
     with pytest.raises(UserError, match=r"\(gemma3_text\) lets a token see"):
         load_model(pinned(tmp_path, store))
+
+
+def test_a_head_packed_in_4_bits_is_read_through_its_library(tmp_path, store):
+    packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    integers, scale = torch.randint(-8, 8, (512, 64), dtype=torch.int8), torch.rand(512, 2) / 8
+
+    def quantize(tensors):
+        del tensors["lm_head.weight"]
+        packed = {"packed": packing.pack_to_int32(integers, 4), "scale": scale, "shape": torch.tensor([512, 64])}
+        tensors |= {f"lm_head.weight_{name}": tensor for name, tensor in packed.items()}
+
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
+    config["config_groups"] = {"head": {"targets": ["re:.*lm_head"], "weights": weights}}
+    saved(tmp_path, edit=quantize, quantization_config=config)
+    head = read_parts(pinned(tmp_path, store)).head
+    torch.testing.assert_close(head.weight.float(), integers * scale.repeat_interleave(32, 1), rtol=0.01, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU turns it back into floats")
+def test_a_checkpoint_in_fp8_blocks_loads_with_its_scales(tmp_path, store):
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            scale = torch.full([side // 32 for side in tensors[name].shape], 1 / 256)
+            tensors |= {name: (tensors[name] * 256).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
+
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    exact = saved(tmp_path, edit=quantize, quantization_config=config).model.layers[0].mlp.up_proj.weight
+    loaded = load_model(pinned(tmp_path, store), "float32").model.layers[0].mlp.up_proj.weight
+    torch.testing.assert_close(loaded, exact, rtol=0.07, atol=1e-4)
