@@ -18,7 +18,7 @@ MAX_TOKENS = 1 << 22
 @dataclass(frozen=True)
 class Dumped:
     input_ids: "Tensor"  # [tokens]
-    loss_mask: "Tensor | None"
+    loss_mask: "Tensor"  # all ones if the file has none, as in ModelOpt
     last: "Tensor"  # [tokens, hidden]
     auxiliary: "Tensor"  # [tokens, layers, hidden]
 
@@ -33,8 +33,7 @@ def dump_row(fs: Any, name: str) -> dict[str, Any] | Unusable:
         dumped = read_dump(fs, name)
     except Unusable as problem:
         return problem
-    mask = {} if dumped.loss_mask is None else {"loss_mask": dumped.loss_mask.bool().int().tolist()}
-    return {"id": dump_id(name), "input_ids": dumped.input_ids.tolist(), **mask}
+    return {"id": dump_id(name), "input_ids": dumped.input_ids.tolist(), "loss_mask": dumped.loss_mask.tolist()}
 
 
 def read_dump(fs: Any, name: str) -> Dumped:
@@ -61,7 +60,7 @@ def read_dump(fs: Any, name: str) -> Dumped:
             raise ValueError
         return Dumped(
             ids.reshape(tokens),
-            None if mask is None else torch.as_tensor(mask).reshape(tokens),
+            torch.ones(tokens).int() if mask is None else torch.as_tensor(mask).reshape(tokens).bool().int(),
             last.detach().reshape(tokens, hidden),
             auxiliary.detach().reshape(tokens, auxiliary.numel() // (tokens * hidden), hidden),
         )

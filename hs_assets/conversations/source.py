@@ -12,6 +12,7 @@ from hs_assets.conversations import hub
 from hs_assets.conversations.columns import AMBIGUOUS, UNKNOWN, Unsettled
 from hs_assets.conversations.containers import read_rows
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
+from hs_assets.conversations.dump import dump_row
 from hs_assets.conversations.files import list_files
 from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.shapes import Shapes, instances_of
@@ -89,6 +90,9 @@ class Source:
             files = list_files(self.location, self.settings)
             for name in files.infos:
                 path, folder = files.root + name, posixpath.dirname(name)
+                if files.is_dump:
+                    yield path, folder, dump_row(files.fs, path)
+                    continue
                 try:
                     stream = files.fs.open(path, "rb")
                 except Exception as error:  # every file system has errors of its own
