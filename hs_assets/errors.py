@@ -1,5 +1,6 @@
 """The exceptions that are meant for users."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -15,6 +16,11 @@ class CheckFailed(UserError):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def has_secret(location: str) -> bool:
+    """Whether a URL carries a password, or a query such as a signature. Such a URL must never be shown."""
+    return bool(re.search(r"://[^/@]*:[^@]*@|://[^?]*\?[^/]*=", location))
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

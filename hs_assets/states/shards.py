@@ -93,15 +93,14 @@ class Shard:
     def read_into(self, entry: np.void, buffers: list[Tensor]) -> None:
         """Fill the buffers with a sample's tensors, in the order stored, and check them."""
         name, checksum = part_name(entry["part"]), xxhash.xxh3_64()
+        views = [bytes_of(buffer) for buffer in buffers]
         try:
-            with self.artifact.store.open(f"{self.folder}/{name}") as stream:
-                stream.seek(int(entry["offset"]))
-                for buffer in map(bytes_of, buffers):
-                    filled = stream.readinto(buffer)  # type: ignore[attr-defined]
-                    checksum.update(buffer[:filled])
+            whole = self.artifact.store.read_into(f"{self.folder}/{name}", int(entry["offset"]), views)
         except FileNotFoundError:
             raise self.artifact.damage(name) from None
-        if checksum.intdigest() != int(entry["xxh3_64"]):
+        for view in views:
+            checksum.update(view)
+        if not whole or checksum.intdigest() != int(entry["xxh3_64"]):
             raise self.artifact.damage(name)
 
 
@@ -133,8 +132,8 @@ class EncodedBatch:
             for field, (dtype, shape) in codec.fields.items()
         }
         pieces = [tensor.split(self._lengths.tolist()) for tensor in (self._ids, self._mask, *host.values())]
-        for (shard, entry), *buffers in zip(samples, *pieces, strict=True):
-            shard.read_into(entry, buffers)
+        reads = [(shard, entry, buffers) for (shard, entry), *buffers in zip(samples, *pieces, strict=True)]
+        reads[0][0].artifact.store.each(lambda read: Shard.read_into(*read), reads)
         self._encoded = {field: tensor.to(device, non_blocking=True) for field, tensor in host.items()}
         # At least two, or the compiler would make a second decoder for batches from a single chunk.
         calibrations = [_calibration(shard) for shard, _ in [*samples, samples[-1]]]

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import checksum_of, new_checksum
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import BLOCK_BYTES, Record, Store
 
 MANIFEST = "manifest.json"
 
@@ -108,7 +108,7 @@ class Writer:
         standing = store.publish(f"{path}/{MANIFEST}", mine)
         for name in store.names(path):  # what killed or beaten writers left can never be committed now
             if name != standing.writer and not name.startswith(MANIFEST):
-                with suppress(OSError):  # a live one may still be adding files, and will remove them itself
+                with suppress(UserError):  # a live one may still be adding files, and will remove them itself
                     store.delete(f"{path}/{name}")
         return standing
 
@@ -138,6 +138,7 @@ class Checksummed(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self.checksum.update(view)
-        self._stream.write(view)
+        for start in range(0, len(view), BLOCK_BYTES):  # an upload copies all that it is given
+            self._stream.write(view[start : start + BLOCK_BYTES])
         self._size += len(view)
         return len(view)
