@@ -1,0 +1,113 @@
+{{- define "hs.image" -}}
+{{- $image := .Values.image -}}
+{{- required "Set image.repository to where you pushed the image built from the Dockerfile." $image.repository -}}
+{{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end -}}
+{{- end }}
+
+{{/* The next three take (list $ component). */}}
+{{- define "hs.selector" -}}
+hs-assets/release: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "hs.metadata" -}}
+{{- $ := first . -}}
+name: {{ $.Release.Name }}-{{ last . }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  {{- include "hs.selector" . | nindent 2 }}
+  app.kubernetes.io/name: hs-assets
+  app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "hs.host" -}}
+{{ (first .).Release.Name }}-{{ last . }}.{{ (first .).Release.Namespace }}.svc
+{{- end }}
+
+{{- define "hs.databaseHost" -}}
+{{ .Values.postgresql.host | default (include "hs.host" (list . "postgresql")) }}
+{{- end }}
+
+{{- define "hs.password" -}}
+secretKeyRef:
+  name: {{ .Values.postgresql.existingSecret | default (printf "%s-postgresql" .Release.Name) | quote }}
+  key: password
+{{- end }}
+
+{{/* Takes the user id. With the next, it meets the Pod Security Standard `restricted`. */}}
+{{- define "hs.podSecurity" -}}
+runAsNonRoot: true
+runAsUser: {{ int64 . }}
+runAsGroup: {{ int64 . }}
+fsGroup: {{ int64 . }}
+fsGroupChangePolicy: OnRootMismatch
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "hs.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "hs.pullSecrets" -}}
+[{{ range .Values.imagePullSecrets }}{name: {{ quote . }}}, {{ end }}]
+{{- end }}
+
+{{/*
+What a pod of the image is given. Takes (list $ works): only the pods that work on recipes
+(the code server, runs and steps) see the data, the store and the credentials.
+*/}}
+{{- define "hs.surroundings" -}}
+{{- $ := first . }}
+{{- $works := last . }}
+{{- $root := $.Values.mountPath }}
+{{- $claims := dict }}
+{{- if not $.Values.store.url }}
+{{- $_ := set $claims "store" ($.Values.store.volume.existingClaim | default (printf "%s-store" $.Release.Name)) }}
+{{- end }}
+{{- if $.Values.modelCache.enabled }}
+{{- $_ := set $claims "models" ($.Values.modelCache.volume.existingClaim | default (printf "%s-models" $.Release.Name)) }}
+{{- end }}
+{{- with $.Values.data.existingClaim }}
+{{- $_ := set $claims "data" . }}
+{{- end }}
+env:
+  - name: PGPASSWORD
+    valueFrom: {{- include "hs.password" $ | nindent 6 }}
+envFrom:
+  - configMapRef: {name: {{ $.Release.Name }}-env}
+  {{- if $works }}
+  {{- range $.Values.secrets }}
+  - secretRef: {name: {{ quote . }}}
+  {{- end }}
+  {{- end }}
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  - {name: home, mountPath: {{ $root }}/home}
+  - {name: instance, mountPath: {{ $root }}/home/dagster.yaml, subPath: dagster.yaml}
+  - {name: instance, mountPath: {{ $root }}/home/workspace.yaml, subPath: workspace.yaml}
+  {{- if $works }}
+  - {name: recipes, mountPath: {{ $root }}/recipes}
+  {{- range $name, $claim := $claims }}
+  - {name: {{ $name }}, mountPath: {{ $root }}/{{ $name }}, readOnly: {{ eq $name "data" }}}
+  {{- end }}
+  {{- range $.Values.extraVolumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- end }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+  - {name: home, emptyDir: {}}
+  - {name: instance, configMap: {name: {{ $.Release.Name }}-instance}}
+  {{- if $works }}
+  - {name: recipes, configMap: {name: {{ $.Release.Name }}-recipes}}
+  {{- range $name, $claim := $claims }}
+  - {name: {{ $name }}, persistentVolumeClaim: {claimName: {{ quote $claim }}, readOnly: {{ eq $name "data" }}}}
+  {{- end }}
+  {{- range $.Values.extraVolumes }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- end }}
+{{- end }}
