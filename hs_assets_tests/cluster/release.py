@@ -1,0 +1,167 @@
+"""The chart, installed, and what its operator can see and do."""
+
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import requests
+from kubernetes import client
+
+from hs_assets.defs import keys
+from hs_assets.pipeline import sources_of
+from hs_assets.recipe import load_recipe
+from hs_assets_tests import tiny
+from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
+from hs_assets_tests.cluster.seaweed import BUCKET
+from hs_assets_tests.project import COMMAND
+
+NAME, NAMESPACE, STORE = "hs", "drafts", f"{BUCKET}/cluster"
+CHART = tiny.ROOT / "helm"
+CHUNK_ROWS = 4
+FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+
+
+class Release:
+    def __init__(self, node, s3):
+        self.node, self.s3, self.api = node, s3, node.api
+        self.batch = client.BatchV1Api(node.api.api_client)
+        self.data = node.mounts / "data"
+        self.session = requests.Session()
+        self.session.trust_env = False
+        self.values = {
+            "image": {"repository": "hs-assets"},
+            "recipes": {},
+            "store": {"url": f"s3://{STORE}"},
+            "data": {"existingClaim": "data"},
+            "secrets": ["s3"],
+            "env": {**s3.settings, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+            "runs": {"maxOnGpus": 3, "tickSeconds": 5},
+            **{part: {"port": free_port()} for part in ("webserver", "codeServer", "postgresql")},
+            # The rest is for the stand-in node.
+            "mountPath": str(node.mounts),
+            "listenAddress": LOOPBACK,
+            "instance": {"run_launcher": {"config": {"load_incluster_config": False}}},
+        }
+
+    def install(self):
+        """In a namespace that admits only pods that are not root and have no privileges."""
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.api.create_namespace({"metadata": {"name": NAMESPACE, "labels": labels}})
+        self.api.create_namespaced_secret(NAMESPACE, {"metadata": {"name": "s3"}, "stringData": self.s3.credentials})
+        claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        self.api.create_namespaced_persistent_volume_claim(NAMESPACE, {"metadata": {"name": "data"}, "spec": claim})
+        tiny.save_target(self.data / "tiny")
+        self.upgrade()
+        self.wait("the release to be ready", lambda: sum(pod.ready for pod in self.services()) == 4)
+
+    def upgrade(self):
+        file = self.node.kubeconfig.parent / "values.json"
+        file.write_text(json.dumps(self.values))
+        self.helm("upgrade", "--install", NAME, CHART, "--values", file)
+
+    def helm(self, *arguments):
+        return self._run("helm", "--kubeconfig", self.node.kubeconfig, "--namespace", NAMESPACE, *arguments)
+
+    def set_recipe(self, name, automation=None, **cluster):
+        """Its dataset is a drop folder of the same name."""
+        (self.data / name).mkdir(exist_ok=True)
+        far_off = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"
+        self.values["recipes"][name] = {
+            "target": {"model": "../data/tiny", "dtype": "float32"},
+            "datasets": {"chats": {"path": f"../data/{name}", "chunk_rows": CHUNK_ROWS}},
+            "states": {"engine": "torch"},
+            "draft": {"epochs": 1, "batch_tokens": 256},
+            "evaluation": {"serve": False},
+            "cluster": cluster,
+            "automation": {"cron": far_off, "settle_seconds": 1, "retry_seconds": 0, **(automation or {})},
+        }
+        self.upgrade()
+
+    def drop(self, name, first, chunks):
+        rows = tiny.sums(first, first + chunks * CHUNK_ROWS)
+        (self.data / name / f"{first}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def wait(self, what, condition):
+        """Gives up early on what no waiting will mend."""
+
+        def checked():
+            assert not self.node.failure, self.node.failure
+            assert all(pod.restarts < 3 for pod in self.services()), "a pod keeps restarting"
+            return condition()
+
+        result = wait_for(what, checked, pause=1)
+        print(f"{datetime.now():%T} saw {what}", file=sys.__stderr__)
+        return result
+
+    # Kubernetes
+
+    def services(self):
+        return [pod for pod in list(self.node.pods.values()) if "dagster/run-id" not in pod.labels]
+
+    def pods(self, stage=None):
+        """Those that have reached the node, oldest first: of a stage, or else all that have a GPU."""
+        pods = list(self.node.pods.values())
+        return [pod for pod in pods if (pod.labels.get("hs-assets/stage") == stage if stage else pod.gpus)]
+
+    def run_pod_of(self, step):
+        wanted = {"dagster/run-id": step.labels["dagster/run-id"], "app.kubernetes.io/component": "run_worker"}
+        return next(pod for pod in list(self.node.pods.values()) if wanted.items() <= pod.labels.items())
+
+    def unfinished_pods(self):
+        live = "status.phase!=Succeeded,status.phase!=Failed"
+        return self.api.list_namespaced_pod(NAMESPACE, label_selector="dagster/run-id", field_selector=live).items
+
+    def unschedulable(self):
+        conditions = (condition for pod in self.unfinished_pods() for condition in pod.status.conditions or ())
+        return [condition.message for condition in conditions if condition.reason == "Unschedulable"]
+
+    def wait_until_idle(self):
+        self.wait(
+            "every run and pod to end",
+            lambda: all(run["status"] in FINISHED for run in self.runs()) and not self.unfinished_pods(),
+        )
+
+    # Dagster, through the calls that its UI makes
+
+    def ask(self, query, **variables):
+        url = f"http://{LOOPBACK}:{self.values['webserver']['port']}/graphql"
+        reply = self.session.post(url, json={"query": query, "variables": variables}, timeout=PATIENCE).json()
+        assert "errors" not in reply, reply
+        return next(iter(reply["data"].values()))
+
+    def runs(self):
+        """Oldest first."""
+        runs = self.ask("{runsOrError {... on Runs {results {id jobName status tags {key value}}}}}")["results"]
+        return [run | {"tags": {tag["key"]: tag["value"] for tag in run["tags"]}} for run in reversed(runs)]
+
+    def messages(self, run):
+        query = """query($id: ID!) {logsForRun(runId: $id) {... on EventConnection {events {
+            ... on MessageEvent {message} ... on ErrorEvent {error {message causes {message}}}}}}}"""
+        return json.dumps(self.ask(query, id=run)["events"], indent=1)
+
+    def asset(self, name, stage):
+        recipe = load_recipe(self.node.mounts / f"recipes/{name}.yaml")
+        source = None if stage in ("draft", "evaluation") else sources_of(recipe)[0]
+        return {"path": list(keys.asset_key(stage, recipe, source).path)}
+
+    def green(self, name, stage):
+        if not (self.node.mounts / f"recipes/{name}.yaml").exists():
+            return []
+        query = """query($key: AssetKeyInput!) {assetNodeOrError(assetKey: $key) {... on AssetNode {
+            assetPartitionStatuses {... on DefaultPartitionStatuses {materializedPartitions}}}}}"""
+        node = self.ask(query, key=self.asset(name, stage))
+        return sorted(node["assetPartitionStatuses"]["materializedPartitions"]) if node else []
+
+    # The store
+
+    def status(self, name):
+        """As `kubectl exec` into the code server gives it."""
+        (code,) = (pod for pod in self.services() if pod.labels["app.kubernetes.io/component"] == "code")
+        recipe = self.node.mounts / f"recipes/{name}.yaml"
+        return json.loads(self._run(*COMMAND, "status", recipe, "--json", env=code.environment))
+
+    def _run(self, *command, **options):
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout

@@ -1,0 +1,75 @@
+"""What the chart renders, for the values that the installed release does not use."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from hs_assets_tests.cluster.release import CHART
+from hs_assets_tests.tiny import ROOT
+
+
+def render(**values):
+    values = json.dumps({"image": {"repository": "team/hs-assets"}} | values)
+    done = subprocess.run(["helm", "template", "hs", CHART, "-f", "-"], input=values, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(done.stderr)
+    return {(own["kind"], own["metadata"]["name"]): own for own in yaml.safe_load_all(done.stdout) if own}
+
+
+def of_kind(objects, *kinds):
+    return {name: own for (kind, name), own in objects.items() if kind in kinds}
+
+
+def test_by_default_nothing_is_exposed_and_each_service_leads_to_its_pod():
+    objects = render()
+    assert not of_kind(objects, "Ingress", "ClusterRole", "ClusterRoleBinding")
+    pods = {name: own["spec"]["template"] for name, own in of_kind(objects, "Deployment", "StatefulSet").items()}
+    for name, service in of_kind(objects, "Service").items():
+        spec = service["spec"]
+        assert spec["type"] == "ClusterIP"
+        assert [n for n, pod in pods.items() if spec["selector"].items() <= pod["metadata"]["labels"].items()] == [name]
+        assert pods[name]["spec"]["containers"][0]["ports"] == [{"containerPort": spec["ports"][0]["port"]}]
+    guarded = objects["NetworkPolicy", "hs-private"]["spec"]["podSelector"]["matchLabels"]
+    launcher = yaml.safe_load(objects["ConfigMap", "hs-instance"]["data"]["dagster.yaml"])["run_launcher"]["config"]
+    for labels in (launcher["labels"], *(pod["metadata"]["labels"] for pod in pods.values())):
+        assert guarded.items() <= labels.items()
+
+
+def test_the_store_is_a_volume_that_outlives_the_release_unless_it_has_a_url():
+    objects = render()
+    assert objects["PersistentVolumeClaim", "hs-store"]["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    mounts = objects["Deployment", "hs-code"]["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+    assert objects["ConfigMap", "hs-env"]["data"]["HS_ASSETS_STORE"] in [mount["mountPath"] for mount in mounts]
+    assert not of_kind(render(store={"url": "s3://b/f"}, modelCache={"enabled": False}), "PersistentVolumeClaim")
+
+
+def test_an_external_database_replaces_the_embedded_one():
+    objects = render(postgresql={"host": "db.internal", "existingSecret": "db"})
+    assert not of_kind(objects, "StatefulSet", "Secret")
+    assert "dagster@db.internal:5432/dagster" in objects["ConfigMap", "hs-instance"]["data"]["dagster.yaml"]
+
+
+def test_a_recipe_arrives_as_it_was_written():
+    texts = {file.stem: file.read_text() for file in (ROOT / "recipes").glob("*.yaml")}
+    texts["template"] = "target: {model: m, template_options: {note: '{{ not for Helm }} é'}}\n"
+    data = render(recipes=texts)["ConfigMap", "hs-recipes"]["data"]
+    assert data == {f"{name}.yaml": text for name, text in texts.items()}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": {}}, "image.repository"),
+        ({"image": {"repository": "x", "tag": "latest"}}, "/image/tag"),
+        ({"recipe": {}}, "'recipe' not allowed"),
+        ({"store": {"url": "s3://key:hunter2@bucket"}}, "holds a password"),
+        ({"env": {"HF_TOKEN": "hunter2"}}, "looks like a credential"),
+        ({"postgresql": {"host": "db"}}, "existingSecret"),
+    ],
+)
+def test_bad_values_are_refused(values, message):
+    with pytest.raises(ValueError, match=message) as refusal:
+        render(**values)
+    assert "hunter2" not in str(refusal.value)

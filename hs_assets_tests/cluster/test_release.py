@@ -1,0 +1,196 @@
+"""The chart on a real control plane, with the real stages. The tests share one release, and run in this order."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from kubernetes import client
+
+from hs_assets_tests.cluster.release import NAME, NAMESPACE, STORE
+
+LOAD = "Loading the target"
+STAGES = ("source", "conversations", "tokens", "states", "draft", "evaluation")
+
+
+def chunks(count):
+    return [f"{number:06d}" for number in range(count)]
+
+
+def states_requests(s3, since):
+    """("computed" or "committed", digest) for each write of states that the store took, in order."""
+    for method, path, _, status in s3.requests[since:]:
+        found = re.search(r"/states/\w+/(\w+)/(manifest\.json|\w+/part-00000)", path)
+        if found and method == "PUT" and status == 200:
+            yield "committed" if found[2] == "manifest.json" else "computed", found[1]
+
+
+def wait_for_draft(release, name, version, failures=0):
+    """`failures` is the number of runs that have been made to fail so far."""
+
+    def evaluated():
+        failed = [run["id"] for run in release.runs() if run["status"] == "FAILURE"]
+        assert len(failed) <= failures, release.messages(failed[-1])
+        return version in release.green(name, "evaluation")
+
+    release.wait(f"{version} of {name}", evaluated)
+    release.wait_until_idle()
+    status = release.status(name)
+    assert all(stage["done"] == stage["total"] for stage in status["stages"].values()), status
+    draft = status["drafts"][-1]
+    assert (draft["version"], draft["released"]) == (version, True)
+    assert draft["path"].startswith(f"s3://{STORE}/drafts/")
+    assert release.s3.fs.size(f"{draft['path']}/model.safetensors") > 0
+    return status
+
+
+def test_a_dropped_file_becomes_a_gpu_job_for_each_chunk_and_a_draft_in_s3(release, s3):
+    s3.allow(0)
+    release.set_recipe("single")
+    release.drop("single", 0, chunks=4)
+
+    def saturated():
+        statuses = Counter(run["status"] for run in release.runs())
+        assert not statuses["FAILURE"], release.messages(release.runs()[-1]["id"])
+        return len(set(s3.held)) == 2 and release.unschedulable() and statuses["QUEUED"] == 1
+
+    # The pool of three holds the fourth run back, and the scheduler the third step.
+    release.wait("two steps at work, one without a GPU and a run queued", saturated)
+    assert "Insufficient nvidia.com/gpu" in release.unschedulable()[0]
+    s3.allow()
+
+    status = wait_for_draft(release, "single", "v0001")
+    assert status["rows"]["kept"] == 16
+    assert release.green("single", "states") == chunks(4)
+    stages = Counter(pod.labels["hs-assets/stage"] for pod in release.pods())
+    assert stages == {"states": 4, "draft": 1, "evaluation": 1}
+    assert release.node.most_gpus == 2
+    assert all("dagster/sensor_name" in run["tags"] for run in release.runs())
+
+
+def test_a_tick_computes_only_new_rows(release, s3):
+    def ticks():
+        return [run for run in release.runs() if "dagster/schedule_name" in run["tags"]]
+
+    before, since = len(release.pods()), len(s3.requests)
+    release.set_recipe("single", {"new_files": "nightly", "cron": "* * * * *"})
+
+    def answered():
+        """After a tick the sensor asks once whether a version is due."""
+        runs, done = release.runs(), [run for run in ticks() if run["status"] == "SUCCESS"]
+        later = runs[[run["id"] for run in runs].index(done[0]["id"]) :] if done else []
+        return any(run["jobName"].startswith("prepare") and run["status"] == "SUCCESS" for run in later)
+
+    release.wait("a tick with nothing new", answered)
+    assert len(release.pods()) == before
+    assert [draft["version"] for draft in release.status("single")["drafts"]] == ["v0001"]
+
+    release.drop("single", 16, chunks=1)
+    release.wait("the new chunk", lambda: release.green("single", "conversations") == chunks(5))
+    assert not [run for run in release.runs()[-4:] if "source" in run["jobName"] and run not in ticks()]
+    release.set_recipe("single", {"new_files": "nightly"})
+    assert wait_for_draft(release, "single", "v0002")["rows"]["kept"] == 20
+    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "draft", "evaluation"]
+    assert [kind for kind, _ in states_requests(s3, since)] == ["computed", "committed"]
+
+
+def test_pods_that_die_cost_no_committed_chunk_and_leave_nothing_behind(release, s3):
+    """One op for four chunks. Each attempt commits one more chunk, and is then ended in another way."""
+    before, since = len(release.pods("states")), len(s3.requests)
+
+    def delete_step(step):
+        release.api.delete_namespaced_pod(step.name, NAMESPACE)
+
+    def kill_step(step):
+        step.process.kill()
+
+    def kill_run(step):
+        release.run_pod_of(step).process.kill()
+        release.wait("the orphaned step to be deleted", lambda: step.spec.metadata.deletion_timestamp or step.ended)
+
+    s3.allow(1)
+    release.set_recipe("batched", {"max_attempts": 5}, chunks_per_op=4)
+    release.drop("batched", 100, chunks=4)
+    for done, fault in enumerate([delete_step, kill_step, kill_run], 1):
+        release.wait(f"chunk {done}", lambda n=done: s3.held and release.green("batched", "states") == chunks(n))
+        step = release.pods("states")[-1]
+        fault(step)
+        if fault is delete_step:
+            release.wait("the step to be told", lambda step=step: step.deadline)
+        with s3.refusing():
+            release.wait(f"the step to end after {fault.__name__}", lambda step=step: step.ended)
+        s3.allow(1)
+        assert release.green("batched", "states") == chunks(done)
+
+    assert wait_for_draft(release, "batched", "v0001", failures=3)["stages"]["states"]["done"] == 4
+    s3.allow()
+    assert [step.log.read_text().count(LOAD) for step in release.pods("states")[before:]] == [1, 1, 1, 1]
+    committed = set()
+    for kind, digest in states_requests(s3, since):
+        assert digest not in committed
+        committed |= {digest} if kind == "committed" else set()
+    assert len(committed) == 4
+    for digest in committed:  # nothing is left of the attempts that died
+        files = s3.fs.glob(f"{STORE}/states/*/{digest}/*/*")
+        assert len({file.split("/")[-2] for file in files}) == 1
+
+
+def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
+    selector = {"repositoryLocationName": "hs-assets", "repositoryName": "__repository__", "sensorName": "reconcile"}
+    query = "query($s: SensorSelector!) {sensorOrError(sensorSelector: $s) {... on Sensor {sensorState {id}}}}"
+    sensor = release.ask(query, s=selector)["sensorState"]["id"]
+    release.ask("mutation($id: String!) {stopSensor(id: $id) {__typename}}", id=sensor)
+    release.wait_until_idle()
+    for stage in ("tokens", "states", "drafts", "evaluations"):
+        s3.fs.rm(f"{STORE}/{stage}", recursive=True)
+    before, since = len(release.pods()), len(s3.requests)
+
+    launch = """mutation($p: LaunchBackfillParams!) {launchPartitionBackfill(backfillParams: $p) {
+        __typename ... on LaunchBackfillSuccess {backfillId} ... on PythonError {message}}}"""
+    assets = [release.asset("batched", stage) for stage in STAGES]
+    launched = release.ask(launch, p={"assetSelection": assets, "allPartitions": True})
+    assert "backfillId" in launched, launched
+    query = "query($id: String!) {partitionBackfillOrError(backfillId: $id) {... on PartitionBackfill {status}}}"
+
+    def status():
+        return release.ask(query, id=launched["backfillId"])["status"]
+
+    release.wait("the backfill to end", lambda: status() != "REQUESTED")
+    assert status() == "COMPLETED_SUCCESS"
+    wait_for_draft(release, "batched", "v0001", failures=3)
+    states, *others = release.pods()[before:]
+    assert [pod.labels["hs-assets/stage"] for pod in others] == ["draft", "evaluation"]
+    assert states.log.read_text().count(LOAD) == 1
+    assert Counter(kind for kind, _ in states_requests(s3, since)) == {"computed": 4, "committed": 4}
+
+
+def test_new_recipes_restarted_nothing_and_kept_the_password(release):
+    services = release.services()
+    assert len(services) == 4 and not any(pod.ended for pod in services)
+    password = release.node._secret(f"{NAME}-postgresql", NAMESPACE)["password"]
+    assert password == services[-1].environment.get("PGPASSWORD", password) != ""
+
+
+def test_no_secret_is_in_a_log_a_job_or_the_store(release, s3):
+    secrets = [
+        s3.credentials["AWS_SECRET_ACCESS_KEY"],
+        release.node._secret(f"{NAME}-postgresql", NAMESPACE)["password"],
+    ]
+    texts = [log.read_text() for log in release.node.logs.iterdir()]
+    texts += [release.messages(run["id"]) for run in release.runs()]
+    texts += [str(release.batch.list_namespaced_job(NAMESPACE)), str(release.api.list_namespaced_config_map(NAMESPACE))]
+    texts += [json.dumps(json.loads(data)) for data in s3.fs.cat(s3.fs.glob(f"{STORE}/**/*.json")).values()]
+    assert not any(secret in text for secret in secrets for text in texts)
+
+
+@pytest.mark.parametrize("part", ["daemon", "runs", "webserver", "code"])
+def test_accounts_may_do_only_their_job(release, part):
+    def may(verb, resource, group="", namespace=NAMESPACE):
+        what = {"verb": verb, "resource": resource, "group": group, "namespace": namespace}
+        spec = {"user": f"system:serviceaccount:{NAMESPACE}:{NAME}-{part}", "resourceAttributes": what}
+        reviews = client.AuthorizationV1Api(release.api.api_client)
+        return reviews.create_subject_access_review({"spec": spec}).status.allowed
+
+    assert may("create", "jobs", "batch") == (part in ("daemon", "runs"))
+    assert may("delete", "jobs", "batch")
+    assert not (may("get", "secrets") or may("create", "pods") or may("list", "pods", namespace="default"))
