@@ -81,3 +81,19 @@ def test_the_safetensors_library_reads_our_files(store):
         write_tensors(writer, "t.safetensors", tensors)
         writer.commit()
     torch.testing.assert_close(safetensors.torch.load_file(store.url(f"{artifact.folder()}/t.safetensors")), tensors)
+
+
+@pytest.mark.parametrize("url", ["s3://key:hunter2@bucket/a", "s3://key:hun/ter2@bucket", "s3://bucket?secret=hunter2"])
+def test_a_url_with_a_secret_is_refused_and_not_shown(url):
+    with pytest.raises(UserError, match="holds a password") as refusal:
+        Store(url)
+    assert "ter2" not in str(refusal.value)
+
+
+def test_a_stretch_fills_several_buffers_unless_the_file_is_short(artifact):
+    commit(artifact, b"0123456789")
+    path, buffers = f"{artifact.folder()}/data", [memoryview(bytearray(size)) for size in (2, 3)]
+    assert artifact.store.read_into(path, 4, buffers)
+    assert list(map(bytes, buffers)) == [b"45", b"678"]
+    assert not artifact.store.read_into(path, 6, buffers)
+    assert artifact.store.listing("stage") == sorted([path, "stage/chunk/manifest.json"])
