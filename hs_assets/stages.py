@@ -3,6 +3,7 @@
 torch is imported inside the functions that need it, so that loading definitions stays quick.
 """
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -25,6 +26,7 @@ from hs_assets.evaluation.reports import Report, conclude
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import Inputs
@@ -42,6 +44,8 @@ class Worker:
         self.progress = progress or Progress()
         self._loaded: dict[str, Any] = {}  # one engine or back end, by the fingerprint of what it makes
         self._cleanup = ExitStack()
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # pods that share a home share compiled kernels
+            os.environ.setdefault(name, str(home() / "compiled"))
 
     def conversations(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Ingest has written them. This only reports them."""

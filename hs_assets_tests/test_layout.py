@@ -6,7 +6,19 @@ from hs_assets_tests.tiny import ROOT
 
 ORDER = [
     *("__init__", "errors", "progress", "hardware", "recipe", "store", "target", "conversations", "tokens", "states"),
-    *("answers", "drafts", "training", "evaluation", "pipeline", "status", "stages", "defs", "definitions", "cli"),
+    *(
+        "answers",
+        "drafts",
+        "training",
+        "evaluation",
+        "pipeline",
+        "status",
+        "stages",
+        "planning",
+        "defs",
+        "definitions",
+        "cli",
+    ),
 ]
 
 

@@ -1,7 +1,10 @@
+import re
+from typing import get_args, get_origin
+
 import pytest
 
 from hs_assets.errors import UserError
-from hs_assets.recipe import load_recipe
+from hs_assets.recipe import Section, Settings, load_recipe
 from hs_assets_tests.tiny import ROOT
 
 BASE = "target: {model: some/model}\ndatasets: {chat: {path: data/chat.jsonl}}\n"
@@ -40,6 +43,10 @@ def test_values_as_people_type_them(tmp_path):
         ("target: {model: m}", "'datasets' is missing"),
         (BASE.replace("{model: some/model}", "some/model"), "'target' must hold keys, such as {model: ...}"),
         (BASE + "draft: {epochs: 0}", "'draft.epochs' cannot be 0"),
+        (BASE + "evaluation: {prompts: {pth: a}}", "unknown key 'evaluation.prompts.pth'. Did you mean 'path'?"),
+        (BASE + "evaluation: {concurrency: [0]}", "'evaluation.concurrency.0' cannot be 0"),
+        (BASE + "answers: {url: 'localhost:8000'}", "Write a URL such as"),
+        (BASE + "answers: true", "'answers' must hold keys, such as {regenerate: ...}"),
         (BASE + "states: {layers: [1, x]}", "Write eagle, dflash or a list"),
         (BASE + "draft: {epochs: 1}\ndraft: {seed: 2}", "line 4 is not valid YAML: 'draft' is given twice"),
         (BASE + "draft: {epochs: 1", "is not valid YAML"),
@@ -59,3 +66,18 @@ def test_mistakes_name_the_key_and_the_mend(tmp_path, text, message):
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda file: file.name)
 def test_shipped_recipes_load(file):
     assert load_recipe(file).datasets
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if get_origin(kind) is dict:
+            kind, inner = get_args(kind)[1], f"{prefix}{name}.NAME."
+        else:
+            inner = f"{prefix}{name}."
+        yield from keys_of(kind, inner) if isinstance(kind, type) and issubclass(kind, Section) else [prefix + name]
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(keys_of(Settings))

@@ -1,6 +1,7 @@
 """Answers from an OpenAI-compatible server."""
 
 import json
+import logging
 import os
 import queue
 import random
@@ -22,6 +23,7 @@ from hs_assets.recipe import AnswerSettings, TargetSettings
 KEY_VARIABLE = "HS_ASSETS_API_KEY"  # not OPENAI_API_KEY, which would be sent to whichever server a recipe names
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 3600
+NOTICE_SECONDS = 60
 MAX_REPLY_BYTES = 32 << 20
 
 Parsed = TypeVar("Parsed")
@@ -80,7 +82,7 @@ class Server:
             raise UserError(f"{KEY_VARIABLE} holds characters that a key cannot. Set it again.")
         self.width = settings.concurrency or 64
         self._finished: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
-        self._closed = threading.Event()
+        self._closed, self._next_notice = threading.Event(), 0.0
 
     def connect(self) -> None:
         """Wait for the server, and make sure that it serves the target."""
@@ -172,6 +174,9 @@ class Server:
                 problem = f"its answer was not OpenAI's ({error.errors()[0]['msg']})"
             deadline = deadline or time.monotonic() + self._settings.wait_seconds
             left = deadline - time.monotonic()
+            if left > 0 and time.monotonic() >= self._next_notice:
+                self._next_notice = time.monotonic() + NOTICE_SECONDS
+                logging.getLogger(__name__).warning("Waiting up to %.0f s for %s: %s.", left, self._url, problem)
             if left <= 0 or self._closed.wait(min(left, max(asked, pause * random.uniform(0.5, 1)))):
                 raise UserError(
                     f"Gave up on {self._url}/{path} after {self._settings.wait_seconds:g} s (answers.wait_seconds): "
@@ -203,7 +208,8 @@ class Server:
 
     def _quote(self, text: str) -> str:
         """Servers repeat a key that they refuse."""
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
+        text = " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
+        return "".join(filter(str.isprintable, text))
 
 
 def _last_part(name: str) -> str:

@@ -73,6 +73,22 @@ def _run(pipeline: "Pipeline", until: str) -> None:
 
 
 @app.command()
+def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
+    """Estimate tokens, bytes, memory and time, before anything is spent."""
+    pipeline = _pipeline(recipe)
+    from hs_assets.cli.display import display
+    from hs_assets.cli.plan import print_plan
+    from hs_assets.planning.plan import plan
+
+    with display() as progress:
+        planned = plan(pipeline, progress)
+    if as_json:
+        print(json.dumps(planned, indent=2))
+    else:
+        print_plan(planned)
+
+
+@app.command()
 def evaluate(
     recipe: RecipeFile,
     draft: Annotated[str, typer.Option(metavar="PATH", help="A draft's folder, in vLLM's or speculators' format.")],

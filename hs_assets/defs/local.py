@@ -12,6 +12,7 @@ from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.defs.planner import Planner, Work
 from hs_assets.errors import UserError
 from hs_assets.pipeline import STAGES, Pipeline
+from hs_assets.planning.space import require_room
 from hs_assets.progress import Progress
 from hs_assets.stages import Worker
 from hs_assets.states.vllm_runtime import vllm_installed
@@ -76,8 +77,9 @@ def _announce(pipeline: Pipeline, stage: str, planned: list[Work], progress: Pro
     if chunks_left and stage != "states":
         progress.start(stage, sum(chunk.rows for chunk in chunks_left), "rows")
     elif chunks_left:
-        sizes = (pipeline.artifact("tokens", chunk.digest).manifest().facts["tokens"] for chunk in chunks_left)
-        progress.start(stage, sum(sizes), "tokens")
+        tokens = sum(pipeline.artifact("tokens", chunk.digest).manifest().facts["tokens"] for chunk in chunks_left)
+        require_room(pipeline, tokens, len(chunks_left))
+        progress.start(stage, tokens, "tokens")
 
 
 def _require_rows(pipeline: Pipeline) -> None:

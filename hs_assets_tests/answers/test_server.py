@@ -9,6 +9,7 @@ import pytest
 from hs_assets.answers import server
 from hs_assets.errors import UserError
 from hs_assets_tests.answers.endpoint import answered, endpoint, questions
+from hs_assets_tests.answers.test_turns import TEMPLATE
 
 KEY = "test-key-4f1d"
 
@@ -102,7 +103,8 @@ def test_tools_reasoning_options_and_length_stops_cross_the_wire(project):
     )
     project.data([{"id": "t", "messages": messages, "tools": tools}])
     with chat(project, lambda body, _: bodies.append(body) or next(replies)) as url:
-        recipe(project, url, {"template_options": {"enable_thinking": True}})
+        (project.folder / "tools.jinja").write_text(TEMPLATE)
+        recipe(project, url, {"chat_template": "tools.jinja", "template_options": {"enable_thinking": True}})
         project.tokenize()
     assert (bodies[1]["messages"], bodies[1]["tools"]) == (messages, tools)
     assert (bodies[1]["model"], bodies[1]["chat_template_kwargs"]) == (project.target.name, {"enable_thinking": True})

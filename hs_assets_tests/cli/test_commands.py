@@ -21,6 +21,15 @@ def test_a_run_prints_plain_lines_and_no_chatter(project):
     assert project.status()["drafts"][0]["path"] in result.stdout
 
 
+def test_plan_foresees_the_tokens_of_a_run(project, cli):
+    project.data(sums(0, 10))
+    project.recipe()
+    status, output, _ = cli("plan", "demo.yaml", "--json")
+    assert (status, project.count("states")) == (0, 0)
+    project.tokenize()
+    assert json.loads(output)["tokens"] == project.status()["stages"]["tokens"]["tokens"]
+
+
 def test_progress_gives_the_rate_and_the_time_left(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(display.time, "monotonic", lambda: now[0])

@@ -61,14 +61,14 @@ def test_one_run_ends_in_a_served_draft_that_does_as_predicted(project, cli, dra
 
 @pytest.mark.parametrize("speculators", [False, True])
 def test_vllms_counters_equal_the_prediction_where_much_is_accepted(project, cli, draft, tmp_path, speculators):
-    write_recipes(project, "vllm", concurrency=[16])
+    write_recipes(project, "torch" if speculators else "vllm", concurrency=[] if speculators else [16])
     folder = altered(draft["path"], tmp_path / "copy", speculators=speculators)
     status, output, error = cli("evaluate", "seen.yaml", "--draft", folder, "--json")
     assert status == 0, error
     found = json.loads(output)
     assert found["served"] == found["predicted"]
     assert 0.02 < found["served"]["per_position"][-1] < 1
-    assert (list(found["served"]["categories"]), found["same_text"]) == (["even", "odd"], 1)
+    assert (list(found["served"]["categories"]), found["same_text"]) == (["even", "odd"], None if speculators else 1)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,7 @@ def test_vllms_counters_equal_the_prediction_where_much_is_accepted(project, cli
     ],
 )
 def test_a_planted_fault_is_named(project, cli, draft, tmp_path, monkeypatch, fault, in_vllm_alone, messages):
+    write_recipes(project, "torch")  # for the states alone, which saves a start
     faulty = altered(draft["path"], tmp_path / "faulty", **fault)
     if in_vllm_alone:
         serve_instead(monkeypatch, faulty)
@@ -95,11 +96,11 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
         return now["released"], bool(now["served"]), bool(now["problems"])
 
     shutil.rmtree(project.store / "evaluations")
-    write_recipes(project, "vllm", serve=False, concurrency=[])
+    write_recipes(project, "torch", serve=False, concurrency=[])
     project.run()
     assert state() == (True, False, False)
 
-    write_recipes(project, "vllm", concurrency=[])
+    write_recipes(project, "torch", concurrency=[])
     with monkeypatch.context() as patch, pytest.raises(UserError, match="failed its evaluation"):
         serve_instead(patch, altered(draft["path"], tmp_path / "faulty", without="d2t"))
         project.run()
@@ -110,7 +111,7 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
 
 
 def test_a_trial_includes_serving(project, cli):
-    write_recipes(project, "vllm")
+    write_recipes(project, "torch")
     status, output, error = cli("run", "demo.yaml", "--trial")
     assert status == 0, error
     assert "served:" in output and "vllm serve" in output

@@ -1,0 +1,38 @@
+"""The capture check, as Dagster shows it."""
+
+import dagster as dg
+import pytest
+
+from hs_assets.defs import keys
+from hs_assets.defs.instance import local_instance
+from hs_assets.errors import CheckFailed
+from hs_assets.states.torch_engine import TorchEngine
+from hs_assets_tests.tiny import sums
+
+
+def test_the_asset_check_is_red_for_zero_states_and_then_green_with_its_figures(project, monkeypatch):
+    project.data(sums(0, 12))
+    project.recipe(states={"engine": "torch"})
+    pipeline = project.pipeline()
+    asset = keys.asset_key("states", pipeline.recipe, *pipeline.sources)
+
+    def latest():
+        with local_instance() as instance:
+            check = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(asset, "capture_check"))
+            return check.evaluation, [
+                r.asset_materialization for r in instance.fetch_materializations(asset, 9).records
+            ]
+
+    real = TorchEngine.__call__
+    with monkeypatch.context() as patch, pytest.raises(CheckFailed):
+        patch.setattr(TorchEngine, "__call__", lambda self, samples: real(self, samples) * 0)
+        project.run(until="states")
+    check, chunks = latest()
+    assert (check.passed, chunks) == (False, [])
+    assert "zero" in check.description
+
+    project.run(until="states")
+    check, chunks = latest()
+    assert check.passed and len(chunks) == 2
+    worst = max(chunk.metadata["capture_check_logprob_error"].value for chunk in chunks)
+    assert check.metadata["logprob_error"].value == worst < chunks[0].metadata["capture_check_logprob_bound"].value
