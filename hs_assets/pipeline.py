@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from hs_assets.answers.spec import AnswerSpec, answers_artifact
 from hs_assets.conversations.chunks import conversations_artifact
-from hs_assets.conversations.ingest import Chunk, last_snapshot
+from hs_assets.conversations.ingest import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
@@ -51,6 +51,11 @@ def sources_of(recipe: Recipe) -> list[Source]:
 
 def chunked_stages(recipe: Recipe) -> list[str]:
     return [stage for stage in CHUNKED if stage != "answers" or recipe.answers.regenerate]
+
+
+def unskipped(source: Source, snapshot: Snapshot | None) -> list[Chunk]:
+    skipped = set(source.settings.skip_chunks)
+    return [chunk for chunk in snapshot.chunks if int(chunk.key) not in skipped] if snapshot else []
 
 
 def written_id(recipe: Recipe, stage: str) -> str:
@@ -128,8 +133,7 @@ class Pipeline:
 
     def chunks(self, source: Source) -> list[Chunk]:
         """The chunks that held rows of the source when it was last read."""
-        snapshot = last_snapshot(source, self.store)
-        return snapshot.chunks if snapshot else []
+        return unskipped(source, last_snapshot(source, self.store))
 
     def pinned_chunks(self, source: Source) -> list[PinnedChunk]:
         """The chunks as training takes them: weighted, and without the rows that repeat an evaluation prompt."""

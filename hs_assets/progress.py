@@ -7,5 +7,8 @@ class Progress:
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         """Begin a task, which ends the one before. `done` is work that an earlier run finished."""
 
+    def say(self, message: str) -> None:
+        """Note something for a log, such as the start of a long wait."""
+
     def advance(self, amount: int, note: str = "") -> None:
         """Count finished work on the current task."""

@@ -1,12 +1,16 @@
 """The recipe: the one configuration. docs/recipes.md describes every key."""
 
+import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -22,6 +26,7 @@ from pydantic import (
 from hs_assets.errors import UserError, suggestion
 
 MAX_RECIPE_BYTES = 1 << 20
+GPU_STAGES = ("answers", "states", "draft", "evaluation")
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Text = Annotated[str, Field(min_length=1)]
@@ -64,6 +69,7 @@ class DatasetSettings(Section):
     revision: Text | None = None
     weight: PositiveFloat = 1.0
     max_lost: float = Field(default=0.25, ge=0, le=1)
+    skip_chunks: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMore] = ()
 
 
 class AnswerSettings(Section):
@@ -144,6 +150,71 @@ class EvaluationSettings(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
+def _by_stage(stages: tuple[str, ...], nested: bool = False) -> BeforeValidator:
+    """One value stands for the stages that use a GPU. `nested` says that a value is itself a mapping."""
+
+    def expand(value: Any) -> Any:
+        if not isinstance(value, dict) or (nested and not any(isinstance(own, dict) for own in value.values())):
+            return dict.fromkeys(GPU_STAGES, value)
+        for key in value:
+            if key not in stages:
+                raise ValueError(f"write stages as its keys, not '{key}'. {suggestion(str(key), stages)[:-1]}")
+        return value
+
+    return BeforeValidator(expand)
+
+
+def _size(value: Any) -> str:
+    if not re.fullmatch(r"[1-9][0-9]*(\.[0-9]+)?[MGT]i?", str(value)):
+        raise ValueError("write a size as Kubernetes does, such as 64Gi")
+    return value
+
+
+def _toleration(value: dict[str, str | int]) -> dict[str, str | int]:
+    if not set(value) <= {"key", "operator", "value", "effect", "tolerationSeconds"}:
+        raise ValueError("write only key, operator, value, effect and tolerationSeconds")
+    return {key: own if key == "tolerationSeconds" else str(own) for key, own in value.items()}
+
+
+ByStage = _by_stage(("source", "conversations", "tokens", *GPU_STAGES))
+Size = Annotated[str, BeforeValidator(_size)]
+Toleration = Annotated[dict[str, str | int], AfterValidator(_toleration)]
+
+
+class ClusterSettings(Section):
+    gpus: Annotated[dict[str, Annotated[int, Field(ge=0, le=1024)]], _by_stage(GPU_STAGES)] = {}
+    gpu_resource: str = Field(default="nvidia.com/gpu", pattern=r"^[a-z0-9.-]+/[A-Za-z0-9_.-]+$")
+    chunks_per_op: int = Field(default=1, ge=1, le=10_000)
+    pending_seconds: PositiveInt = 3600
+    cpus: Annotated[dict[str, PositiveFloat], ByStage] = {}
+    memory: Annotated[dict[str, Size], ByStage] = {}
+    shared_memory: Annotated[dict[str, Size], ByStage] = {}
+    max_hours: Annotated[dict[str, Annotated[float, Field(gt=0, le=10**5)]], ByStage] = {}
+    node_selector: Annotated[
+        dict[str, dict[str, str]], _by_stage(("source", "conversations", "tokens", *GPU_STAGES), nested=True)
+    ] = {}
+    tolerations: Annotated[dict[str, list[Toleration]], ByStage] = {}
+
+
+class AutomationSettings(Section):
+    enabled: bool = True
+    new_files: Annotated[Literal["now", "nightly"], AnyCase] = "now"
+    cron: Text | None = "0 2 * * *"
+    timezone: Text = "UTC"
+    settle_seconds: float = Field(default=60, ge=0)
+    max_attempts: PositiveInt = 3
+    retry_seconds: float = Field(default=60, ge=0)
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, zone: str) -> str:
+        try:
+            ZoneInfo(zone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError("write a zone's name, such as Europe/Berlin") from None
+        return zone
+
+
 class Settings(Section):
     """What a recipe file holds."""
 
@@ -154,6 +225,8 @@ class Settings(Section):
     states: StateSettings = StateSettings()
     draft: DraftSettings = DraftSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    automation: AutomationSettings = AutomationSettings()
 
 
 class Recipe(Settings):
@@ -167,6 +240,16 @@ class Recipe(Settings):
         """A section's arguments for vLLM, which are those of `states` unless it has its own, and their key."""
         section = "states" if getattr(self, section).engine_args is None else section
         return getattr(self, section).engine_args, f"{section}.engine_args"
+
+    def gpus(self, stage: str) -> int:
+        """For one op. A stage that loads the target takes what vLLM is told to use, or else what `states` takes."""
+        if stage not in GPU_STAGES or (stage == "answers" and self.answers.url):
+            return 0
+        if stage in self.cluster.gpus or stage == "draft":
+            return self.cluster.gpus.get(stage, 1)
+        arguments, _ = self.engine_args(stage)
+        sizes = [size for kind in ("tensor", "pipeline") if type(size := arguments.get(f"{kind}_parallel_size")) is int]
+        return math.prod(sizes) if sizes else self.cluster.gpus.get("states", 1)
 
     def locate(self, path: str) -> str:
         """A path as the recipe wrote it, made absolute. URLs stay as they are."""

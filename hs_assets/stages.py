@@ -155,6 +155,7 @@ class Worker:
             dump = source if source and source.is_dump() else None
         if (key := spec.fingerprint + (dump.id if dump else "")) not in self._loaded:
             self.close()
+            self.progress.say("Loading the target")
             engine: Engine = (
                 DumpEngine.load(target, spec, dump)
                 if dump

@@ -9,10 +9,12 @@ from hs_assets.conversations.source import Source
 from hs_assets.evaluation.reports import Report, last_report
 from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.store.artifacts import Manifest
+from hs_assets.store.ledger import explain, given_up, read_ledger
 from hs_assets.target.pin import pinned_target
 from hs_assets.training.versions import Inputs, list_versions
 
 REPEAT = "repeats an evaluation prompt"
+SKIPPED = "in a skipped chunk"
 
 
 def status(pipeline: Pipeline) -> dict[str, Any]:
@@ -48,7 +50,9 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         newest["released"] = True
     rows = {"read": account.read, "kept": account.kept, "dropped": account.dropped}
     rows |= {name: counts[name] for name in ("truncated", "answers_cut")}
-    return {"rows": {**rows, "examples": account.examples}, "stages": stages, "drafts": drafts}
+    troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
+    stuck = [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles]
+    return {"rows": {**rows, "examples": account.examples}, "stages": stages, "drafts": drafts, "given_up": stuck}
 
 
 def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) -> tuple[Account, Counter[str]]:
@@ -58,6 +62,10 @@ def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) ->
         return Account(), counts
     stages = [stage for stage in chunked_stages(pipeline.recipe) if with_tokens and stage in ("answers", "tokens")]
     for chunk in snapshot.chunks:
+        if int(chunk.key) in source.settings.skip_chunks:
+            for _ in range(chunk.rows - len(chunk.absent)):
+                snapshot.account.drop(SKIPPED, f"{source.label}, chunk {chunk.key}")
+            continue
         facts = [done.facts for stage in stages if (done := pipeline.artifact(stage, chunk.digest).committed())]
         drops: list[Any] = [
             {"row": n, "reason": REPEAT, "example": f"id {i}"} for n, i in pipeline.repeats(chunk).items()

@@ -41,8 +41,13 @@ def run(
     recipe: RecipeFile,
     until: Annotated[Stage, typer.Option(help="The last stage.")] = "evaluation",
     trial: Annotated[bool, typer.Option("--trial", help="Take a few dozen rows through, in a place apart.")] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take every Nth chunk, as task I of N.")] = None,
 ) -> None:
     """Compute what is missing. The same command resumes."""
+    if shard is not None and trial:
+        raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
+    if shard is not None:
+        return _run_shard(_pipeline(recipe), until, shard)
     if not trial:
         return _run(_pipeline(recipe), until)
     from hs_assets.cli.trial import trial_of
@@ -50,6 +55,15 @@ def run(
     with trial_of(_pipeline(recipe)) as pipeline:
         _run(pipeline, until)
     print("\nThe trial passed. It says that the recipe works, not how good its draft will be.")
+
+
+def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
+    from hs_assets.cli.display import display
+    from hs_assets.defs.shard import parse_shard, run_shard
+
+    with display() as progress:
+        count = run_shard(pipeline, until, *parse_shard(shard), progress)
+    print(f"Shard {shard} is done: {count:,} chunks. `hs-assets run` adopts them.")
 
 
 def _run(pipeline: "Pipeline", until: str) -> None:
@@ -132,6 +146,8 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     report.print_stages(state["stages"])
     for draft in state["drafts"]:
         report.print_draft(draft)
+    for trouble in state["given_up"]:
+        print(printable(f"\n{trouble['message']}"))
 
 
 @app.command()
@@ -170,16 +186,14 @@ def export(
 
 
 @app.command()
-def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 3000) -> None:
-    """Open Dagster's UI on loopback, for the recipes in HS_ASSETS_RECIPES."""
-    from hs_assets.defs.instance import dagster_home
-    from hs_assets.store.store import home
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
+    automate: Annotated[bool, typer.Option("--automate", help="Switch the sensor and the schedules on.")] = False,
+) -> None:
+    """Start Dagster's UI and daemon on loopback, for the recipes in HS_ASSETS_RECIPES."""
+    from hs_assets.defs.ui import serve
 
-    workspace = ["--module-name", "hs_assets.definitions", "--working-directory", os.getcwd()]
-    command = [sys.executable, "-m", "dagster", "dev", *workspace, "--host", "127.0.0.1", "--port", str(port)]
-    homes = {"DAGSTER_HOME": str(dagster_home()), "HS_ASSETS_HOME": str(home())}
-    print(f"Dagster's UI: http://127.0.0.1:{port}", flush=True)
-    os.execve(sys.executable, [*command, "--log-level", "warning"], {"PYTHONWARNINGS": "ignore", **os.environ, **homes})
+    serve(port, automate)
 
 
 def _pipeline(recipe: Path) -> "Pipeline":

@@ -1,18 +1,24 @@
 """Assets generated from recipes, with no network and no look at the data."""
 
+import posixpath
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import cache
 from typing import Any
 
 import dagster as dg
 
 from hs_assets.conversations.ingest import digest_of, ingest
 from hs_assets.conversations.source import Source
-from hs_assets.defs import keys, metadata
+from hs_assets.defs import keys, kubernetes, metadata, runs
+from hs_assets.defs.logged import LoggedProgress
+from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
 from hs_assets.recipe import Recipe
 from hs_assets.stages import Worker
+from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import list_versions
 
 Context = dg.AssetExecutionContext
@@ -63,6 +69,8 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
         group_name=keys.dataset_name(source) if source else keys.recipe_name(recipe),
         kinds={KINDS.get(stage, "pytorch")},
         required_resource_keys={"worker"},
+        op_tags=kubernetes.op_tags(recipe, stage),
+        pool=kubernetes.pool(recipe, stage),
         **options,
     )
 
@@ -72,7 +80,8 @@ def _source(recipe: Recipe, source: Source) -> dg.AssetsDefinition:
     def body(context: Context) -> dg.MaterializeResult:
         snapshot = ingest(source, Pipeline(recipe).store, context.resources.worker.progress)
         context.instance.add_dynamic_partitions(keys.chunk_partitions(source), [c.key for c in snapshot.chunks])
-        return dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot))
+        version = dg.DataVersion(metadata.snapshot_fingerprint(snapshot))
+        return dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot), data_version=version)
 
     return body
 
@@ -82,7 +91,7 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
     # the same run. So only the last and longest of the chunked stages streams.
     streams = stage == "states"
     partitions = dg.DynamicPartitionsDefinition(name=keys.chunk_partitions(source))
-    policy = dg.BackfillPolicy.multi_run(1)
+    policy = dg.BackfillPolicy.multi_run(chunks_per_run(recipe, stage))
     check = dg.AssetCheckSpec("capture_check", asset=keys.asset_key(stage, recipe, source), description=CAPTURE_CHECK)
     options = {"output_required": False, "check_specs": [check]} if streams else {}
 
@@ -91,18 +100,22 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
         pipeline, chunks = Pipeline(recipe), context.partition_keys
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
         manifests = getattr(context.resources.worker, stage)(pipeline, digests)
-        done = {}
+        done, version = {}, metadata.data_version(posixpath.dirname(pipeline.artifact(stage, "").path))
+        tokenizer = cache(lambda: Sampler.load(pipeline.target, pipeline.tokens).tokenizer)
         try:
             for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):
                 shown, done[chunk] = metadata.of_artifact(pipeline.artifact(stage, digest), manifest), manifest
+                if stage == "tokens":
+                    shown |= metadata.masked_sample(pipeline.artifact(stage, digest), tokenizer)
                 if streams:
-                    yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown)
+                    tags = {runs.DATA_VERSION: version}
+                    yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown, tags=tags)
                 else:
                     context.add_asset_metadata(shown, partition_key=chunk)
         except CheckFailed as failure:
             yield dg.AssetCheckResult(passed=False, description=str(failure))
             raise
-        yield metadata.capture_check(done) if streams else dg.MaterializeResult()
+        yield metadata.capture_check(done) if streams else dg.MaterializeResult(data_version=dg.DataVersion(version))
 
     return body
 
@@ -117,10 +130,17 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
         if not (inputs := versions.get(context.partition_key)):
             raise UserError(f"The store has no version {context.partition_key}. `hs-assets run` makes versions.")
         manifest = getattr(context.resources.worker, stage)(pipeline, inputs)
-        return dg.MaterializeResult(metadata=metadata.of_artifact(pipeline.result(stage, inputs), manifest))
+        result = pipeline.result(stage, inputs)
+        version = dg.DataVersion(metadata.data_version(result.path))
+        return dg.MaterializeResult(metadata=metadata.of_artifact(result, manifest), data_version=version)
 
     return body
 
 
 def worker_resource(worker: Worker | None = None) -> dict[str, dg.ResourceDefinition]:
-    return {"worker": dg.ResourceDefinition(lambda _: worker or Worker(), description="Runs the stages.")}
+    @dg.resource(description="Runs the stages.")
+    def own(context: dg.InitResourceContext) -> Iterator[Worker]:
+        with closing(Worker(LoggedProgress(context.log))) as fresh:
+            yield fresh
+
+    return {"worker": dg.ResourceDefinition.hardcoded_resource(worker) if worker else own}

@@ -7,7 +7,12 @@ import dagster as dg
 from hs_assets.errors import UserError
 from hs_assets.store.store import home
 
-SETTINGS = "telemetry:\n  enabled: false\n"
+SETTINGS = """\
+telemetry: {enabled: false}
+concurrency:
+  runs: {max_concurrent_runs: 4}
+  pools: {granularity: run, default_limit: 1}  # runs on one machine would share its GPUs
+"""
 
 # Capturing a step's output would take the terminal away from the progress display.
 NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}

@@ -41,5 +41,13 @@ def version_partitions(recipe: Recipe) -> str:
     return f"versions_{recipe_name(recipe)}"
 
 
+def job_name(asset: dg.AssetKey) -> str:
+    return "__".join([asset.path[-1], *asset.path[:-1], "job"])
+
+
+def prepare_job_name(recipe: Recipe) -> str:
+    return f"prepare_{recipe_name(recipe)}"
+
+
 def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text)[:48].strip("_") or "data"

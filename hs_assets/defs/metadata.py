@@ -1,17 +1,28 @@
 """What a materialization shows in the UI."""
 
 from collections import Counter
+from collections.abc import Callable
+from itertools import groupby, islice
 from typing import Any
 
 import dagster as dg
+import numpy as np
 
 from hs_assets.conversations.ingest import Snapshot
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.tokens.chunks import read_samples
 
-FINGERPRINT = "fingerprint"  # the planner takes a materialization with another one for missing
+BARS = "▁▂▃▄▅▆▇█"
+CURVE_WIDTH = 50
+SAMPLE_TOKENS = 512
 CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
 COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps")
+
+
+def data_version(path: str) -> str:
+    """Of a result, or of the folder of a stage's chunks. The planner takes a partition with another for missing."""
+    return fingerprint(path)
 
 
 def snapshot_fingerprint(snapshot: Snapshot) -> str:
@@ -21,7 +32,6 @@ def snapshot_fingerprint(snapshot: Snapshot) -> str:
 def of_snapshot(snapshot: Snapshot) -> dict[str, Any]:
     account = snapshot.account
     return {
-        FINGERPRINT: snapshot_fingerprint(snapshot),
         "rows_read": account.read,
         "rows": account.kept,
         "chunks": len(snapshot.chunks),
@@ -34,7 +44,6 @@ def of_snapshot(snapshot: Snapshot) -> dict[str, Any]:
 def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
     facts = manifest.facts
     metadata = {
-        FINGERPRINT: artifact.path,
         "path": dg.MetadataValue.path(artifact.store.url(f"{artifact.path}/{manifest.writer}")),
         "bytes": manifest.bytes,
         "seconds": round(manifest.seconds, 2),
@@ -49,6 +58,7 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
         metadata["codec_error"] = max(facts["codec_error"])
     if "loss_curve" in facts:
         metadata |= {"loss": facts["loss_curve"][-1], "loss_curve": dg.MetadataValue.json(facts["loss_curve"])}
+        metadata["loss_plot"] = _plot(facts["loss_curve"])
     if "engine" in facts:
         metadata["engine"] = facts["engine"]
     if "cut" in facts:
@@ -58,9 +68,35 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
         if figures := facts.get(kind):
             metadata[f"{kind}_length"] = figures["length"]
             metadata[f"{kind}_per_position"] = dg.MetadataValue.json(figures["per_position"])
+            metadata[f"{kind}_acceptance"] = _bars(figures["per_position"])
     if facts.get("served"):
         metadata |= {name: dg.MetadataValue.json(facts[name]) for name in ("served", "speeds")}
     return metadata
+
+
+def masked_sample(artifact: Artifact, tokenizer: Callable[[], Any]) -> dict[str, Any]:
+    """A chunk's first sample, with the trained tokens in ⟦ ⟧. It is shown as text, never as Markdown."""
+    for sample in islice(read_samples(artifact), 1):
+        start = max(0, int(sample.loss_mask.argmax()) - SAMPLE_TOKENS // 2)
+        pairs = islice(zip(sample.input_ids.tolist(), sample.loss_mask, strict=True), start, start + SAMPLE_TOKENS)
+        text = "".join(
+            ("⟦{}⟧" if trained else "{}").format(tokenizer().decode([token for token, _ in own]))
+            for trained, own in groupby(pairs, lambda pair: pair[1])
+        )
+        before, after = "…" * bool(start), "…" * (start + SAMPLE_TOKENS < len(sample.input_ids))
+        return {"sample": dg.MetadataValue.text(before + text + after)}
+    return {}
+
+
+def _plot(values: list[float]) -> str:
+    shown = [float(np.mean(span)) for span in np.array_split(values, min(CURVE_WIDTH, len(values)))]
+    heights = np.nan_to_num(np.interp(shown, (min(shown), max(shown)), (0, len(BARS) - 1)))
+    return f"{values[0]:.3g} {''.join(BARS[round(height)] for height in heights)} {values[-1]:.3g}"
+
+
+def _bars(shares: list[float]) -> dg.MetadataValue:
+    rows = (f"| {position} | {share:.1%} | {'█' * round(20 * share)} |" for position, share in enumerate(shares, 1))
+    return dg.MetadataValue.md("\n".join(["| Position | Accepted | |", "|--:|--:|:--|", *rows]))
 
 
 def capture_check(manifests: dict[str, Manifest]) -> dg.AssetCheckResult:

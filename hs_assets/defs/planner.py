@@ -5,18 +5,31 @@ today, and the store still holds it. Anything else is missing. Work that the sto
 hold already is only reported, so a lost Dagster database costs no computing.
 """
 
+import posixpath
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import cache
+from itertools import compress, groupby
 
 import dagster as dg
 
-from hs_assets.conversations.ingest import Chunk, current_snapshot
+from hs_assets.conversations.ingest import Chunk, last_snapshot
 from hs_assets.conversations.source import Source
-from hs_assets.defs import keys
-from hs_assets.defs.metadata import FINGERPRINT, snapshot_fingerprint
-from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages
-from hs_assets.store.artifacts import Artifact
-from hs_assets.training.versions import version_for
+from hs_assets.defs import keys, runs
+from hs_assets.defs.metadata import data_version, snapshot_fingerprint
+from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages, unskipped
+from hs_assets.recipe import Recipe
+from hs_assets.store.artifacts import MANIFEST, Artifact
+from hs_assets.store.store import Store
+from hs_assets.training.versions import Version, version_for
+
+CHUNKS_PER_RUN = {"conversations": 1024, "tokens": 16}  # of the stages that load no model
+
+
+def chunks_per_run(recipe: Recipe, stage: str) -> int:
+    """For the sensor and for backfills. A local run takes all that there are."""
+    return CHUNKS_PER_RUN.get(stage, recipe.cluster.chunks_per_op)
 
 
 @dataclass(frozen=True)
@@ -30,77 +43,112 @@ class Work:
     @property
     def tags(self) -> dict[str, str]:
         if len(self.partitions) < 2:
-            return {"dagster/partition": self.partitions[0]} if self.partitions else {}
-        first, *_, last = self.partitions
-        return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
+            return {runs.PARTITION: self.partitions[0]} if self.partitions else {}
+        return {runs.FIRST: self.partitions[0], runs.LAST: self.partitions[-1]}
+
+    def split(self, size: int, alone: Container[str]) -> Iterator["Work"]:
+        for is_alone, group in groupby(self.chunks, lambda chunk: chunk.key in alone):
+            chunks, step = list(group), 1 if is_alone else size
+            for start in range(0, len(chunks), step):
+                part = chunks[start : start + step]
+                yield Work(self.asset, [chunk.key for chunk in part], part)
+
+
+class Holdings:
+    """Which chunks a store holds. Each manifest is looked for once: after that, a listing shows that it is there."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, set[str]] = defaultdict(set)
+
+    def among(self, store: Store, folder: str, digests: set[str]) -> set[str]:
+        known, listed, url = self._known[store.url(folder)], set(store.names(folder)), store.url(folder)
+        known &= listed
+        unknown = list((digests & listed) - known)
+        found = store.each(lambda digest: store.fs.exists(f"{url}/{digest}/{MANIFEST}"), unknown)
+        known.update(compress(unknown, found))
+        return known & digests
 
 
 class Planner:
-    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
+    """Looks at each thing once. After a run, make a new one."""
+
+    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings | None = None) -> None:
         self._pipeline, self._recipe, self._instance = pipeline, pipeline.recipe, instance
+        self._holdings = holdings or Holdings()
+        self.snapshot = cache(lambda source: last_snapshot(source, pipeline.store))
+        self.missing = cache(self._missing)
+        self._order = cache(lambda source: instance.get_dynamic_partitions(keys.chunk_partitions(source)))
 
     def plan(self, stage: str) -> list[Work]:
         """The stage's missing work whose inputs are done."""
+        sources = self._pipeline.sources
         if stage == "source":
-            return [work for source in self._pipeline.sources for work in self._source(source)]
+            return [Work(keys.asset_key(stage, self._recipe, s)) for s in sources if not self._is_current(s)]
         if stage in CHUNKED:
-            return [work for source in self._pipeline.sources for work in self._chunks(stage, source)]
-        return self._version(stage)
-
-    def _source(self, source: Source) -> list[Work]:
-        asset, snapshot = keys.asset_key("source", self._recipe, source), current_snapshot(source, self._pipeline.store)
-        registered = set(self._instance.get_dynamic_partitions(keys.chunk_partitions(source)))
-        done = (
-            snapshot is not None
-            and self._fingerprints(asset).get(None) == snapshot_fingerprint(snapshot)
-            and all(chunk.key in registered for chunk in snapshot.chunks)
-        )
-        return [] if done else [Work(asset)]
-
-    def _chunks(self, stage: str, source: Source) -> list[Work]:
-        stages = chunked_stages(self._recipe)
-        missing = self._missing(stage, source) if stage in stages else {}
-        if missing and (position := stages.index(stage)):
-            blocked = self._missing(stages[position - 1], source)
-            missing = {key: chunk for key, chunk in missing.items() if key not in blocked}
-        # A range in Dagster follows the order in which keys were added.
-        order = self._instance.get_dynamic_partitions(keys.chunk_partitions(source))
-        stretches = [list(stretch) for wanted, stretch in groupby(order, missing.__contains__) if wanted]
-        asset = keys.asset_key(stage, self._recipe, source)
-        return [Work(asset, stretch, [missing[key] for key in stretch]) for stretch in stretches]
-
-    def _version(self, stage: str) -> list[Work]:
-        pipeline, store = self._pipeline, self._pipeline.store
-        if any(not pipeline.chunks(source) or self._missing("states", source) for source in pipeline.sources):
-            return []
-        version = version_for(store, self._recipe.name, pipeline.inputs())
-        self._instance.add_dynamic_partitions(keys.version_partitions(self._recipe), [version.name])
-        for step in ("draft", "evaluation")[: 1 if stage == "draft" else 2]:
-            asset, artifact = keys.asset_key(step, self._recipe), pipeline.result(step, version.inputs)
-            if not _is_done(artifact, self._fingerprints(asset).get(version.name)):
-                return [Work(asset, [version.name])] if step == stage else []
+            return [work for source in sources for work in self.chunk_work(stage, source)]
+        if version := self.version():
+            for step in ("draft", "evaluation")[: 1 if stage == "draft" else 2]:
+                asset, artifact = keys.asset_key(step, self._recipe), self._pipeline.result(step, version.inputs)
+                if not self.holds(asset, version.name, [artifact.path]):
+                    return [Work(asset, [version.name])] if step == stage else []
         return []
 
+    def chunks(self, source: Source) -> list[Chunk]:
+        return unskipped(source, self.snapshot(source))
+
+    def ingested(self, source: Source) -> bool:
+        """Whether Dagster and the store both hold the last reading of the source, however old that is."""
+        if not (snapshot := self.snapshot(source)):
+            return False
+        _, reported = runs.latest(self._instance, keys.asset_key("source", self._recipe, source))
+        digests = {chunk.digest for chunk in snapshot.chunks}
+        return (
+            reported == snapshot_fingerprint(snapshot)
+            and {chunk.key for chunk in snapshot.chunks} <= set(self._order(source))
+            and self._holdings.among(self._pipeline.store, self._folder("conversations"), digests) == digests
+        )
+
+    def blocked(self, stage: str, source: Source) -> Container[str]:
+        """The chunks whose input to the stage is missing."""
+        stages = chunked_stages(self._recipe)
+        return self.missing(stages[position - 1], source) if (position := stages.index(stage)) else ()
+
+    def chunk_work(self, stage: str, source: Source, without: Container[str] = ()) -> list[Work]:
+        if stage not in chunked_stages(self._recipe) or not (missing := self.missing(stage, source)):
+            return []
+        asset, blocked = keys.asset_key(stage, self._recipe, source), self.blocked(stage, source)
+        # A range in Dagster follows the order in which keys were added.
+        groups = groupby(self._order(source), lambda key: key in missing and key not in blocked and key not in without)
+        stretches = [list(stretch) for wanted, stretch in groups if wanted]
+        return [Work(asset, stretch, [missing[key] for key in stretch]) for stretch in stretches]
+
+    def has_states(self) -> bool:
+        return all(self.chunks(source) and not self.missing("states", source) for source in self._pipeline.sources)
+
+    def version(self) -> Version | None:
+        """The version for today's inputs, made if need be, once their states are complete. This may read data."""
+        if not self.has_states():
+            return None
+        version = version_for(self._pipeline.store, self._recipe.name, self._pipeline.inputs())
+        self._instance.add_dynamic_partitions(keys.version_partitions(self._recipe), [version.name])
+        return version
+
+    def holds(self, asset: dg.AssetKey, version: str, paths: list[str]) -> bool:
+        """Whether a version's draft or evaluation is done, as one of these results."""
+        reported, store = runs.data_versions(self._instance, asset).get(version), self._pipeline.store
+        return any(reported == data_version(path) and Artifact(store, path).committed() for path in paths)
+
+    def _is_current(self, source: Source) -> bool:
+        snapshot = self.snapshot(source)
+        return snapshot is not None and self.ingested(source) and snapshot.signature == source.signature()
+
     def _missing(self, stage: str, source: Source) -> dict[str, Chunk]:
-        reported = self._fingerprints(keys.asset_key(stage, self._recipe, source))
-        return {
-            chunk.key: chunk
-            for chunk in self._pipeline.chunks(source)
-            if not _is_done(self._pipeline.artifact(stage, chunk.digest), reported.get(chunk.key))
-        }
+        folder, chunks = self._folder(stage), self.chunks(source)
+        reported = runs.data_versions(self._instance, keys.asset_key(stage, self._recipe, source))
+        wanted = data_version(folder)
+        green = {chunk.key: chunk.digest for chunk in chunks if reported.get(chunk.key) == wanted}
+        held = self._holdings.among(self._pipeline.store, folder, set(green.values()))
+        return {chunk.key: chunk for chunk in chunks if green.get(chunk.key) not in held}
 
-    def _fingerprints(self, asset: dg.AssetKey) -> dict[str | None, object]:
-        """Of each partition's latest materialization."""
-        latest: dict[str | None, object] = {}
-        cursor, more = None, True
-        while more:
-            records, cursor, more = self._instance.fetch_materializations(asset, limit=1000, cursor=cursor)
-            for record in records:  # newest first
-                if materialization := record.asset_materialization:
-                    entry = materialization.metadata.get(FINGERPRINT)
-                    latest.setdefault(materialization.partition, entry.value if entry else None)
-        return latest
-
-
-def _is_done(artifact: Artifact, reported: object) -> bool:
-    return reported == artifact.path and artifact.committed() is not None
+    def _folder(self, stage: str) -> str:
+        return posixpath.dirname(self._pipeline.artifact(stage, "").path)

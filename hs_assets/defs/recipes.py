@@ -2,26 +2,72 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
+from hs_assets.defs import keys, kubernetes
 from hs_assets.defs.assets import build_assets, worker_resource
+from hs_assets.defs.prepare import prepare_job
+from hs_assets.defs.schedule import nightly_schedule
+from hs_assets.defs.sensors import reap_sensor, reconcile_sensor
 from hs_assets.errors import UserError
-from hs_assets.pipeline import sources_of
+from hs_assets.pipeline import chunked_stages, sources_of
 from hs_assets.recipe import Recipe, load_recipe
 
 
 def definitions_for(folder: Path) -> dg.Definitions:
     """A broken recipe is reported and left out, so that it does not take the others down."""
+    folder = folder.absolute()
+    loaded, schedules = _listing(folder), []
     recipes: dict[str, Recipe] = {}
     problems: dict[str, str] = {}
-    for file in sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml")):
+    for name in loaded:
         try:
-            recipe = load_recipe(file)
+            recipe = load_recipe(folder / name)
             sources_of(recipe)
+            schedule = nightly_schedule(recipe)
             if (twin := recipes.setdefault(recipe.name, recipe)) is not recipe:
-                raise UserError(f"{file} has the same name as {twin.file}. Rename one.")
+                raise UserError(f"{recipe.file} has the same name as {twin.file}. Rename one.")
+            schedules += [schedule] if schedule else []
         except UserError as error:
             logging.getLogger("hs_assets").error("Recipe left out: %s", error)
-            problems[file.name] = str(error)
-    return dg.Definitions(build_assets(recipes.values()), resources=worker_resource(), metadata=problems)
+            problems[name] = str(error)
+    jobs = _jobs(list(recipes.values()))
+
+    def changed() -> set[str]:
+        return {name for name, _ in loaded.items() ^ _listing(folder).items()}
+
+    return dg.Definitions(
+        build_assets(recipes.values()),
+        schedules,
+        [reconcile_sensor(list(recipes.values()), problems, jobs, changed), reap_sensor()],
+        resources=worker_resource(),
+        executor=kubernetes.executor,
+        metadata=problems,
+    )
+
+
+def _listing(folder: Path) -> dict[str, object]:
+    """Each recipe file, with what changes when it does."""
+    listing: dict[str, object] = {}
+    for file in sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml")):
+        try:
+            stat = file.stat()
+            listing[file.name] = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        except OSError:
+            listing[file.name] = None
+    return listing
+
+
+def _jobs(recipes: list[Recipe]) -> list[Any]:
+    """What the sensor launches. As with assets, the first recipe to need a job decides its pod."""
+    jobs: dict[dg.AssetKey, Any] = {}
+    for recipe in recipes:
+        chunked = [(stage, source) for source in sources_of(recipe) for stage in ("source", *chunked_stages(recipe))]
+        for stage, source in [*chunked, ("draft", None), ("evaluation", None)]:
+            if (asset := keys.asset_key(stage, recipe, source)) not in jobs:
+                jobs[asset] = dg.define_asset_job(
+                    keys.job_name(asset), [asset], **kubernetes.job_options(recipe, stage)
+                )
+    return [*jobs.values(), *map(prepare_job, recipes)]

@@ -1,0 +1,73 @@
+"""The job that does what the sensor needs done and must not do itself, because it reads a model or data."""
+
+import dagster as dg
+
+from hs_assets.defs import keys, kubernetes, runs
+from hs_assets.defs.planner import Planner
+from hs_assets.pipeline import Pipeline
+from hs_assets.recipe import Recipe
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.ledger import recipe_fingerprint
+from hs_assets.store.store import Record
+
+
+class Prepared(Record):
+    """The version that the sensor works towards."""
+
+    settings: str
+    data: str
+    version: str
+    results: dict[str, list[str]]  # for the draft and the evaluation, the store paths of which any one will do
+
+
+def prepared(pipeline: Pipeline) -> Prepared | None:
+    """Nothing, if the recipe or its target has changed since."""
+    record = pipeline.store.read(_path(pipeline.recipe), Prepared)
+    return record if record and record.settings == settings_mark(pipeline) else None
+
+
+def settings_mark(pipeline: Pipeline) -> str:
+    return fingerprint(recipe_fingerprint(pipeline.recipe), pipeline.states.fingerprint)
+
+
+def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
+    """Changes with every ingest, even one that found nothing: the evaluation prompts may have changed."""
+    assets = [keys.asset_key("source", pipeline.recipe, source) for source in pipeline.sources]
+    return fingerprint([runs.latest(instance, asset) for asset in assets])
+
+
+def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
+    """Pin the target and read the prompts. Once the states are complete, return the version for them."""
+    settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
+    pipeline.read_prompts()
+    if not (version := Planner(pipeline, instance).version()):
+        return None
+    # Only the pod that evaluates can tell whether vLLM runs there.
+    evaluations = [pipeline.served(version.inputs).path]
+    if not pipeline.recipe.evaluation.serve:
+        evaluations.append(version.inputs.evaluation(pipeline.store).path)
+    results = {"draft": [version.inputs.draft(pipeline.store).path], "evaluation": evaluations}
+    record = Prepared(settings=settings, data=data, version=version.name, results=results)
+    pipeline.store.replace(_path(pipeline.recipe), record)
+    return version.name
+
+
+def prepare_job(recipe: Recipe) -> dg.JobDefinition:
+    @dg.op(name=f"pin_{keys.recipe_name(recipe)}", out=dg.Out(dg.Nothing))
+    def pin(context: dg.OpExecutionContext) -> None:
+        version = prepare(Pipeline(recipe), context.instance)
+        context.log.info(f"The version is {version}." if version else "No version yet: states are missing.")
+
+    @dg.job(
+        name=keys.prepare_job_name(recipe),
+        description="Pins the target. Once the states are complete, makes a draft version if its inputs have changed.",
+        **kubernetes.job_options(recipe, "source"),
+    )
+    def job() -> None:
+        pin()
+
+    return job
+
+
+def _path(recipe: Recipe) -> str:
+    return f"automation/{recipe.name}/prepared.json"

@@ -1,0 +1,208 @@
+"""The sensor and the schedule, on a real instance with the real stages."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import dagster as dg
+import pytest
+from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
+
+from hs_assets.defs import runs
+from hs_assets.defs.instance import local_instance
+from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
+from hs_assets_tests.tiny import ROOT, sums
+
+
+@pytest.fixture
+def start(project):
+    with local_instance() as instance:
+
+        def start(automation=None, **recipe):
+            project.recipe(automation=AT_ONCE | (automation or {}), **recipe)
+            return Daemon(project, instance)
+
+        yield start
+
+
+def ticked(daemon):
+    return [describe(request) for request in daemon.tick()]
+
+
+def later(monkeypatch, seconds):
+    from hs_assets.defs import attempts
+
+    monkeypatch.setattr(attempts, "time", type("Clock", (), {"time": lambda: time.time() + seconds}))
+
+
+def test_a_dropped_file_becomes_a_draft_and_a_second_costs_only_its_own_chunk(project, start):
+    daemon = start(dataset={"path": "drop"})
+    assert daemon.settle() == []
+    assert "drop does not exist" in daemon.said
+    project.data(sums(0, 12), "drop/first.jsonl")
+    first = ["source", "conversations 0-1", "prepare", "tokens 0-1", "states 0", "states 1", "prepare"]
+    assert daemon.settle() == [*first, "draft v0001", "evaluation v0001"]
+    project.data(sums(12, 16), "drop/team/second.jsonl")
+    second = ["source", "conversations 2", "tokens 2", "states 2", "prepare", "draft v0002", "evaluation v0002"]
+    assert daemon.settle() == second
+    assert [draft["released"] for draft in project.status()["drafts"]] == [False, True]
+    assert project.run() == 0
+
+    shutil.rmtree(
+        project.store / project.pipeline().artifact("states", project.pipeline().inputs().chunks[0].digest).path
+    )
+    assert [run.split()[0] for run in daemon.settle()] == ["states"]
+
+
+def test_a_file_is_left_alone_while_it_grows(project, start, monkeypatch):
+    daemon = start({"settle_seconds": 60})
+    for seconds, rows in ((0, 4), (100, 8)):
+        later(monkeypatch, seconds)
+        project.data(sums(0, rows))
+        assert ticked(daemon) == []
+    later(monkeypatch, 150)
+    assert ticked(daemon) == []
+    later(monkeypatch, 170)
+    assert ticked(daemon) == ["source"]
+
+
+def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
+    project.data(sums(0, 8))
+    daemon = start({"new_files": "nightly", "cron": "30 3 * * *", "timezone": "Asia/Tokyo"})
+    schedule = daemon.repository.get_schedule_def("nightly_demo")
+    assert (schedule.cron_schedule, schedule.execution_timezone) == ("30 3 * * *", "Asia/Tokyo")
+    project.run()
+    assert daemon.settle() == ["prepare"]
+    assert [daemon.execute(request) for request in daemon.night()] == [True]
+    assert daemon.settle() == ["prepare"]
+
+    file = project.data(sums(0, 12))
+    assert daemon.settle() == []
+    away = file.rename(file.with_suffix(".away"))
+    assert [daemon.execute(request) for request in daemon.night()] == [False]
+    away.rename(file)
+    new = ["source", "conversations 1", "tokens 1", "states 1", "prepare", "draft v0002", "evaluation v0002"]
+    assert daemon.settle() == new
+
+    daemon.queue(*daemon.night())
+    assert daemon.night() == []
+
+
+def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli):
+    project.data(sums(0, 24))
+    daemon = start(cluster={"chunks_per_op": 4})
+    daemon.settle(until="states")
+    pipeline = project.pipeline()
+    poisoned = pipeline.artifact("tokens", pipeline.chunks(*pipeline.sources)[0].digest)
+    (project.store / poisoned.folder() / "samples.parquet").write_text("damaged")
+    assert daemon.settle() == ["states 0-2!", "states 0-2!", "states 0!", "states 1-2"]
+    assert "skip_chunks" in daemon.said
+    (stuck,) = json.loads(cli("status", "demo.yaml", "--json")[1])["given_up"]
+    assert (stuck["stage"], stuck["dataset"], stuck["partition"], stuck["attempts"]) == ("states", "main", "000000", 3)
+    assert stuck["error"].startswith("samples.parquet")
+    assert "add 0 to datasets.main.skip_chunks" in cli("status", "demo.yaml")[1]
+
+    daemon = start(cluster={"chunks_per_op": 4}, dataset={"skip_chunks": [0]})
+    assert daemon.settle() == ["prepare", "draft v0001", "evaluation v0001"]
+    state = project.status()
+    assert (state["rows"]["kept"], state["rows"]["dropped"], state["given_up"]) == (16, {"in a skipped chunk": 8}, [])
+
+
+def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monkeypatch):
+    project.data(sums(0, 40))
+    daemon = start({"retry_seconds": 60}, cluster={"chunks_per_op": 2})
+    daemon.settle(until="states")
+    first, *_ = daemon.tick()
+    assert ticked(daemon) == ["states 0-1", "states 2-3", "states 4"]
+    run = daemon.queue(first)
+    assert ticked(daemon) == ["states 2-3", "states 4"]
+    daemon.instance.report_run_failed(run)
+    assert ticked(daemon) == ["states 1-2", "states 3-4"]
+    later(monkeypatch, 61)
+    assert ticked(daemon) == ["states 0-1", "states 2-3", "states 4"]
+
+    backfill = PartitionBackfill.from_asset_partitions(
+        backfill_id="held",
+        asset_graph=daemon.repository.asset_graph,
+        partition_names=["000000"],
+        asset_selection=first.asset_selection,
+        backfill_timestamp=time.time(),
+        tags={},
+        dynamic_partitions_store=daemon.instance,
+        all_partitions=False,
+        title=None,
+        description=None,
+        run_config=None,
+    )
+    daemon.instance.add_backfill(backfill)
+    assert ticked(daemon) == []
+    daemon.instance.update_backfill(backfill.with_status(BulkActionStatus.CANCELED))
+    with runs.local_lock(project.pipeline().recipe):
+        assert ticked(daemon) == []
+    daemon.queue(first.with_replaced_attrs(tags={**first.tags, runs.LOCAL_RUN: "demo", runs.RECIPE: ""}))  # killed
+    assert len(ticked(daemon)) == 3
+
+
+def test_a_fault_that_is_not_in_the_chunks_stops_the_stage(project, start):
+    project.data(sums(0, 8))
+    daemon = start({"max_attempts": 1}, dataset={"chunk_rows": 1})
+    daemon.settle(until="states")
+    for request in daemon.tick()[:5]:
+        daemon.queue(request, dg.DagsterRunStatus.FAILURE)
+    assert ticked(daemon) == []
+    assert "on hold" in daemon.said
+
+
+def test_a_model_is_not_loaded_for_part_of_a_batch_while_the_rest_is_on_its_way(project, start):
+    project.data(sums(0, 18))
+    daemon = start(dataset={"chunk_rows": 1}, cluster={"chunks_per_op": 10})
+    daemon.settle(until="tokens")
+    first, second = daemon.tick()
+    daemon.execute(first)
+    assert ticked(daemon) == ["tokens 16-17", "states 0-9"]
+    daemon.execute(second)
+    assert ticked(daemon) == ["states 0-9", "states 10-17"]
+
+
+def test_recipes_that_share_work_request_it_once_and_broken_ones_stop_no_other(project, start):
+    project.data(sums(0, 8))
+    project.recipe("twin", automation=AT_ONCE, draft={"epochs": 2})
+    project.recipe("bad_cron", automation={"cron": "at night"})
+    project.recipe("no_model", target={"model": "./absent"}, automation=AT_ONCE)
+    project.recipe("off", dataset={"limit": 4}, automation=AT_ONCE | {"enabled": False})
+    daemon = start()
+    assert daemon.settle(until="states") == ["source", "conversations 0", "prepare", "prepare", "tokens 0"]
+    daemon.queue(*daemon.tick())
+    project.recipe("new")
+    assert ticked(daemon) == []
+    for words in ("bad_cron.yaml: 'automation.cron'", "absent, which does not exist", "new.yaml changed. Reload"):
+        assert words in daemon.said
+
+
+def test_a_tick_opens_no_data_and_no_model(project, start):
+    project.data(sums(0, 8))
+    project.data(sums(100, 104), "prompts.jsonl")
+    daemon = start(evaluation={"prompts": "prompts.jsonl"})
+    script = f"""
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from hs_assets.defs.instance import local_instance
+from hs_assets_tests.defs.daemon import Daemon, describe
+def refuse(event, arguments):
+    name = str(arguments[0]) if event == "open" else ""
+    assert not name.endswith((".jsonl", ".parquet")) and {str(project.target)!r} not in name, name
+sys.addaudithook(refuse)
+daemon = Daemon(SimpleNamespace(folder=Path({str(project.folder)!r})), local_instance())
+while sys.stdin.readline():
+    print([describe(request) for request in daemon.tick()], {{"torch", "transformers"}} & set(sys.modules), flush=True)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as watched:
+        while requests := daemon.tick():
+            print(file=watched.stdin, flush=True)
+            assert watched.stdout.readline() == f"{[describe(request) for request in requests]} set()\n"
+            assert all(map(daemon.execute, requests))
+    assert project.status()["drafts"][0]["released"]

@@ -1,0 +1,83 @@
+"""The Jobs that a recipe asks for, as dagster-k8s builds them. The cluster suite runs them."""
+
+import pytest
+from dagster_k8s.job import DagsterK8sJobConfig, construct_dagster_k8s_job, get_user_defined_k8s_config
+
+from hs_assets.defs.recipes import definitions_for
+from hs_assets.errors import UserError
+from hs_assets.recipe import load_recipe
+from hs_assets_tests.defs.daemon import repository
+from hs_assets_tests.tiny import ROOT
+
+
+def ops(folder):
+    return {asset.key.path[-1]: asset.op for asset in definitions_for(folder).assets}
+
+
+def job(op):
+    config = DagsterK8sJobConfig(job_image="image", dagster_home="/home")
+    return construct_dagster_k8s_job(config, [], "step", get_user_defined_k8s_config(op.tags)).spec
+
+
+def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
+    toleration = {"key": "npu", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
+    cluster = {
+        "gpus": {"states": 4, "draft": 8},
+        "gpu_resource": "huawei.com/Ascend910",
+        "memory": {"states": "64Gi", "tokens": "2Gi"},
+        "shared_memory": {"draft": "32Gi"},
+        "node_selector": {"pool": "npu"},
+        "tolerations": [toleration],
+        "max_hours": {"states": 2},
+    }
+    project.recipe(cluster=cluster, answers={"regenerate": True})
+    stages = ops(project.folder)
+    pods = {stage: job(op).template.spec for stage, op in stages.items()}
+    limits = {stage: getattr(pod.containers[0].resources, "limits", None) or {} for stage, pod in pods.items()}
+    gpus = {stage: int(own["huawei.com/Ascend910"]) for stage, own in limits.items() if "huawei.com/Ascend910" in own}
+    assert gpus == {"answers": 4, "states": 4, "draft": 8, "evaluation": 4}
+    assert {stage for stage, op in stages.items() if op.pool == "gpu"} == set(gpus)
+    assert {stage for stage, pod in pods.items() if pod.node_selector == {"pool": "npu"}} == set(gpus)
+    assert {stage for stage, pod in pods.items() if pod.tolerations} == set(gpus)
+    assert pods["states"].tolerations[0].toleration_seconds == 30
+    assert (limits["states"]["memory"], limits["tokens"]) == ("64Gi", {"memory": "2Gi"})
+    assert [pods[stage].volumes[0].empty_dir.size_limit for stage in ("states", "draft")] == ["8Gi", "32Gi"]
+    assert (job(stages["states"]).backoff_limit, job(stages["states"]).active_deadline_seconds) == (0, 7200)
+    assert not any(op.retry_policy for op in stages.values())
+
+
+def test_gpus_follow_vllms_parallelism_and_a_server_needs_none(project):
+    states = {"engine_args": {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}}
+    recipe = load_recipe(project.recipe(states=states, answers={"regenerate": True, "url": "http://127.0.0.1:1/v1"}))
+    assert [recipe.gpus(stage) for stage in ("tokens", "answers", "states", "draft", "evaluation")] == [0, 0, 8, 1, 8]
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        ({"cluster": {"gpus": {"stats": 1}}}, "Did you mean 'states'"),
+        ({"cluster": {"gpus": {"tokens": 1}}}, "not 'tokens'"),
+        ({"cluster": {"memory": 64}}, "such as 64Gi"),
+        ({"cluster": {"memory": {"draft": "64GB"}}}, "'cluster.memory.draft'"),
+        ({"cluster": {"tolerations": [{"efect": "NoSchedule"}]}}, "only key, operator"),
+        ({"cluster": {"chunks_per_op": 0}}, "cluster.chunks_per_op"),
+        ({"cluster": {"chunk_per_op": 2}}, "Did you mean 'chunks_per_op'"),
+        ({"automation": {"timezone": "Mars/Olympus"}}, "Europe/Berlin"),
+    ],
+)
+def test_a_mistake_is_named(project, section, words):
+    with pytest.raises(UserError, match=words):
+        load_recipe(project.recipe(**section))
+
+
+def test_every_recipe_that_we_ship_loads():
+    definitions = definitions_for(ROOT / "recipes")
+    assert not definitions.metadata
+    repository(ROOT / "recipes").load_all_definitions()
+    drafts = [asset for asset in definitions.assets if asset.key.path[-1] == "draft"]
+    assert len(drafts) == len(list((ROOT / "recipes").glob("*.yaml"))) >= 3
+    assert all(job(asset.op) for asset in definitions.assets)
+
+
+def test_an_empty_folder_still_has_the_sensor_that_notices_a_first_recipe(tmp_path):
+    assert repository(tmp_path).has_sensor_def("reconcile")

@@ -1,0 +1,32 @@
+# An EAGLE3 draft for Kimi-K2.5 on eight H200s: regenerate, capture, train, and measure in vLLM.
+# It has not been run: start with `plan`, then `run --trial`.
+target:
+  model: moonshotai/Kimi-K2.5
+  trust_remote_code: true  # its tokenizer and configuration are Python files. Read them, and set `revision`.
+datasets:
+  chat:
+    path: hf://datasets/HuggingFaceH4/ultrachat_200k
+    split: train_sft
+    limit: 100000  # states take about 29 kB a token
+answers:
+  regenerate: true
+tokens:
+  max_length: 8192
+states:
+  engine: vllm
+  engine_args: {tensor_parallel_size: 8}  # answers and evaluation use these too
+draft:
+  type: eagle3
+  epochs: 3
+evaluation:
+  serve: true
+  concurrency: [1, 8, 32]
+cluster:
+  gpus: {states: 8, draft: 1}
+  chunks_per_op: 16  # the target takes ten minutes to load
+  memory: {answers: 512Gi, states: 512Gi, draft: 128Gi, evaluation: 512Gi}
+  shared_memory: 64Gi
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+automation:
+  enabled: false  # so that the sensor does not start on an example
+  new_files: nightly
