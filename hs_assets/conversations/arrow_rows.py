@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 import pyarrow as pa
@@ -41,7 +42,7 @@ def _numbered(batches: Iterable[pa.RecordBatch]) -> Rows:
 
 def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
     problem = Unusable(TOO_LARGE)
-    if batch.nbytes <= MAX_ROW_SIZE:
+    if _fits(batch):
         try:
             columns = [[_plain(value, column.type) for value in column.to_pylist()] for column in batch.columns]
         except UnicodeDecodeError:
@@ -56,6 +57,18 @@ def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
     else:  # find the rows at fault
         for number in range(len(batch)):
             yield from _rows(batch.slice(number, 1))
+
+
+def _fits(batch: pa.RecordBatch) -> bool:
+    if batch.nbytes <= MAX_ROW_SIZE:
+        return True
+    # A slice of a dictionary or a view counts all the text that it shares with other rows.
+    shares = len(batch) == 1 and any(
+        word in str(kind) for kind in batch.schema.types for word in ("dictionary", "_view")
+    )
+    with suppress(ValueError, OverflowError):
+        return shares and len(str(batch.to_pylist())) <= MAX_ROW_SIZE
+    return True  # and converting it again names the fault
 
 
 def _plain(value: Any, kind: pa.DataType) -> Any:

@@ -23,7 +23,7 @@ PROMPTS = {
 ANSWERS = {
     *("output", "outputs", "response", "responses", "completion", "answer", "answers", "reply", "assistant"),
     *("solution", "canonical_solution", "chosen", "preferred_output", "generation", "output_text", "answer_text"),
-    *("assistant_response", "assistant_message", "model_response", "response_text"),
+    *("assistant_response", "assistant_message", "assistant_reply", "model_response", "response_text", "target_text"),
 }
 # These often mean something else, so they count only where the row has none of the above.
 LESSER_PROMPTS = {"user", "human", "input", "inputs", "request", "message", "q"}

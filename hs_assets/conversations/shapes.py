@@ -74,7 +74,7 @@ class Shapes:
         fields = fields_of(row)
         refuse_media_columns(fields)
         given = _label(named(fields, self.settings.id) if self.settings.id else first(fields, *columns.IDS))
-        category = _label(first(fields, *columns.CATEGORIES)) or folder or None
+        category = (_label(first(fields, *columns.CATEGORIES)) or "").strip() or folder or None
         request = None if self._turns_given or "instruction" in fields else logs.unwrap_request(fields)
         fields = request or fields
         if self._is_tokenized(fields):
@@ -198,6 +198,8 @@ def _unsettled(row: dict[Any, Any], fields: Fields, prompts: list[str]) -> Unusa
 
 
 def _label(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():  # one gap turns a table's whole numbers into floats
+        value = int(value)
     return str(value) if isinstance(value, str | int | float) else None
 
 

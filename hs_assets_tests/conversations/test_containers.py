@@ -169,6 +169,14 @@ def test_bad_parquet_rows_do_not_stop_the_others(tmp_path):
     assert account.dropped == {"not UTF-8": 1, "over 16 MiB": 1}
 
 
+@pytest.mark.parametrize("kind", [pa.dictionary(pa.int32(), pa.string()), pa.string_view()])
+def test_a_row_is_not_charged_for_the_buffers_that_it_shares(tmp_path, kind):
+    questions = pa.array(["a", "x" * (MAX_ROW_SIZE + 1), "a text too long to lie inline"], kind)
+    feather.write_feather(pa.table({"question": questions}), tmp_path / "a.arrow")
+    account = read(tmp_path / "a.arrow")[1]
+    assert (account.kept, account.dropped) == (2, {"over 16 MiB": 1})
+
+
 UNREADABLE = {
     "cut.json": (json.dumps(ROWS)[:-9], "starts on line 1 is not JSON"),
     "open.json": (json.dumps(ROWS)[:-1], "ends after row 2"),

@@ -9,7 +9,7 @@ from hs_assets_tests.tiny import sums
 
 
 def test_ids_are_taken_as_they_are(tmp_path):
-    given = [{"conversation_id": "c", "uuid": "u", "id": "i"}, {"uuid": "../u", "id": "i"}, {"id": 0}, {"id": 0}, {}]
+    given = [{"conversation_id": "c", "uuid": "u", "id": "i"}, {"uuid": "../u", "id": "i"}, {"id": 0}, {"id": 0.0}, {}]
     rows, _ = read(jsonl(tmp_path, [{"question": f"q{n}", "answer": "a", **own} for n, own in enumerate(given)]))
     assert [row.id for row in rows] == ["c", "../u", "0", "0", rows[4].key]
 
