@@ -9,6 +9,7 @@ from hs_assets.store.store import home
 
 SETTINGS = """\
 telemetry: {enabled: false}
+nux: {enabled: false}  # a dialog that asks for an email address
 concurrency:
   runs: {max_concurrent_runs: 4}
   pools: {granularity: run, default_limit: 1}  # runs on one machine would share its GPUs

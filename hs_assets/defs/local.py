@@ -9,7 +9,7 @@ from filelock import Timeout
 from hs_assets.conversations.ingest import Chunk
 from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
-from hs_assets.defs.instance import local_instance
+from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.defs.planner import Planner
 from hs_assets.defs.runs import LOCAL_RUN, fail_dead_runs, local_lock
 from hs_assets.defs.spread import spread
@@ -32,6 +32,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
     check(pipeline, stages)
     worker = Worker(progress)
     assets, resources, runs = build_assets([pipeline.recipe]), worker_resource(worker), 0
+    dagster_home()
     try:
         lock = local_lock(pipeline.recipe).acquire(timeout=1)  # the sensor takes it for a moment
     except Timeout:

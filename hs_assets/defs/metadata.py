@@ -57,8 +57,8 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
     if "codec_error" in facts:
         metadata["codec_error"] = max(facts["codec_error"])
     if "loss_curve" in facts:
-        metadata |= {"loss": facts["loss_curve"][-1], "loss_curve": dg.MetadataValue.json(facts["loss_curve"])}
-        metadata["loss_plot"] = _plot(facts["loss_curve"])
+        curve = facts["loss_curve"]
+        metadata |= {"loss": curve[-1], "loss_plot": _plot(curve), "loss_curve": dg.MetadataValue.json(curve)}
     if "engine" in facts:
         metadata["engine"] = facts["engine"]
     if "cut" in facts:

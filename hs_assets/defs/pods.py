@@ -48,7 +48,7 @@ def job_problem(name: str, namespace: str, patience: float) -> str | None:
         raise
     pods = _pods(namespace, label_selector=f"job-name={name}")
     conditions = [condition for condition in job.status.conditions or () if condition.status == "True"]
-    failed = next((condition for condition in conditions if condition.type == "Failed"), None)
+    failed = next((condition for condition in conditions if condition.type in ("FailureTarget", "Failed")), None)
     if failed and failed.reason == "DeadlineExceeded":
         return "ran longer than cluster.max_hours allows."
     if failed or job.status.failed:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import dagster as dg
 
 from hs_assets.conversations import hub
+from hs_assets.conversations.ingest import Chunk
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.attempts import MARK, Attempts
@@ -78,9 +79,8 @@ class Reconciler:
     def _chunks(self, stage: str, source: Source) -> Iterator[dg.RunRequest]:
         asset, missing = keys.asset_key(stage, self._recipe, source), self._planner.missing(stage, source)
         blamed = defaultdict(list)
-        for run in self._ended(asset):  # a run takes its chunks in order, so the first that is missing stopped it
-            first, last = runs.span(run)
-            blamed[next((key for key in missing if first <= key <= last), None)].append(run)
+        for run in self._ended(asset):
+            blamed[self._culprit(stage, missing, *runs.span(run))].append(run)
         attempts, resting = {}, set()
         for chunk in missing:
             if chunk in blamed or self._attempts.failed_before(f"{asset} {chunk}"):
@@ -105,6 +105,12 @@ class Reconciler:
         full = (work for work in works if len(work.partitions) == size or _after(work) not in coming)
         for _, work in zip(range(MAX_RUNS - len(spans)), full, strict=False):
             yield self._request(work)
+
+    def _culprit(self, stage: str, missing: dict[str, Chunk], first: str, last: str) -> str | None:
+        """A run takes its chunks in order, so it stopped at the first that it did not commit."""
+        left = [chunk for key, chunk in missing.items() if first <= key <= last]
+        undone = (chunk for chunk in left if not self._pipeline.artifact(stage, chunk.digest).committed())
+        return next(undone, left[0]).key if left else None
 
     def _version(self) -> Iterator[dg.RunRequest]:
         """A version is seen through before the next is made, or a steady flow of files would never give a draft."""

@@ -1,5 +1,6 @@
 """What Dagster's database says of materializations and runs. The calls that Dagster does not mark public are here."""
 
+import os
 from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,7 +10,6 @@ from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 from filelock import FileLock, Timeout
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import dagster_home
 from hs_assets.recipe import Recipe
 from hs_assets.store.store import home
 
@@ -85,7 +85,7 @@ class InHand:
 
 
 def local_lock(recipe: Recipe) -> FileLock:
-    return FileLock(dagster_home() / f"{keys.recipe_name(recipe)}.lock")
+    return FileLock(home() / "dagster" / f"{keys.recipe_name(recipe)}.lock")
 
 
 def fail_dead_runs(instance: dg.DagsterInstance, recipe: Recipe) -> None:
@@ -96,9 +96,9 @@ def fail_dead_runs(instance: dg.DagsterInstance, recipe: Recipe) -> None:
 
 def is_run_locally(instance: dg.DagsterInstance, recipe: Recipe) -> bool:
     """Whether `hs-assets run` is at work on the recipe. What a killed one left is cleared away."""
-    if not (home() / "dagster").is_dir():
+    if not os.path.exists((lock := local_lock(recipe)).lock_file):
         return False
-    with suppress(Timeout), local_lock(recipe).acquire(blocking=False):
+    with suppress(Timeout), lock.acquire(blocking=False):
         fail_dead_runs(instance, recipe)
         return False
     return True

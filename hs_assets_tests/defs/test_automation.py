@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import dagster as dg
 import pytest
@@ -110,6 +111,16 @@ def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli)
     assert (state["rows"]["kept"], state["rows"]["dropped"], state["given_up"]) == (16, {"in a skipped chunk": 8}, [])
 
 
+def test_a_stage_that_reports_only_at_its_end_blames_the_chunk_that_stopped_it(project, start):
+    project.data(sums(0, 24))
+    daemon = start({"max_attempts": 2})
+    daemon.settle(until="tokens")
+    pipeline = project.pipeline()
+    poisoned = pipeline.artifact("conversations", pipeline.chunks(*pipeline.sources)[1].digest)
+    next((project.store / poisoned.folder()).iterdir()).write_text("damaged")
+    assert daemon.settle(until="states") == ["tokens 0-2!", "tokens 0", "tokens 1!", "tokens 2"]
+
+
 def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monkeypatch):
     project.data(sums(0, 40))
     daemon = start({"retry_seconds": 60}, cluster={"chunks_per_op": 2})
@@ -141,7 +152,8 @@ def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monk
     daemon.instance.update_backfill(backfill.with_status(BulkActionStatus.CANCELED))
     with runs.local_lock(project.pipeline().recipe):
         assert ticked(daemon) == []
-    daemon.queue(first.with_replaced_attrs(tags={**first.tags, runs.LOCAL_RUN: "demo", runs.RECIPE: ""}))  # killed
+    Path(runs.local_lock(project.pipeline().recipe).lock_file).touch()  # it and its run are left by a kill
+    daemon.queue(first.with_replaced_attrs(tags={**first.tags, runs.LOCAL_RUN: "demo", runs.RECIPE: ""}))
     assert len(ticked(daemon)) == 3
 
 

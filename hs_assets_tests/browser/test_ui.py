@@ -1,0 +1,139 @@
+"""`hs-assets ui` with its daemon, in Chromium. Screenshots go to pytest's temporary folder, or to SCREENSHOTS."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import requests
+from playwright.sync_api import expect, sync_playwright
+
+from hs_assets.defs import keys
+from hs_assets.defs.instance import local_instance
+from hs_assets_tests.project import COMMAND
+from hs_assets_tests.tiny import sums
+
+SECONDS = 600
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+GREEN = "{ assetNodes { assetKey { path } partitionStats { numMaterialized } } }"
+BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { status } } } }"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(2)
+    return found
+
+
+def ask(url, query):
+    with suppress(requests.ConnectionError), requests.Session() as session:
+        session.trust_env = False
+        return next(iter(session.post(f"{url}/graphql", json={"query": query}).json()["data"].values()))
+
+
+def green(url):
+    nodes = [node for node in ask(url, GREEN) if node["partitionStats"]]
+    return {node["assetKey"]["path"][-1]: node["partitionStats"]["numMaterialized"] for node in nodes}
+
+
+@contextmanager
+def ui(project):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {"HS_ASSETS_RECIPES": str(project.folder), "HS_ASSETS_TICK_SECONDS": "10"}
+    with subprocess.Popen([*COMMAND, "ui", "--port", str(port)], cwd=project.folder, env=environment) as process:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            assert wait_for(lambda: ask(url, GREEN) or process.poll()) and process.poll() is None
+            yield url
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def browse(url):
+    """Closed between looks: an open page polls, and takes a core from the runs."""
+    assert shutil.which("chromium"), "Install Chromium, such as Debian's `chromium`, and put it on PATH."
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        page = browser.new_page(base_url=url, viewport={"width": 2000, "height": 560})
+        page.set_default_timeout(120_000)
+        page.route(lambda address: not address.startswith(f"{url}/"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+def open_graph(page):
+    page.goto("/asset-groups")
+    page.get_by_role("button", name="Hide navigation").click()
+    page.get_by_role("button", name="panel_show_right", exact=True).click()
+    page.get_by_role("img", name="unfold_more").first.wait_for()
+    page.keyboard.press("Alt+e")  # expands the groups
+    page.get_by_text("evaluation", exact=True).wait_for()
+
+
+def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
+    shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
+    project.data(sums(0, 24), "support.jsonl")
+    project.recipe(dataset={"path": "support.jsonl"}, cluster={"chunks_per_op": 4})
+    project.run()
+    pipeline = project.pipeline()
+    assets = {stage: keys.asset_key(stage, pipeline.recipe, *pipeline.sources) for stage in ("tokens", "states")}
+    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in ("draft", "evaluation")}
+    for folder in ("tokens", "states", "drafts", "evaluations"):
+        shutil.rmtree(project.store / folder)
+    with local_instance() as instance:
+        instance.wipe_assets(list(assets.values()))
+
+    with ui(project) as url:
+        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0, "draft": 0, "evaluation": 0}
+        with browse(url) as page:
+            open_graph(page)
+            page.screenshot(path=shots / "before.png")
+            page.get_by_role("button", name="Materialize all").click()
+            page.get_by_role("button", name="Launch backfill").click()
+            wait_for(lambda: ask(url, BACKFILLS)["results"])
+        ended = wait_for(lambda: [b for b in ask(url, BACKFILLS)["results"] if b["status"] != "REQUESTED"])
+        assert ended == [{"status": "COMPLETED_SUCCESS"}]
+        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3, "draft": 1, "evaluation": 1}
+        assert project.status()["drafts"][0]["released"]
+
+        with browse(url) as page:
+            open_graph(page)
+            expect(page.get_by_text("100% filled")).to_have_count(5)
+            page.screenshot(path=shots / "asset-graph.png")
+            page.set_viewport_size({"width": 1400, "height": 1100})
+            for stage, partition, shown in (
+                ("tokens", "000000", re.compile("⟦The value of the sum is 0")),
+                ("draft", "v0001", "loss_plot"),
+                ("evaluation", "v0001", "Accepted"),
+            ):
+                page.goto(f"/assets/{assets[stage].to_user_string()}?view=partitions&partition={partition}")
+                expect(page.get_by_text(shown).first).to_be_visible()
+                page.screenshot(path=shots / f"{stage}.png")
+
+
+def test_a_sensor_that_is_switched_on_finds_a_new_recipe_beside_a_broken_one(project):
+    project.data(sums(0, 8))
+    project.recipe()
+    project.run()
+    with ui(project) as url:
+        with browse(url) as page:
+            page.goto("/automation")
+            page.get_by_role("link", name="reconcile").click()
+            page.get_by_text("Takes new files and new recipes").wait_for()
+            switch = page.get_by_role("checkbox").first
+            expect(switch).not_to_be_checked()
+            switch.dispatch_event("click")  # the input lies hidden behind its picture
+            expect(switch).to_be_checked()
+        project.recipe("broken", drft={})
+        project.recipe("second", draft={"epochs": 1, "batch_tokens": 256, "seed": 1})
+        wait_for(lambda: project.status("second")["stages"]["evaluation"]["done"])
+        assert (project.count("states"), project.count("drafts")) == (1, 2)

@@ -1,0 +1,94 @@
+"""Steps that cannot start, die or outlive their run, on a real control plane whose one node runs nothing."""
+
+import time
+
+import dagster as dg
+import pytest
+from dagster._core.definitions.reconstruct import ReconstructableRepository
+from kubernetes import client
+
+from hs_assets.defs import keys, pods, runs
+from hs_assets_tests.cluster.control_plane import control_plane
+from hs_assets_tests.tiny import sums
+
+NAMESPACE = "default"
+
+
+@pytest.fixture(scope="module")
+def instance(folder):
+    with control_plane(folder / "idle") as kubeconfig:
+        config = {"service_account_name": "default", "instance_config_map": "none", "dagster_home": "/none"}
+        config |= {"job_image": "none", "load_incluster_config": False, "kubeconfig_file": str(kubeconfig)}
+        launcher = {"module": "dagster_k8s", "class": "K8sRunLauncher", "config": config}
+        with dg.instance_for_test({"run_launcher": launcher, "telemetry": {"enabled": False}}) as instance:
+            assert instance.run_launcher.job_namespace == NAMESPACE  # this loads the kubeconfig
+            api, size = client.CoreV1Api(), {"cpu": "8", "memory": "8Gi", "pods": "10", "nvidia.com/gpu": "2"}
+            api.create_node({"metadata": {"name": "idle"}, "status": {"capacity": size, "allocatable": size}})
+            eventually(lambda: api.list_namespaced_service_account(NAMESPACE).items)
+            yield instance
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    return found
+
+
+def pods_with(label):
+    return client.CoreV1Api().list_namespaced_pod(NAMESPACE, label_selector=label).items
+
+
+def start_job(name, run_id="none", **spec):
+    """Its pod stays pending."""
+    container = {"name": "step", "image": "none", "resources": {"limits": {"nvidia.com/gpu": "9"}}}
+    pod = {
+        "metadata": {"labels": {pods.RUN_LABEL: run_id}},
+        "spec": {"restartPolicy": "Never", "containers": [container]},
+    }
+    job = {"metadata": {"name": name}, "spec": {"backoffLimit": 0, "template": pod, **spec}}
+    client.BatchV1Api().create_namespaced_job(NAMESPACE, job)
+    return eventually(lambda: pods_with(f"job-name={name}"))[0].metadata.name
+
+
+def problem(name):
+    return pods.job_problem(name, NAMESPACE, patience=3600)
+
+
+def test_a_step_that_cannot_be_scheduled_fails_with_the_reason_and_leaves_no_pod(instance, project, monkeypatch):
+    project.data(sums(0, 8))
+    project.recipe(cluster={"gpus": 8, "pending_seconds": 5})
+    pipeline = project.pipeline()
+    instance.add_dynamic_partitions(keys.chunk_partitions(*pipeline.sources), ["000000"])
+    monkeypatch.setenv("HS_ASSETS_RECIPES", str(project.folder))
+    name = keys.job_name(keys.asset_key("states", pipeline.recipe, *pipeline.sources))
+    job = ReconstructableRepository.for_module("hs_assets.definitions", "defs").get_reconstructable_job(name)
+    with dg.execute_job(job, instance, tags={runs.PARTITION: "000000"}) as result:
+        assert not result.success
+        why = runs.why_it_failed(instance, result.dagster_run)
+    assert "cluster.pending_seconds (5)" in why and "Insufficient nvidia.com/gpu" in why
+    eventually(lambda: not pods_with("hs-assets/stage=states"))
+
+
+def test_a_dead_job_says_how_it_died(instance):
+    start_job("late", activeDeadlineSeconds=8)
+    pod = start_job("killed")
+    assert problem("killed") is None
+    state = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}  # as a kubelet reports it
+    container = {"name": "step", "image": "none", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+    status = {"status": {"phase": "Failed", "containerStatuses": [container]}}
+    client.CoreV1Api().patch_namespaced_pod_status(pod, NAMESPACE, status)
+    assert "exit code 137 (OOMKilled). Raise cluster.memory." in eventually(lambda: problem("killed"))
+    assert "cluster.max_hours" in eventually(lambda: problem("late"))
+    assert problem("never-made") == "was deleted."
+
+
+def test_only_the_pods_of_runs_that_are_over_are_reaped(instance):
+    for status in ("FAILURE", "CANCELED", "STARTED"):
+        run = instance.add_run(dg.DagsterRun("job", status=dg.DagsterRunStatus[status]))
+        start_job(status.lower(), run.run_id)
+    start_job("foreign", "of-another-dagster")
+    assert pods.reap(instance) == ["canceled", "failure"]
+    eventually(lambda: not pods_with("job-name in (canceled, failure)"))
+    assert len(pods_with("job-name in (started, foreign)")) == 2
