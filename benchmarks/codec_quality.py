@@ -25,7 +25,6 @@ from scipy import stats
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from benchmarks import float8
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.methods import load_draft
@@ -46,17 +45,17 @@ TEMPLATE = (
 )
 
 
-def pipeline(options: Any, codec: str, seed: int = 0, float8_run: bool = False) -> Pipeline:
+def pipeline(options: Any, codec: str, seed: int = 0, float8: bool = False) -> Pipeline:
     recipe = Recipe(
         file=options.scratch / "quality.yaml",
         target={"model": options.model or "./target"},
         datasets={file.name: {"path": str(file.absolute()), "limit": options.rows} for file in options.data},
         tokens={"max_length": 1024},
         states={"codec": codec, "engine": "torch"},
-        draft={"epochs": options.epochs, "seed": seed, "checkpoint_seconds": 3600},
+        draft={"epochs": options.epochs, "seed": seed, "float8": float8, "checkpoint_seconds": 3600},
         evaluation={"validation_share": options.validation_share},
     )
-    return Pipeline(recipe, Store(options.scratch / ("float8" if float8_run else "store")))
+    return Pipeline(recipe, Store(options.scratch / "store"))
 
 
 def train_target(options: Any, steps: int = 500) -> None:
@@ -100,8 +99,6 @@ def store_states(options: Any, codec: str) -> None:
 
 
 def length(options: Any, variant: str, seed: int) -> float:
-    if variant == "float8":
-        float8.enable()
     own, exact = (
         pipeline(options, variant.replace("float8", "int8"), seed, variant == "float8"),
         pipeline(options, "bf16"),
@@ -112,7 +109,6 @@ def length(options: Any, variant: str, seed: int) -> float:
     batches = corpus.read(
         pack(corpus.validation, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, fast_dtype(device)
     )
-    float8.disable()
     with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
         found = predict(draft, parts.head.select(slice(None), device, fast_dtype(device)), batches, Progress())[
             "length"
@@ -144,16 +140,11 @@ def main() -> None:
         with pool(min(options.workers, 4)) as few:
             list(few.map(tokenize, repeat(options), range(len(options.data))))
             list(few.map(store_states, repeat(options), CODECS))
-        (
-            options.scratch / "float8"
-        ).mkdir()  # its drafts have the fingerprints of others, so it gets a store of its own
-        for folder in ("targets", "defaults", "datasets", "tokens", "states"):
-            (options.scratch / "float8" / folder).symlink_to(options.scratch / "store" / folder)
-        with pool(options.workers) as plain, pool(max(1, options.workers // 3)) as patched:
+        with pool(options.workers) as many:
             futures: dict[str, list[Any]] = {variant: [] for variant in CODECS + ("float8",) * options.float8}
             for seed in range(options.seeds):
                 for variant, own in futures.items():
-                    own.append((patched if variant == "float8" else plain).submit(length, options, variant, seed))
+                    own.append(many.submit(length, options, variant, seed))
             lengths = {}
             for variant, own in futures.items():
                 lengths[variant] = np.array([future.result() for future in own])

@@ -28,7 +28,7 @@ os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_DISABLE_PROGRESS_BA
 import numpy as np
 import torch
 
-from benchmarks import baselines, float8
+from benchmarks import baselines
 from benchmarks.meter import Meter
 from benchmarks.workload import (
     SHAPES,
@@ -115,9 +115,7 @@ class Bench:
         )
 
     def train(self, chunks: int, epochs: int, in_float8: bool = False) -> dict[str, float]:
-        if in_float8:
-            float8.enable()
-        settings = {"epochs": epochs, "batch_tokens": 8192, "seed": int(in_float8), "checkpoint_seconds": 3600}
+        settings = {"epochs": epochs, "batch_tokens": 8192, "float8": in_float8, "checkpoint_seconds": 3600}
         inputs = self._inputs(f"mixed-{chunks}", self._chunks(chunks), **settings)
         for file in (self.scratch / "store/states").rglob("part-*"):  # read from the disk, not the page cache
             with file.open("rb") as stream:

@@ -28,6 +28,10 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def has_float8(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Copy to the device without waiting for its queue, which a copy from pageable memory would."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))

@@ -125,6 +125,7 @@ class DraftSettings(Section):
     batch_tokens: PositiveInt | None = None
     learning_rate: PositiveFloat | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
+    float8: bool = False
     checkpoint_seconds: float | None = Field(default=None, ge=0)
 
 

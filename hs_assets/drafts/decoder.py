@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from hs_assets.drafts import float8
+
 
 def decoder_like(config: Any) -> dict[str, Any]:
     """Config keys for a layer of the target's shape, as far as a Llama layer on every server allows.
@@ -42,7 +44,8 @@ class Rope:
 
     def __init__(self, config: LlamaConfig) -> None:
         rotary = LlamaRotaryEmbedding(config)
-        self._frequencies, self._gain = rotary.inv_freq, rotary.attention_scaling
+        self._frequencies: Tensor = rotary.inv_freq
+        self._gain = rotary.attention_scaling
 
     def __call__(self, positions: Tensor) -> Tensor:
         """[rows, 2, 1, head size / 2]: cosines and sines."""
@@ -68,6 +71,7 @@ class MLP(nn.Module):
         super().__init__()
         self.gate_up, self.down = linear(hidden, 2 * inner), linear(inner, hidden)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, -1)
-        return self.down(F.silu(gate) * up)
+    def forward(self, x: Tensor, in_float8: bool) -> Tensor:
+        apply = float8.linear if in_float8 else F.linear
+        gate, up = apply(x, self.gate_up.weight).chunk(2, -1)
+        return apply(F.silu(gate) * up, self.down.weight)

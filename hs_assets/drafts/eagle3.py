@@ -15,7 +15,7 @@ from transformers import LlamaConfig
 from hs_assets.drafts.chain_attention import Pair, attend
 from hs_assets.drafts.chains import Chains, find_chains
 from hs_assets.drafts.decoder import MLP, Rope, decoder_like, linear, rotate
-from hs_assets.drafts.losses import distil
+from hs_assets.drafts.losses import distil, distil_in_float8
 from hs_assets.drafts.method import Draft, Proposals
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.hardware import compiled_on_cuda, upload
@@ -108,7 +108,7 @@ class Eagle3(Draft):
         with torch.no_grad():
             teacher = self._teach(batch.states, chains.rows)
         rows, weights = upload(teacher_rows.ravel(), device), upload(weights.T.ravel().astype(np.float32), device)
-        return distil(outputs, self.head.weight, teacher, rows, weights)
+        return (distil_in_float8 if self.in_float8 else distil)(outputs, self.head.weight, teacher, rows, weights)
 
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
@@ -160,7 +160,7 @@ class Eagle3(Draft):
     @compiled_on_cuda
     def _finish(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden + self.out(attended.flatten(1))
-        hidden = hidden + self.mlp(self.mlp_norm(hidden))
+        hidden = hidden + self.mlp(self.mlp_norm(hidden), self.in_float8)
         return hidden, self.output_norm(hidden)
 
     @compiled_on_cuda

@@ -26,6 +26,7 @@ class Draft(nn.Module, ABC):
     config: dict[str, Any]  # what servers read
     layers: list[int]  # of the target, whose states it takes
     steps: int  # tokens drafted at a time
+    in_float8 = False  # whether its largest products are, while it trains
 
     @staticmethod
     @abstractmethod

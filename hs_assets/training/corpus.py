@@ -19,7 +19,7 @@ LOOK_AHEAD = 16
 
 
 class Corpus:
-    """Samples are numbered across all chunks. Memory holds their index, about 60 bytes each."""
+    """Samples are numbered across all chunks. Memory holds their index, about 100 bytes each."""
 
     def __init__(self, store: Store, inputs: Inputs) -> None:
         self._store, self._inputs, self._codec = store, inputs, codec_of(inputs.states)

@@ -12,7 +12,7 @@ from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import new_draft, save_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.errors import UserError
-from hs_assets.hardware import default_device, fast_dtype
+from hs_assets.hardware import default_device, fast_dtype, has_float8
 from hs_assets.progress import Progress
 from hs_assets.recipe import DraftSettings
 from hs_assets.store.artifacts import Manifest, Writer
@@ -94,6 +94,14 @@ def _calibrated_draft(
     torch.manual_seed(settings.seed)
     with device:
         draft = new_draft(target, settings, inputs.states.layers, vocabulary)
+    draft.in_float8 = settings.float8
+    if settings.float8 and not (
+        has_float8(device, dtype) and all(n % 16 == 0 for p in draft.parameters() for n in p.shape)
+    ):
+        raise UserError(
+            "draft.float8 needs an Ada, Hopper or later GPU, a target that is not run in float32, and sizes that are "
+            "multiples of 16, draft.vocab_size among them. Leave the key out."
+        )
     spread = corpus.training[:: -(-len(corpus.training) // 256)]
     for batch in corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, dtype):
         draft.calibrate(batch)

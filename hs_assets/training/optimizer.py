@@ -38,8 +38,8 @@ class Optimizer:
             np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5], np.float32), self._device
         )
         for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
-            slots = (self._state[f"{name}.{slot}"] for slot in SLOTS)
-            _update(parameter.view(-1).data, gradient.data, *slots, clip, factors)
+            master, mean, square = (self._state[f"{name}.{slot}"] for slot in SLOTS)
+            _update(parameter.view(-1).data, gradient.data, master, mean, square, clip, factors)
 
     def state(self) -> dict[str, Tensor]:
         """All that the next step depends on."""

@@ -28,6 +28,7 @@ class Inputs(BaseModel):
 
     @property
     def fingerprint(self) -> str:
+        # A key that is added later must default to None, or an upgrade would retrain every draft.
         settings = self.settings.model_dump(exclude={"checkpoint_seconds"}, exclude_none=True)
         rows = [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks]
         return fingerprint(self.states.fingerprint, rows, settings, self.validation_share)

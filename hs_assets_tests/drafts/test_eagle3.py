@@ -9,6 +9,7 @@ from hs_assets.drafts.chains import find_chains
 from hs_assets.drafts.eagle3 import STEP_DECAY
 from hs_assets.drafts.methods import new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
+from hs_assets.hardware import has_float8
 from hs_assets.recipe import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
@@ -135,3 +136,18 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
         assert loss == pytest.approx(expected_loss, rel=0.01)
         for name in expected:
             assert (found[name] - expected[name]).norm() < 0.04 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="compiled")])
+def test_float8_products_give_nearly_the_same_loss_and_gradients(device):
+    if device == "cuda" and not (torch.cuda.is_available() and has_float8(torch.device(device), torch.bfloat16)):
+        pytest.skip("needs a GPU with float8")
+    draft, batch, results = make_draft()[0].to(device, torch.bfloat16), make_batch(), []
+    for draft.in_float8 in (False, True):
+        loss = draft.loss(replace(batch, states=batch.states.to(device, torch.bfloat16)))
+        results.append([loss.detach(), *torch.autograd.grad(loss, list(draft.parameters()))])
+    errors = [
+        float((small - plain).float().norm() / plain.float().norm()) for plain, small in zip(*results, strict=True)
+    ]
+    assert errors[0] < 0.01
+    assert 0.01 < max(errors[1:]) < 0.25
