@@ -71,21 +71,20 @@ def disagreement(served: np.ndarray, predicted: np.ndarray, exact: bool) -> str 
     got, due = served.sum(0), predicted.sum(0)
     got_shares, due_shares = got[1:] / max(got[0], 1), due[1:] / max(due[0], 1)
     shares = f"vLLM accepted {_listed(got_shares)} by position, where {_listed(due_shares)} were predicted"
-    collapsed = np.flatnonzero((got_shares < COLLAPSE * due_shares) & (due[1:] >= FEWEST_TO_COLLAPSE))
-    if len(collapsed):
-        suspects = (
-            "what one step hands to the next (its norm, or its RoPE position)"
-            if collapsed[0]
-            else "its d2t, fc or head, or the layers that it is given"
-        )
-        return f"Position {collapsed[0] + 1} collapses: {shares}. The likely cause is how vLLM reads {suspects}."
     gap = float(mean_length(served) - mean_length(predicted))
-    if abs(gap) > TOLERANCE * mean_length(predicted) and (exact or abs(gap) * got[0] > ROUNDING_TOKENS):
-        return (
+    if len(collapsed := np.flatnonzero((got_shares < COLLAPSE * due_shares) & (due[1:] >= FEWEST_TO_COLLAPSE))):
+        finding = f"Position {collapsed[0] + 1} collapses"
+    elif abs(gap) > TOLERANCE * mean_length(predicted) and (exact or abs(gap) * got[0] > ROUNDING_TOKENS):
+        finding = (
             f"The served length, {mean_length(served):.3f}, is {abs(gap) / mean_length(predicted):.1%} from the "
-            f"predicted {mean_length(predicted):.3f}, and {TOLERANCE:.0%} is allowed: {shares}."
+            f"predicted {mean_length(predicted):.3f}, and {TOLERANCE:.0%} is allowed"
         )
-    return None
+    else:
+        return None
+    # A fault in the first step lowers every later one too, so only the first tells where it lies.
+    if abs(got_shares[0] - due_shares[0]) > TOLERANCE * due_shares[0]:
+        return f"{finding}: {shares}. Check how vLLM reads the draft's d2t, fc, RoPE setting and layer ids."
+    return f"{finding}: {shares}. The first position agrees, so check what one step hands to the next, and its norm."
 
 
 def clearly_better(one: np.ndarray, other: np.ndarray) -> bool:

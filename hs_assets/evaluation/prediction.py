@@ -93,10 +93,8 @@ def rope_fault(
     if served is not None:
         served = served[: len(predicted)]
         rope, nearest = min(tried, key=lambda pair: np.abs(pair[1] - served).sum())
-        if not disagreement(served, nearest, exact=True):
+        if not disagreement(served, nearest, exact=True) and disagreement(served, predicted, exact=True):
             return f"vLLM acts as if the draft's RoPE setting were {rope}, but the trainer reads {stated}."
-        if disagreement(nearest, predicted, exact=True):
-            return f"No usual RoPE setting explains this, but check that vLLM applies {stated}."
     return None
 
 

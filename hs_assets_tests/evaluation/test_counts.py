@@ -31,6 +31,8 @@ def test_what_happens_past_the_end_of_a_generation_counts_on_neither_side(runs, 
         ([1000, 920, 690], [1000, 890, 660], True, "is 2.4% from"),
         ([1000, 50, 0], [1000, 890, 660], True, "Position 1 collapses: vLLM accepted 0.05, 0.00"),
         ([1000, 300, 2], [1000, 300, 12], True, "Position 2 collapses"),  # within 2% in length
+        ([1000, 170, 40], [1000, 350, 120], True, "the draft's d2t"),
+        ([1000, 890, 100], [1000, 890, 660], True, "one step hands to the next"),
         ([30, 10, 2], [30, 11, 3], True, "from the predicted"),
         ([30, 10, 2], [30, 11, 3], False, None),
     ],

@@ -75,13 +75,13 @@ def test_vllms_counters_equal_the_prediction_where_much_is_accepted(project, cli
     ("fault", "in_vllm_alone", "messages"),
     [
         ({"without": "d2t"}, False, ["lacks the tensor d2t"]),
-        ({"without": "d2t"}, True, ["Position 1 collapses", "d2t"]),
+        ({"without": "d2t"}, True, ["collapses", "the draft's d2t"]),
         ({"theta": 1e6}, False, ["RoPE setting looks wrong", "'rope_theta': 10000.0}. Write"]),
         ({"theta": 1e6}, True, ["vLLM acts as if the draft's RoPE setting were", "1000000.0}, but"]),
     ],
 )
 def test_a_planted_fault_is_named(project, cli, draft, tmp_path, monkeypatch, fault, in_vllm_alone, messages):
-    write_recipes(project, "torch")  # for the states alone, which saves a start
+    write_recipes(project, "torch", concurrency=[])  # for the states alone, which saves a start
     faulty = altered(draft["path"], tmp_path / "faulty", **fault)
     if in_vllm_alone:
         serve_instead(monkeypatch, faulty)
