@@ -1,0 +1,113 @@
+"""The newest vLLM, which has only Model Runner V2, run in a process of its own.
+
+Triton's interpreter runs the runner's kernels on the CPU. The compiled kernels are the older release's, which serve
+for plain attention.
+"""
+
+import ast
+import importlib
+import inspect
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import vllm
+
+from hs_assets.drafts.methods import METHODS, new_draft
+from hs_assets.recipe import DraftSettings
+from hs_assets.states.engines import UNSUPPORTED
+from hs_assets.states.vllm_connector import Delivery, StatesConnector
+from hs_assets.target.weights import read_parts
+from hs_assets_tests.tiny import ROOT, VOCABULARY
+from hs_assets_tests.vllm.targets import pinned
+
+NEWEST = Path(sys.prefix, "newest")  # scripts/vllm-cpu/setup installs it
+OLDER = Path(sysconfig.get_path("platlib"))
+ON_NEWEST = Path(vllm.__file__).resolve().is_relative_to(NEWEST.resolve())
+USERS = [file for file in (ROOT / "hs_assets").rglob("*.py") if re.search(r"\bvllm[._]|_vllm\(", file.read_text())]
+FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
+RUNS = {
+    "names and capture": [
+        "test_newest.py",
+        "test_capture.py",
+        "test_targets.py::test_a_mamba_target",
+        "test_targets.py::test_asynchronous_scheduling_as_on_a_gpu",
+        "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
+    ],
+    "a served draft": ["test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted"],
+}
+
+
+def source(folder, pattern="**/*.py"):
+    return "\n".join(file.read_text() for file in (folder / "vllm").glob(pattern))
+
+
+def words(text):
+    return set(re.findall(r"\w+", text))
+
+
+def nodes():
+    return [node for file in USERS for node in ast.walk(ast.parse(file.read_text()))]
+
+
+if not ON_NEWEST:
+
+    @pytest.mark.parametrize("run", RUNS)
+    def test_on_the_newest_release(run):
+        assert (NEWEST / "vllm").is_dir(), "run scripts/test-vllm"
+        # Without a device in sight, vLLM takes Triton as it finds it.
+        settings = {"PYTHONPATH": f"{NEWEST}{os.pathsep}{ROOT}", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        tests = [f"{Path(__file__).parent}/{name}" for name in RUNS[run]]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
+        assert subprocess.run(command, cwd=ROOT, env=os.environ | settings).returncode == 0
+
+    def test_every_name_that_we_share_with_vllm_is_in_the_newest_source():
+        """Attributes, arguments, and keys and variables written as strings, on paths that no test runs too."""
+        ours = set()
+        for node in nodes():
+            name = getattr(node, FIELDS[type(node)]) if type(node) in FIELDS else None
+            if isinstance(name, str) and name.isidentifier():
+                ours.add(name)
+        newest = source(NEWEST)
+        shared = ours & words(source(OLDER))
+        assert {"kv_connector_worker_meta", "per_step_accepted", "VLLM_NO_USAGE_STATS"} <= shared
+        assert shared - words(newest) == set()
+        assert [phrase for phrase in UNSUPPORTED if phrase not in newest] == []
+
+    @pytest.mark.parametrize("method", METHODS)
+    def test_the_newest_source_reads_every_key_and_tensor_of_an_exported_draft(target, method):
+        draft = new_draft(
+            read_parts(pinned(target)), DraftSettings(type=method), [1, 3, 4], torch.arange(VOCABULARY - 9)
+        )
+        (architecture,) = draft.config["architectures"]
+        registry = source(NEWEST, "model_executor/models/registry.py")
+        module = re.search(rf'"{architecture}": \(\s*"(\w+)"', registry)[1]
+        readers = [f"model_executor/models/{name}.py" for name in (module, draft.config["model_type"])]
+        readers += ["v1/worker/gpu/spec_decode/**/*.py", "transformers_utils/config.py"]
+        known = words("\n".join(source(NEWEST, reader) for reader in readers))
+        standard = set(transformers.AutoConfig.for_model(draft.config["model_type"]).to_dict())
+        assert set(draft.config) - standard - known == set()
+        assert {part for name in draft.export() for part in name.split(".")} - known == set()
+
+
+def test_every_import_from_vllm_resolves():
+    imports = [node for node in nodes() if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"]
+    assert len(imports) > 3
+    for node in imports:
+        module = importlib.import_module(node.module)
+        assert [alias.name for alias in node.names if not hasattr(module, alias.name)] == []
+
+
+@pytest.mark.parametrize("ours", [StatesConnector, Delivery])
+def test_every_hook_of_the_connector_is_one_that_vllm_has(ours):
+    assert not inspect.isabstract(ours)
+    for name in (name for name in vars(ours) if not name.startswith("_")):
+        (base,) = [base for base in ours.__bases__ if hasattr(base, name)]
+        own, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (ours, base))
+        assert own == theirs, name
