@@ -21,7 +21,7 @@ ROWS = 3
 TOKENS = 32  # from the start of each row
 TOP = 20  # likeliest tokens after the end of each row
 
-# Rounding to bfloat16 stays ten times under each. The faults that they are for lie far over.
+# Rounding to bfloat16 stays several times under each.
 LAYER_BOUND = 0.1  # relative
 NORM_BOUND = 0.1  # relative
 LOGPROB_BOUND = 0.25  # nats, plus a bfloat16 step of the largest logit

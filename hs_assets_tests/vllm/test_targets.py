@@ -63,6 +63,7 @@ def hybrid(folder, config, dtype, monkeypatch):
 
 def test_a_mamba_target(tmp_path, monkeypatch):
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 32, "chunk_size": 64}
+    mamba["time_step_min"] = 1e-9  # transformers holds the time step above this, and vLLM does not
     sizes = {name: size for name, size in SIZES.items() if name != "num_hidden_layers"}
     config = transformers.NemotronHConfig(**sizes, **mamba, layers_block_type=["mamba", "attention", "mamba", "mlp"])
     assert hybrid(tmp_path, config, "float32", monkeypatch) < 1e-4
