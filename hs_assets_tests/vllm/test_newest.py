@@ -36,7 +36,7 @@ RUNS = {
     "names and capture": [
         "test_newest.py",
         "test_capture.py",
-        "test_targets.py::test_a_mamba_target",
+        "test_targets.py::test_a_target_with_sliding_and_full_attention",
         "test_targets.py::test_asynchronous_scheduling_as_on_a_gpu",
         "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
     ],
@@ -65,7 +65,8 @@ if not ON_NEWEST:
         settings = {"PYTHONPATH": f"{NEWEST}{os.pathsep}{ROOT}", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
         tests = [f"{Path(__file__).parent}/{name}" for name in RUNS[run]]
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-        assert subprocess.run(command, cwd=ROOT, env=os.environ | settings).returncode == 0
+        status = subprocess.run(command, cwd=ROOT, env=os.environ | settings).returncode
+        assert status == 0
 
     def test_every_name_that_we_share_with_vllm_is_in_the_newest_source():
         """Attributes, arguments, and keys and variables written as strings, on paths that no test runs too."""
