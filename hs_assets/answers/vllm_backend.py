@@ -4,6 +4,18 @@ from typing import Any
 
 from hs_assets.answers.backend import Reply, Request
 from hs_assets.errors import UserError, first_line
+from hs_assets.states.vllm_runtime import import_vllm
+
+
+def vllm_dtype(dtype: str) -> str:
+    """On a CPU, `auto` is what it is for capture: vLLM's own choice would be emulated on most of them."""
+    if dtype != "auto" or not import_vllm().platforms.current_platform.is_cpu():
+        return dtype
+    import torch
+
+    from hs_assets.hardware import fast_dtype
+
+    return str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")
 
 
 class VllmBackend:

@@ -15,7 +15,7 @@ import torch
 
 from hs_assets.answers.backend import Backend, Reply, Request, context_length, generate
 from hs_assets.answers.torch_backend import TorchBackend
-from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.answers.vllm_backend import VllmBackend, vllm_dtype
 from hs_assets.conversations.conversation import Conversation, Unusable
 from hs_assets.drafts.methods import METHODS, load_draft
 from hs_assets.errors import UserError
@@ -152,7 +152,7 @@ class Bench:
             "speculative_config": speculation | {"num_speculative_tokens": length} if length else None,
             "per_request_spec_decode_metrics": "detailed" if length else "none",
         }
-        with running_vllm(self.target, dtype, longest, arguments, key, **fixed) as llm:
+        with running_vllm(self.target, vllm_dtype(dtype), longest, arguments, key, **fixed) as llm:
             yield VllmBackend(llm)
 
     def _generate(self, backend: Backend, requests: list[Request], width: int, label: str) -> list[Reply]:
