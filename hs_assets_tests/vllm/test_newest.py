@@ -40,7 +40,7 @@ RUNS = {
         "test_targets.py::test_asynchronous_scheduling_as_on_a_gpu",
         "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
     ],
-    "a served draft": ["test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted"],
+    "a served draft": ["test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]"],
 }
 
 
