@@ -59,9 +59,8 @@ def written_id(recipe: Recipe, stage: str) -> str:
     dtype = target.pop("dtype", None)
     answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
     tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
-    states = fingerprint(
-        tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
-    )
+    own = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
+    states = fingerprint(tokens, dtype, own, recipe.states.model_changes)
     return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
 
 
@@ -106,6 +105,7 @@ class Pipeline:
         return StateSpec(
             tokens=self.tokens.fingerprint,
             weights=pin.weights,
+            model_changes=settings.model_changes,
             dtype=self.recipe.target.dtype,
             num_layers=pin.num_layers,
             hidden_size=pin.hidden_size,

@@ -104,6 +104,21 @@ class StateSettings(Section):
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
 
+    @property
+    def model_changes(self) -> dict[str, JsonValue]:
+        """The engine's arguments that make it compute another model than the target's files hold."""
+        names = (
+            "quantization",
+            "quantization_config",
+            "hf_overrides",
+            "hf_config_path",
+            "kv_cache_dtype",
+            "load_format",
+        )
+        return (
+            {} if self.engine == "torch" else {key: self.engine_args[key] for key in names if key in self.engine_args}
+        )
+
     @field_validator("layers", mode="before")
     @classmethod
     def _preset_or_ids(cls, value: Any) -> Any:

@@ -31,6 +31,8 @@ def load_engine(target: Target, spec: StateSpec, settings: StateSettings, max_le
     """`auto` is vLLM where that is installed and can give this target's states."""
     if settings.engine != "auto":
         return ENGINES[settings.engine](target, spec, settings, max_length)
+    if settings.model_changes:  # which transformers would ignore
+        return _vllm(target, spec, settings, max_length)
     if vllm_usable():
         try:
             return _vllm(target, spec, settings, max_length)

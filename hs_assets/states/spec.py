@@ -1,5 +1,7 @@
 """What a chunk of states is made from. Importing this loads no torch."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 from hs_assets.store.artifacts import Artifact
@@ -13,6 +15,7 @@ class StateSpec(BaseModel):
     format: int = 1
     tokens: str  # their fingerprint
     weights: str
+    model_changes: dict[str, Any] = {}
     dtype: str
     num_layers: int
     hidden_size: int
