@@ -50,7 +50,7 @@ def _in_small(recipe: Recipe) -> Recipe:
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
     datasets = {
-        label: dataset.model_copy(update={"limit": min(dataset.limit or rows, rows)})
+        label: dataset.model_copy(update={"limit": min(dataset.limit or rows, rows), "skip_chunks": ()})
         for label, dataset in recipe.datasets.items()
     }
     return recipe.model_copy(update={"datasets": datasets, **sections})

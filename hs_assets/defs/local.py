@@ -19,7 +19,7 @@ from hs_assets.planning.space import require_room
 from hs_assets.progress import Progress
 from hs_assets.stages import Worker
 from hs_assets.states.vllm_runtime import vllm_installed
-from hs_assets.status import REPEAT, account_for
+from hs_assets.status import REPEAT, SKIPPED, account_for
 from hs_assets.store.ledger import ledger_path
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -89,6 +89,8 @@ def _require_rows(pipeline: Pipeline) -> None:
             mend = "Raise tokens.max_length if prompts are too long, or mend what the chat template refuses."
             if "no answer" in account.dropped and not pipeline.recipe.answers.regenerate:
                 mend = "Set `answers: {regenerate: true}` to let the target write the answers."
+            elif SKIPPED in account.dropped:
+                mend = f"Take a chunk out of datasets.{source.label}.skip_chunks."
             elif REPEAT in account.dropped:
                 mend = "Give evaluation.prompts that are not the training data, or leave that key out."
             raise UserError(
