@@ -10,12 +10,14 @@ import torch
 from hs_assets.errors import UserError
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import states_artifact
+from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import read_samples, tokens_artifact
 from hs_assets.training.versions import Inputs
 
 BATCHES_AHEAD = 6
 LOOK_AHEAD = 16
+CROWD = 10  # conversations
 
 
 class Corpus:
@@ -32,7 +34,10 @@ class Corpus:
         absent = [np.isin(index["row"], chunk.absent) for index, chunk in zip(indexes, inputs.chunks, strict=True)]
         # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
         usable = np.flatnonzero(~np.concatenate(absent) & (self._index["answer_tokens"] > 1))
-        held_out = validation_split(self._index["split"][usable], inputs.validation_share)
+        chances = [np.random.default_rng(int(fingerprint(c.digest), 16)).random(c.rows) for c in inputs.chunks]
+        own = np.concatenate([chance[index["row"]] for chance, index in zip(chances, indexes, strict=True)])
+        splits = part_crowds(self._index["split"][usable], own[usable], inputs.validation_share)
+        held_out = validation_split(splits, inputs.validation_share)
         self.training, self.validation = usable[~held_out], usable[held_out]
 
     def epoch(self, seed: int, number: int) -> np.ndarray:
@@ -81,11 +86,19 @@ class Corpus:
                 yield finish(ahead.popleft())
 
 
+def part_crowds(splits: np.ndarray, own: np.ndarray, share: float) -> np.ndarray:
+    """Where more conversations open alike than the whole split should hold, as with "Hi", each goes by `own`."""
+    conversations = splits[np.unique(own, return_index=True)[1]]
+    openings, counts = np.unique(conversations, return_counts=True)
+    crowded = (counts > max(CROWD, share * len(conversations))) | (len(openings) == 1)
+    return np.where(np.isin(splits, openings[crowded]), own, splits)
+
+
 def validation_split(splits: np.ndarray, share: float) -> np.ndarray:
     """Which samples are held out. However few there are, each side gets at least one conversation."""
     if len(np.unique(splits)) < 2:
         raise UserError(
-            "A draft needs at least two conversations that open differently and have answers of two tokens or "
+            "A draft needs at least two conversations that have answers of two tokens or "
             "more: one to train on and one to measure with. Add rows, or raise the dataset's limit."
         )
     return ((splits < share) | (splits == splits.min())) & (splits < splits.max())

@@ -99,3 +99,15 @@ def test_weights_set_how_often_each_dataset_is_seen(project):
     assert np.abs(seen - weights)[:, corpus.training].max() == 0.5
     assert seen.mean(0)[corpus.training] == pytest.approx(weights[corpus.training], abs=0.1)
     assert not seen[:, corpus.validation].any()
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_chats_that_all_open_alike_are_still_split_by_the_share(project, others):
+    greeting = [{"role": "user", "content": "Hi"}]
+    project.data(
+        [{"messages": [*greeting, {"role": "assistant", "content": f"Hello {n}"}]} for n in range(100)]
+        + sums(0, others)
+    )
+    project.recipe(evaluation={"validation_share": 0.2}, dataset={"chunk_rows": 200})
+    pipeline = project.capture()
+    assert 10 <= len(Corpus(pipeline.store, pipeline.inputs()).validation) <= 30
