@@ -1,7 +1,7 @@
 """A stored chunk of conversations."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -53,5 +53,6 @@ def read_conversations(artifact: Artifact) -> Iterator[Conversation]:
             yield Conversation(row["id"], messages, tools, row["input_ids"], row["loss_mask"])
 
 
-def read_keys(artifact: Artifact) -> Iterable[str]:
-    return (key for batch in read_table(artifact, FILE, ["key"]) for key in batch["key"].to_pylist())
+def read_identities(artifact: Artifact) -> list[tuple[str, str]]:
+    """Each row's key and id."""
+    return [(row["key"], row["id"]) for batch in read_table(artifact, FILE, ["key", "id"]) for row in batch.to_pylist()]

@@ -15,6 +15,7 @@ IDS = ("conversation_id", "uuid", "id", "uid", "custom_id", "request_id", "quest
 CATEGORIES = ("category", "domain", "subject", "topic", "task_type")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents", "data")
+HISTORIES = ("history", "chat_history", "conversation_history", "dialogue_history", "previous_messages")
 CONTEXTS = ("input", "context", "passage")  # added below the prompt
 PROMPTS = {
     *("instruction", "instructions", "prompt", "prompts", "question", "questions", "query", "problem"),
@@ -28,6 +29,8 @@ ANSWERS = {
 # These often mean something else, so they count only where the row has none of the above.
 LESSER_PROMPTS = {"user", "human", "input", "inputs", "request", "message", "q"}
 LESSER_ANSWERS = {"gpt", "bot", "target", "targets", "a"}
+WHOLE = {"output", "response", "completion"}  # a list in one of these is the answer, not a choice of answers
+BESIDE_AN_ANSWER = {"answer_start", "aliases", "role", "type"}  # in an object whose text is the answer
 KNOWN = {*IDS, *SYSTEMS, *MESSAGES, *CONTEXTS, *PROMPTS, *ANSWERS, *LESSER_PROMPTS, *LESSER_ANSWERS}
 
 LIKE_AN_ANSWER = re.compile(r"answer|response|output|completion|reply|solution")
@@ -40,6 +43,14 @@ class Unsettled(Unusable):
     def __init__(self, reason: str, row: dict[Any, Any]) -> None:
         super().__init__(reason, ", ".join(map(str, row))[:300])
         self.row = row
+
+    def advice(self) -> str:
+        names = set(map(name_of, self.row))
+        if names & {"role", "from", "speaker"} and names & {"content", "value", "text", "message"}:
+            return "It holds one message in a row. Group each conversation into one row, with a `messages` list."
+        if {"chosen", "rejected"} <= names and not names & PROMPTS:
+            return "Its conversations are single texts. Split each into a `messages` list."
+        return f"Name them beside its path, for example `{self.line_to_add()}`."
 
     def line_to_add(self) -> str:
         """A guess, in the recipe's syntax."""

@@ -74,6 +74,7 @@ def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:
                 pool.queue(chunks.to_row(conversation))
             progress.advance(1)
         _refuse_large_loss(source, account, last_snapshot(source, store), pool)
+        pool.adopt_stored()
         pool.seal_queued()
         snapshot = Snapshot(signature=signature, account=account, chunks=list(pool.chunks_in_use()))
     store.replace(_snapshot_path(source), snapshot)
@@ -111,13 +112,11 @@ class _Pool:
         index.executescript("""
             CREATE TABLE sealed (chunk TEXT, row INT, key TEXT, present INT, PRIMARY KEY (chunk, row)) WITHOUT ROWID;
             CREATE INDEX by_key ON sealed (key);
-            CREATE TABLE queued (row TEXT);
+            CREATE TABLE queued (key TEXT, id TEXT, row TEXT);
         """)
         while seal := store.read(_seal_path(source, key := self._next_key()), Seal):
             self.digests[key] = seal.digest
-            artifact = chunks.conversations_artifact(store, seal.digest)
-            if artifact.committed():  # the rows of a deleted chunk are simply new again
-                self._enter(key, list(chunks.read_keys(artifact)), present=False)
+            self._enter(key, [own for own, _ in self._identities(seal.digest)], present=False)
 
     def mark_present(self, key: str) -> bool:
         """Whether the row is sealed already. If two chunks hold it, the first counts."""
@@ -125,7 +124,7 @@ class _Pool:
         return bool(self.index.execute(f"UPDATE sealed SET present = 1 WHERE (chunk, row) = ({first})", [key]).rowcount)
 
     def queue(self, row: dict[str, Any]) -> None:
-        self.index.execute("INSERT INTO queued VALUES (?)", [to_json(row)])
+        self.index.execute("INSERT INTO queued VALUES (?, ?, ?)", [row["key"], row["id"], to_json(row)])
 
     def absent(self, chunk: str) -> list[int]:
         return [row for (row,) in self.index.execute("SELECT row FROM sealed WHERE chunk = ? AND NOT present", [chunk])]
@@ -135,38 +134,69 @@ class _Pool:
         for key, rows in self.index.execute(used).fetchall():
             yield Chunk(key=key, digest=self.digests[key], rows=rows, absent=self.absent(key))
 
-    def seal_queued(self) -> None:
-        stored, done = set(self.store.names(chunks.FOLDER)), 0
-        while rows := self._queued_after(done):
-            running, digests = hashlib.blake2b(digest_size=10), []
-            for row in rows:
-                running.update(f"{row['key']}{len(row['id'])}:{row['id']}".encode())
-                digests.append(running.hexdigest())
-            # Cut where a stored chunk ends, if one does: a renamed or copied file then reuses its states.
-            count = max((n for n, digest in enumerate(digests, 1) if digest in stored), default=len(rows))
-            self._seal(rows[:count], digests[count - 1])
-            done += count
+    def adopt_stored(self) -> None:
+        """Give a new dataset the stored chunks that are mostly its rows, so that a renamed file keeps its states."""
+        if self.digests or not (stored := self.store.names(chunks.FOLDER)):
+            return
+        self.index.execute("CREATE INDEX queued_by_key ON queued (key)")
+        found = [((min(places), -len(places)), digest) for digest in stored if (places := self._queued_in(digest))]
+        for _, digest in sorted(found):
+            if places := self._queued_in(digest):  # the chunks before it may have taken its rows
+                self._number(digest, [key for key, _ in self._identities(digest)])
+                self._take(places)
 
-    def _queued_after(self, done: int) -> list[dict[str, Any]]:
-        rows, size = [], 0
-        query = "SELECT * FROM queued WHERE rowid > ? ORDER BY rowid LIMIT ?"
-        for (row,) in self.index.execute(query, [done, min(self.source.settings.chunk_rows, 2**62)]):
-            rows.append(json.loads(row))
+    def seal_queued(self) -> None:
+        while rows := self._next_queued():
+            digest = hashlib.blake2b(digest_size=10)
+            for row in rows.values():
+                digest.update(f"{row['key']}{len(row['id'])}:{row['id']}".encode())
+            artifact = chunks.conversations_artifact(self.store, digest.hexdigest())
+            if not artifact.committed():
+                chunks.write_conversations(artifact, list(rows.values()))
+            self._number(digest.hexdigest(), [row["key"] for row in rows.values()], present=True)
+            self.index.execute("DELETE FROM queued WHERE rowid <= ?", [max(rows)])
+
+    def _identities(self, digest: str) -> list[tuple[str, str]]:
+        """Empty for a deleted chunk, whose rows are simply new again."""
+        artifact = chunks.conversations_artifact(self.store, digest)
+        return chunks.read_identities(artifact) if artifact.committed() else []
+
+    def _queued_in(self, digest: str) -> dict[int, str]:
+        """The keys of a stored chunk's queued rows, by their place in the queue, if it is worth adopting."""
+        try:
+            identities = self._identities(digest)
+        except UserError:  # another dataset's damage is no reason to stop
+            return {}
+        places = {}
+        for key, name in identities:
+            for place, own in self.index.execute("SELECT rowid, id FROM queued WHERE key = ?", [key]):
+                if own != name:
+                    return {}
+                places[place] = key
+        return places if 2 * len(places) > len(identities) else {}
+
+    def _take(self, places: dict[int, str]) -> None:
+        for place, key in places.items():
+            self.mark_present(key)
+            self.index.execute("DELETE FROM queued WHERE rowid = ?", [place])
+
+    def _next_queued(self) -> dict[int, dict[str, Any]]:
+        rows, size = {}, 0
+        query = "SELECT rowid, row FROM queued ORDER BY rowid LIMIT ?"
+        for place, row in self.index.execute(query, [min(self.source.settings.chunk_rows, 2**62)]):
+            rows[place] = json.loads(row)
             size += len(row)
             if size >= MAX_CHUNK_CHARACTERS:
                 break
         return rows
 
-    def _seal(self, rows: list[dict[str, Any]], digest: str) -> None:
-        artifact = chunks.conversations_artifact(self.store, digest)
-        if not artifact.committed():
-            chunks.write_conversations(artifact, rows)
+    def _number(self, digest: str, keys: list[str], present: bool = False) -> None:
         key = self._next_key()
         # Publishing the number only if it is free keeps a dataset to one writer, on any store.
         if self.store.publish(_seal_path(self.source, key), Seal(digest=digest)).digest != digest:
             raise UserError(f"Another run is reading dataset '{self.source.label}'. Run again when it has finished.")
         self.digests[key] = digest
-        self._enter(key, [row["key"] for row in rows], present=True)
+        self._enter(key, keys, present)
 
     def _next_key(self) -> str:
         return f"{len(self.digests):06d}"

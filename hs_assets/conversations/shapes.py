@@ -1,5 +1,6 @@
 """Recognise what a row means, and turn it into a Conversation."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,7 @@ class Shapes:
         """With `prompts_only`, an answer that is hard to find is done without."""
         self.settings, self.prompts_only = settings, prompts_only
         self._given = {name_of(name) for name in settings.model_dump(exclude_none=True).values()}
+        self.unmet = {name for name in (settings.system, settings.id) if name}  # named, and in no row so far
         self._turns_given = [name for name in (settings.messages, settings.user, settings.assistant) if name]
 
     def knows(self, column: str) -> bool:
@@ -73,6 +75,7 @@ class Shapes:
     def _conversation(self, row: dict[Any, Any], folder: str) -> Conversation:
         fields = fields_of(row)
         refuse_media_columns(fields)
+        self.unmet = {c for c in self.unmet if named(fields, c) is None and name_of(c) not in map(name_of, row)}
         given = _label(named(fields, self.settings.id) if self.settings.id else first(fields, *columns.IDS))
         category = (_label(first(fields, *columns.CATEGORIES)) or "").strip() or folder or None
         request = None if self._turns_given or "instruction" in fields else logs.unwrap_request(fields)
@@ -134,14 +137,14 @@ class Shapes:
         if name_of(found[0]) in columns.KNOWN:
             extras = [name for name in columns.CONTEXTS if name in fields and name not in (found[0], *self._given)]
             parts += [text for name in extras if (text := text_of(fields[name])).strip() and text != parts[0]]
-            if not self.settings.user and first(fields, "choices", "options") and _has_options(fields):
+            if not self.settings.user and _has_options(fields):
                 raise Unsettled(AMBIGUOUS, row)
-        history = to_messages(fields["history"]) if "history" in fields else []
+        history = to_messages(first(fields, *columns.HISTORIES) or [])
         return [*history, plain_message("user", "\n\n".join(filter(None, parts)))], False
 
     def _answer(self, row: dict[Any, Any], fields: Fields, structured: bool) -> list[Message]:
-        if self.settings.assistant:
-            answer = named(fields, self.settings.assistant)
+        if column := self.settings.assistant:
+            answer = named(fields, column)
         elif "choices" in fields and (turns := logs.answer_turns(fields["choices"])):
             return to_messages(turns)
         else:
@@ -151,21 +154,29 @@ class Shapes:
                 if not sure and (found or (not structured and columns.may_hide_an_answer(fields))):
                     raise Unsettled(AMBIGUOUS, row)
                 return []
-            answer = fields[found[0]]
+            column, answer = found[0], fields[found[0]]
         if (structured or not isinstance(answer, str) or '"finish_reason"' in answer) and (
             turns := logs.answer_turns(answer)
         ):
             return to_messages(turns)
-        if isinstance(answer, dict):  # SQuAD's, among others
-            answer = first(fields_of(answer), "text", "value", "content") or answer
-        if isinstance(answer, list) and answer and not isinstance(answer[0], dict):
-            answer = answer[0]  # any one of them is right
-        if isinstance(answer, list):
+        if isinstance(answer := _one_answer(answer, column), list):
             return to_messages([{"role": "assistant", "content": answer}])
         message = plain_message("assistant", answer)
         if isinstance(reasoning := first(fields, *REASONING), str):
             message["reasoning_content"] = reasoning
         return [message]
+
+
+def _one_answer(answer: Any, column: str) -> Any:
+    """Text, or a list of content parts. An answer that is itself a structure becomes its JSON."""
+    if isinstance(answer, dict) and (len(answer) == 1 or answer.keys() & columns.BESIDE_AN_ANSWER):
+        answer = first(fields_of(answer), "text", "value", "content") or answer
+    if isinstance(answer, list) and answer:
+        if all(isinstance(part, dict) and "type" in part for part in answer):
+            return answer
+        if all(isinstance(text, str) for text in answer) and (len(answer) == 1 or name_of(column) not in columns.WHOLE):
+            return answer[0]  # any one of them is right
+    return json.dumps(answer, ensure_ascii=False, default=str) if answer and isinstance(answer, list | dict) else answer
 
 
 def _list_column(fields: Fields) -> str | None:
@@ -185,7 +196,13 @@ def _is_turns(value: Any) -> bool:
 def _has_options(fields: Fields) -> bool:
     """A multiple-choice question is not whole without them."""
     options = decoded(first(fields, "choices", "options"))
-    return isinstance(options, list) and all(isinstance(option, str) for option in options)
+    listed = isinstance(options, list) and all(not isinstance(option, dict) or "label" in option for option in options)
+    return (
+        listed
+        or isinstance(options, dict)
+        or {"a", "b", "c"} <= fields.keys()
+        or {"option_a", "option_b"} <= fields.keys()
+    )
 
 
 def _unsettled(row: dict[Any, Any], fields: Fields, prompts: list[str]) -> Unusable:

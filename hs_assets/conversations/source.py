@@ -83,6 +83,11 @@ class Source:
             account.add(own)
         if not own.kept or 2 * (own.kept + own.dropped.get(DUPLICATE, 0)) < own.read:
             raise self._mostly_bad(own, unsettled)
+        if shapes.unmet:
+            raise UserError(
+                f"Dataset '{self.label}': no row of {self.location} has the column '{min(shapes.unmet)}'. "
+                f"Mend datasets.{self.label}.columns."
+            )
 
     def _rows(self, shapes: Shapes) -> Iterator[tuple[str, str, Any]]:
         """Each row with its place, and the subfolder that it lies in."""
@@ -115,7 +120,7 @@ class Source:
             problem = f"cannot find {wanted} among" if wanted else "cannot tell the turns from"
             return UserError(
                 f"Dataset '{self.label}': {problem} the columns of {account.examples[unsettled.reason][0]}. "
-                f"Name them beside its path, for example `{unsettled.line_to_add()}`."
+                f"{unsettled.advice()}"
             )
         if not account.kept:
             return UserError(

@@ -92,3 +92,12 @@ def test_tokenized_rows_come_back_from_their_chunk(tmp_path):
     tokens, text = read_conversations(conversations_artifact(Store(tmp_path / "store"), chunk.digest))
     assert (tokens.id, tokens.messages, tokens.input_ids, tokens.loss_mask) == ("t", [], [5, 6, 7], [0, 1, 1])
     assert (text.input_ids, len(text.messages)) == (None, 2)
+
+
+def test_a_file_that_was_edited_reordered_and_renamed_keeps_its_chunks(tmp_path):
+    ingest(tmp_path, sums(0, 12))
+    rows = [*sums(1, 6), *sums(7, 12), *sums(20, 21)]
+    before = ingest(tmp_path, rows).chunks
+    renamed = ingest(tmp_path, rows[::-1], "renamed.jsonl").chunks
+    assert sorted((c.digest, c.absent) for c in renamed) == sorted((c.digest, c.absent) for c in before)
+    assert ingest(tmp_path, rows, "renamed.jsonl").chunks == renamed
