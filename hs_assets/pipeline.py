@@ -87,12 +87,15 @@ class Pipeline:
     @cached_property
     def _templating(self) -> TokenSpec:
         defaults = self._defaults("tokens", "tokens")
+        length, positions = _with(defaults, "tokens", self.recipe.tokens).max_length, self.target.pin.positions
+        if "max_length" not in self.recipe.tokens.model_fields_set:  # a recipe may know of a stretched RoPE
+            length = min(length, positions or length)
         return TokenSpec(
             tokenizer=self.target.pin.tokenizer,
             chat_template=self._chat_template(),
             template_options=self.recipe.target.template_options,
             today=defaults.today,
-            max_length=_with(defaults, "tokens", self.recipe.tokens).max_length,
+            max_length=length,
         )
 
     @cached_property

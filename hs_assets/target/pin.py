@@ -27,6 +27,7 @@ class Pin(Record):
     weights: str
     num_layers: int
     hidden_size: int
+    positions: int | None
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def pin_target(recipe: Recipe, store: Store) -> Target:
         weights=fingerprint(commit) if commit else _hash_files(folder, MODEL_FILES),
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
+        positions=getattr(config, "max_position_embeddings", None),
     )
     return Target(model, trusted, store.publish(path, pin))
 
