@@ -3,6 +3,7 @@
 It knows nothing of Dagster, and imports no torch.
 """
 
+import os
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import Record, Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
@@ -68,6 +69,7 @@ class Pipeline:
     def __init__(self, recipe: Recipe, store: Store | None = None) -> None:
         self.recipe, self.store = recipe, store or Store()
         self.sources = sources_of(recipe)
+        self.recipe_file = os.path.relpath(recipe.file, home())
 
     @cached_property
     def target(self) -> Target:
@@ -127,6 +129,7 @@ class Pipeline:
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
+            recipe_file=self.recipe_file,
         )
 
     def chunks(self, source: Source) -> list[Chunk]:

@@ -10,7 +10,7 @@ from hs_assets.evaluation.reports import Report, last_report
 from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.store.artifacts import Manifest
 from hs_assets.target.pin import pinned_target
-from hs_assets.training.versions import Inputs, list_versions
+from hs_assets.training.versions import Inputs, list_versions, own_versions
 
 REPEAT = "repeats an evaluation prompt"
 
@@ -33,7 +33,7 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         )
         for stage in chunked_stages(pipeline.recipe)
     }
-    versions = list_versions(store, pipeline.recipe.name)
+    versions = own_versions(list_versions(store, pipeline.recipe.name), pipeline.recipe_file)
     trained = [version.inputs.draft(store).committed() for version in versions]
     evaluations = [_evaluation(pipeline, version.inputs) for version in versions]
     stages |= {"draft": _summary(trained or [None]), "evaluation": _summary([m for m, _ in evaluations] or [None])}
@@ -43,6 +43,7 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         if draft:
             folder = store.url(version.inputs.draft(store).folder())
             found = report.describe(pipeline.recipe, target, folder)
+            found["problems"] += [str(damage) for damage in version.inputs.draft(store).losses()[:1]]
             drafts.append({"version": version.name, "path": folder, "released": False, **found})
     for newest in [draft for draft in drafts if draft["predicted"] and not draft["problems"]][-1:]:
         newest["released"] = True

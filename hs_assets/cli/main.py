@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -49,13 +50,16 @@ def run(
 
     with trial_of(_pipeline(recipe)) as pipeline:
         _run(pipeline, until)
-    print("\nThe trial passed. It says that the recipe works, not how good its draft will be.")
+    print(f"\nThe trial passed. It says that the recipe works as far as its {until}, not how good its draft will be.")
 
 
 def _run(pipeline: "Pipeline", until: str) -> None:
+    from sqlalchemy.exc import DatabaseError
+
     from hs_assets.cli import report
     from hs_assets.cli.display import display
     from hs_assets.defs import local
+    from hs_assets.defs.instance import dagster_home
     from hs_assets.status import status
 
     try:
@@ -64,11 +68,18 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     except local.INTERRUPTS:
         print("Stopped. Committed work is kept, and the same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
+    except DatabaseError as error:
+        raise UserError(
+            f"Dagster's database cannot be used: {error.orig}. If it is damaged, delete {dagster_home()} and run "
+            "again: it is rebuilt from the store, and nothing is recomputed."
+        ) from None
     if not runs:
         print("Nothing to do: everything is up to date.")
     state = status(pipeline)
     report.print_rows(state["rows"])
     if until in ("draft", "evaluation"):
+        if lost := pipeline.inputs().draft(pipeline.store).losses():
+            raise lost[0]
         report.print_draft(state["drafts"][-1])
 
 
@@ -162,7 +173,15 @@ def export(
     if not all(by_source) or not all(pipeline.artifact("states", chunk.digest).committed() for chunk in chunks):
         raise UserError(f"The states are not all there yet. First run: hs-assets run {recipe} --until states")
     from hs_assets.cli.display import display
+    from hs_assets.conversations.ingest import current_snapshot
     from hs_assets.states.export import export
+
+    stale = []
+    for source in pipeline.sources:
+        with suppress(UserError):  # states can be exported where their source is out of reach
+            stale += [] if current_snapshot(source, pipeline.store) else [source.label]
+    if stale:
+        raise UserError(f"Dataset '{stale[0]}' has changed. First run: hs-assets run {recipe} --until states")
 
     with display() as progress:
         count = export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress)

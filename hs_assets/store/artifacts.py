@@ -72,6 +72,15 @@ class Artifact:
         with self.open(name) as stream:
             return stream.read()
 
+    def losses(self) -> list[UserError]:
+        """For each committed file that is gone or has another size. Reads none of them."""
+        manifest, lost = self.manifest(), []
+        for name, file in manifest.files.items():
+            url = self.store.url(f"{self.path}/{manifest.writer}/{name}")
+            if not self.store.fs.exists(url) or self.store.fs.size(url) != file.bytes:
+                lost.append(self.damage(name))
+        return lost
+
     def damage(self, name: str) -> UserError:
         return UserError(
             f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. "

@@ -1,5 +1,7 @@
 """A draft version pins what a draft is made from. Importing this loads no torch."""
 
+import os
+
 from pydantic import BaseModel, ConfigDict
 
 from hs_assets.conversations.ingest import Chunk
@@ -7,7 +9,7 @@ from hs_assets.recipe import DraftSettings
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import Record, Store, home
 from hs_assets.tokens.samples import TokenSpec
 
 
@@ -25,6 +27,7 @@ class Inputs(BaseModel):
     chunks: list[PinnedChunk]
     settings: DraftSettings
     validation_share: float
+    recipe_file: str = ""  # relative to the home. It tells recipes of one name apart, and is no input.
 
     @property
     def fingerprint(self) -> str:
@@ -52,13 +55,20 @@ def list_versions(store: Store, recipe: str) -> list[Version]:
     return [version for name in names if (version := store.read(f"versions/{recipe}/{name}", Version))]
 
 
+def own_versions(versions: list[Version], recipe_file: str) -> list[Version]:
+    """Without those of a namesake in another folder. A recipe that is no longer where it was has only moved."""
+    files = {version.inputs.recipe_file for version in versions} - {recipe_file}
+    namesakes = {file for file in files if os.path.isfile(os.path.normpath(home() / file))}
+    return [version for version in versions if version.inputs.recipe_file not in namesakes]
+
+
 def version_for(store: Store, recipe: str, inputs: Inputs) -> Version:
     """The newest version if it has these inputs, or else a new one."""
     versions = list_versions(store, recipe)
-    if versions and versions[-1].inputs.fingerprint == inputs.fingerprint:
-        return versions[-1]
-    parent = versions[-1].name if versions else None
-    name = f"v{int(parent[1:]) + 1 if parent else 1:04d}"
+    own = own_versions(versions, inputs.recipe_file)
+    if own and own[-1].inputs.fingerprint == inputs.fingerprint:
+        return own[-1]
+    name, parent = f"v{int(versions[-1].name[1:]) + 1 if versions else 1:04d}", own[-1].name if own else None
     store.publish(f"versions/{recipe}/{name}.json", Version(name=name, parent=parent, inputs=inputs))
     return version_for(store, recipe, inputs)  # another planner may have taken the name
 
