@@ -3,6 +3,7 @@
 It knows nothing of Dagster, and imports no torch.
 """
 
+import os
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import Record, Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
@@ -73,6 +74,7 @@ class Pipeline:
     def __init__(self, recipe: Recipe, store: Store | None = None) -> None:
         self.recipe, self.store = recipe, store or Store()
         self.sources = sources_of(recipe)
+        self.recipe_file = os.path.relpath(recipe.file, home())
 
     @cached_property
     def target(self) -> Target:
@@ -92,12 +94,15 @@ class Pipeline:
     @cached_property
     def _templating(self) -> TokenSpec:
         defaults = self._defaults("tokens", "tokens")
+        length, positions = _with(defaults, "tokens", self.recipe.tokens).max_length, self.target.pin.positions
+        if "max_length" not in self.recipe.tokens.model_fields_set:  # a recipe may know of a stretched RoPE
+            length = min(length, positions or length)
         return TokenSpec(
             tokenizer=self.target.pin.tokenizer,
             chat_template=self._chat_template(),
             template_options=self.recipe.target.template_options,
             today=defaults.today,
-            max_length=_with(defaults, "tokens", self.recipe.tokens).max_length,
+            max_length=length,
         )
 
     @cached_property
@@ -129,6 +134,7 @@ class Pipeline:
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
+            recipe_file=self.recipe_file,
         )
 
     def chunks(self, source: Source) -> list[Chunk]:
