@@ -40,7 +40,7 @@ def make_project(folder: Path, count: int, instance: dg.DagsterInstance) -> Pipe
     (folder / "large.yaml").write_text("{target: {model: some/model}, datasets: {main: {path: data.jsonl}}}")
     pipeline = Pipeline(load_recipe(folder / "large.yaml"))
     (source,), store = pipeline.sources, pipeline.store
-    pinned = pin.Pin(commit="0" * 40, tokenizer="t", weights="w", num_layers=32, hidden_size=4096)
+    pinned = pin.Pin(commit="0" * 40, tokenizer="t", weights="w", num_layers=32, hidden_size=4096, positions=8192)
     store.publish(pin._locate(pipeline.recipe)[1], pinned)
     chunks = [ingest.Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=2048, absent=[]) for n in range(count)]
     snapshot = ingest.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
