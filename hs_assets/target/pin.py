@@ -27,7 +27,7 @@ class Pin(Record):
     weights: str
     num_layers: int
     hidden_size: int
-    positions: int | None
+    positions: int | None = None  # the longest sequence that its config allows
 
 
 @dataclass(frozen=True)
