@@ -174,10 +174,10 @@ class Node:
         environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
         for source in container.env_from or ():
             secret, settings = source.secret_ref, source.config_map_ref
-            environment |= self._secret(secret.name, namespace) if secret else self._config_map(pod, settings.name)
+            environment |= self.secret(secret.name, namespace) if secret else self._config_map(pod, settings.name)
         for variable in container.env or ():
             key = variable.value_from and variable.value_from.secret_key_ref
-            environment[variable.name] = self._secret(key.name, namespace)[key.key] if key else variable.value or ""
+            environment[variable.name] = self.secret(key.name, namespace)[key.key] if key else variable.value or ""
         if pod.spec.spec.automount_service_account_token is not False:
             account, kubeconfig = pod.spec.spec.service_account_name, self._private / f"{pod.name}.kubeconfig"
             grant = self.api.create_namespaced_service_account_token(
@@ -187,7 +187,7 @@ class Node:
             environment["KUBECONFIG"] = str(kubeconfig)
         return environment | {"HOSTNAME": pod.name, "TMPDIR": str(self.mounts / "tmp")}
 
-    def _secret(self, name, namespace):
+    def secret(self, name, namespace):
         data = self.api.read_namespaced_secret(name, namespace).data
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 

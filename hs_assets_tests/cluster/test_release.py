@@ -72,7 +72,7 @@ def test_a_tick_computes_only_new_rows(release, s3):
     def ticks():
         return [run for run in release.runs() if "dagster/schedule_name" in run["tags"]]
 
-    before, since = len(release.pods()), len(s3.requests)
+    before, runs_before, since = len(release.pods()), len(release.runs()), len(s3.requests)
     release.set_recipe("single", {"new_files": "nightly", "cron": "* * * * *"})
 
     def answered():
@@ -87,7 +87,7 @@ def test_a_tick_computes_only_new_rows(release, s3):
 
     release.drop("single", 16, chunks=1)
     release.wait("the new chunk", lambda: release.green("single", "conversations") == chunks(5))
-    assert not [run for run in release.runs()[-4:] if "source" in run["jobName"] and run not in ticks()]
+    assert not any(run["jobName"].startswith("source") for run in release.runs()[runs_before:])  # the sensor's
     release.set_recipe("single", {"new_files": "nightly"})
     assert wait_for_draft(release, "single", "v0002")["rows"]["kept"] == 20
     assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "draft", "evaluation"]
@@ -167,14 +167,14 @@ def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
 def test_new_recipes_restarted_nothing_and_kept_the_password(release):
     services = release.services()
     assert len(services) == 4 and not any(pod.ended for pod in services)
-    password = release.node._secret(f"{NAME}-postgresql", NAMESPACE)["password"]
-    assert password == services[-1].environment.get("PGPASSWORD", password) != ""
+    password = release.node.secret(f"{NAME}-postgresql", NAMESPACE)["password"]
+    assert {pod.environment.get("PGPASSWORD") or pod.environment["POSTGRES_PASSWORD"] for pod in services} == {password}
 
 
 def test_no_secret_is_in_a_log_a_job_or_the_store(release, s3):
     secrets = [
         s3.credentials["AWS_SECRET_ACCESS_KEY"],
-        release.node._secret(f"{NAME}-postgresql", NAMESPACE)["password"],
+        release.node.secret(f"{NAME}-postgresql", NAMESPACE)["password"],
     ]
     texts = [log.read_text() for log in release.node.logs.iterdir()]
     texts += [release.messages(run["id"]) for run in release.runs()]
