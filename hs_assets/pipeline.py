@@ -3,6 +3,7 @@
 It knows nothing of Dagster, and imports no torch.
 """
 
+import os
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import Record, Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
@@ -64,9 +65,8 @@ def written_id(recipe: Recipe, stage: str) -> str:
     dtype = target.pop("dtype", None)
     answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
     tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
-    states = fingerprint(
-        tokens, dtype, recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
-    )
+    own = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
+    states = fingerprint(tokens, dtype, own, recipe.states.model_changes)
     return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
 
 
@@ -74,6 +74,7 @@ class Pipeline:
     def __init__(self, recipe: Recipe, store: Store | None = None) -> None:
         self.recipe, self.store = recipe, store or Store()
         self.sources = sources_of(recipe)
+        self.recipe_file = os.path.relpath(recipe.file, home())
 
     @cached_property
     def target(self) -> Target:
@@ -93,12 +94,15 @@ class Pipeline:
     @cached_property
     def _templating(self) -> TokenSpec:
         defaults = self._defaults("tokens", "tokens")
+        length, positions = _with(defaults, "tokens", self.recipe.tokens).max_length, self.target.pin.positions
+        if "max_length" not in self.recipe.tokens.model_fields_set:  # a recipe may know of a stretched RoPE
+            length = min(length, positions or length)
         return TokenSpec(
             tokenizer=self.target.pin.tokenizer,
             chat_template=self._chat_template(),
             template_options=self.recipe.target.template_options,
             today=defaults.today,
-            max_length=_with(defaults, "tokens", self.recipe.tokens).max_length,
+            max_length=length,
         )
 
     @cached_property
@@ -111,6 +115,7 @@ class Pipeline:
         return StateSpec(
             tokens=self.tokens.fingerprint,
             weights=pin.weights,
+            model_changes=settings.model_changes,
             dtype=self.recipe.target.dtype,
             num_layers=pin.num_layers,
             hidden_size=pin.hidden_size,
@@ -129,6 +134,7 @@ class Pipeline:
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
+            recipe_file=self.recipe_file,
         )
 
     def chunks(self, source: Source) -> list[Chunk]:
