@@ -102,7 +102,9 @@ class Reconciler:
         # A model is not loaded for a part of a batch while the rest is on its way.
         troubled = {t.partition for t in self._attempts.ledger.troubles.values() if t.dataset == source.label}
         coming = set() if troubled - {None} or not self._recipe.gpus(stage) else self._planner.blocked(stage, source)
-        full = (work for work in works if len(work.partitions) == size or _after(work) not in coming)
+        full = (
+            work for work in works if len(work.partitions) == size or not any(key in coming for key in _beside(work))
+        )
         for _, work in zip(range(MAX_RUNS - len(spans)), full, strict=False):
             yield self._request(work)
 
@@ -149,5 +151,5 @@ class Reconciler:
         return dg.RunRequest(job_name=keys.job_name(work.asset), asset_selection=[work.asset], tags=tags)
 
 
-def _after(work: Work) -> str:
-    return f"{int(work.partitions[-1]) + 1:06d}"
+def _beside(work: Work) -> list[str]:
+    return [f"{int(work.partitions[0]) - 1:06d}", f"{int(work.partitions[-1]) + 1:06d}"]
