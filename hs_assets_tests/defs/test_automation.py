@@ -178,6 +178,15 @@ def test_a_model_is_not_loaded_for_part_of_a_batch_while_the_rest_is_on_its_way(
     assert ticked(daemon) == ["states 0-9", "states 10-17"]
 
 
+def test_the_end_of_a_batch_waits_for_its_start(project, start):
+    project.data(sums(0, 18))
+    daemon = start(dataset={"chunk_rows": 1}, cluster={"chunks_per_op": 10})
+    daemon.settle(until="tokens")
+    _, second = daemon.tick()
+    daemon.execute(second)
+    assert ticked(daemon) == ["tokens 0-15"]
+
+
 def test_recipes_that_share_work_request_it_once_and_broken_ones_stop_no_other(project, start):
     project.data(sums(0, 8))
     project.recipe("twin", automation=AT_ONCE, draft={"epochs": 2})
