@@ -140,6 +140,23 @@ class Release:
             ... on MessageEvent {message} ... on ErrorEvent {error {message causes {message}}}}}}}"""
         return json.dumps(self.ask(query, id=run)["events"], indent=1)
 
+    def sensor(self, name):
+        query = """query($s: SensorSelector!) {sensorOrError(sensorSelector: $s) {... on Sensor {
+            sensorState {id ticks(limit: 1) {tickId status}}}}}"""
+        selector = {"repositoryLocationName": "hs-assets", "repositoryName": "__repository__", "sensorName": name}
+        return self.ask(query, s=selector)["sensorState"]
+
+    def stop_reconciling(self):
+        """A tick that the daemon has decided on still runs. The other sensor's ticks show that it has moved on."""
+        self.ask("mutation($id: String!) {stopSensor(id: $id) {__typename}}", id=self.sensor("reconcile")["id"])
+        seen = set()
+
+        def stopped():
+            seen.update(tick["tickId"] for tick in self.sensor("reap")["ticks"])
+            return len(seen) >= 3 and all(tick["status"] != "STARTED" for tick in self.sensor("reconcile")["ticks"])
+
+        self.wait("the sensor's last tick to end", stopped)
+
     def asset(self, name, stage):
         recipe = load_recipe(self.node.mounts / f"recipes/{name}.yaml")
         source = None if stage in ("draft", "evaluation") else sources_of(recipe)[0]

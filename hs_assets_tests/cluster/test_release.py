@@ -136,10 +136,7 @@ def test_pods_that_die_cost_no_committed_chunk_and_leave_nothing_behind(release,
 
 
 def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
-    selector = {"repositoryLocationName": "hs-assets", "repositoryName": "__repository__", "sensorName": "reconcile"}
-    query = "query($s: SensorSelector!) {sensorOrError(sensorSelector: $s) {... on Sensor {sensorState {id}}}}"
-    sensor = release.ask(query, s=selector)["sensorState"]["id"]
-    release.ask("mutation($id: String!) {stopSensor(id: $id) {__typename}}", id=sensor)
+    release.stop_reconciling()
     release.wait_until_idle()
     for stage in ("tokens", "states", "drafts", "evaluations"):
         s3.fs.rm(f"{STORE}/{stage}", recursive=True)
