@@ -1,6 +1,7 @@
 """Dagster's web server and daemon on this machine, on the state that `run` writes."""
 
 import os
+import signal
 import socket
 import sys
 from typing import NoReturn
@@ -32,4 +33,6 @@ def serve(port: int, automate: bool) -> NoReturn:
     command = [sys.executable, "-m", "dagster", "dev", *workspace, "--host", HOST, "--port", str(port)]
     print(f"Dagster's UI: {url}", flush=True)
     quiet = ["--log-level", "warning", "--code-server-log-level", "warning"]
+    # A background job inherits an ignored SIGINT, with which Dagster could never stop its own children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.execve(sys.executable, [*command, *quiet], {"PYTHONWARNINGS": "ignore", **os.environ, **settings})
