@@ -23,7 +23,7 @@ from pydantic import (
     field_validator,
 )
 
-from hs_assets.errors import UserError, suggestion
+from hs_assets.errors import UserError, has_secret, suggestion
 
 MAX_RECIPE_BYTES = 1 << 20
 GPU_STAGES = ("answers", "states", "draft", "evaluation")
@@ -70,6 +70,13 @@ class DatasetSettings(Section):
     weight: PositiveFloat = 1.0
     max_lost: float = Field(default=0.25, ge=0, le=1)
     skip_chunks: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMore] = ()
+
+    @field_validator("path")
+    @classmethod
+    def _without_secret(cls, path: str) -> str:
+        if has_secret(path):  # it is shown in messages and metadata, and stored with dropped rows
+            raise ValueError("write it without a password or a signature, and give credentials in the environment")
+        return path
 
 
 class AnswerSettings(Section):
@@ -336,7 +343,9 @@ def _explain(problem: dict[str, Any]) -> str:
         case "model_type":
             return f"'{place}' must hold keys, such as {{{_keys_under([*parents, key])[0]}: ...}}."
         case _:
-            value = "that" if key == "url" else f"{problem['input']!r:.60}"  # a URL may hold a password
+            value = (
+                "that" if key == "url" or has_secret(str(problem["input"])) else f"{problem['input']!r:.60}"
+            )  # a URL may hold a password
             return f"'{place}' cannot be {value}. {problem['msg'].replace('Value error, w', 'W')}."
 
 

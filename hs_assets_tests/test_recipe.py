@@ -81,3 +81,10 @@ def keys_of(section, prefix=""):
 def test_the_manual_lists_every_key_and_no_other():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(keys_of(Settings))
+
+
+@pytest.mark.parametrize("url", ["ftp://me:hunter2@files.example/a.jsonl", "https://files.example/a.json?sig=hunter2"])
+def test_a_dataset_path_with_a_secret_is_refused_and_not_shown(tmp_path, url):
+    with pytest.raises(UserError, match="credentials in the environment") as raised:
+        load(tmp_path, BASE.replace("data/chat.jsonl", repr(url)))
+    assert "hunter2" not in str(raised.value)
