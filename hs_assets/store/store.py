@@ -71,12 +71,6 @@ class Store:
             return sorted(entry.rsplit("/", 1)[-1] for entry in entries if entry != self._full(folder).rstrip("/"))
         return []
 
-    def listing(self, folder: str) -> list[str]:
-        """Every file under the folder, by its path in the store. An object store gives a thousand a request."""
-        with suppress(FileNotFoundError, NotADirectoryError), self._reading(folder):
-            return sorted(file.removeprefix(self._full("")) for file in self.fs.find(self._full(folder)))
-        return []
-
     def open(self, path: str) -> IO[bytes]:
         """The whole file, to read as often as needed. An object is downloaded once, to disk if it is large."""
         with self._reading(path):
@@ -135,9 +129,6 @@ class Store:
             return None
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.url(path)} is damaged. Delete it and run again to rebuild it.") from None
-
-    def read_many(self, paths: Iterable[str], kind: type[R]) -> list[R | None]:
-        return self.each(lambda path: self.read(path, kind), paths)
 
     def replace(self, path: str, record: Record) -> None:
         """Write a record, whole or not at all."""

@@ -49,7 +49,7 @@ def test_racing_writers_agree_on_one_winner(store):
         with ThreadPoolExecutor(6) as pool:
             manifests = list(pool.map(lambda n, writers=writers: writers[n].commit(number=n), range(6)))
         assert {manifest.facts["number"] for manifest in manifests} == set(artifact.read("data"))
-        assert len(store.listing(artifact.path)) == 2
+        assert len(store.fs.find(store.url(artifact.path))) == 2
 
 
 def test_a_large_file_goes_up_in_parts_and_comes_down_once(store, s3):
@@ -68,8 +68,8 @@ def test_another_process_writes_are_seen_at_once(store, s3):
     assert store.names("folder") == ["first.json"]
     assert store.read("folder/second.json", Record) is None
     s3.fs.pipe_file(store.url("folder/second.json"), b'{"format": 1}')
-    assert store.read_many(["folder/second.json", "folder/third.json"], Record) == [Record(), None]
-    assert store.listing("folder") == ["folder/first.json", "folder/second.json"]
+    assert store.read("folder/second.json", Record) == Record()
+    assert store.names("folder") == ["first.json", "second.json"]
 
 
 def test_a_server_that_ignores_conditions_is_refused(store, monkeypatch):

@@ -96,4 +96,3 @@ def test_a_stretch_fills_several_buffers_unless_the_file_is_short(artifact):
     assert artifact.store.read_into(path, 4, buffers)
     assert list(map(bytes, buffers)) == [b"45", b"678"]
     assert not artifact.store.read_into(path, 6, buffers)
-    assert artifact.store.listing("stage") == sorted([path, "stage/chunk/manifest.json"])
