@@ -1,7 +1,6 @@
 """The store on a real S3 server."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import s3fs
@@ -13,6 +12,7 @@ from hs_assets.store.store import Record, Store
 from hs_assets.training.corpus import Corpus
 from hs_assets_tests import tiny
 from hs_assets_tests.cluster.seaweed import BUCKET
+from hs_assets_tests.store.test_artifacts import race
 
 
 @pytest.fixture
@@ -43,11 +43,7 @@ def test_a_local_run_makes_a_draft_and_reads_each_sample_with_one_ranged_request
 def test_racing_writers_agree_on_one_winner(store):
     for attempt in range(5):
         artifact = Artifact(store, str(attempt))
-        writers = [Writer(artifact) for _ in range(6)]
-        for number, writer in enumerate(writers):
-            writer.write("data", bytes([number]))
-        with ThreadPoolExecutor(6) as pool:
-            manifests = list(pool.map(lambda n, writers=writers: writers[n].commit(number=n), range(6)))
+        manifests = race(artifact)
         assert {manifest.facts["number"] for manifest in manifests} == set(artifact.read("data"))
         assert len(store.fs.find(store.url(artifact.path))) == 2
 

@@ -23,6 +23,15 @@ def commit(artifact, data):
         return writer.commit(size=len(data))
 
 
+def race(artifact):
+    """Six writers commit at once. Returns the manifest that each was given."""
+    writers = [Writer(artifact) for _ in range(6)]
+    for number, writer in enumerate(writers):
+        writer.write("data", bytes([number]))
+    with ThreadPoolExecutor(6) as pool:
+        return list(pool.map(lambda n: writers[n].commit(number=n), range(6)))
+
+
 def test_nothing_shows_before_the_commit_or_stays_after_a_failure(artifact):
     with pytest.raises(RuntimeError), Writer(artifact) as writer:
         writer.write("data", b"half")
@@ -42,11 +51,7 @@ def test_the_first_commit_stands_and_sweeps_up_after_dead_writers(artifact):
 def test_racing_writers_agree_on_one_winner(store):
     for attempt in range(10):
         artifact = Artifact(store, str(attempt))
-        writers = [Writer(artifact) for _ in range(6)]
-        for number, writer in enumerate(writers):
-            writer.write("data", bytes([number]))
-        with ThreadPoolExecutor(6) as pool:
-            manifests = list(pool.map(lambda n, writers=writers: writers[n].commit(number=n), range(6)))
+        manifests = race(artifact)
         assert {manifest.facts["number"] for manifest in manifests} == set(artifact.read("data"))
 
 
