@@ -24,6 +24,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def draft_dtype(target_dtype: str, device: torch.device) -> torch.dtype:
+    """What a draft is trained and scored in. A target that is run in float32 asks for exactness."""
+    return torch.float32 if target_dtype == "float32" else fast_dtype(device)
+
+
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
 

@@ -4,6 +4,7 @@ It knows nothing of Dagster, and imports no torch.
 """
 
 import os
+import posixpath
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -94,9 +95,9 @@ class Pipeline:
     @cached_property
     def _templating(self) -> TokenSpec:
         defaults = self._defaults("tokens", "tokens")
-        length, positions = _with(defaults, "tokens", self.recipe.tokens).max_length, self.target.pin.positions
+        length = _with(defaults, "tokens", self.recipe.tokens).max_length
         if "max_length" not in self.recipe.tokens.model_fields_set:  # a recipe may know of a stretched RoPE
-            length = min(length, positions or length)
+            length = self.target.context_length(length)
         return TokenSpec(
             tokenizer=self.target.pin.tokenizer,
             chat_template=self._chat_template(),
@@ -192,6 +193,10 @@ class Pipeline:
         if stage == "tokens":
             return tokens_artifact(self.store, self.tokens, digest)
         return states_artifact(self.store, self.states, digest)
+
+    def folder(self, stage: str) -> str:
+        """The store path that holds a chunked stage's artifacts."""
+        return posixpath.dirname(self.artifact(stage, "").path)
 
     def _prompt_source(self) -> Source | None:
         settings = self.recipe.evaluation.prompts

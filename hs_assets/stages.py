@@ -14,7 +14,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from hs_assets.answers.backend import context_length
 from hs_assets.answers.chunks import read_answers, regenerate
 from hs_assets.answers.turns import Rewriter
 from hs_assets.conversations.chunks import read_conversations
@@ -53,11 +52,10 @@ class Worker:
             yield pipeline.artifact("conversations", digest).manifest()
 
     def answers(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
-        rewriter, context = None, 0
+        rewriter, context = None, pipeline.target.context_length(pipeline.tokens.max_length)
         for digest in digests:
             out = pipeline.artifact("answers", digest)
             if not (manifest := out.committed()):
-                context = context or context_length(pipeline.target, pipeline.tokens.max_length)
                 rewriter = rewriter or Rewriter(
                     Sampler.load(pipeline.target, pipeline.tokens), pipeline.answers, context
                 )

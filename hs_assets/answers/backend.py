@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any, Protocol
 
 from hs_assets.conversations.conversation import Message
-from hs_assets.target.pin import Target
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,3 @@ def generate(backend: Backend, requests: Iterable[Request], width: int) -> Itera
         finished = backend.collect()
         flying -= len(finished)
         yield from finished
-
-
-def context_length(target: Target, wanted: int) -> int:
-    """`wanted`, or as many positions as the target has."""
-    from transformers import AutoConfig
-
-    return min(wanted, getattr(target.load(AutoConfig).get_text_config(), "max_position_embeddings", None) or wanted)

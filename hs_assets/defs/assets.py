@@ -1,6 +1,5 @@
 """Assets generated from recipes, with no network and no look at the data."""
 
-import posixpath
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -100,7 +99,7 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
         pipeline, chunks = Pipeline(recipe), context.partition_keys
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
         manifests = getattr(context.resources.worker, stage)(pipeline, digests)
-        done, version = {}, metadata.data_version(posixpath.dirname(pipeline.artifact(stage, "").path))
+        done, version = {}, metadata.data_version(pipeline.folder(stage))
         tokenizer = cache(lambda: Sampler.load(pipeline.target, pipeline.tokens).tokenizer)
         try:
             for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):

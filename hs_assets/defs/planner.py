@@ -5,7 +5,6 @@ today, and the store still holds it. Anything else is missing. Work that the sto
 hold already is only reported, so a lost Dagster database costs no computing.
 """
 
-import posixpath
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -105,7 +104,7 @@ class Planner:
         return (
             reported == snapshot_fingerprint(snapshot)
             and {chunk.key for chunk in snapshot.chunks} <= set(self._order(source))
-            and self._holdings.among(self._pipeline.store, self._folder("conversations"), digests) == digests
+            and self._holdings.among(self._pipeline.store, self._pipeline.folder("conversations"), digests) == digests
         )
 
     def blocked(self, stage: str, source: Source) -> Container[str]:
@@ -143,12 +142,9 @@ class Planner:
         return snapshot is not None and self.ingested(source) and snapshot.signature == source.signature()
 
     def _missing(self, stage: str, source: Source) -> dict[str, Chunk]:
-        folder, chunks = self._folder(stage), self.chunks(source)
+        folder, chunks = self._pipeline.folder(stage), self.chunks(source)
         reported = runs.data_versions(self._instance, keys.asset_key(stage, self._recipe, source))
         wanted = data_version(folder)
         green = {chunk.key: chunk.digest for chunk in chunks if reported.get(chunk.key) == wanted}
         held = self._holdings.among(self._pipeline.store, folder, set(green.values()))
         return {chunk.key: chunk for chunk in chunks if green.get(chunk.key) not in held}
-
-    def _folder(self, stage: str) -> str:
-        return posixpath.dirname(self._pipeline.artifact(stage, "").path)

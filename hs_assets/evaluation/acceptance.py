@@ -9,7 +9,7 @@ import torch
 
 from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import WEIGHTS, load_draft
-from hs_assets.hardware import default_device, fast_dtype, upload
+from hs_assets.hardware import default_device, draft_dtype, upload
 from hs_assets.progress import Progress
 from hs_assets.states.shards import Batch
 from hs_assets.store.artifacts import Manifest, Writer
@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 1024  # of full-vocabulary logits
 
 def evaluate(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
     corpus, device = Corpus(store, inputs), default_device()
-    dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
+    dtype = draft_dtype(inputs.states.dtype, device)
     inputs.draft(store).open(WEIGHTS).close()  # checks it
     draft = load_draft(store.url(inputs.draft(store).folder()), target).to(device, dtype)
     draft.steps = inputs.settings.steps

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hs_assets.answers.backend import Backend, Reply, Request, context_length, generate
+from hs_assets.answers.backend import Backend, Reply, Request, generate
 from hs_assets.answers.torch_backend import TorchBackend
 from hs_assets.answers.vllm_backend import VllmBackend, vllm_dtype
 from hs_assets.conversations.conversation import Conversation, Unusable
@@ -23,7 +23,7 @@ from hs_assets.evaluation.counts import by_category, disagreement, served_tally
 from hs_assets.evaluation.prediction import Generation, Predictor, rope_fault
 from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns
 from hs_assets.evaluation.reports import Report, Speed
-from hs_assets.hardware import default_device, fast_dtype
+from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
 from hs_assets.states.engine import Engine
@@ -91,7 +91,7 @@ class Bench:
         served = np.array(tallies) if serve else None
 
         with TemporaryDirectory() as spool:
-            dtype = torch.float32 if exact else fast_dtype(default_device())
+            dtype = draft_dtype(self.recipe.target.dtype, default_device())
             with closing(self.engine(draft.layers, longest)) as engine:
                 predictor = Predictor(generations, engine, Path(spool), dtype)
             predicted = predictor.tallies(draft)
@@ -118,7 +118,7 @@ class Bench:
 
     def _requests(self, rows: Iterable[Conversation]) -> tuple[list[Request], list[str]]:
         """Prompts that the template refuses, or that leave no room for a draft, are passed over."""
-        context = context_length(self.target, self.max_length + self._margin) - self._margin
+        context = self.target.context_length(self.max_length + self._margin) - self._margin
         requests, categories = [], []
         for row in in_turns(rows):
             with suppress(Unusable):

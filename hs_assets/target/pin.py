@@ -36,6 +36,10 @@ class Target:
     trust_remote_code: bool
     pin: Pin
 
+    def context_length(self, wanted: int) -> int:
+        """`wanted`, or as many positions as the target has."""
+        return min(wanted, self.pin.positions or wanted)
+
     def load(self, auto_class: Any, **options: Any) -> Any:
         """`from_pretrained` on the pinned files."""
         return _load(auto_class, self.model, self.pin.commit, self.trust_remote_code, **options)

@@ -12,7 +12,7 @@ from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import new_draft, save_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.errors import UserError
-from hs_assets.hardware import default_device, fast_dtype, has_float8
+from hs_assets.hardware import default_device, draft_dtype, has_float8
 from hs_assets.progress import Progress
 from hs_assets.recipe import DraftSettings
 from hs_assets.store.artifacts import Manifest, Writer
@@ -45,7 +45,7 @@ def schedule(corpus: Corpus, settings: DraftSettings) -> Iterator[np.ndarray]:
 def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
     """Train a version's draft from its last checkpoint, and commit the folder that servers load."""
     settings, corpus, device = inputs.settings, Corpus(store, inputs), default_device()
-    dtype = torch.float32 if inputs.states.dtype == "float32" else fast_dtype(device)
+    dtype = draft_dtype(inputs.states.dtype, device)
     sizes = [int(corpus.lengths[batch].sum()) for batch in schedule(corpus, settings)]
     peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
 
