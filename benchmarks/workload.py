@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from hs_assets.hardware import default_device
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact, Writer

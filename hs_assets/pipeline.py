@@ -16,7 +16,8 @@ from hs_assets.conversations.ingest import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
-from hs_assets.recipe import Recipe, Section
+from hs_assets.recipe import Recipe
+from hs_assets.recipe.section import Section
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable

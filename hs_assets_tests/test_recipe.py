@@ -4,7 +4,9 @@ from typing import get_args, get_origin
 import pytest
 
 from hs_assets.errors import UserError
-from hs_assets.recipe import Section, Settings, load_recipe
+from hs_assets.recipe import load_recipe
+from hs_assets.recipe.section import Section
+from hs_assets.recipe.settings import Settings
 from hs_assets_tests.tiny import ROOT
 
 BASE = "target: {model: some/model}\ndatasets: {chat: {path: data/chat.jsonl}}\n"

@@ -18,7 +18,7 @@ from pydantic import AliasChoices, BaseModel, Field, Json, NonNegativeInt, Valid
 from hs_assets.answers.backend import Reply, Request
 from hs_assets.conversations.conversation import Message
 from hs_assets.errors import UserError
-from hs_assets.recipe import AnswerSettings, TargetSettings
+from hs_assets.recipe.data import AnswerSettings, TargetSettings
 
 KEY_VARIABLE = "HS_ASSETS_API_KEY"  # not OPENAI_API_KEY, which would be sent to whichever server a recipe names
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0

@@ -15,7 +15,7 @@ from hs_assets.conversations.containers import DECOMPRESSORS, READERS, is_hidden
 from hs_assets.conversations.conversation import MAX_ROW_SIZE
 from hs_assets.conversations.layouts import choose_files
 from hs_assets.errors import UserError, first_line
-from hs_assets.recipe import DatasetSettings
+from hs_assets.recipe.data import DatasetSettings
 
 Info = dict[str, Any]
 

@@ -19,7 +19,7 @@ from hs_assets.conversations.fields import Fields, decoded, fields_of, first, na
 from hs_assets.conversations.media import refuse_media_columns
 from hs_assets.conversations.messages import REASONING, is_turn, plain_message, text_of, to_messages
 from hs_assets.conversations.tools import is_padded, to_tools
-from hs_assets.recipe import Columns
+from hs_assets.recipe.data import Columns
 
 NO_PROMPT = "no user turn"
 

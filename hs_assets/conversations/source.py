@@ -17,7 +17,7 @@ from hs_assets.conversations.files import list_files
 from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.shapes import Shapes, instances_of
 from hs_assets.errors import UserError, first_line
-from hs_assets.recipe import DatasetSettings
+from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
 
 DUPLICATE = "duplicate"

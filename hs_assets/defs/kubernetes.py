@@ -4,7 +4,8 @@ from typing import Any
 
 import dagster as dg
 
-from hs_assets.recipe import GPU_STAGES, Recipe
+from hs_assets.recipe import Recipe
+from hs_assets.recipe.cluster import GPU_STAGES
 
 POOL = "gpu"
 CONFIG = "dagster-k8s/config"

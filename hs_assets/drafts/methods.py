@@ -14,7 +14,7 @@ from hs_assets.drafts.eagle3 import Eagle3
 from hs_assets.drafts.method import Draft
 from hs_assets.drafts.vocabulary import vocabulary_of
 from hs_assets.errors import UserError, first_line
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.target.weights import TargetParts

@@ -17,7 +17,7 @@ from hs_assets.conversations.conversation import Account, Conversation, Unusable
 from hs_assets.hardware import default_device
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.stages import Worker
 from hs_assets.store.store import Store
 from hs_assets.tokens.samples import Sampler

@@ -1,7 +1,7 @@
 """The table of engines."""
 
 from hs_assets.errors import UserError
-from hs_assets.recipe import StateSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.states.check import CaptureCheck
 from hs_assets.states.engine import Engine, Stepwise
 from hs_assets.states.spec import StateSpec

@@ -14,7 +14,7 @@ from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.errors import UserError
 from hs_assets.hardware import default_device, draft_dtype, has_float8
 from hs_assets.progress import Progress
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts

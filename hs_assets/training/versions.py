@@ -5,7 +5,7 @@ import os
 from pydantic import BaseModel, ConfigDict
 
 from hs_assets.conversations.ingest import Chunk
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint

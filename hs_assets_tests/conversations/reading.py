@@ -4,7 +4,7 @@ import json
 
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.source import Source
-from hs_assets.recipe import DatasetSettings
+from hs_assets.recipe.data import DatasetSettings
 
 
 def user(content, **more):

@@ -11,7 +11,7 @@ from hs_assets.conversations.chunks import conversations_artifact, read_conversa
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
-from hs_assets.recipe import DatasetSettings
+from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.store import Store
 from hs_assets_tests.tiny import sums
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hs_assets.conversations import columns
 from hs_assets.conversations.conversation import Unusable
 from hs_assets.conversations.shapes import Shapes
-from hs_assets.recipe import Columns
+from hs_assets.recipe.data import Columns
 from hs_assets_tests.conversations.reading import assistant, user
 
 SYSTEM = {"role": "system", "content": "S"}

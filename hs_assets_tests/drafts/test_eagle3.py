@@ -10,7 +10,7 @@ from hs_assets.drafts.eagle3 import STEP_DECAY
 from hs_assets.drafts.methods import new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.hardware import has_float8
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
 from hs_assets_tests.drafts.served import ServedEagle3

@@ -7,7 +7,7 @@ import transformers
 
 from hs_assets.errors import CheckFailed
 from hs_assets.progress import Progress
-from hs_assets.recipe import StateSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.states import reference
 from hs_assets.states.capture import capture
 from hs_assets.states.check import CaptureCheck, Probe, excerpt

@@ -6,7 +6,8 @@ import torch
 
 from hs_assets.drafts.methods import new_draft
 from hs_assets.progress import Progress
-from hs_assets.recipe import DraftSettings, StateSettings
+from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.states.capture import capture
 from hs_assets.states.engines import load_engine
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of

@@ -20,7 +20,7 @@ import transformers
 import vllm
 
 from hs_assets.drafts.methods import METHODS, new_draft
-from hs_assets.recipe import DraftSettings
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.engines import UNSUPPORTED
 from hs_assets.states.vllm_connector import Delivery, StatesConnector
 from hs_assets.target.weights import read_parts

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 
 from hs_assets.errors import UserError
-from hs_assets.recipe import StateSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.states.check import Probe, excerpt
 from hs_assets.states.engine import Request, states_of
 from hs_assets.states.engines import load_engine

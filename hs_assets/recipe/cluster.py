@@ -1,0 +1,67 @@
+"""The keys that decide what each stage gets on Kubernetes."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from hs_assets.errors import suggestion
+from hs_assets.recipe.section import Section
+
+GPU_STAGES = ("answers", "states", "draft", "evaluation")
+
+
+def _by_stage(stages: tuple[str, ...], nested: bool = False) -> BeforeValidator:
+    """One value stands for the stages that use a GPU. `nested` says that a value is itself a mapping."""
+
+    def expand(value: Any) -> Any:
+        if not isinstance(value, dict) or (nested and not any(isinstance(own, dict) for own in value.values())):
+            return dict.fromkeys(GPU_STAGES, value)
+        for key in value:
+            if key not in stages:
+                raise ValueError(f"write stages as its keys, not '{key}'. {suggestion(str(key), stages)[:-1]}")
+        return value
+
+    return BeforeValidator(expand)
+
+
+def _size(value: Any) -> str:
+    if not re.fullmatch(r"[1-9][0-9]*(\.[0-9]+)?[MGT]i?", str(value)):
+        raise ValueError("write a size as Kubernetes does, such as 64Gi")
+    return value
+
+
+def _toleration(value: dict[str, str | int]) -> dict[str, str | int]:
+    if not set(value) <= {"key", "operator", "value", "effect", "tolerationSeconds"}:
+        raise ValueError("write only key, operator, value, effect and tolerationSeconds")
+    return {key: own if key == "tolerationSeconds" else str(own) for key, own in value.items()}
+
+
+ByStage = _by_stage(("source", "conversations", "tokens", *GPU_STAGES))
+Size = Annotated[str, BeforeValidator(_size)]
+Toleration = Annotated[dict[str, str | int], AfterValidator(_toleration)]
+
+
+class ClusterSettings(Section):
+    gpus: Annotated[dict[str, Annotated[int, Field(ge=0, le=1024)]], _by_stage(GPU_STAGES)] = {}
+    """By stage: devices for one op. 0 asks for none. Default: 1, or what vLLM is told to use."""
+    gpu_resource: str = Field(default="nvidia.com/gpu", pattern=r"^[a-z0-9.-]+/[A-Za-z0-9_.-]+$")
+    """Their name in Kubernetes, such as `huawei.com/Ascend910`."""
+    chunks_per_op: int = Field(default=1, ge=1, le=10_000)
+    """Chunks of answers or states for one load of the target."""
+    pending_seconds: PositiveInt = 3600
+    """How long a step's pod may fail to start."""
+    cpus: Annotated[dict[str, PositiveFloat], ByStage] = {}
+    """By stage: the request for CPUs."""
+    memory: Annotated[dict[str, Size], ByStage] = {}
+    """By stage: the request and the limit, such as `64Gi`."""
+    shared_memory: Annotated[dict[str, Size], ByStage] = {}
+    """By stage: the size of `/dev/shm`. Default: `8Gi` on GPU stages."""
+    max_hours: Annotated[dict[str, Annotated[float, Field(gt=0, le=10**5)]], ByStage] = {}
+    """By stage: when a Job is ended. Default: 24, or 168 for `draft`."""
+    node_selector: Annotated[
+        dict[str, dict[str, str]], _by_stage(("source", "conversations", "tokens", *GPU_STAGES), nested=True)
+    ] = {}
+    """By stage: as in a pod's spec."""
+    tolerations: Annotated[dict[str, list[Toleration]], ByStage] = {}
+    """By stage: as in a pod's spec."""

@@ -1,0 +1,56 @@
+"""A whole recipe."""
+
+import math
+import os
+from pathlib import Path
+
+from pydantic import Field, JsonValue
+
+from hs_assets.recipe.automation import AutomationSettings
+from hs_assets.recipe.cluster import GPU_STAGES, ClusterSettings
+from hs_assets.recipe.data import AnswerSettings, DatasetSettings, TargetSettings, TokenSettings
+from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.evaluation import EvaluationSettings
+from hs_assets.recipe.section import Section
+from hs_assets.recipe.states import StateSettings
+
+
+class Settings(Section):
+    """What a recipe file holds."""
+
+    target: TargetSettings
+    datasets: dict[str, DatasetSettings] = Field(min_length=1)
+    answers: AnswerSettings = AnswerSettings()
+    tokens: TokenSettings = TokenSettings()
+    states: StateSettings = StateSettings()
+    draft: DraftSettings = DraftSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    automation: AutomationSettings = AutomationSettings()
+
+
+class Recipe(Settings):
+    file: Path
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+    def engine_args(self, section: str) -> tuple[dict[str, JsonValue], str]:
+        """A section's arguments for vLLM, which are those of `states` unless it has its own, and their key."""
+        section = "states" if getattr(self, section).engine_args is None else section
+        return getattr(self, section).engine_args, f"{section}.engine_args"
+
+    def gpus(self, stage: str) -> int:
+        """For one op. A stage that loads the target takes what vLLM is told to use, or else what `states` takes."""
+        if stage not in GPU_STAGES or (stage == "answers" and self.answers.url):
+            return 0
+        if stage in self.cluster.gpus or stage == "draft":
+            return self.cluster.gpus.get(stage, 1)
+        arguments, _ = self.engine_args(stage)
+        sizes = [size for kind in ("tensor", "pipeline") if type(size := arguments.get(f"{kind}_parallel_size")) is int]
+        return math.prod(sizes) if sizes else self.cluster.gpus.get("states", 1)
+
+    def locate(self, path: str) -> str:
+        """A path as the recipe wrote it, made absolute. URLs stay as they are."""
+        return path if "://" in path else os.path.abspath(self.file.parent / os.path.expanduser(path))
