@@ -1,12 +1,12 @@
 """The keys that decide what each stage gets on Kubernetes."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from hs_assets.errors import suggestion
-from hs_assets.recipe.section import Section
+from hs_assets.recipe.section import AnyCase, Section
 
 GPU_STAGES = ("answers", "states", "draft", "evaluation")
 
@@ -45,6 +45,10 @@ Toleration = Annotated[dict[str, str | int], AfterValidator(_toleration)]
 class ClusterSettings(Section):
     gpus: Annotated[dict[str, Annotated[int, Field(ge=0, le=1024)]], _by_stage(GPU_STAGES)] = {}
     """By stage: devices for one op. 0 asks for none. Default: 1, or what vLLM is told to use."""
+    gpus_per_node: int = Field(default=8, ge=1, le=64)
+    """The most ranks in one pod. A draft that has more [trains on several nodes](scale.md#several-nodes)."""
+    parallel: Annotated[Literal["auto", "ddp", "fsdp"], AnyCase] = "auto"
+    """How ranks hold the draft: `ddp` or `fsdp`. `auto` is FSDP2 for a draft that would fill half of a GPU."""
     gpu_resource: str = Field(default="nvidia.com/gpu", pattern=r"^[a-z0-9.-]+/[A-Za-z0-9_.-]+$")
     """Their name in Kubernetes, such as `huawei.com/Ascend910`."""
     chunks_per_op: int = Field(default=1, ge=1, le=10_000)
@@ -65,3 +69,20 @@ class ClusterSettings(Section):
     """By stage: as in a pod's spec."""
     tolerations: Annotated[dict[str, list[Toleration]], ByStage] = {}
     """By stage: as in a pod's spec."""
+
+    @property
+    def ranks(self) -> int:
+        """The processes that train a draft, on all nodes together."""
+        return self.gpus.get("draft") or 1
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.ranks // self.gpus_per_node)
+
+    @model_validator(mode="after")
+    def _nodes_are_alike(self) -> "ClusterSettings":
+        if self.ranks % self.nodes:
+            raise ValueError(
+                f"the draft's {self.ranks} GPUs do not divide among {self.nodes} nodes. Change gpus or gpus_per_node"
+            )
+        return self

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue, StrictInt, field_validator
+from pydantic import Field, JsonValue, StrictBool, StrictInt, field_validator, model_validator
 
 from hs_assets.recipe.section import AnyCase, Engine, Section
 
@@ -16,6 +16,12 @@ class StateSettings(Section):
     """`dflash`, or a list of ids. Id `k` is the output of layer `k`, counted from 0."""
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
     """`bf16` or `int4`."""
+    keep: StrictBool = True
+    """`false` [stores no states](scale.md#training-with-no-stored-states): the engine feeds the trainer, in `bf16`."""
+    gpus: list[Annotated[int, Field(ge=0, lt=64)]] | None = Field(default=None, min_length=1)
+    """With `keep: false`, the GPUs of each node that run the engine, counted from 0. Default: the trainer's."""
+    buffer_gib: float = Field(default=4.0, gt=0, le=4096)
+    """With `keep: false`, the most memory that states on their way to the trainer take on a node."""
 
     @property
     def model_changes(self) -> dict[str, JsonValue]:
@@ -31,6 +37,18 @@ class StateSettings(Section):
         return (
             {} if self.engine == "torch" else {key: self.engine_args[key] for key in names if key in self.engine_args}
         )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unkept_states_are_exact(cls, keys: Any) -> Any:
+        return {**keys, "codec": "bf16"} if isinstance(keys, dict) and keys.get("keep") is False else keys
+
+    @field_validator("gpus")
+    @classmethod
+    def _distinct(cls, gpus: list[int] | None) -> list[int] | None:
+        if gpus and len(set(gpus)) < len(gpus):
+            raise ValueError("name each GPU once")
+        return gpus
 
     @field_validator("layers", mode="before")
     @classmethod
