@@ -29,6 +29,22 @@ class Chains:
     queries: int
     longest: int
 
+    def lessons(self, decay: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The batch's rows that teach, which of them teaches each step, and each step's weight.
+
+        The teacher of step k is the teacher of step 0, k chains further on.
+        """
+        (count, steps), device = self.valid.shape, self.rows.device
+        teachers = (self.rows + 1).clamp(max=len(self.positions) - 1)
+        places = (np.arange(count)[:, None] + np.arange(steps)) % count
+        return teachers, upload(places, device), upload(step_weights(self.valid, decay), device)
+
+
+def step_weights(valid: np.ndarray, decay: float) -> np.ndarray:
+    """[starts, steps], and 1 in all for a start whose every step counts. Later steps matter only if it gets there."""
+    weights = decay ** np.arange(valid.shape[1])
+    return (valid * weights / weights.sum()).astype(np.float32)
+
 
 def find_chains(batch: Batch, steps: int, device: torch.device) -> Chains:
     ends = np.cumsum(batch.lengths)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from hs_assets.drafts import float8
+from hs_assets.hardware import upload
+from hs_assets.states.shards import Batch
 
 
 def decoder_like(config: Any) -> dict[str, Any]:
@@ -64,6 +67,17 @@ def linear(inputs: int, outputs: int, gain: float = 0.5) -> nn.Linear:
     layer = nn.utils.skip_init(nn.Linear, inputs, outputs, bias=False, device=torch.get_default_device())
     nn.init.normal_(layer.weight, std=gain * inputs**-0.5)
     return layer
+
+
+@torch.no_grad()
+def even_out(scale: Tensor, fc: nn.Linear, batch: Batch, warm: bool) -> None:
+    """Set the scale of the states' channels, whose sizes differ a thousandfold. The export folds it into `fc`."""
+    size = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), :-1].float()
+    size = size.square().mean(0).sqrt()
+    size = torch.maximum(size, size.mean(-1, keepdim=True) / 16)
+    scale.copy_((1 / size).bfloat16())  # so that it is the same number in every precision
+    if warm:
+        fc.weight /= scale.flatten()
 
 
 class MLP(nn.Module):

@@ -14,15 +14,21 @@ from transformers import LlamaConfig
 
 from hs_assets.drafts.chain_attention import Pair, attend
 from hs_assets.drafts.chains import Chains, find_chains
-from hs_assets.drafts.decoder import MLP, Rope, decoder_like, linear, rotate
-from hs_assets.drafts.losses import distil, distil_in_float8
-from hs_assets.drafts.method import Draft, Proposals
+from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, linear, rotate
+from hs_assets.drafts.distillation import Teacher, distil
+from hs_assets.drafts.formats import kind_of, require_fit
+from hs_assets.drafts.losses import LOSSES
+from hs_assets.drafts.method import Config, Draft, Proposals
 from hs_assets.drafts.vocabulary import vocabulary_tensors
+from hs_assets.errors import UserError
 from hs_assets.hardware import compiled_on_cuda, upload
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
-from hs_assets.target.weights import Head, TargetParts
+from hs_assets.target.weights import TargetParts
 
 STEP_DECAY = 0.8  # a step counts only when those before it were accepted
+
+NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 
 SERVED_NAMES = {
     "head": "lm_head",
@@ -36,14 +42,13 @@ SERVED_NAMES = {
 
 
 class Eagle3(Draft):
+    method = "eagle3"
+    tables = ("head.weight",)
     embedding: Tensor
-    vocabulary: Tensor
     input_scale: Tensor
-    teacher_weight: Tensor
-    teacher_bias: Tensor | None
 
     @staticmethod
-    def new_config(target: TargetParts, layers: list[int], vocabulary: Tensor) -> dict[str, Any]:
+    def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
         return {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -51,16 +56,27 @@ class Eagle3(Draft):
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
             "draft_vocab_size": len(vocabulary),
-            "norm_before_residual": False,
-            "num_aux_hidden_states": len(layers),
-            # vLLM counts the embedding as layer 0, and SGLang does not. Each reads its own list.
-            "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers],
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers, "use_aux_hidden_state": True},
+            **{norm: norm in (settings.norms or ()) for norm in NORMS},
+            **_layer_keys(layers),
         }
 
-    def __init__(self, target: TargetParts, config: dict[str, Any], vocabulary: Tensor, steps: int) -> None:
-        super().__init__()
-        self.config, self.steps = config, steps
+    @staticmethod
+    def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
+        if "eagle3" not in kind_of(config):
+            return None
+        if "transformer_layer_config" in config:
+            own = {key: config.get(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", *NORMS)}
+            own["norm_before_residual"] = config.get("norm_before_residual", True)
+            config = config["transformer_layer_config"] | own | {"architectures": ["LlamaForCausalLMEagle3"]}
+        if config.get("num_hidden_layers") != 1:
+            raise UserError(f"{name} is an EAGLE3 draft of several layers, which cannot be trained or scored.")
+        depth = target.config.num_hidden_layers
+        indices = config.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
+        require_fit(config, [index - 1 for index in indices], target, name)
+        return config | _layer_keys([index - 1 for index in indices])
+
+    def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
+        super().__init__(target, config, vocabulary, settings)
         self.layers = sorted(index - 1 for index in config["eagle_aux_hidden_state_layer_ids"])
         shape: Any = LlamaConfig(**copy.deepcopy(config))
         self.rope, self.heads, self.kv_heads = Rope(shape), shape.num_attention_heads, shape.num_key_value_heads
@@ -75,40 +91,27 @@ class Eagle3(Draft):
         self.mlp = MLP(hidden, shape.intermediate_size)
         self.head = linear(hidden, len(vocabulary))
 
-        # Variants that other trainers' drafts use.
         self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, eps) for _ in self.layers if config.get("fc_norm"))
         self.input_norm = nn.RMSNorm(len(self.layers) * hidden, eps) if config.get("norm_before_fc") else nn.Identity()
         self.norm_before_residual = bool(config.get("norm_before_residual"))
         self.norm_output = bool(config.get("norm_output"))
 
-        teacher = target.head.select(vocabulary.cpu(), torch.get_default_device(), torch.float32)
-        self.head.weight.data.copy_(teacher.weight * teacher.scale)
-        self._teacher_form = teacher.scale, teacher.soft_cap
-        self.register_buffer("teacher_weight", teacher.weight, persistent=False)
-        self.register_buffer("teacher_bias", teacher.bias, persistent=False)
+        self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
+        self.objective = LOSSES[settings.loss or "kl"]
+        self.teacher = Teacher(target.head, vocabulary, self.objective)
         self.register_buffer("embedding", target.embedding, persistent=False)
-        self.register_buffer("vocabulary", vocabulary, persistent=False)
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
 
-    def calibrate(self, batch: Batch) -> None:
-        """Even out the input channels, whose sizes differ a thousandfold. The export folds this into `fc`."""
-        size = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), :-1].float()
-        size = size.square().mean(0).sqrt()
-        scale = 1 / torch.maximum(size, size.mean(-1, keepdim=True) / 16)
-        self.input_scale.copy_(scale.bfloat16())  # so that it is the same number in every precision
+    def begin(self, batch: Batch, warm: bool) -> None:
+        if not (self.fc_norm or self.config.get("norm_before_fc")):  # no scale can be folded through a norm
+            even_out(self.input_scale, self.fc, batch, warm)
 
-    def loss(self, batch: Batch) -> Tensor:
-        device = batch.states.device
-        chains = find_chains(batch, self.steps, device)
-        decay = STEP_DECAY ** np.arange(self.steps)
-        weights = chains.valid * decay / decay.sum() / chains.valid.sum(0).clip(1)
-        # The teacher of step k is the teacher of step 0, k chains further on.
-        teacher_rows = (np.arange(self.steps)[:, None] + np.arange(len(weights))) % len(weights)
-        outputs = torch.cat(self.unroll(batch, chains))
-        with torch.no_grad():
-            teacher = self._teach(batch.states, chains.rows)
-        rows, weights = upload(teacher_rows.ravel(), device), upload(weights.T.ravel().astype(np.float32), device)
-        return (distil_in_float8 if self.in_float8 else distil)(outputs, self.head.weight, teacher, rows, weights)
+    def loss(self, batch: Batch, step: int) -> Tensor:
+        chains = find_chains(batch, self.steps, batch.states.device)
+        teachers, places, weights = chains.lessons(STEP_DECAY)
+        terms = [(torch.stack(self.unroll(batch, chains), 1), self.head.weight)]
+        teacher = self.teacher(batch.states, teachers)
+        return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
 
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
@@ -160,14 +163,8 @@ class Eagle3(Draft):
     @compiled_on_cuda
     def _finish(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         hidden = hidden + self.out(attended.flatten(1))
-        hidden = hidden + self.mlp(self.mlp_norm(hidden), self.in_float8)
+        hidden = hidden + self.mlp(self.mlp_norm(hidden), self.settings.float8)
         return hidden, self.output_norm(hidden)
-
-    @compiled_on_cuda
-    def _teach(self, states: Tensor, rows: Tensor) -> Tensor:
-        """The target's distribution, over the draft's vocabulary, of the token that each chain drafts first."""
-        last = states[(rows + 1).clamp(max=len(states) - 1), -1]
-        return Head(self.teacher_weight, self.teacher_bias, *self._teacher_form)(last).softmax(-1).to(last.dtype)
 
     def export(self) -> dict[str, Tensor]:
         own = {name.removesuffix(".weight"): tensor for name, tensor in self.state_dict().items()}
@@ -189,6 +186,19 @@ class Eagle3(Draft):
         own["mlp.gate_up"] = joined("mlp", "gate", "up")
         scale = torch.ones_like(self.input_scale)
         self.load_state_dict({f"{name}.weight": tensor for name, tensor in own.items()} | {"input_scale": scale})
+
+    def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        lent = {"lm_head.weight": self.head.weight.data} if len(self.vocabulary) == len(self.embedding) else {}
+        return lent | {key.removeprefix("model.").replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
+
+
+def _layer_keys(layers: list[int]) -> Config:
+    """vLLM counts the embedding as layer 0, and SGLang does not. Each reads its own list."""
+    return {
+        "num_aux_hidden_states": len(layers),
+        "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers],
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers, "use_aux_hidden_state": True},
+    }
 
 
 @compiled_on_cuda

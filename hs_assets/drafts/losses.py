@@ -1,72 +1,45 @@
-"""Distillation through the head, without keeping any logits."""
+"""The losses. Each is a mix of two terms for every drafted token, and says how much of each to take.
 
-from typing import Any
+The terms are the cross-entropy under the teacher p, whose gradient is that of the KL divergence, and the chance of
+rejection, 1 - Σ min(p, q). All arguments and results are [starts, steps], and no gradient flows through the mix.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hs_assets.drafts import float8
-from hs_assets.hardware import compiled_on_cuda
-
-LOGITS_AT_ONCE = 2**28
+Mix = tuple[Tensor, Tensor | None]
 
 
-def distil(hidden: Tensor, head: Tensor, teacher: Tensor, teacher_rows: Tensor, weights: Tensor) -> Tensor:
-    """The sum over rows r of `weights[r]` times the cross-entropy of `hidden[r] @ head.T` under
-    `teacher[teacher_rows[r]]`. Its gradient is that of the KL divergence."""
-    return _Distil.apply(hidden, head, teacher, teacher_rows, weights)
+def kl(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
+    return weights, None
 
 
-def distil_in_float8(hidden: Tensor, head: Tensor, teacher: Tensor, teacher_rows: Tensor, weights: Tensor) -> Tensor:
-    return _DistilInFloat8.apply(hidden, head, teacher, teacher_rows, weights)
+def lk(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
+    """The LK hybrid. Rejection alone gives a poor draft almost no gradient, so it takes over as acceptance rises."""
+    share = torch.exp(-3 * acceptance)
+    return weights * share, weights * (1 - share)
 
 
-def distil_plainly(hidden: Tensor, head: Tensor, teacher: Tensor, teacher_rows: Tensor, weights: Tensor) -> Tensor:
-    """The reference for `distil`."""
-    return -(weights * (teacher[teacher_rows] * (hidden @ head.T).float().log_softmax(-1)).sum(-1)).sum()
+def dpace(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
+    """D-PACE weighs a step by what it adds to the expected length, in place of a fixed decay."""
+    valid = weights > 0
+    reached = torch.where(valid, 0.5 * torch.exp(-entropy) + 0.5, 1).cumprod(1) * valid
+    return weights[:, :1] * reached.flip(1).cumsum(1).flip(1), None
 
 
-class _Distil(torch.autograd.Function):
-    """Takes the gradient at once, a block of rows at a time, while that block's logits exist."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        blocks = -(-len(hidden) * len(head) // LOGITS_AT_ONCE)
-        d_hidden, d_head = torch.empty_like(hidden), torch.empty_like(head)
-        losses: list[Tensor] = []
-        pieces = (tensor.tensor_split(blocks) for tensor in (hidden, d_hidden, rows, weights))
-        for block, d_block, block_rows, block_weights in zip(*pieces, strict=True):
-            loss, d_logits = _cross_entropy(block @ head.T, teacher, block_rows.clone(), block_weights.clone())
-            torch.mm(d_logits, head, out=d_block)
-            d_head.addmm_(d_logits.T, block, beta=1 if losses else 0)
-            losses.append(loss)
-        ctx.gradients = d_hidden, d_head
-        return torch.cat(losses).sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        torch._foreach_mul_(gradients, grad.to(gradients[0].dtype))
-        return *gradients, None, None, None
+def l1(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
+    """DSpark's: 0.1 of the cross-entropy and 0.9 of the L1 distance, which is twice the chance of rejection."""
+    return 0.1 * weights, 1.8 * weights
 
 
-@compiled_on_cuda
-def _cross_entropy(logits: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    log_q, p = logits.float().log_softmax(-1), teacher[rows].float()
-    return -weights * (p * log_q).sum(-1), (weights[:, None] * (log_q.exp() - p)).to(logits.dtype)
+@dataclass(frozen=True)
+class Loss:
+    mix: Callable[[Tensor, Tensor, Tensor], Mix]
+    whole: bool = True  # it needs the teacher over the target's whole vocabulary, not just over the draft's
+    temperature: float = 1.0  # of the teacher. At 0 it is sure of its first choice.
 
 
-class _DistilInFloat8(_Distil):
-    """In one block, so that the head is quantized once."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        loss, *ctx.gradients = _float8_head(hidden.detach(), head, teacher, rows, weights)
-        return loss
-
-
-@compiled_on_cuda
-def _float8_head(hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-    left, right = float8.scaled(hidden), float8.scaled(head)
-    loss, d_logits = _cross_entropy(float8.product(left, right)[: len(hidden)], teacher, rows, weights)
-    return loss.sum(), *float8.gradients(d_logits, float8.transposed(left), float8.transposed(right))
+LOSSES = {"kl": Loss(kl, whole=False), "lk": Loss(lk), "dpace": Loss(dpace, temperature=0), "l1": Loss(l1)}

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
+
+Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,40 @@ class Proposals:
 
 
 class Draft(nn.Module, ABC):
-    """Built from (target, config, vocabulary, steps). What it borrows from the target it holds as buffers."""
+    """What it borrows from the target it holds as buffers that are not persistent."""
 
-    config: dict[str, Any]  # what servers read
+    method: ClassVar[str]  # its name in a recipe, and in vLLM
+    whole_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
+    tables: ClassVar[tuple[str, ...]] = ()  # parameters with a row for each token, which Muon leaves to AdamW
     layers: list[int]  # of the target, whose states it takes
-    steps: int  # tokens drafted at a time
-    in_float8 = False  # whether its largest products are, while it trains
+    longest: int | None = None  # the most tokens that it can draft at a time
+    vocabulary: Tensor
+
+    def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
+        super().__init__()
+        self.config, self.settings = config, settings  # servers read the first
+        self.steps = settings.steps  # tokens drafted at a time
+        self.register_buffer("vocabulary", vocabulary, persistent=False)
 
     @staticmethod
     @abstractmethod
-    def new_config(target: TargetParts, layers: list[int], vocabulary: Tensor) -> dict[str, Any]:
+    def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
         """The config of a draft to be trained from scratch."""
 
+    @staticmethod
     @abstractmethod
-    def calibrate(self, batch: Batch) -> None:
-        """Look at a sample of the data before training."""
+    def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
+        """A folder's config in the form of `new_config`, read as vLLM reads it. None if it is another method's."""
+
+    def begin(self, batch: Batch, warm: bool) -> None:
+        """Look at a sample of the data before training. A `warm` draft must go on computing what it did."""
 
     @abstractmethod
-    def loss(self, batch: Batch) -> Tensor: ...
+    def loss(self, batch: Batch, step: int) -> Tensor:
+        """A sum over the samples, of about one token's loss for each answer token.
+
+        What a sample adds depends only on it and on `step`, so an optimizer step may be split in any way.
+        """
 
     @abstractmethod
     def propose(self, batch: Batch) -> Proposals: ...
@@ -50,3 +69,7 @@ class Draft(nn.Module, ABC):
     @abstractmethod
     def load_export(self, tensors: dict[str, Tensor]) -> None:
         """The reverse of `export`."""
+
+    def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A folder's tensors under the names of `export`, with those that a server would lend or ignore settled."""
+        return tensors

@@ -18,6 +18,14 @@ def choose_vocabulary(counts: np.ndarray, size: int | None) -> Tensor:
     return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
 
 
+def widened(ids: Tensor, counts: np.ndarray, size: int | None) -> Tensor:
+    """`ids`, and then the most frequent answer tokens that they lack, as far as there is room."""
+    counts = counts.astype(float)
+    counts[ids.cpu().numpy()] = np.inf
+    wanted = -(-int(np.count_nonzero(counts)) // 16) * 16
+    return choose_vocabulary(counts, max(len(ids), min(size or USUAL_SIZE, wanted)))
+
+
 def vocabulary_tensors(ids: Tensor, target_size: int) -> dict[str, Tensor]:
     """The maps that servers expect: `d2t` holds offsets, not ids. A full vocabulary has none."""
     if len(ids) == target_size:

@@ -1,21 +1,41 @@
 """The keys that decide a draft's model and its training."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from hs_assets.recipe.section import AnyCase, DraftLength, Section
+from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text
+
+BLOCK_TYPES = ("dflash", "dspark")
+ONLY_FOR = {"norms": ("eagle3",), "depth": BLOCK_TYPES, "anchor_share": BLOCK_TYPES, "heads": ("mtp",)}
+
+Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 
 
 class DraftSettings(Section):
-    type: Annotated[Literal["eagle3"], AnyCase] = "eagle3"
-    """The method."""
+    type: Annotated[Literal["eagle3", "dflash", "dspark", "mtp"], AnyCase] = "eagle3"
+    """The method: `eagle3`, `dflash`, `dspark` or `mtp`."""
+    start: Text | None = None
+    """A draft to train on from: a version such as `v0003`, a folder, a URL or a hub id. It keeps its shape."""
     epochs: PositiveInt = 3
     """Passes over the training split."""
     steps: DraftLength = 3
-    """Tokens drafted at a time in training and in the evaluation, 16 at most."""
+    """Tokens drafted at a time in training and in the evaluation, 16 at most. Default: 3, or 7 for `dflash` and
+    `dspark`."""
     vocab_size: PositiveInt | None = None
-    """Tokens that the draft can propose. Default: up to 32,000."""
+    """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
+    norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
+    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`."""
+    depth: int | None = Field(default=None, ge=1, le=16)
+    """The layers of a `dflash` or `dspark` draft. Default: 5."""
+    anchor_share: float | None = Field(default=None, gt=0, le=1)
+    """For `dflash` and `dspark`, the share of answer tokens that start a block in each epoch. Default: 0.25."""
+    heads: DraftLength | None = None
+    """For `mtp`: step `k` uses head `k`, and one head is shared by all. Default: as many as the target has, or 1."""
+    loss: Annotated[Literal["kl", "lk", "dpace", "l1"], AnyCase] | None = None
+    """`kl`, `lk`, `dpace` or `l1`. Default: [the method's](methods.md)."""
+    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """`adamw` or `muon`."""
     batch_tokens: PositiveInt | None = None
     """Tokens in an optimizer step. Default: up to 8192."""
     learning_rate: PositiveFloat | None = None
@@ -27,3 +47,14 @@ class DraftSettings(Section):
     [faster](performance.md#float8)."""
     checkpoint_seconds: float | None = Field(default=None, ge=0)
     """Time between checkpoints. Default: 30, or more if saving is slow."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_type(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        kind = str(keys.get("type", "eagle3")).strip().lower()
+        for key, kinds in ONLY_FOR.items():
+            if keys.get(key) is not None and kind not in kinds:
+                raise ValueError(f"write '{key}' only with the type {' or '.join(kinds)}")
+        return {"steps": 7, **keys} if kind in BLOCK_TYPES else keys

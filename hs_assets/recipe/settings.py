@@ -3,13 +3,14 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from hs_assets.recipe.automation import AutomationSettings
 from hs_assets.recipe.cluster import GPU_STAGES, ClusterSettings
 from hs_assets.recipe.data import AnswerSettings, DatasetSettings, TargetSettings, TokenSettings
-from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings
 from hs_assets.recipe.evaluation import EvaluationSettings
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import StateSettings
@@ -27,6 +28,15 @@ class Settings(Section):
     evaluation: EvaluationSettings = EvaluationSettings()
     cluster: ClusterSettings = ClusterSettings()
     automation: AutomationSettings = AutomationSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _layers_follow_the_draft(cls, keys: Any) -> Any:
+        draft, states = keys.get("draft"), keys.get("states", {})
+        kind = str(draft.get("type")).strip().lower() if isinstance(draft, dict) else None
+        if kind in BLOCK_TYPES and isinstance(states, dict):
+            return keys | {"states": {"layers": "dflash", **states}}
+        return keys
 
 
 class Recipe(Settings):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,18 +10,19 @@ import torch
 from torch import Tensor
 
 from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import new_draft, save_draft
-from hs_assets.drafts.vocabulary import choose_vocabulary
+from hs_assets.drafts.methods import save_draft
 from hs_assets.errors import UserError
-from hs_assets.hardware import default_device, draft_dtype, has_float8
+from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.states.shards import Batch
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.corpus import Corpus, pack
 from hs_assets.training.optimizer import Optimizer
+from hs_assets.training.start import starting_draft
 from hs_assets.training.versions import Inputs
 
 FULL_BATCH = 8192
@@ -49,8 +51,8 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
     sizes = [int(corpus.lengths[batch].sum()) for batch in schedule(corpus, settings)]
     peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
 
-    draft = _calibrated_draft(corpus, inputs, target, device, dtype)
-    optimizer = Optimizer(draft, device, dtype)
+    draft = _first_draft(corpus, inputs, target, device, dtype)
+    optimizer = Optimizer(draft, device, dtype, settings.optimizer)
     checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds)
     losses = _resume(checkpoints, optimizer, device)
     first = len(losses)
@@ -61,7 +63,7 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
         for step, batch in enumerate(
             corpus.read(islice(schedule(corpus, settings), first, None), device, dtype), first
         ):
-            loss = draft.loss(batch)
+            loss = draft.loss(batch, step) / int(batch.loss_mask.sum())
             loss.backward()
             optimizer.step(step, peak_rate * _rate_factor(step, len(sizes)))
             unread.append(loss.detach())
@@ -86,26 +88,16 @@ def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress)
     return manifest
 
 
-def _calibrated_draft(
+def _first_draft(
     corpus: Corpus, inputs: Inputs, target: TargetParts, device: torch.device, dtype: torch.dtype
 ) -> Draft:
-    settings = inputs.settings
-    vocabulary = choose_vocabulary(corpus.answer_counts(len(target.embedding)), settings.vocab_size)
-    torch.manual_seed(settings.seed)
-    with device:
-        draft = new_draft(target, settings, inputs.states.layers, vocabulary)
-    draft.in_float8 = settings.float8
-    if settings.float8 and not (
-        has_float8(device, dtype) and all(n % 16 == 0 for p in draft.parameters() for n in p.shape)
-    ):
-        raise UserError(
-            "draft.float8 needs an Ada, Hopper or later GPU, a target that is not run in float32, and sizes that are "
-            "multiples of 16, draft.vocab_size among them. Leave the key out."
-        )
-    spread = corpus.training[:: -(-len(corpus.training) // 256)]
-    for batch in corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, dtype):
-        draft.calibrate(batch)
-    return draft
+    def sample() -> Batch:
+        spread = corpus.training[:: -(-len(corpus.training) // 256)]
+        [batch] = corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, dtype)
+        return batch
+
+    counts = partial(corpus.answer_counts, len(target.embedding))
+    return starting_draft(target, inputs.settings, inputs.states.layers, counts, sample, device, dtype)
 
 
 def _resume(checkpoints: Checkpoints, optimizer: Optimizer, device: torch.device) -> list[float]:

@@ -1,4 +1,4 @@
-"""AdamW on float32 master weights. In bfloat16 alone, small updates round away and norms never move.
+"""AdamW or Muon on float32 master weights. In bfloat16 alone, small updates round away and norms never move.
 
 The update is written out, because compiled it clips, steps and casts back in one pass over memory,
 where torch.optim needs four.
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hs_assets.hardware import compiled_on_cuda, upload
+from hs_assets.training import muon
 
 MAX_GRADIENT_NORM = 1.0
 BETAS, EPSILON = (0.9, 0.95), 1e-8
@@ -16,13 +17,15 @@ SLOTS = ("master", "mean", "square")
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, kind: str = "adamw") -> None:
         """Takes the masters from `model`, then moves the model to `device` and `dtype`."""
         self._state: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters():
             master = parameter.detach().to(device, torch.float32, copy=True).view(-1)
-            values = master, torch.zeros_like(master), torch.zeros_like(master)
-            self._state |= {f"{name}.{slot}": value for slot, value in zip(SLOTS, values, strict=True)}
+            matrix = parameter.dim() == 2 and min(parameter.shape) > 1 and name not in getattr(model, "tables", ())
+            self._state[f"{name}.master"] = master
+            for slot in ("momentum",) if kind == "muon" and matrix else SLOTS[1:]:
+                self._state[f"{name}.{slot}"] = torch.zeros_like(master)
         self._model, self._device = model.to(device, dtype), device
 
     @torch.no_grad()
@@ -34,10 +37,13 @@ class Optimizer:
         norm = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm()
         clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
         first, second = 1 - np.array(BETAS) ** (number + 1)
-        factors = upload(
-            np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5], np.float32), self._device
-        )
+        rates = [learning_rate * second**0.5 / first, EPSILON * second**0.5, learning_rate]
+        factors = upload(np.array(rates, np.float32), self._device)
         for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
+            if (momentum := self._state.get(f"{name}.momentum")) is not None:
+                master = self._state[f"{name}.master"]
+                muon.update(parameter.view(-1).data, gradient.data, master, momentum, clip, factors[2], parameter.shape)
+                continue
             master, mean, square = (self._state[f"{name}.{slot}"] for slot in SLOTS)
             _update(parameter.view(-1).data, gradient.data, master, mean, square, clip, factors)
 

@@ -27,12 +27,12 @@ def make_batch(masks=MASKS, seed=0):
     return Batch(np.array(list(map(len, masks))), ids, mask, states)
 
 
-def make_draft(steps=3):
+def make_draft(steps=3, **keys):
     torch.manual_seed(0)
     config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
     target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
-    draft = new_draft(target, DraftSettings(steps=steps), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
-    draft.calibrate(make_batch())
+    draft = new_draft(target, DraftSettings(steps=steps, **keys), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
+    draft.begin(make_batch(), warm=False)
     for name, parameter in draft.named_parameters():
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
     return draft, target
@@ -78,8 +78,8 @@ def test_the_loss_distils_each_step_from_the_right_row():
     for row, step, logits in served_steps(draft, target, batch):
         teacher = target.head(batch.states[row + 1 + step, -1])[draft.vocabulary].softmax(-1)
         by_step[step].append(float(-(teacher * logits.log_softmax(-1)).sum()))
-    expected = np.average([np.mean(losses) for losses in by_step], weights=STEP_DECAY ** np.arange(3))
-    assert draft.loss(batch).item() == pytest.approx(expected, rel=1e-5)
+    expected = np.average([np.sum(losses) for losses in by_step], weights=STEP_DECAY ** np.arange(3))
+    assert draft.loss(batch, 0).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
@@ -123,7 +123,7 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
     def gradients(draft, masks, device, dtype):
         batch = make_batch(masks)
         draft.zero_grad()
-        loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)))
+        loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)), 0)
         loss.backward()
         return loss.item(), {name: p.grad.float().cpu() for name, p in draft.named_parameters()}
 
@@ -142,9 +142,10 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
 def test_float8_products_give_nearly_the_same_loss_and_gradients(device):
     if device == "cuda" and not (torch.cuda.is_available() and has_float8(torch.device(device), torch.bfloat16)):
         pytest.skip("needs a GPU with float8")
-    draft, batch, results = make_draft()[0].to(device, torch.bfloat16), make_batch(), []
-    for draft.in_float8 in (False, True):
-        loss = draft.loss(replace(batch, states=batch.states.to(device, torch.bfloat16)))
+    batch, results = make_batch(), []
+    for float8 in (False, True):
+        draft = make_draft(float8=float8)[0].to(device, torch.bfloat16)
+        loss = draft.loss(replace(batch, states=batch.states.to(device, torch.bfloat16)), 0)
         results.append([loss.detach(), *torch.autograd.grad(loss, list(draft.parameters()))])
     errors = [
         float((small - plain).float().norm() / plain.float().norm()) for plain, small in zip(*results, strict=True)

@@ -40,7 +40,7 @@ def test_a_draft_in_speculators_format_with_every_norm_and_scaled_rope(tmp_path)
     (ours, target), batch = make_draft(), make_batch()
     options = dict.fromkeys(("norm_before_fc", "fc_norm", "norm_output"), True)
     layer = ours.config | {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}
-    theirs = Eagle3(target, layer | options | {"norm_before_residual": True}, ours.vocabulary, 3)
+    theirs = Eagle3(target, layer | options | {"norm_before_residual": True}, ours.vocabulary, ours.settings)
     for parameter in theirs.parameters():
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter)
     config = {key: layer[key] for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids")}
@@ -58,7 +58,7 @@ def test_a_draft_in_speculators_format_with_every_norm_and_scaled_rope(tmp_path)
         (lambda config, tensors: tensors.pop("norm.weight"), r"lacks the tensor norm\.weight"),
         (lambda config, tensors: config.update(intermediate_size=32), "calls for shape"),
         (lambda config, tensors: config.update(eagle_aux_hidden_state_layer_ids=[2, 4, 30]), "another target"),
-        (lambda config, tensors: config.update(architectures=["LlamaForCausalLM"]), "not an EAGLE3 draft"),
+        (lambda config, tensors: config.update(architectures=["LlamaForCausalLM"]), "not a draft of a known method"),
     ],
 )
 def test_a_broken_draft_is_refused_by_its_fault(tmp_path, harm, message):

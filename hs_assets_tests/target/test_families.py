@@ -53,8 +53,8 @@ def test_capture_and_teacher_equal_transformers_and_a_draft_learns(family, tmp_p
     assert (teacher.exp() * (teacher - rebuilt)).sum(-1).max() < 1e-4
 
     draft = new_draft(parts, DraftSettings(), spec.layers, torch.arange(0, 512, 2))
-    draft.calibrate(stored)
-    optimizer, before = torch.optim.SGD(draft.parameters(), 0.01), draft.loss(stored)
+    draft.begin(stored, warm=False)
+    optimizer, before = torch.optim.SGD(draft.parameters(), 0.01), draft.loss(stored, 0) / len(stored.input_ids)
     before.backward()
     optimizer.step()
-    assert draft.loss(stored) < before
+    assert draft.loss(stored, 0) / len(stored.input_ids) < before
