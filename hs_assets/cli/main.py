@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
 from hs_assets.cli.text import printable
 from hs_assets.errors import UserError
 
@@ -32,8 +33,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation"]
 
 
@@ -48,12 +47,12 @@ def run(
     if shard is not None and trial:
         raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
     if shard is not None:
-        return _run_shard(_pipeline(recipe), until, shard)
+        return _run_shard(pipeline_of(recipe), until, shard)
     if not trial:
-        return _run(_pipeline(recipe), until)
+        return _run(pipeline_of(recipe), until)
     from hs_assets.cli.trial import trial_of
 
-    with trial_of(_pipeline(recipe)) as pipeline:
+    with trial_of(pipeline_of(recipe)) as pipeline:
         _run(pipeline, until)
     print(f"\nThe trial passed. It says that the recipe works as far as its {until}, not how good its draft will be.")
 
@@ -100,7 +99,7 @@ def _run(pipeline: "Pipeline", until: str) -> None:
 @app.command()
 def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
     """Estimate tokens, bytes, memory and time, before anything is spent."""
-    pipeline = _pipeline(recipe)
+    pipeline = pipeline_of(recipe)
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
     from hs_assets.planning.plan import plan
@@ -120,7 +119,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score anyone's draft on the recipe's target and prompts. No version is made or released."""
-    pipeline, folder = _pipeline(recipe), Path(draft).expanduser().absolute()
+    pipeline, folder = pipeline_of(recipe), Path(draft).expanduser().absolute()
     if not os.path.isdir(folder):
         raise UserError(f"--draft {draft} is not a folder. Give a local one: `hf download` fetches one from the hub.")
     from hs_assets.cli import report
@@ -149,7 +148,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from hs_assets.cli import report
     from hs_assets.status import status
 
-    state = status(_pipeline(recipe))
+    state = status(pipeline_of(recipe))
     if as_json:
         print(json.dumps(state, indent=2))
         return
@@ -172,7 +171,7 @@ def show(
     from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
     display = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
-    display(_pipeline(recipe), limit or (None if as_json else 5), as_json)
+    display(pipeline_of(recipe), limit or (None if as_json else 5), as_json)
 
 
 @app.command()
@@ -182,7 +181,7 @@ def export(
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
 ) -> None:
     """Write the stored states in another trainer's format."""
-    pipeline = _pipeline(recipe)
+    pipeline = pipeline_of(recipe)
     pipeline.read_prompts()
     by_source = [pipeline.pinned_chunks(source) for source in pipeline.sources]
     chunks = [chunk for own in by_source for chunk in own]
@@ -213,13 +212,6 @@ def ui(
     from hs_assets.defs.ui import serve
 
     serve(port, automate)
-
-
-def _pipeline(recipe: Path) -> "Pipeline":
-    from hs_assets.pipeline import Pipeline
-    from hs_assets.recipe import load_recipe
-
-    return Pipeline(load_recipe(recipe))
 
 
 def main() -> None:

@@ -1,0 +1,19 @@
+"""What several commands take. `--help` imports this, so it imports the pipeline only when one is asked for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from hs_assets.pipeline import Pipeline
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+
+
+def pipeline_of(recipe: Path) -> "Pipeline":
+    from hs_assets.pipeline import Pipeline
+    from hs_assets.recipe import load_recipe
+
+    return Pipeline(load_recipe(recipe))
