@@ -15,6 +15,7 @@ from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.ingest import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
+from hs_assets.evaluation.pointer import Releases
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.section import Section
@@ -27,11 +28,13 @@ from hs_assets.store.store import Record, Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
-from hs_assets.training.versions import Inputs, PinnedChunk
+from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versions, own_versions, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
-STAGES = (*CHUNKED, "draft", "evaluation")
+VERSIONED = ("draft", "evaluation")
+STAGES = (*CHUNKED, *VERSIONED)
 SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
+KEPT_RELEASES = 3
 
 S = TypeVar("S", bound=Section)
 
@@ -73,8 +76,8 @@ def written_id(recipe: Recipe, stage: str) -> str:
 
 
 class Pipeline:
-    def __init__(self, recipe: Recipe, store: Store | None = None) -> None:
-        self.recipe, self.store = recipe, store or Store()
+    def __init__(self, recipe: Recipe, store: Store | None = None, from_scratch: bool = False) -> None:
+        self.recipe, self.store, self.from_scratch = recipe, store or Store(), from_scratch
         self.sources = sources_of(recipe)
         self.recipe_file = os.path.relpath(recipe.file, home())
 
@@ -139,6 +142,32 @@ class Pipeline:
             recipe_file=self.recipe_file,
         )
 
+    def versions(self) -> list[Version]:
+        """Oldest first."""
+        return own_versions(list_versions(self.store, self.recipe.name), self.recipe_file)
+
+    def releases(self) -> Releases:
+        return Releases(self.store, self.recipe.name, self.versions())
+
+    def version(self) -> Version:
+        """The version for today's inputs, made if need be."""
+        return version_for(self.store, self.recipe.name, self.inputs())
+
+    def check(self) -> None:
+        """Pin what a version takes from outside, so that a mistake in it shows before any work is spent."""
+        self.read_prompts()
+
+    def kept(self) -> set[str]:
+        """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
+        releases, paths = self.releases(), set()
+        for newest in list(releases.versions.values())[-1:]:
+            paths |= {newest.inputs.draft(self.store).path, newest.inputs.start}
+            paths.add(newest.inputs.refresh and newest.inputs.refresh.parent)
+        served = dict.fromkeys(decision.released for decision in reversed(releases.decisions) if decision.released)
+        names = {*releases.pointer.line[-KEPT_RELEASES:], *list(served)[:KEPT_RELEASES], self.recipe.draft.start}
+        paths |= {releases.draft_of(name) for name in releases.versions if name in names}
+        return set(filter(None, paths))
+
     def chunks(self, source: Source) -> list[Chunk]:
         """The chunks that held rows of the source when it was last read."""
         return unskipped(source, last_snapshot(source, self.store))
@@ -150,6 +179,7 @@ class Pipeline:
                 **chunk.model_dump(exclude={"absent"}),
                 absent=sorted({*chunk.absent, *self.repeats(chunk)}),
                 weight=source.settings.weight,
+                dataset=source.label,
             )
             for chunk in self.chunks(source)
         ]
@@ -185,6 +215,17 @@ class Pipeline:
             return inputs.draft(self.store)
         served = self.served(inputs)
         return served if served.committed() or self.serves() else inputs.evaluation(self.store)
+
+    def outcome(self, stage: str, version: Version) -> Artifact:
+        """What this machine would make for a stage of a version."""
+        return self.result(stage, version.inputs)
+
+    def outcomes(self, version: Version) -> dict[str, list[str]]:
+        """By stage, the store paths of which any one will do. Only the pod that evaluates knows if it has vLLM."""
+        evaluations = [self.served(version.inputs).path]
+        if not self.recipe.evaluation.serve:
+            evaluations.append(version.inputs.evaluation(self.store).path)
+        return {"draft": [version.inputs.draft(self.store).path], "evaluation": evaluations}
 
     def artifact(self, stage: str, digest: str) -> Artifact:
         if stage == "conversations":

@@ -19,6 +19,13 @@ class PinnedChunk(Chunk):
     model_config = ConfigDict(from_attributes=True)
 
     weight: float = 1.0  # of its dataset
+    dataset: str = ""  # a label for reports
+
+
+class Refresh(BaseModel):
+    parent: str  # the store path of the draft that training goes on from
+    replay: float
+    new_rows: int  # with none, the parent's draft is this version's too
 
 
 class Inputs(BaseModel):
@@ -27,16 +34,34 @@ class Inputs(BaseModel):
     chunks: list[PinnedChunk]
     settings: DraftSettings
     validation_share: float
+    start: str | None = None  # the store path of what `draft.start` named
+    refresh: Refresh | None = None
     recipe_file: str = ""  # relative to the home. It tells recipes of one name apart, and is no input.
 
     @property
-    def fingerprint(self) -> str:
+    def terms(self) -> str:
+        """All that the recipe asks for but the rows. A refresh needs a parent with the same."""
         # A key that is added later must default to None, or an upgrade would retrain every draft.
-        settings = self.settings.model_dump(exclude={"checkpoint_seconds"}, exclude_none=True)
-        rows = [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks]
-        return fingerprint(self.states.fingerprint, rows, settings, self.validation_share)
+        settings = self.settings.model_dump(exclude={"checkpoint_seconds", "start"}, exclude_none=True)
+        return fingerprint(self.states.fingerprint, settings, self.validation_share, self.start)
+
+    @property
+    def request(self) -> str:
+        """All that the recipe asks for, whether it is met by a refresh or from scratch."""
+        return fingerprint(self.terms, [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks])
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.request, self.refresh and self.refresh.model_dump())
+
+    def origin(self, store: Store) -> Artifact | None:
+        """The draft that training starts from, unless that is a new one."""
+        path = self.refresh.parent if self.refresh else self.start
+        return Artifact(store, path) if path else None
 
     def draft(self, store: Store) -> Artifact:
+        if self.refresh and not self.refresh.new_rows:
+            return Artifact(store, self.refresh.parent)
         return Artifact(store, f"drafts/{self.fingerprint}")
 
     def evaluation(self, store: Store) -> Artifact:
@@ -45,14 +70,14 @@ class Inputs(BaseModel):
 
 class Version(Record):
     name: str
-    parent: str | None  # the version before it
+    parent: str | None  # the version that it refreshes
     inputs: Inputs
 
 
 def list_versions(store: Store, recipe: str) -> list[Version]:
     """Oldest first."""
-    names = sorted((name for name in store.names(f"versions/{recipe}") if name.endswith(".json")), key=_natural)
-    return [version for name in names if (version := store.read(f"versions/{recipe}/{name}", Version))]
+    names = sorted((name for name in store.names(f"versions/{recipe}") if name.endswith(".json")), key=natural)
+    return list(filter(None, store.each(lambda name: store.read(f"versions/{recipe}/{name}", Version), names)))
 
 
 def own_versions(versions: list[Version], recipe_file: str) -> list[Version]:
@@ -62,16 +87,16 @@ def own_versions(versions: list[Version], recipe_file: str) -> list[Version]:
     return [version for version in versions if version.inputs.recipe_file not in namesakes]
 
 
-def version_for(store: Store, recipe: str, inputs: Inputs) -> Version:
+def version_for(store: Store, recipe: str, inputs: Inputs, parent: str | None = None) -> Version:
     """The newest version if it has these inputs, or else a new one."""
     versions = list_versions(store, recipe)
     own = own_versions(versions, inputs.recipe_file)
     if own and own[-1].inputs.fingerprint == inputs.fingerprint:
         return own[-1]
-    name, parent = f"v{int(versions[-1].name[1:]) + 1 if versions else 1:04d}", own[-1].name if own else None
+    name = f"v{int(versions[-1].name[1:]) + 1 if versions else 1:04d}"
     store.publish(f"versions/{recipe}/{name}.json", Version(name=name, parent=parent, inputs=inputs))
-    return version_for(store, recipe, inputs)  # another planner may have taken the name
+    return version_for(store, recipe, inputs, parent)  # another planner may have taken the name
 
 
-def _natural(name: str) -> tuple[int, str]:
+def natural(name: str) -> tuple[int, str]:
     return len(name), name

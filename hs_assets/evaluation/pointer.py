@@ -1,0 +1,91 @@
+"""Which of a recipe's versions is released, and why. Importing this loads no torch.
+
+Each decision is a numbered record that holds the whole pointer, and the highest stands. A number is published
+only if it is free, so a gate and a rollback cannot overwrite each other, and nothing needs a rename.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from hs_assets.store.store import Record, Store
+from hs_assets.training.versions import Version, natural
+
+
+class Comparison(BaseModel):
+    """Two drafts' tokens a step on the same prompts."""
+
+    on: str
+    prompts: int
+    candidate: float
+    released: float
+    p: float  # the chance of such a loss between equal drafts, times the number of comparisons
+    worse: bool
+
+
+class Pointer(Record):
+    released: str | None = None  # a version
+    draft: str | None = None  # the store path of its draft
+    earlier: list[str] = Field(default=[])  # the versions that rollbacks return to, the next one last
+    withdrawn: list[str] = Field(default=[])  # the drafts that were rolled back
+
+    # The decision that left it so.
+    version: str = ""
+    gate: str | None = None  # the fingerprint of what the gate went by. None if it was not asked.
+    passed: bool = True
+    why: str = ""
+    against: str | None = None
+    comparisons: list[Comparison] = Field(default=[])
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def line(self) -> list[str]:
+        """The versions that were released and not rolled back, oldest first."""
+        return [*self.earlier, self.released] if self.released else []
+
+
+class Releases:
+    """The decisions on one recipe's versions. A namesake in another folder shares the numbering, and no more."""
+
+    def __init__(self, store: Store, recipe: str, versions: list[Version]) -> None:
+        self._store, self._folder = store, f"releases/{recipe}"
+        self.versions = {version.name: version for version in versions}
+        self._read()
+
+    @property
+    def pointer(self) -> Pointer:
+        return self.decisions[-1] if self.decisions else Pointer()
+
+    @property
+    def released(self) -> Version | None:
+        return self.versions.get(self.pointer.released or "")
+
+    def last_on(self, version: str) -> Pointer | None:
+        return next((decision for decision in reversed(self.decisions) if decision.version == version), None)
+
+    def after(self, line: list[str], **decision: Any) -> Pointer:
+        """The pointer at the end of a line of versions."""
+        draft = self.draft_of(line[-1]) if line else None
+        state = {"released": line[-1] if line else None, "draft": draft, "earlier": line[:-1]}
+        return Pointer(**state | {"withdrawn": self.pointer.withdrawn} | decision)
+
+    def draft_of(self, version: str) -> str:
+        return self.versions[version].inputs.draft(self._store).path
+
+    def decide(self, decision: Callable[[], Pointer]) -> Pointer:
+        """Asks again if another process has decided something meanwhile."""
+        while True:
+            mine = decision()
+            standing = self._store.publish(f"{self._folder}/{self._next:06d}.json", mine)
+            self._read()
+            if standing == mine:
+                return mine
+
+    def _read(self) -> None:
+        names = sorted((name for name in self._store.names(self._folder) if name.endswith(".json")), key=natural)
+        names = [name for name in names if name.removesuffix(".json").isdecimal()]
+        found = self._store.each(lambda name: self._store.read(f"{self._folder}/{name}", Pointer), names)
+        self.decisions = [decision for decision in found if decision and decision.version in self.versions]
+        self._next = int(names[-1].removesuffix(".json")) + 1 if names else 1

@@ -1,0 +1,23 @@
+"""The keys that decide how a draft follows the last, and whether it replaces it."""
+
+from pydantic import Field
+
+from hs_assets.recipe.section import Section
+
+
+class RefreshSettings(Section):
+    enabled: bool = True
+    """`false` trains every version from scratch."""
+    replay: float = Field(default=1.0, ge=0)
+    """Tokens of old rows that a refresh trains on, for each token of new ones."""
+
+
+class ReleaseSettings(Section):
+    samples: int = Field(default=256, ge=1, le=100_000)
+    """The most held-out samples of each dataset that the gate compares on."""
+    tolerance: float = Field(default=0.01, ge=0, le=1)
+    """The share of acceptance length that a draft may lose, however sure the loss. 1 lets any draft through."""
+    push: str | None = Field(default=None, pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=193)
+    """A hub repository, as `owner/name`, that gets each released draft. Default: none."""
+    private: bool = True
+    """`false` allows pushing to a public repository."""
