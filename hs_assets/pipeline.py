@@ -56,7 +56,8 @@ def sources_of(recipe: Recipe) -> list[Source]:
 
 
 def chunked_stages(recipe: Recipe) -> list[str]:
-    return [stage for stage in CHUNKED if stage != "answers" or recipe.answers.regenerate]
+    unwanted = {"answers": not recipe.answers.regenerate, "states": not recipe.states.keep}
+    return [stage for stage in CHUNKED if not unwanted.get(stage)]
 
 
 def unskipped(source: Source, snapshot: Snapshot | None) -> list[Chunk]:
@@ -70,7 +71,7 @@ def written_id(recipe: Recipe, stage: str) -> str:
     dtype = target.pop("dtype", None)
     answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
     tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
-    own = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args"})
+    own = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args", "gpus", "buffer_gib"})
     states = fingerprint(tokens, dtype, own, recipe.states.model_changes)
     return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
 

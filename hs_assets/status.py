@@ -46,6 +46,7 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
             folder = store.url(version.inputs.draft(store).folder())
             found = report.describe(pipeline.recipe, target, folder)
             found["problems"] += [str(damage) for damage in version.inputs.draft(store).losses()[:1]]
+            found["out_of_memory"] = len(draft.facts.get("out_of_memory", ()))
             drafts.append({"version": version.name, "path": folder, "released": False, **found})
     for newest in [draft for draft in drafts if draft["predicted"] and not draft["problems"]][-1:]:
         newest["released"] = True

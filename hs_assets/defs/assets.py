@@ -54,7 +54,7 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
                 add(key := keys.asset_key(stage, recipe, source), _chunked, stage, recipe, source, sorted(deps))
                 deps = {key}
         for recipe, _ in pairs:
-            states = [keys.asset_key("states", recipe, source) for source in sources_of(recipe)]
+            states = [keys.asset_key(chunked_stages(recipe)[-1], recipe, source) for source in sources_of(recipe)]
             fan_in = [dg.AssetDep(key, partition_mapping=dg.AllPartitionMapping()) for key in states]
             add(draft := keys.asset_key("draft", recipe), _versioned, "draft", recipe, fan_in)
             add(keys.asset_key("evaluation", recipe), _versioned, "evaluation", recipe, [draft])

@@ -17,7 +17,7 @@ BARS = "▁▂▃▄▅▆▇█"
 CURVE_WIDTH = 50
 SAMPLE_TOKENS = 512
 CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
-COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps")
+COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps", "ranks", "gradient_norm")
 
 
 def data_version(path: str) -> str:
@@ -61,6 +61,8 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
         metadata |= {"loss": curve[-1], "loss_plot": _plot(curve), "loss_curve": dg.MetadataValue.json(curve)}
     if "engine" in facts:
         metadata["engine"] = facts["engine"]
+    if "out_of_memory" in facts:
+        metadata["samples_out_of_memory"] = len(facts["out_of_memory"])
     if "cut" in facts:
         metadata["answers_cut"] = len(facts["cut"])
     metadata |= {f"capture_check_{name}": value for name, value in facts.get("capture_check", {}).items()}

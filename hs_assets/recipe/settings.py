@@ -12,6 +12,8 @@ from hs_assets.recipe.cluster import GPU_STAGES, ClusterSettings
 from hs_assets.recipe.data import AnswerSettings, DatasetSettings, TargetSettings, TokenSettings
 from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings
 from hs_assets.recipe.evaluation import EvaluationSettings
+from hs_assets.recipe.metrics import MetricSettings
+from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import StateSettings
 
@@ -26,6 +28,9 @@ class Settings(Section):
     states: StateSettings = StateSettings()
     draft: DraftSettings = DraftSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    metrics: MetricSettings = MetricSettings()
+    refresh: RefreshSettings = RefreshSettings()
+    release: ReleaseSettings = ReleaseSettings()
     cluster: ClusterSettings = ClusterSettings()
     automation: AutomationSettings = AutomationSettings()
 
