@@ -14,6 +14,7 @@ ORDER = [
         "pipeline",
         "status",
         "stages",
+        "release",
         "planning",
         "defs",
         "definitions",

@@ -90,3 +90,19 @@ def test_a_dataset_path_with_a_secret_is_refused_and_not_shown(tmp_path, url):
     with pytest.raises(UserError, match="credentials in the environment") as raised:
         load(tmp_path, BASE.replace("data/chat.jsonl", repr(url)))
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "states: {engine_args: hunter2}",
+        "states: {engine_args: {hf_token: !!binary hunter22}}",
+        "draft: {depth: 2, start: hunter2}",
+        "states: [{engine_args: {hf_token: hunter2}}]",
+        "evaluation: {engine_args: [hunter2]}",
+    ],
+)
+def test_a_value_that_may_hold_a_token_is_not_shown(tmp_path, text):
+    with pytest.raises(UserError, match=r"cannot be that|must hold keys") as raised:
+        load(tmp_path, BASE + text)
+    assert "hunter2" not in str(raised.value)

@@ -12,8 +12,8 @@ RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's Y
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
 
-def pipeline_of(recipe: Path) -> "Pipeline":
+def pipeline_of(recipe: Path, from_scratch: bool = False) -> "Pipeline":
     from hs_assets.pipeline import Pipeline
     from hs_assets.recipe import load_recipe
 
-    return Pipeline(load_recipe(recipe))
+    return Pipeline(load_recipe(recipe), from_scratch=from_scratch)

@@ -33,28 +33,34 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation"]
+Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation", "release"]
 
 
 @app.command()
 def run(
     recipe: RecipeFile,
-    until: Annotated[Stage, typer.Option(help="The last stage.")] = "evaluation",
+    until: Annotated[Stage | None, typer.Option(help="The last stage. Default: all.")] = None,
     trial: Annotated[bool, typer.Option("--trial", help="Take a few dozen rows through, in a place apart.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take every Nth chunk, as task I of N.")] = None,
+    from_scratch: Annotated[
+        bool, typer.Option("--from-scratch", help="Train on all rows anew, and forget removed ones.")
+    ] = False,
 ) -> None:
     """Compute what is missing. The same command resumes."""
+    from hs_assets.pipeline import STAGES
+
+    pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
     if shard is not None and trial:
         raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
     if shard is not None:
-        return _run_shard(pipeline_of(recipe), until, shard)
+        return _run_shard(pipeline, last, shard)
     if not trial:
-        return _run(pipeline_of(recipe), until)
+        return _run(pipeline, last)
     from hs_assets.cli.trial import trial_of
 
-    with trial_of(pipeline_of(recipe)) as pipeline:
-        _run(pipeline, until)
-    print(f"\nThe trial passed. It says that the recipe works as far as its {until}, not how good its draft will be.")
+    with trial_of(pipeline) as small:
+        _run(small, last)
+    print(f"\nThe trial passed. It says that the recipe works as far as its {last}, not how good its draft will be.")
 
 
 def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
@@ -73,6 +79,7 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     from hs_assets.cli.display import display
     from hs_assets.defs import local
     from hs_assets.defs.instance import dagster_home
+    from hs_assets.pipeline import CHUNKED
     from hs_assets.status import status
 
     try:
@@ -90,8 +97,8 @@ def _run(pipeline: "Pipeline", until: str) -> None:
         print("Nothing to do: everything is up to date.")
     state = status(pipeline)
     report.print_rows(state["rows"])
-    if until in ("draft", "evaluation"):
-        if lost := pipeline.inputs().draft(pipeline.store).losses():
+    if until not in CHUNKED:
+        if lost := pipeline.versions()[-1].inputs.draft(pipeline.store).losses():
             raise lost[0]
         report.print_draft(state["drafts"][-1])
 

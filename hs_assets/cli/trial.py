@@ -1,6 +1,7 @@
 """A recipe in small, with a store and a Dagster instance of its own."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ def _in_small(recipe: Recipe) -> Recipe:
         for name, limits in MOST.items()
     }
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
+    if re.fullmatch(r"v\d{4,}", recipe.draft.start or ""):  # its store has no versions
+        changes["draft"]["start"] = None
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
     datasets = {
         label: dataset.model_copy(update={"limit": min(dataset.limit or rows, rows), "skip_chunks": ()})

@@ -77,10 +77,11 @@ def _explain(problem: dict[str, Any]) -> str:
         case "model_type":
             return f"'{place}' must hold keys, such as {{{_keys_under([*parents, key])[0]}: ...}}."
         case _:
-            value = (
-                "that" if key == "url" or has_secret(str(problem["input"])) else f"{problem['input']!r:.60}"
-            )  # a URL may hold a password
-            return f"'{place}' cannot be {value}. {problem['msg'].replace('Value error, w', 'W')}."
+            given, reason = problem["input"], problem["msg"].removeprefix("Value error, ")
+            reason = reason[0].upper() + reason[1:]
+            # A URL may hold a password, and vLLM's arguments a token. So may a section that holds either.
+            private = key == "url" or "engine_args" in place or has_secret(str(given)) or "{" in str(given)
+            return f"'{place}' cannot be {'that' if private else f'{given!r:.60}'}. {reason}."
 
 
 def _keys_under(path: list[str]) -> list[str]:

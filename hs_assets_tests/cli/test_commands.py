@@ -57,7 +57,7 @@ def test_status_accounts_for_every_row_before_and_after_a_run(project, cli):
     [draft] = status["drafts"]
     assert (draft["version"], draft["released"], draft["served"]) == ("v0001", True, None)
     assert len(draft["predicted"]["per_position"]) == 3
-    assert sorted(file.name for file in Path(draft["path"]).iterdir()) == ["config.json", "model.safetensors"]
+    assert {file.name for file in Path(draft["path"]).iterdir()} >= {"config.json", "model.safetensors"}
     assert "1 dropped, duplicate" in cli("status", "demo.yaml")[1]
 
 
