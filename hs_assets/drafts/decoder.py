@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from hs_assets.drafts import float8
@@ -45,7 +44,7 @@ def decoder_like(config: Any) -> dict[str, Any]:
 class Rope:
     """Not a module, so that its frequencies stay in float32 whatever the draft is cast to."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: Any) -> None:
         rotary = LlamaRotaryEmbedding(config)
         self._frequencies: Tensor = rotary.inv_freq
         self._gain = rotary.attention_scaling
@@ -78,6 +77,12 @@ def even_out(scale: Tensor, fc: nn.Linear, batch: Batch, warm: bool) -> None:
     scale.copy_((1 / size).bfloat16())  # so that it is the same number in every precision
     if warm:
         fc.weight /= scale.flatten()
+
+
+def last_state_size(batch: Batch) -> Tensor:
+    """Of each channel that the target's head reads, in answers. A draft's last norm starts there."""
+    last = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), -1]
+    return last.float().square().mean(0).sqrt()
 
 
 class MLP(nn.Module):

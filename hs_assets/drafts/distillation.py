@@ -77,6 +77,22 @@ def distil_plainly(
     return (first * entropy + (0 if second is None else second) * (1 - acceptance)).sum(), acceptance.detach()
 
 
+def choose(terms: Sequence[Term]) -> Tensor:
+    """[starts, steps]: the most likely token, as a row of the head."""
+    count = _blocks(terms[0][0].shape[:2].numel() * len(terms[0][1]) * 4)
+    pieces = zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True)
+    return torch.cat([_logits(own, [head for _, head in terms]).argmax(-1) for own in pieces]).view_as(
+        terms[0][0][..., 0]
+    )
+
+
+def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
+    logits = inputs[0].flatten(0, -2) @ heads[0].T
+    for hidden, head in zip(inputs[1:], heads[1:], strict=True):
+        logits.addmm_(hidden.flatten(0, -2), head.T)
+    return logits
+
+
 def _blocks(logits: int) -> int:
     return max(1, -(-logits // LOGITS_AT_ONCE))
 
@@ -93,9 +109,7 @@ class _Distil(torch.autograd.Function):
         for start in range(0, max(1, len(rows)), size):
             block = slice(start, start + size)
             inputs = [hidden[block].flatten(0, 1) for hidden in terms[::2]]
-            logits = inputs[0] @ terms[1].T
-            for hidden, head in zip(inputs[1:], terms[3::2], strict=True):
-                logits.addmm_(hidden, head.T)
+            logits = _logits(inputs, terms[1::2])
             values, acceptance, d_logits = _judge(logits, teacher, rows[block].clone(), weights[block].clone(), loss)
             for hidden, head, d_hidden, d_head in zip(
                 inputs, terms[1::2], ctx.gradients[::2], ctx.gradients[1::2], strict=True

@@ -15,9 +15,9 @@ from transformers import LlamaConfig
 from hs_assets.drafts.chain_attention import Pair, attend
 from hs_assets.drafts.chains import Chains, find_chains
 from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, linear, rotate
-from hs_assets.drafts.distillation import Teacher, distil
+from hs_assets.drafts.distillation import Teacher, choose, distil
 from hs_assets.drafts.formats import kind_of, require_fit
-from hs_assets.drafts.losses import LOSSES
+from hs_assets.drafts.losses import objective
 from hs_assets.drafts.method import Config, Draft, Proposals
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.errors import UserError
@@ -97,7 +97,7 @@ class Eagle3(Draft):
         self.norm_output = bool(config.get("norm_output"))
 
         self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
-        self.objective = LOSSES[settings.loss or "kl"]
+        self.objective = objective(settings, "kl")
         self.teacher = Teacher(target.head, vocabulary, self.objective)
         self.register_buffer("embedding", target.embedding, persistent=False)
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
@@ -115,7 +115,7 @@ class Eagle3(Draft):
 
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
-        choices = torch.stack([self.head(output).argmax(-1) for output in self.unroll(batch, chains)], 1)
+        choices = choose([(torch.stack(self.unroll(batch, chains), 1), self.head.weight)])
         judges = (chains.host_rows[:, None] + 1 + np.arange(self.steps)) * chains.valid
         return Proposals(self.vocabulary[choices], judges, chains.valid)
 

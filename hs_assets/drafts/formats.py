@@ -6,7 +6,8 @@ from hs_assets.target.weights import TargetParts
 
 
 def kind_of(config: Config) -> str:
-    return str(config.get("speculators_model_type") or config.get("architectures")).lower()
+    names = config.get("speculators_model_type") or config.get("architectures")
+    return (" ".join(map(str, names)) if isinstance(names, list) else str(names)).lower()
 
 
 def require_fit(config: Config, layers: list[int], target: TargetParts, name: str) -> None:

@@ -5,10 +5,12 @@ rejection, 1 - Σ min(p, q). All arguments and results are [starts, steps], and 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from hs_assets.recipe.draft import DraftSettings
 
 Mix = tuple[Tensor, Tensor | None]
 
@@ -43,3 +45,8 @@ class Loss:
 
 
 LOSSES = {"kl": Loss(kl, whole=False), "lk": Loss(lk), "dpace": Loss(dpace, temperature=0), "l1": Loss(l1)}
+
+
+def objective(settings: DraftSettings, usual: str) -> Loss:
+    loss = LOSSES[settings.loss or usual]
+    return loss if settings.temperature is None else replace(loss, temperature=settings.temperature)

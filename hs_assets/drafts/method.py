@@ -29,6 +29,9 @@ class Draft(nn.Module, ABC):
     method: ClassVar[str]  # its name in a recipe, and in vLLM
     whole_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
     tables: ClassVar[tuple[str, ...]] = ()  # parameters with a row for each token, which Muon leaves to AdamW
+    own_rope: ClassVar[bool] = True  # or else the target decides it
+    target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
+    pace = 1.0  # times the default learning rate
     layers: list[int]  # of the target, whose states it takes
     longest: int | None = None  # the most tokens that it can draft at a time
     vocabulary: Tensor
@@ -37,6 +40,7 @@ class Draft(nn.Module, ABC):
         super().__init__()
         self.config, self.settings = config, settings  # servers read the first
         self.steps = settings.steps  # tokens drafted at a time
+        self.carried: dict[str, Tensor] = {}  # what its folder had in place of the target's, and must keep
         self.register_buffer("vocabulary", vocabulary, persistent=False)
 
     @staticmethod

@@ -9,6 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from hs_assets.drafts.dflash import DFlash
+from hs_assets.drafts.dspark import DSpark
 from hs_assets.drafts.eagle3 import Eagle3
 from hs_assets.drafts.method import Config, Draft
 from hs_assets.drafts.vocabulary import vocabulary_of
@@ -18,9 +20,17 @@ from hs_assets.store.artifacts import Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.target.weights import TargetParts
 
-METHODS: dict[str, type[Draft]] = {kind.method: kind for kind in (Eagle3,)}
+METHODS: dict[str, type[Draft]] = {
+    kind.method: kind
+    for kind in (
+        Eagle3,
+        DFlash,
+        DSpark,
+    )
+}
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+EMBEDDING = "embed_tokens.weight"
 
 
 def new_draft(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Draft:
@@ -31,7 +41,9 @@ def new_draft(target: TargetParts, settings: DraftSettings, layers: list[int], v
 def save_draft(writer: Writer, draft: Draft, target: TargetParts, dtype: torch.dtype) -> None:
     """Servers load a draft that lacks tensors without a word, so it is read back before it is written."""
     config = draft.config | {"dtype": str(dtype).removeprefix("torch.")}
-    tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in draft.export().items()}
+    tensors = {
+        name: t.to(dtype) if t.is_floating_point() else t for name, t in (draft.export() | draft.carried).items()
+    }
     with next(draft.parameters()).device:
         from_export(config, tensors, target, "the exported draft", draft.settings)
     writer.write(CONFIG, json.dumps(config, indent=2).encode())
@@ -61,14 +73,21 @@ def from_export(
     config: Config, tensors: dict[str, Tensor], target: TargetParts, name: str, settings: DraftSettings | None
 ) -> Draft:
     (method, config), size = read_config(config, target, name), len(target.embedding)
-    tensors = {key.removeprefix("model.") if key.endswith(_ANY_PREFIX) else key: t for key, t in tensors.items()}
+    tensors = {
+        key.removeprefix("model.") if key.endswith(("d2t", "t2d", EMBEDDING)) else key: t for key, t in tensors.items()
+    }
     if (config.get("draft_vocab_size") or size) != size and "d2t" not in tensors:
         raise UserError(f"{name} has a reduced vocabulary but lacks the tensor d2t, which maps it. Export it again.")
     vocabulary = vocabulary_of(tensors, size)
     if vocabulary.min() < 0 or vocabulary.max() >= size:
         raise UserError(f"The tensor d2t of {name} points outside the vocabulary. It must hold offsets, not ids.")
-    target = replace(target, embedding=tensors.pop("embed_tokens.weight", target.embedding))
-    draft = method(target, config, vocabulary, settings or DraftSettings.model_validate({"type": method.method}))
+    embedding = tensors.pop(EMBEDDING, target.embedding)
+    if embedding.shape != target.embedding.shape:
+        raise UserError(f"{name} was made for another target: its embedding has the shape {tuple(embedding.shape)}.")
+    settings = settings or DraftSettings.model_validate({"type": method.method})
+    draft = method(replace(target, embedding=embedding), config, vocabulary, settings)
+    if embedding is not target.embedding and not embedding.bfloat16().equal(target.embedding.bfloat16()):
+        draft.carried[EMBEDDING] = embedding
     tensors = draft.usual_names(tensors)
     wanted, found = (
         {k: tuple(t.shape) for k, t in own.items() if k not in ("t2d", "d2t")} for own in (draft.export(), tensors)
@@ -81,6 +100,3 @@ def from_export(
             raise UserError(f"{name} holds {key} of shape {found[key]}, but its {CONFIG} calls for {expected}.")
     draft.load_export(tensors)
     return draft
-
-
-_ANY_PREFIX = ("d2t", "t2d", "embed_tokens.weight")

@@ -34,6 +34,8 @@ class DraftSettings(Section):
     """For `mtp`: step `k` uses head `k`, and one head is shared by all. Default: as many as the target has, or 1."""
     loss: Annotated[Literal["kl", "lk", "dpace", "l1"], AnyCase] | None = None
     """`kl`, `lk`, `dpace` or `l1`. Default: [the method's](methods.md)."""
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    """Of the target's distribution that the draft learns. 0 is its first choice alone. Default: the loss's."""
     optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw` or `muon`."""
     batch_tokens: PositiveInt | None = None

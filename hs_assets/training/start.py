@@ -69,7 +69,7 @@ def _sizes(draft: Draft) -> list[int]:
 
 def _with_vocabulary(draft: Draft, target: TargetParts, vocabulary: Tensor) -> Draft:
     """A new token's row of the head is the target's, and its other rows are zero."""
-    tensors, kept = draft.export(), torch.isin(vocabulary, draft.vocabulary)
+    tensors, kept = draft.export() | draft.carried, torch.isin(vocabulary, draft.vocabulary)
     for name in (name for name in tensors if name.endswith(("lm_head.weight", "markov_w2.weight"))):
         rows = tensors[name].new_zeros(len(vocabulary), tensors[name].shape[1])
         if name.endswith("lm_head.weight"):

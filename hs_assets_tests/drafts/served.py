@@ -1,11 +1,11 @@
-"""An exported EAGLE3 draft run as a server runs it: a token at a time, with a cache.
+"""Exported drafts run as a server runs them.
 
-It reads only the exported config and tensors, and shares no code with the trainer.
+They read only the exported config and tensors, and share no code with the trainer.
 """
 
 import torch
 import torch.nn.functional as F
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 
@@ -54,3 +54,41 @@ class ServedEagle3:
 
     def _norm(self, name, x):
         return F.rms_norm(x, x.shape, self.tensors[f"{name}.weight"].float(), self.config.rms_norm_eps)
+
+
+class ServedBlock:
+    """DFlash and DSpark: one block at a time, over the states before its anchor."""
+
+    def __init__(self, config, tensors, target):
+        self.config, self.tensors, self.target = config, tensors, target
+        self.rope = LlamaRotaryEmbedding(Qwen3Config(**config))
+
+    def draft(self, aux, ids, anchor, steps):
+        own, size = self.config["dflash_config"], self.config["head_dim"]
+        slots = steps + (not own["sample_from_anchor"])
+        context = self._norm("hidden_norm", self._linear("fc", aux[:anchor].flatten(1)))
+        hidden = self.target.embedding[[int(ids[anchor])] + [own["mask_token_id"]] * (slots - 1)]
+        places = torch.arange(anchor + slots)
+        for number, kind in enumerate(self.config["layer_types"]):
+            at = f"layers.{number}."
+            both = torch.cat([context, self._norm(at + "input_layernorm", hidden)])
+            q, k, v = (self._linear(f"{at}self_attn.{x}_proj", both).view(1, len(both), -1, size) for x in "qkv")
+            q, k = self._norm(at + "self_attn.q_norm", q), self._norm(at + "self_attn.k_norm", k)
+            q, k = apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), *self.rope(q, places[None]))
+            back = places[:, None] - places
+            mask = (back >= 0) & (back < self.config["sliding_window"]) if kind == "sliding_attention" else None
+            attended = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), mask, enable_gqa=True)
+            hidden = hidden + self._linear(at + "self_attn.o_proj", attended[0].transpose(0, 1).flatten(1)[anchor:])
+            normed = self._norm(at + "post_attention_layernorm", hidden)
+            inner = F.silu(self._linear(at + "mlp.gate_proj", normed)) * self._linear(at + "mlp.up_proj", normed)
+            hidden = hidden + self._linear(at + "mlp.down_proj", inner)
+        logits = self._norm("norm", hidden)[-steps:] @ self.tensors.get("lm_head.weight", self.target.head.weight).T
+        for step, before in enumerate(ids[anchor : anchor + steps] if "markov_rank" in self.config else ()):
+            logits[step] += self._linear("markov_head.markov_w2", self.tensors["markov_head.markov_w1.weight"][before])
+        return logits
+
+    def _linear(self, name, x):
+        return x @ self.tensors[f"{name}.weight"].T
+
+    def _norm(self, name, x):
+        return F.rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], self.config["rms_norm_eps"])

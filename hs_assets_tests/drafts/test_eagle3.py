@@ -119,7 +119,10 @@ def test_the_vocabulary_is_the_most_frequent_tokens_padded_with_the_lowest_ids()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compiles_once():
+@pytest.mark.parametrize("keys", [{"loss": "kl"}, {"loss": "lk"}, {"type": "dflash"}, {"type": "dspark"}], ids=str)
+def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compiles_once(keys):
+    torch.compiler.reset()
+
     def gradients(draft, masks, device, dtype):
         batch = make_batch(masks)
         draft.zero_grad()
@@ -127,7 +130,7 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
         loss.backward()
         return loss.item(), {name: p.grad.float().cpu() for name, p in draft.named_parameters()}
 
-    plain, fast = make_draft()[0].bfloat16().float(), make_draft()[0].to("cuda", torch.bfloat16)
+    plain, fast = make_draft(**keys)[0].bfloat16().float(), make_draft(**keys)[0].to("cuda", torch.bfloat16)
     with_gaps = ["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]
     for masks, stance in ((with_gaps, "default"), (["0" * 70 + "1" * 333], "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
@@ -135,7 +138,7 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
         expected_loss, expected = gradients(plain, masks, "cpu", torch.float32)
         assert loss == pytest.approx(expected_loss, rel=0.01)
         for name in expected:
-            assert (found[name] - expected[name]).norm() < 0.04 * expected[name].norm(), name
+            assert (found[name] - expected[name]).norm() <= 0.04 * expected[name].norm(), name
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="compiled")])
