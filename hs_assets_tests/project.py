@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.progress import Progress
 from hs_assets.recipe import load_recipe
 from hs_assets.stages import Worker
@@ -48,7 +48,7 @@ class Project:
     def pipeline(self, name="demo"):
         return Pipeline(load_recipe(self.folder / f"{name}.yaml"))
 
-    def run(self, name="demo", until="evaluation"):
+    def run(self, name="demo", until=STAGES[-1]):
         from hs_assets.defs.local import run
 
         return run(self.pipeline(name), until, Progress())

@@ -60,7 +60,7 @@ def check(pipeline: Pipeline, stages: tuple[str, ...]) -> None:
     """Meet the mistakes that can be known beforehand, before any work is spent."""
     for source in pipeline.sources:
         source.signature()
-    pipeline.read_prompts()
+    pipeline.check()
     if "tokens" in stages or ("answers" in stages and pipeline.recipe.answers.regenerate):
         _ = pipeline.states
     if "evaluation" in stages and pipeline.recipe.evaluation.serve and not vllm_installed():

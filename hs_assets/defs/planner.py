@@ -17,11 +17,11 @@ from hs_assets.conversations.ingest import Chunk, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
-from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages, unskipped
+from hs_assets.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
 from hs_assets.recipe import Recipe
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import Store
-from hs_assets.training.versions import Version, version_for
+from hs_assets.training.versions import Version
 
 CHUNKS_PER_RUN = {"conversations": 1024, "tokens": 16}  # of the stages that load no model
 
@@ -86,8 +86,8 @@ class Planner:
         if stage in CHUNKED:
             return [work for source in sources for work in self.chunk_work(stage, source)]
         if version := self.version():
-            for step in ("draft", "evaluation")[: 1 if stage == "draft" else 2]:
-                asset, artifact = keys.asset_key(step, self._recipe), self._pipeline.result(step, version.inputs)
+            for step in VERSIONED[: VERSIONED.index(stage) + 1]:
+                asset, artifact = keys.asset_key(step, self._recipe), self._pipeline.outcome(step, version)
                 if not self.holds(asset, version.name, [artifact.path]):
                     return [Work(asset, [version.name])] if step == stage else []
         return []
@@ -122,13 +122,14 @@ class Planner:
         return [Work(asset, stretch, [missing[key] for key in stretch]) for stretch in stretches]
 
     def has_states(self) -> bool:
-        return all(self.chunks(source) and not self.missing("states", source) for source in self._pipeline.sources)
+        last = chunked_stages(self._recipe)[-1]
+        return all(self.chunks(source) and not self.missing(last, source) for source in self._pipeline.sources)
 
     def version(self) -> Version | None:
         """The version for today's inputs, made if need be, once their states are complete. This may read data."""
         if not self.has_states():
             return None
-        version = version_for(self._pipeline.store, self._recipe.name, self._pipeline.inputs())
+        version = self._pipeline.version()
         self._instance.add_dynamic_partitions(keys.version_partitions(self._recipe), [version.name])
         return version
 

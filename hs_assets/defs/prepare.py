@@ -17,7 +17,7 @@ class Prepared(Record):
     settings: str
     data: str
     version: str
-    results: dict[str, list[str]]  # for the draft and the evaluation, the store paths of which any one will do
+    results: dict[str, list[str]]  # by stage, the store paths of which any one will do
 
 
 def prepared(pipeline: Pipeline) -> Prepared | None:
@@ -39,15 +39,10 @@ def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
 def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
     """Pin the target and read the prompts. Once the states are complete, return the version for them."""
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
-    pipeline.read_prompts()
+    pipeline.check()
     if not (version := Planner(pipeline, instance).version()):
         return None
-    # Only the pod that evaluates can tell whether vLLM runs there.
-    evaluations = [pipeline.served(version.inputs).path]
-    if not pipeline.recipe.evaluation.serve:
-        evaluations.append(version.inputs.evaluation(pipeline.store).path)
-    results = {"draft": [version.inputs.draft(pipeline.store).path], "evaluation": evaluations}
-    record = Prepared(settings=settings, data=data, version=version.name, results=results)
+    record = Prepared(settings=settings, data=data, version=version.name, results=pipeline.outcomes(version))
     pipeline.store.replace(_path(pipeline.recipe), record)
     return version.name
 

@@ -12,7 +12,7 @@ from hs_assets.defs.prepare import prepare_job
 from hs_assets.defs.schedule import nightly_schedule
 from hs_assets.defs.sensors import reap_sensor, reconcile_sensor
 from hs_assets.errors import UserError
-from hs_assets.pipeline import chunked_stages, sources_of
+from hs_assets.pipeline import VERSIONED, chunked_stages, sources_of
 from hs_assets.recipe import Recipe, load_recipe
 
 
@@ -65,7 +65,7 @@ def _jobs(recipes: list[Recipe]) -> list[Any]:
     jobs: dict[dg.AssetKey, Any] = {}
     for recipe in recipes:
         chunked = [(stage, source) for source in sources_of(recipe) for stage in ("source", *chunked_stages(recipe))]
-        for stage, source in [*chunked, ("draft", None), ("evaluation", None)]:
+        for stage, source in [*chunked, *((stage, None) for stage in VERSIONED)]:
             if (asset := keys.asset_key(stage, recipe, source)) not in jobs:
                 jobs[asset] = dg.define_asset_job(
                     keys.job_name(asset), [asset], **kubernetes.job_options(recipe, stage)

@@ -13,7 +13,7 @@ from hs_assets.defs.attempts import MARK, Attempts
 from hs_assets.defs.planner import Holdings, Planner, Work, chunks_per_run
 from hs_assets.defs.prepare import data_mark, prepared, settings_mark
 from hs_assets.errors import UserError
-from hs_assets.pipeline import Pipeline, chunked_stages
+from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
 from hs_assets.store.ledger import Trouble, explain, given_up
 from hs_assets.target.pin import pinned_target
 
@@ -117,7 +117,7 @@ class Reconciler:
     def _version(self) -> Iterator[dg.RunRequest]:
         """A version is seen through before the next is made, or a steady flow of files would never give a draft."""
         pipeline, record = self._pipeline, prepared(self._pipeline)
-        stages = {stage: keys.asset_key(stage, self._recipe) for stage in ("draft", "evaluation")}
+        stages = {stage: keys.asset_key(stage, self._recipe) for stage in VERSIONED}
         busy = any(map(self._in_hand.has, stages.values()))
         registered = self._instance.get_dynamic_partitions(keys.version_partitions(self._recipe))
         for stage, asset in stages.items():

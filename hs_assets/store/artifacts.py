@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import checksum_of, new_checksum
-from hs_assets.store.store import BLOCK_BYTES, Record, Store
+from hs_assets.store.store import BLOCK_BYTES, Damaged, Record, Store
 
 MANIFEST = "manifest.json"
 
@@ -49,7 +49,7 @@ class Artifact:
     def manifest(self) -> Manifest:
         if manifest := self.committed():
             return manifest
-        raise UserError(f"{self.store.url(self.path)} has not been computed. `hs-assets run` computes it.")
+        raise Damaged(f"{self.store.url(self.path)} has not been computed. `hs-assets run` computes it.")
 
     def folder(self) -> str:
         """The store path of the folder that holds the committed files."""
@@ -72,7 +72,7 @@ class Artifact:
         with self.open(name) as stream:
             return stream.read()
 
-    def losses(self) -> list[UserError]:
+    def losses(self) -> list[Damaged]:
         """For each committed file that is gone or has another size. Reads none of them."""
         manifest, lost = self.manifest(), []
         for name, file in manifest.files.items():
@@ -81,8 +81,8 @@ class Artifact:
                 lost.append(self.damage(name))
         return lost
 
-    def damage(self, name: str) -> UserError:
-        return UserError(
+    def damage(self, name: str) -> Damaged:
+        return Damaged(
             f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. "
             "Delete that folder and run again to recompute it."
         )

@@ -26,6 +26,10 @@ BLOCK_BYTES = 16 << 20
 PROBE = "conditional-write"
 
 
+class Damaged(UserError):
+    """Something in the store is gone, or is not as it was written. A store that cannot be reached is not damaged."""
+
+
 class Record(BaseModel):
     """A JSON document in the store. Raise a subclass's `format` when its meaning changes."""
 
@@ -128,7 +132,7 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self.url(path)} is damaged. Delete it and run again to rebuild it.") from None
+            raise Damaged(f"{self.url(path)} is damaged. Delete it and run again to rebuild it.") from None
 
     def replace(self, path: str, record: Record) -> None:
         """Write a record, whole or not at all."""
