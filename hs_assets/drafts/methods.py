@@ -13,6 +13,7 @@ from hs_assets.drafts.dflash import DFlash
 from hs_assets.drafts.dspark import DSpark
 from hs_assets.drafts.eagle3 import Eagle3
 from hs_assets.drafts.method import Config, Draft
+from hs_assets.drafts.mtp import Mtp
 from hs_assets.drafts.vocabulary import vocabulary_of
 from hs_assets.errors import UserError, first_line
 from hs_assets.recipe.draft import DraftSettings
@@ -20,14 +21,7 @@ from hs_assets.store.artifacts import Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.target.weights import TargetParts
 
-METHODS: dict[str, type[Draft]] = {
-    kind.method: kind
-    for kind in (
-        Eagle3,
-        DFlash,
-        DSpark,
-    )
-}
+METHODS: dict[str, type[Draft]] = {kind.method: kind for kind in (Eagle3, DFlash, DSpark, Mtp)}
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 EMBEDDING = "embed_tokens.weight"

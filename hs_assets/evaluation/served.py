@@ -1,6 +1,7 @@
 """Measure a draft in vLLM, and compare it with the trainer's forward pass on the same generations."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +18,8 @@ from hs_assets.answers.backend import Backend, Reply, Request, generate
 from hs_assets.answers.torch_backend import TorchBackend
 from hs_assets.answers.vllm_backend import VllmBackend, vllm_dtype
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.drafts.methods import METHODS, load_draft
+from hs_assets.drafts.method import Config
+from hs_assets.drafts.methods import load_draft
 from hs_assets.errors import UserError
 from hs_assets.evaluation.counts import by_category, disagreement, served_tally
 from hs_assets.evaluation.prediction import Generation, Predictor, rope_fault
@@ -70,24 +72,24 @@ class Bench:
         """Without `serve`, transformers generates and there is only the prediction."""
         parts, exact = read_parts(self.target), self.recipe.target.dtype == "float32"
         draft = load_draft(str(folder), parts)  # refuses what vLLM would load without a word
-        draft.steps = self.steps
-        method = next(name for name, kind in METHODS.items() if isinstance(draft, kind))
-        speculation = {"method": method, "model": str(folder)}
-        requests, categories = self._requests(rows)
-        longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
+        most, method, own_rope = draft.longest or math.inf, draft.method, draft.own_rope
+        draft.steps = steps = int(min(self.steps, most))
+        lengths = {int(min(length, most)) for length in self.effort.draft_lengths}
+        speculation, overrides = {"method": method, "model": str(folder)}, self._overrides(draft.target_overrides)
+        requests, categories, longest = self._requests(rows)
 
         speeds: list[Speed] = []
-        with self._backend(serve, longest, speculation, self.steps) as backend:
+        with self._backend(serve, longest, speculation, steps, overrides) as backend:
             replies = self._generate(backend, requests, backend.width, "evaluation")
-            if serve and self.steps in self.effort.draft_lengths:
-                speeds += self._time(backend, requests, self.steps)[0]
-        generations = [Generation(q.prompt_ids, r.token_ids or []) for q, r in zip(requests, replies, strict=True)]
-        if all(len(generation.answer) <= self.steps for generation in generations):
+            if serve and steps in lengths:
+                speeds += self._time(backend, requests, steps)[0]
+        generations = _generations(requests, replies)
+        if all(len(generation.answer) <= steps for generation in generations):
             raise UserError(
-                f"No answer to the evaluation prompts is over {self.steps} tokens, so no draft can be judged. "
+                f"No answer to the evaluation prompts is over {steps} tokens, so no draft can be judged. "
                 "Give other evaluation.prompts, or raise evaluation.max_tokens."
             )
-        tallies = [served_tally(reply.accepted or [], len(reply.token_ids or []), self.steps) for reply in replies]
+        tallies = [served_tally(reply.accepted or [], len(reply.token_ids or []), steps) for reply in replies]
         served = np.array(tallies) if serve else None
 
         with TemporaryDirectory() as spool:
@@ -97,9 +99,10 @@ class Bench:
             predicted = predictor.tallies(draft)
             del draft
             mismatch = None if served is None else disagreement(served, predicted, exact)
-            fault = rope_fault(predictor, folder, parts, predicted, served if mismatch else None)
+            fault = rope_fault(predictor, folder, parts, predicted, served if mismatch else None) if own_rope else None
         report = Report(
             method=method,
+            hf_overrides=overrides,
             tokens=sum(len(generation.answer) for generation in generations),
             predicted=by_category(predicted, categories),
             served=None if served is None else by_category(served, categories),
@@ -107,8 +110,8 @@ class Bench:
             vllm=import_vllm().__version__ if serve else None,
         )
         if serve and self.effort.concurrency and not report.problems:
-            for length in [0, *sorted(set(self.effort.draft_lengths) - {self.steps})]:
-                with self._backend(serve, longest, speculation, length) as backend:
+            for length in [0, *sorted(lengths - {steps})]:
+                with self._backend(serve, longest, speculation, length, overrides) as backend:
                     own, texts = self._time(backend, requests, length)
                 speeds += own
                 if not length:
@@ -116,8 +119,22 @@ class Bench:
             report.speeds = sorted(speeds, key=lambda speed: (speed.concurrency, speed.draft_length))
         return report
 
-    def _requests(self, rows: Iterable[Conversation]) -> tuple[list[Request], list[str]]:
-        """Prompts that the template refuses, or that leave no room for a draft, are passed over."""
+    def generations(self, rows: Iterable[Conversation], serve: bool) -> tuple[list[Generation], list[str]]:
+        """The target's own answers, and their categories."""
+        requests, categories, longest = self._requests(rows)
+        with self._backend(serve, longest, {}, 0) as backend:
+            replies = self._generate(backend, requests, backend.width, "release")
+        return _generations(requests, replies), categories
+
+    def _overrides(self, needed: Config | None) -> Config | None:
+        """The keys that a draft needs in the target's config, with those that the recipe puts there."""
+        return _merged(self.recipe.engine_args("evaluation")[0].get("hf_overrides"), needed) if needed else None
+
+    def _requests(self, rows: Iterable[Conversation]) -> tuple[list[Request], list[str], int]:
+        """With their categories, and the positions that the longest needs.
+
+        Prompts that the template refuses, or that leave no room for a draft, are passed over.
+        """
         context = self.target.context_length(self.max_length + self._margin) - self._margin
         requests, categories = [], []
         for row in in_turns(rows):
@@ -134,10 +151,12 @@ class Bench:
                 f"No evaluation prompt passes the chat template and leaves room in {context} tokens. "
                 "Give other evaluation.prompts, or raise tokens.max_length."
             )
-        return requests, categories
+        return requests, categories, max(len(one.prompt_ids) + one.max_tokens for one in requests) + self._margin
 
     @contextmanager
-    def _backend(self, serve: bool, longest: int, speculation: dict[str, Any], length: int) -> Iterator[Backend]:
+    def _backend(
+        self, serve: bool, longest: int, speculation: Config, length: int, overrides: Config | None = None
+    ) -> Iterator[Backend]:
         dtype = self.recipe.target.dtype
         if not serve:
             with closing(TorchBackend(self.target, dtype)) as backend:
@@ -148,6 +167,8 @@ class Bench:
             torch.accelerator.empty_cache()  # vLLM sizes its cache by what is free
         arguments, key = self.recipe.engine_args("evaluation")
         arguments = {**arguments, "enable_prefix_caching": False}  # timings repeat their prompts
+        if overrides:
+            arguments["hf_overrides"] = overrides
         fixed = {
             "speculative_config": speculation | {"num_speculative_tokens": length} if length else None,
             "per_request_spec_decode_metrics": "detailed" if length else "none",
@@ -174,3 +195,13 @@ class Bench:
             rate = sum(map(len, texts)) / (time.perf_counter() - began)
             speeds.append(Speed(concurrency=width, draft_length=length, tokens_per_second=rate))
         return speeds, texts
+
+
+def _generations(requests: list[Request], replies: list[Reply]) -> list[Generation]:
+    return [Generation(q.prompt_ids, r.token_ids or []) for q, r in zip(requests, replies, strict=True)]
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}

@@ -10,7 +10,7 @@ DFLASH_LAYERS = 5
 def layer_ids(choice: str | list[int], num_layers: int) -> list[int]:
     """Ascending ids for a preset or a list. The presets give what ModelOpt's `--aux-layers` gives.
 
-    On a very shallow model a preset's picks coincide, and it yields fewer ids.
+    On a very shallow model a preset's picks coincide, and it yields fewer ids. With none, only the last state is kept.
     """
     if isinstance(choice, str):
         least = {"eagle": 2, "dflash": DFLASH_LAYERS}[choice]
@@ -23,8 +23,6 @@ def layer_ids(choice: str | list[int], num_layers: int) -> list[int]:
             return sorted({1, max(0, num_layers // 2 - 1), max(0, num_layers - 4)})
         span = num_layers - 4  # from layer 1 to the third from last; halves round to even
         return sorted({round(1 + pick * span / (DFLASH_LAYERS - 1)) for pick in range(DFLASH_LAYERS)})
-    if not choice:
-        raise UserError("states.layers is empty. List at least one layer, or write eagle or dflash.")
     for layer, count in Counter(choice).items():
         if count > 1:
             raise UserError(f"states.layers repeats layer {layer}. List each layer once.")

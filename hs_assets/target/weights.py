@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,11 +47,12 @@ class TargetParts:
     config: Any  # the text model's
     embedding: Tensor  # [vocabulary, hidden]
     head: Head
+    files: "Weights | None" = None  # for a draft that starts from weights which the target ships
 
 
 def read_parts(target: Target) -> TargetParts:
     whole = target.load(AutoConfig)
-    config, weights = whole.get_text_config(), _Weights(target)
+    config, weights = whole.get_text_config(), Weights(target)
     embedding_name, head_name = weights.find(EMBEDDING_NAMES), weights.find(HEAD_NAMES)
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (whole, config))
     name = f"{target.model} ({whole.model_type})"
@@ -64,10 +66,12 @@ def read_parts(target: Target) -> TargetParts:
     if not embedding.shape[1] == head.shape[1] == config.hidden_size:
         raise UserError(f"The embedding or head of {name} is not as wide as its layers. Choose another target.")
     # Rows past the head's embed images, and are never predicted.
-    return TargetParts(config, embedding[: len(head)], Head(head, bias, *scale_and_cap(target, whole)))
+    return TargetParts(config, embedding[: len(head)], Head(head, bias, *scale_and_cap(target, whole)), weights)
 
 
-class _Weights:
+class Weights:
+    """A target's tensors by name, each read only when asked for."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         try:
@@ -80,6 +84,14 @@ class _Weights:
                 raise UserError(f"{target.model} has no model.safetensors, whole or sharded.")
         except (SafetensorError, ValueError, KeyError) as error:
             raise self._damaged(first_line(error)) from None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def config(self) -> dict[str, Any]:
+        """As its file has it, which is how a server reads it."""
+        return dict(json.loads((self._target.file("config.json") or Path()).read_bytes()))
 
     def find(self, names: tuple[str, ...]) -> str | None:
         """The module of one of these names. Towers and extra prediction heads reuse them, deeper in the tree."""

@@ -46,7 +46,6 @@ def test_a_list_is_sorted():
         ([2, 5, 2], 12, "repeats layer 2"),
         ([1, 12], 12, "layer 12 is out of range.* 0 to 11"),
         ([-1], 12, "layer -1 is out of range"),
-        ([], 12, "is empty"),
     ],
 )
 def test_mistakes(choice, depth, message):
