@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from hs_assets.errors import UserError
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import hide, public
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
@@ -29,6 +30,7 @@ class Report(Record):
     same_text: float | None = None  # the share of greedy answers that the draft left as they were
     problems: list[str] = Field(default_factory=list)
     vllm: str | None = None
+    hf_overrides: dict[str, Any] | None = None  # what vLLM needed in the target's config
 
     def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
         """With each speed's gain, and the command that serves the draft at its best length."""
@@ -38,8 +40,7 @@ class Report(Record):
         if target and self.served and not self.problems:
             untimed = {"draft_length": len(self.served["per_position"])}
             best = max((s for s in speeds if s["draft_length"]), key=lambda s: s["speedup"], default=untimed)
-            speculation = {"method": self.method, "model": folder, "num_speculative_tokens": best["draft_length"]}
-            command = _serve_command(recipe, target, speculation)
+            command = serve_command(recipe, target, self.method, folder, best["draft_length"], self.hf_overrides)
         return self.model_dump(exclude={"format"}) | {"speeds": speeds, "command": command}
 
 
@@ -50,6 +51,7 @@ def last_report(store: Store, inputs: Inputs) -> Report | None:
 
 def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
     """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
+    report.problems, report.hf_overrides = list(map(hide, report.problems)), public(report.hf_overrides)
     writer.artifact.store.replace(_last_path(inputs), report)
     if report.problems:
         raise UserError(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
@@ -61,7 +63,10 @@ def _last_path(inputs: Inputs) -> str:
     return f"evaluations/{inputs.fingerprint}-last.json"
 
 
-def _serve_command(recipe: Recipe, target: Target, speculation: dict[str, Any]) -> str:
+def serve_command(
+    recipe: Recipe, target: Target, method: str, folder: str, length: int, overrides: dict[str, Any] | None
+) -> str:
+    """Without the recipe's credentials, which a server takes from its environment."""
     own = recipe.target
     options = {
         "host": "127.0.0.1",
@@ -70,8 +75,8 @@ def _serve_command(recipe: Recipe, target: Target, speculation: dict[str, Any]) 
         "trust_remote_code": own.trust_remote_code or None,
         "chat_template": own.chat_template and recipe.locate(own.chat_template),
         "default_chat_template_kwargs": own.template_options or None,
-        **recipe.engine_args("evaluation")[0],
-        "speculative_config": speculation,
+        **public(recipe.engine_args("evaluation")[0] | ({"hf_overrides": overrides} if overrides else {})),
+        "speculative_config": {"method": method, "model": folder, "num_speculative_tokens": length},
     }
     words = ["vllm", "serve", target.model]
     for name, value in options.items():

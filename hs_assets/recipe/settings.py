@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from hs_assets.recipe.automation import AutomationSettings
 from hs_assets.recipe.cluster import GPU_STAGES, ClusterSettings
@@ -14,6 +14,7 @@ from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings
 from hs_assets.recipe.evaluation import EvaluationSettings
 from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
+from hs_assets.recipe.secrets import note_secrets
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import StateSettings
 
@@ -39,9 +40,22 @@ class Settings(Section):
     def _layers_follow_the_draft(cls, keys: Any) -> Any:
         draft, states = keys.get("draft"), keys.get("states", {})
         kind = str(draft.get("type")).strip().lower() if isinstance(draft, dict) else None
-        if kind in BLOCK_TYPES and isinstance(states, dict):
-            return keys | {"states": {"layers": "dflash", **states}}
+        if kind in (*BLOCK_TYPES, "mtp") and isinstance(states, dict):
+            return keys | {"states": {"layers": [] if kind == "mtp" else "dflash", **states}}
         return keys
+
+    @model_validator(mode="after")
+    def _layers_suit_the_draft(self) -> "Settings":
+        if not self.states.layers and self.draft.type != "mtp":
+            mend = ValueError("list at least one layer, or write eagle or dflash")
+            problem: Any = {"type": "value_error", "loc": ("states", "layers"), "input": [], "ctx": {"error": mend}}
+            raise ValidationError.from_exception_data("Settings", [problem])  # which names the key
+        return self
+
+    @model_validator(mode="after")
+    def _secrets_are_known(self) -> "Settings":
+        note_secrets([self.answers.engine_args, self.states.engine_args, self.evaluation.engine_args])
+        return self
 
 
 class Recipe(Settings):
@@ -62,6 +76,8 @@ class Recipe(Settings):
             return 0
         if stage in self.cluster.gpus or stage == "draft":
             return self.cluster.gpus.get(stage, 1)
+        if stage == "release":
+            return self.gpus("evaluation")
         arguments, _ = self.engine_args(stage)
         sizes = [size for kind in ("tensor", "pipeline") if type(size := arguments.get(f"{kind}_parallel_size")) is int]
         return math.prod(sizes) if sizes else self.cluster.gpus.get("states", 1)
