@@ -12,3 +12,6 @@ class Progress:
 
     def advance(self, amount: int, note: str = "") -> None:
         """Count finished work on the current task."""
+
+    def measure(self, step: int, figures: dict[str, float]) -> None:
+        """Note how training stands after so many optimizer steps."""

@@ -6,7 +6,7 @@ torch is imported inside the functions that need it, so that loading definitions
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
@@ -28,12 +28,13 @@ from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.samples import Sampler
+from hs_assets.training.trackers import tracked
 from hs_assets.training.versions import Inputs
 
 if TYPE_CHECKING:
     from hs_assets.answers.backend import Backend
     from hs_assets.states.engine import Engine
-    from hs_assets.target.weights import TargetParts
+    from hs_assets.training.launch import Job, Node
 
 
 class Worker:
@@ -87,11 +88,19 @@ class Worker:
             yield from capture(pairs, pipeline.states, partial(self._engine, pipeline, source), self.progress)
 
     def draft(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
-        if manifest := inputs.draft(pipeline.store).committed():
-            return manifest
-        from hs_assets.training.loop import train
+        if not inputs.draft(pipeline.store).committed():
+            from hs_assets.training.launch import this_machine
 
-        return train(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
+            self.train(pipeline, inputs, this_machine(pipeline.recipe, self.progress))
+        return inputs.draft(pipeline.store).manifest()
+
+    def train(self, pipeline: Pipeline, inputs: Inputs, node: "Node") -> None:
+        """One node's part of the draft's training."""
+        from hs_assets.training.launch import launch
+
+        job, shown = self._job(pipeline, inputs), self.progress
+        with nullcontext(shown) if node.index else tracked(shown, job.store, job.recipe, inputs) as progress:
+            launch(job, node, progress)
 
     def evaluation(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
         pipeline.read_prompts()
@@ -100,8 +109,12 @@ class Worker:
             return manifest
         if out == inputs.evaluation(pipeline.store):
             from hs_assets.evaluation.acceptance import evaluate
+            from hs_assets.target.weights import read_parts
 
-            return evaluate(pipeline.store, inputs, self._parts(pipeline, inputs), self.progress)
+            with self._job(pipeline, inputs).feed(self.progress) as feed:
+                return evaluate(
+                    pipeline.store, inputs, read_parts(pipeline.target), self.progress, *filter(None, [feed])
+                )
         _require_weights(pipeline, inputs)
         with Writer(out) as writer, TemporaryDirectory() as folder:
             draft = inputs.draft(pipeline.store)
@@ -162,12 +175,12 @@ class Worker:
             self._loaded[key] = self._cleanup.enter_context(closing(engine))
         return self._loaded[key]
 
-    def _parts(self, pipeline: Pipeline, inputs: Inputs) -> "TargetParts":
-        from hs_assets.target.weights import read_parts
+    def _job(self, pipeline: Pipeline, inputs: Inputs) -> "Job":
+        from hs_assets.training.launch import Job
 
         _require_weights(pipeline, inputs)
         self.close()
-        return read_parts(pipeline.target)
+        return Job(pipeline.store, pipeline.recipe, pipeline.target, inputs)
 
 
 def _require_weights(pipeline: Pipeline, inputs: Inputs) -> None:

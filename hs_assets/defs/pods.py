@@ -46,19 +46,21 @@ def job_problem(name: str, namespace: str, patience: float) -> str | None:
         if error.status == 404:
             return "was deleted."
         raise
-    pods = _pods(namespace, label_selector=f"job-name={name}")
+    pods = list_pods(namespace, label_selector=f"job-name={name}")
     conditions = [condition for condition in job.status.conditions or () if condition.status == "True"]
     failed = next((condition for condition in conditions if condition.type in ("FailureTarget", "Failed")), None)
     if failed and failed.reason == "DeadlineExceeded":
         return "ran longer than cluster.max_hours allows."
     if failed or job.status.failed:
-        return f"failed: {' '.join(map(_last_words, pods)) or 'its pod was deleted.'}"
+        dead = [pod for pod in pods if pod.status.phase == "Failed"] or pods
+        return f"failed: {' '.join(map(_last_words, dead[:2])) or 'its pod was deleted.'}"
     if ended := job.status.completion_time:  # the step's last event may still be on its way
         return "ended without finishing its step." if time.time() - ended.timestamp() > EXIT_SECONDS else None
     waited = time.time() - job.metadata.creation_timestamp.timestamp()
-    if waited > patience and all(pod.status.phase == "Pending" for pod in pods):
-        why = " ".join(map(_obstacle, pods)) or _events(name, namespace)
-        _delete(name, namespace)
+    pending = [pod for pod in pods if pod.status.phase == "Pending"]
+    if waited > patience and len(pods) - len(pending) < (job.spec.parallelism or 1):
+        why = " ".join(dict.fromkeys(map(_obstacle, pending))) or _events(name, namespace)
+        delete_job(name, namespace)
         return f"did not start within cluster.pending_seconds ({patience:.0f}): {why}"
     return None
 
@@ -67,7 +69,7 @@ def reap(instance: dg.DagsterInstance) -> list[str]:
     """Delete the Jobs that still have a pod though their run is over, and return their names."""
     launcher: Any = instance.run_launcher  # which has loaded the credentials
     namespace = launcher.job_namespace
-    pods = _pods(namespace, label_selector=RUN_LABEL, field_selector="status.phase!=Succeeded,status.phase!=Failed")
+    pods = list_pods(namespace, label_selector=RUN_LABEL, field_selector="status.phase!=Succeeded,status.phase!=Failed")
     if not (ids := sorted({pod.metadata.labels[RUN_LABEL] for pod in pods})):
         return []
     # A run that is not known here may belong to another Dagster in the namespace.
@@ -81,15 +83,15 @@ def reap(instance: dg.DagsterInstance) -> list[str]:
             if not ending or time.time() - (record.end_time or 0) > EXIT_SECONDS:
                 names |= {owner.name for owner in pod.metadata.owner_references or () if owner.kind == "Job"}
     for name in names:
-        _delete(name, namespace)
+        delete_job(name, namespace)
     return sorted(names)
 
 
-def _pods(namespace: str, **selectors: Any) -> list[Any]:
+def list_pods(namespace: str, **selectors: Any) -> list[Any]:
     return client.CoreV1Api().list_namespaced_pod(namespace, _request_timeout=REQUEST_SECONDS, **selectors).items
 
 
-def _delete(job: str, namespace: str) -> None:
+def delete_job(job: str, namespace: str) -> None:
     try:
         client.BatchV1Api().delete_namespaced_job(
             job, namespace, propagation_policy="Background", _request_timeout=REQUEST_SECONDS

@@ -11,7 +11,7 @@ from hs_assets.planning.rehearsal import rehearse
 from hs_assets.planning.space import free_bytes, state_bytes
 from hs_assets.progress import Progress
 from hs_assets.tokens.samples import Sampler
-from hs_assets.training.loop import default_batch_tokens
+from hs_assets.training.schedule import default_batch_tokens
 
 GUESSED_ROW = 500  # tokens, only to size the rehearsal's batches before the target has written any answer
 
@@ -56,14 +56,18 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
         "tokens_per_second": rates.training,
         "memory": rates.training_memory,
     }
+    if not (kept := recipe.states.keep):  # every epoch captures again
+        rate, memory = 1 / (1 / rates.capture + 1 / rates.training), rates.capture_memory + rates.training_memory
+        stages["draft"] = {"seconds": trained / rate, "tokens_per_second": rate, "memory": memory}
+        del stages["states"]
     return {
         "rows": rows,
         "chunks": chunks,
         "tokens": round(tokens),
-        "bytes": state_bytes(spec, tokens, chunks),
-        "stored_bytes": _stored_bytes(pipeline),
+        "bytes": state_bytes(spec, tokens, chunks) if kept else 0,
+        "stored_bytes": _stored_bytes(pipeline) if kept else 0,
         "free_bytes": free_bytes(pipeline.store),
-        "read_bytes_per_second": state_bytes(spec, rates.training, 0),
+        "read_bytes_per_second": state_bytes(spec, rates.training, 0) if kept else 0,
         "device": rates.device,
         "stages": {name: {key: round(value) for key, value in own.items()} for name, own in stages.items()},
     }

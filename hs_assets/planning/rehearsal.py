@@ -17,7 +17,9 @@ from hs_assets.conversations.conversation import Account, Conversation, Unusable
 from hs_assets.hardware import default_device
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
+from hs_assets.recipe.cluster import ClusterSettings
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.stages import Worker
 from hs_assets.store.store import Store
 from hs_assets.tokens.samples import Sampler
@@ -47,6 +49,9 @@ def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress
     _ = real.states  # pinned in the real store, and then shared by the copy
     pipeline = copy.copy(real)
     pipeline.store = Store(real.store.url(place))
+    stored = real.recipe.states.model_copy(update={"keep": True})  # and on one rank, with no tracker told
+    alone = {"states": stored, "cluster": ClusterSettings(), "metrics": MetricSettings()}
+    pipeline.recipe = real.recipe.model_copy(update=alone)
     rows, clock = list(_first_rows(real, sampler, *SIZES[device.type])), _Clock(progress)
     try:
         with closing(Worker(clock)) as worker:

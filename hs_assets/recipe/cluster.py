@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 from hs_assets.errors import suggestion
 from hs_assets.recipe.section import AnyCase, Section
 
-GPU_STAGES = ("answers", "states", "draft", "evaluation")
+GPU_STAGES = ("answers", "states", "draft", "evaluation", "release")
 
 
 def _by_stage(stages: tuple[str, ...], nested: bool = False) -> BeforeValidator:

@@ -13,7 +13,8 @@ class StateSettings(Section):
     engine_args: dict[str, JsonValue] = {}
     """Arguments of `vllm.LLM`, such as `tensor_parallel_size`."""
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
-    """`dflash`, or a list of ids. Id `k` is the output of layer `k`, counted from 0."""
+    """`dflash`, or a list of ids. Id `k` is the output of layer `k`, counted from 0. `[]` keeps the last state
+    alone, the default for `mtp`."""
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
     """`bf16` or `int4`."""
     keep: StrictBool = True

@@ -1,51 +1,86 @@
-"""Checkpoints of one draft's training. Only the newest is kept."""
+"""Checkpoints of one draft's training. They hold whole tensors, so any number of ranks can resume from one.
+
+Only the leader touches the store. The last two are kept, so that a damaged one costs one interval.
+"""
 
 import time
+from collections.abc import Iterable
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from hs_assets.errors import UserError
+from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Store
 from hs_assets.store.tensors import write_tensors
+from hs_assets.training.ranks import Ranks
 
 SHORTEST_INTERVAL = 30.0
 COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving
 
 
 class Checkpoints:
-    def __init__(self, store: Store, fingerprint: str, interval: float | None) -> None:
-        self._store, self._folder, self._interval = store, f"checkpoints/{fingerprint}", interval
+    def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks) -> None:
+        self._store, self._folder, self._interval, self._ranks = store, f"checkpoints/{fingerprint}", interval, ranks
+        self._step = 0  # of the last one that is known to be sound
         self._schedule(0.0)
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._next
+        return self._ranks.leads and time.monotonic() >= self._next
 
-    def save(self, state: dict[str, Tensor], losses: list[float]) -> None:
-        began, name = time.monotonic(), f"{len(losses):09d}"
-        with Writer(Artifact(self._store, f"{self._folder}/{name}")) as writer:
-            for key, tensor in {**state, "losses": torch.tensor(losses)}.items():  # one in host memory at a time
-                write_tensors(writer, f"{key}.safetensors", {key: tensor})
-            writer.commit(step=len(losses))
-        for older in self._store.names(self._folder):
-            if older < name:
-                self._store.delete(f"{self._folder}/{older}")
+    def save(self, step: int, state: Iterable[tuple[str, Tensor]]) -> None:
+        """`state` is taken a tensor at a time. No rank returns before it is committed."""
+        began = time.monotonic()
+        if self._ranks.leads:
+            with Writer(self._at(step)) as writer:
+                for key, tensor in state:
+                    write_tensors(writer, f"{key}.safetensors", {key: tensor})
+                writer.commit(step=step)
+            for older in self._steps():
+                if older < step and older != self._step:
+                    self._store.delete(self._at(older).path)
+        for _ in () if self._ranks.leads else state:
+            pass
+        self._ranks.any(False)
+        self._step = step
         self._schedule(time.monotonic() - began)
 
-    def load(self, device: torch.device) -> tuple[dict[str, Tensor], list[float]] | None:
-        """The newest checkpoint's state, and the loss of each step before it."""
-        for name in reversed(self._store.names(self._folder)):
-            artifact = Artifact(self._store, f"{self._folder}/{name}")
-            if manifest := artifact.committed():
-                files = (safetensors.torch.load(artifact.read(file)) for file in manifest.files)
-                state = {key: tensor.to(device) for file in files for key, tensor in file.items()}
-                return state, state.pop("losses").tolist()
-        return None
+    def find(self, progress: Progress) -> int:
+        """The steps taken before the newest sound checkpoint, which `fill` then reads. 0 if there is none."""
+        sound = (step for step in self._steps() if self._is_sound(step, progress)) if self._ranks.leads else iter(())
+        self._step = int(self._ranks.leaders(torch.tensor(next(sound, 0))))
+        return self._step
+
+    def fill(self, key: str, tensor: Tensor) -> Tensor:
+        if self._ranks.leads:
+            tensor.copy_(safetensors.torch.load(self._at(self._step).read(f"{key}.safetensors"))[key])
+        return self._ranks.leaders(tensor)
 
     def clear(self) -> None:
         self._store.delete(self._folder)
+
+    def _at(self, step: int) -> Artifact:
+        return Artifact(self._store, f"{self._folder}/{step:09d}")
+
+    def _steps(self) -> list[int]:
+        return sorted((int(name) for name in self._store.names(self._folder) if name.isdecimal()), reverse=True)
+
+    def _is_sound(self, step: int, progress: Progress) -> bool:
+        try:
+            if not (manifest := self._at(step).committed()):
+                return False
+            for name in manifest.files:
+                self._at(step).open(name).close()
+        except UserError as error:
+            if error.__cause__:  # the store cannot be read, which says nothing about the checkpoint
+                raise
+            progress.say(f"The checkpoint of step {step:,} is damaged, and is passed over")
+            self._store.delete(self._at(step).path)
+            return False
+        return True
 
     def _schedule(self, cost: float) -> None:
         wait = max(SHORTEST_INTERVAL, COST_FACTOR * cost) if self._interval is None else self._interval

@@ -1,21 +1,20 @@
-"""A version's stored samples as a source of batches."""
+"""A version's samples: which are trained on, in what order, and which are held out."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable
 
 import numpy as np
 import torch
 
 from hs_assets.errors import UserError
-from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
-from hs_assets.states.spec import states_artifact
+from hs_assets.states.shards import Batch
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import read_samples, tokens_artifact
+from hs_assets.training.feeds import Feed, Stored
+from hs_assets.training.refresh import Lesson
 from hs_assets.training.versions import Inputs
 
-BATCHES_AHEAD = 6
 LOOK_AHEAD = 16
 CROWD = 10  # conversations
 
@@ -23,67 +22,53 @@ CROWD = 10  # conversations
 class Corpus:
     """Samples are numbered across all chunks. Memory holds their index, about 100 bytes each."""
 
-    def __init__(self, store: Store, inputs: Inputs) -> None:
-        self._store, self._inputs, self._codec = store, inputs, codec_of(inputs.states)
-        self._shards = [Shard(states_artifact(store, inputs.states, chunk.digest)) for chunk in inputs.chunks]
-        indexes = [shard.index() for shard in self._shards]
-        self._index = np.concatenate(indexes)
-        self._shard_of = np.arange(len(indexes)).repeat([len(index) for index in indexes])
-        self._weights = np.array([chunk.weight for chunk in inputs.chunks])
+    def __init__(self, store: Store, inputs: Inputs, feed: Feed | None = None) -> None:
+        """The states come from `feed`, or else from the store."""
+        self._store, self._inputs = store, inputs
+        self.feed = feed or Stored(store, inputs)
+        self._index, self._chunk_of = self.feed.index, self.feed.chunk_of
         self.lengths: np.ndarray = self._index["tokens"].astype(np.int64)
-        absent = [np.isin(index["row"], chunk.absent) for index, chunk in zip(indexes, inputs.chunks, strict=True)]
+        self.answer_lengths: np.ndarray = self._index["answer_tokens"].astype(np.int64)
+        rows = np.split(self._index["row"], self.feed.starts[1:-1])
+        absent = [np.isin(own, chunk.absent) for own, chunk in zip(rows, inputs.chunks, strict=True)]
         # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
-        usable = np.flatnonzero(~np.concatenate(absent) & (self._index["answer_tokens"] > 1))
+        usable = np.flatnonzero(~np.concatenate(absent) & (self.answer_lengths > 1))
         chances = [np.random.default_rng(int(fingerprint(c.digest), 16)).random(c.rows) for c in inputs.chunks]
-        own = np.concatenate([chance[index["row"]] for chance, index in zip(chances, indexes, strict=True)])
+        own = np.concatenate([chance[numbers] for chance, numbers in zip(chances, rows, strict=True)])
         splits = part_crowds(self._index["split"][usable], own[usable], inputs.validation_share)
-        held_out = validation_split(splits, inputs.validation_share)
+        self.lesson = Lesson(store, inputs, self._chunk_of, self._index["row"])
+        held_out = self.lesson.keep_apart(usable, validation_split(splits, inputs.validation_share), splits)
         self.training, self.validation = usable[~held_out], usable[held_out]
+        weights = np.array([chunk.weight for chunk in inputs.chunks])[self._chunk_of[self.training]]
+        sizes = weights * self.lengths[self.training]
+        self.tokens = round(sizes.sum())  # of an epoch over all rows, even where a refresh replays only some
+        self._weights = weights * self.lesson.shares(self.training, sizes)
 
     def epoch(self, seed: int, number: int) -> np.ndarray:
         """The training samples, shuffled. One of weight 2.5 comes twice, and a third time with a chance of a half."""
         random = np.random.default_rng([seed, number])
-        weights = self._weights[self._shard_of[self.training]]
-        repeats = (weights + random.random(len(weights))).astype(np.int64)
+        repeats = (self._weights + random.random(len(self._weights))).astype(np.int64)
         return random.permutation(self.training.repeat(repeats) if repeats.any() else self.training[:1])
 
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
-        """How often each token appears in the answers that are trained on."""
-        counts, weights = np.zeros(vocabulary_size), np.zeros(len(self.lengths))
-        weights[self.training] = self._weights[self._shard_of[self.training]]
-        artifacts = (tokens_artifact(self._store, self._inputs.tokens, c.digest) for c in self._inputs.chunks)
-        samples = (sample for artifact in artifacts for sample in read_samples(artifact))
-        for weight, sample in zip(weights, samples, strict=True):
-            np.add.at(counts, sample.input_ids[sample.loss_mask > 0], weight)
+        """How often each token appears in the answers that are trained on: for a refresh, in the new ones."""
+        counts = np.zeros(vocabulary_size)
+        counted = self.training[~self.lesson.known[self.training]] if self._inputs.refresh else self.training
+        by_chunk = np.split(counted, np.searchsorted(counted, self.feed.starts[1:-1]))
+        for chunk, numbers in zip(self._inputs.chunks, by_chunk, strict=True):
+            rows = set(self._index["row"][numbers].tolist())
+            for sample in read_samples(tokens_artifact(self._store, self._inputs.tokens, chunk.digest)) if rows else ():
+                if sample.row in rows and len(answer := sample.input_ids[sample.loss_mask > 0]) > 1:
+                    np.add.at(counts, answer, chunk.weight)
         return counts
 
-    def read(self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype) -> Iterator[Batch]:
-        """Threads read, check and upload a few batches ahead of the one that is being used."""
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def origin(self, sample: int) -> dict[str, str | int]:
+        return {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
 
-        def fetch(numbers: np.ndarray) -> tuple[EncodedBatch, torch.cuda.Event | None]:
-            samples = [(self._shards[self._shard_of[number]], self._index[number]) for number in numbers]
-            if stream is None:
-                return EncodedBatch(self._codec, samples, device), None
-            with torch.cuda.stream(stream):
-                return EncodedBatch(self._codec, samples, device), stream.record_event()
-
-        def finish(fetched: Future[tuple[EncodedBatch, torch.cuda.Event | None]]) -> Batch:
-            encoded, uploaded = fetched.result()
-            if uploaded:
-                uploaded.wait()
-                for tensor in encoded.tensors():
-                    tensor.record_stream(torch.cuda.current_stream())
-            return encoded.decode(dtype)
-
-        with ThreadPoolExecutor(BATCHES_AHEAD if stream else 1) as readers:
-            ahead: deque[Future[tuple[EncodedBatch, torch.cuda.Event | None]]] = deque()
-            for numbers in batches:
-                ahead.append(readers.submit(fetch, numbers))
-                if len(ahead) > BATCHES_AHEAD:
-                    yield finish(ahead.popleft())
-            while ahead:
-                yield finish(ahead.popleft())
+    def read(
+        self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
+    ) -> Generator[Batch, None, None]:
+        return self.feed.read(batches, device, dtype)
 
 
 def part_crowds(splits: np.ndarray, own: np.ndarray, share: float) -> np.ndarray:

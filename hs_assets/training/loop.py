@@ -1,9 +1,9 @@
-"""The training loop, the same for every method."""
+"""The training loop, the same for every method, every feed and any number of ranks."""
 
-import math
-from collections.abc import Iterator
-from functools import partial
-from itertools import islice
+import threading
+import time
+from contextlib import closing, nullcontext
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,110 +14,165 @@ from hs_assets.drafts.methods import save_draft
 from hs_assets.errors import UserError
 from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
-from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.feeds import Feed
 from hs_assets.training.optimizer import Optimizer
+from hs_assets.training.parallel import holding
+from hs_assets.training.pieces import Pieces
+from hs_assets.training.ranks import ALONE, Ranks
+from hs_assets.training.schedule import FULL_BATCH, Schedule
+from hs_assets.training.signals import on_sigterm
 from hs_assets.training.start import starting_draft
 from hs_assets.training.versions import Inputs
 
-FULL_BATCH = 8192
-FEWEST_STEPS = 1000  # a small corpus gets smaller batches, down to one sample, to take about this many
-WARM_UP = 0.03
 STEPS_PER_REPORT = 20  # reading a loss waits for the device
 CURVE_POINTS = 50
 
 
-def default_batch_tokens(trained_tokens: int) -> int:
-    return max(1, min(FULL_BATCH, trained_tokens // FEWEST_STEPS))
+def train(
+    store: Store,
+    inputs: Inputs,
+    target: TargetParts,
+    progress: Progress,
+    feed: Feed | None = None,
+    ranks: Ranks = ALONE,
+) -> Manifest | None:
+    """Train a version's draft from its last checkpoint. The leader commits the folder that servers load.
 
+    After SIGTERM to any rank, all finish their step, save a checkpoint and raise KeyboardInterrupt.
+    """
+    settings, corpus, device = inputs.settings, Corpus(store, inputs, feed), default_device()
+    dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
+    draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
+    peak_rate = settings.learning_rate or getattr(draft, "pace", 1.0) * min(3e-3, 1.2 / inputs.states.hidden_size)
+    peak_rate *= corpus.lesson.rate(len(schedule))
 
-def schedule(corpus: Corpus, settings: DraftSettings) -> Iterator[np.ndarray]:
-    """Every step's samples. They follow from the settings alone, so a resumed run repeats them."""
-    tokens = settings.epochs * int(corpus.lengths[corpus.epoch(settings.seed, 0)].sum())
-    size = settings.batch_tokens or default_batch_tokens(tokens)
-    for epoch in range(settings.epochs):
-        yield from pack(corpus.epoch(settings.seed, epoch), corpus.lengths, size)
+    held = holding(draft, ranks, device)
+    optimizer = Optimizer(draft, device, dtype, settings.optimizer, held)
+    pieces, history = Pieces(corpus, schedule, ranks, device, dtype, progress), _History(schedule, peak_rate, ranks)
+    counts = {"history": history.steps, "dropped": torch.from_numpy(pieces.dropped)}
+    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds, ranks)
+    if first := checkpoints.find(progress):
+        progress.say(f"Resuming after step {first:,} of {len(schedule):,}")
+        optimizer.restore(checkpoints.fill)
+        for name, tensor in counts.items():
+            checkpoints.fill(name, tensor)
 
-
-def train(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
-    """Train a version's draft from its last checkpoint, and commit the folder that servers load."""
-    settings, corpus, device = inputs.settings, Corpus(store, inputs), default_device()
-    dtype = draft_dtype(inputs.states.dtype, device)
-    sizes = [int(corpus.lengths[batch].sum()) for batch in schedule(corpus, settings)]
-    peak_rate = settings.learning_rate or min(3e-3, 1.2 / inputs.states.hidden_size)
-
-    draft = _first_draft(corpus, inputs, target, device, dtype)
-    optimizer = Optimizer(draft, device, dtype, settings.optimizer)
-    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds)
-    losses = _resume(checkpoints, optimizer, device)
-    first = len(losses)
-
-    with Writer(inputs.draft(store)) as writer:
-        progress.start("draft", sum(sizes), "tokens", sum(sizes[:first]))
-        unread: list[Tensor] = []
-        for step, batch in enumerate(
-            corpus.read(islice(schedule(corpus, settings), first, None), device, dtype), first
-        ):
-            loss = draft.loss(batch, step) / int(batch.loss_mask.sum())
-            loss.backward()
-            optimizer.step(step, peak_rate * _rate_factor(step, len(sizes)))
-            unread.append(loss.detach())
-            last, save = step + 1 == len(sizes), checkpoints.due
-            if last or save or len(unread) == STEPS_PER_REPORT:
-                losses += _read_losses(unread, len(losses), peak_rate)
-            if save and not last:
-                checkpoints.save(optimizer.state(), losses)
-            progress.advance(sizes[step], f"loss {np.mean(losses[-STEPS_PER_REPORT:]):.2f}" if losses else "")
+    told = threading.Event()
+    with Writer(inputs.draft(store)) if ranks.leads else nullcontext() as writer, on_sigterm(told.set), closing(pieces):
+        progress.start("draft", sum(schedule.tokens), "tokens", sum(schedule.tokens[:first]))
+        for step in range(first, len(schedule)):
+            held.gather()
+            loss = pieces.backward(draft, step)
+            held.reduce()
+            history.unread.append((loss, optimizer.step(step, peak_rate * schedule.rate_factor(step))))
+            last, (stop, due) = step + 1 == len(schedule), ranks.any(told.is_set(), checkpoints.due)
+            if last or stop or due or len(history.unread) == STEPS_PER_REPORT:
+                history.read(step + 1, progress)
+            if last or stop or due:
+                pieces.pool_drops()
+            if (stop or due) and not last:
+                checkpoints.save(step + 1, chain(optimizer.state(), counts.items()))
+            progress.advance(schedule.tokens[step], history.note)
+            if stop and not last:
+                progress.say(f"Stopped after step {step + 1:,}, which is saved")
+                raise KeyboardInterrupt
         optimizer.finish()
+        ranks.any(False)  # none leaves while another still needs it
+        if not writer:
+            return None
         save_draft(writer, draft, target, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
+        corpus.lesson.write(writer, corpus.training)
+        losses, norms = history.steps.T.numpy()
         manifest = writer.commit(
             samples=len(corpus.training),
-            tokens=sum(sizes),
-            resumed_tokens=sum(sizes[:first]),
-            steps=len(sizes),
-            batch_tokens=max(sizes),
+            tokens=sum(schedule.tokens),
+            resumed_tokens=sum(schedule.tokens[:first]),
+            steps=len(schedule),
+            batch_tokens=max(schedule.tokens),
             learning_rate=peak_rate,
-            loss_curve=[float(np.mean(span)) for span in np.array_split(losses, min(CURVE_POINTS, len(losses)))],
+            ranks=ranks.size,
+            out_of_memory=[corpus.origin(sample) for sample in np.flatnonzero(pieces.dropped).tolist()],
+            gradient_norm=float(norms[-STEPS_PER_REPORT:].mean()),
+            loss_curve=[float(span.mean()) for span in np.array_split(losses, min(CURVE_POINTS, len(losses)))],
         )
     checkpoints.clear()
+    if told.is_set():  # too late for a checkpoint, but the caller must still stop
+        raise KeyboardInterrupt
     return manifest
 
 
+class _History:
+    """Each step's loss and gradient norm. They stay on the device until they are read."""
+
+    def __init__(self, schedule: Schedule, peak_rate: float, ranks: Ranks) -> None:
+        self._schedule, self._peak_rate, self._ranks, self._read_at = schedule, peak_rate, ranks, time.monotonic()
+        self.steps, self.unread, self.note = torch.zeros(len(schedule), 2), list[tuple[Tensor, Tensor]](), ""
+
+    def read(self, taken: int, progress: Progress) -> None:
+        """Call this before every checkpoint, so that none is saved after a step that was not finite."""
+        start, unread = taken - len(self.unread), torch.stack([own for pair in self.unread for own in pair])
+        self.steps[start:taken] = fresh = self._ranks.sum(unread.view(-1, 2).cpu()) / self._ranks.size
+        self.unread.clear()
+        for step, kind in (~fresh.isfinite()).nonzero().tolist():
+            raise UserError(
+                f"The {('loss', 'gradient')[kind]} is not finite at step {start + step + 1}. Set draft.learning_rate "
+                f"below {self._peak_rate:.1e}. Any checkpoint from before that step is kept."
+            )
+        (loss, norm), before, self._read_at = fresh.mean(0).tolist(), self._read_at, time.monotonic()
+        figures = {
+            "loss": loss,
+            "gradient_norm": norm,
+            "learning_rate": self._peak_rate * self._schedule.rate_factor(taken - 1),
+            "tokens_per_second": sum(self._schedule.tokens[start:taken]) / (self._read_at - before),
+        }
+        progress.measure(taken, figures)
+        self.note = f"loss {self.steps[max(0, taken - STEPS_PER_REPORT) : taken, 0].mean():.2f}"
+
+
 def _first_draft(
-    corpus: Corpus, inputs: Inputs, target: TargetParts, device: torch.device, dtype: torch.dtype
+    store: Store,
+    corpus: Corpus,
+    inputs: Inputs,
+    target: TargetParts,
+    ranks: Ranks,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Draft:
+    """The same on every rank. Only the leader reads the data for it."""
+
+    def counts() -> np.ndarray:
+        own = corpus.answer_counts(len(target.embedding)) if ranks.leads else np.zeros(len(target.embedding))
+        return ranks.leaders(torch.from_numpy(own)).numpy()
+
     def sample() -> Batch:
         spread = corpus.training[:: -(-len(corpus.training) // 256)]
-        [batch] = corpus.read(pack(spread, corpus.lengths, FULL_BATCH)[:1], device, dtype)
+        short = spread[corpus.lengths[spread] <= max(FULL_BATCH, corpus.lengths[spread].min())]
+        numbers = pack(short, corpus.lengths, FULL_BATCH)[0]
+        lengths, size = corpus.lengths[numbers], int(corpus.lengths[numbers].sum())
+        states = torch.empty(size, *inputs.states.shape, dtype=dtype, device=device)
+        batch = Batch(lengths, np.empty(size, np.int32), np.empty(size, bool), states)
+        if ranks.leads:
+            parts = list(corpus.read(numbers[:, None], device, dtype))  # one at a time, which needs least memory
+            torch.cat([part.states for part in parts], out=states)
+            np.concatenate([part.input_ids for part in parts], out=batch.input_ids)
+            np.concatenate([part.loss_mask for part in parts], out=batch.loss_mask)
+        for tensor in (torch.from_numpy(batch.input_ids), torch.from_numpy(batch.loss_mask), states):
+            ranks.leaders(tensor)
         return batch
 
-    counts = partial(corpus.answer_counts, len(target.embedding))
-    return starting_draft(target, inputs.settings, inputs.states.layers, counts, sample, device, dtype)
-
-
-def _resume(checkpoints: Checkpoints, optimizer: Optimizer, device: torch.device) -> list[float]:
-    """The loss of each step already taken."""
-    if not (checkpoint := checkpoints.load(device)):
-        return []
-    optimizer.restore(checkpoint[0])
-    return checkpoint[1]
-
-
-def _rate_factor(step: int, steps: int) -> float:
-    """Up in a straight line, then down to zero in another."""
-    rise = math.ceil(WARM_UP * steps)
-    return min((step + 1) / rise, (steps - step) / max(1, steps - rise))
-
-
-def _read_losses(unread: list[Tensor], first_step: int, peak_rate: float) -> list[float]:
-    losses = torch.stack(unread).tolist()
-    unread.clear()
-    for step, loss in enumerate(losses, first_step + 1):
-        if not math.isfinite(loss):
-            raise UserError(f"The loss is not finite at step {step}. Set draft.learning_rate below {peak_rate:.1e}.")
-    return losses
+    folder = None
+    if origin := inputs.origin(store):
+        folder = store.url(origin.folder())
+        for name in origin.manifest().files:
+            origin.open(name).close()  # checks it
+    layers, widen = inputs.states.layers, bool(inputs.refresh)
+    draft = starting_draft(target, inputs.settings, layers, counts, sample, device, dtype, folder, widen)
+    for tensor in draft.state_dict().values():
+        ranks.leaders(tensor)
+    return draft

@@ -1,0 +1,179 @@
+"""Start one node's part of a draft's training: its ranks, and the engines that feed them if no states are kept."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as dist
+
+from hs_assets.errors import UserError, first_line
+from hs_assets.progress import Progress
+from hs_assets.recipe import Recipe
+from hs_assets.states.engine import Engine
+from hs_assets.states.engines import load_engine
+from hs_assets.states.vllm_runtime import LOOPBACK, vllm_installed
+from hs_assets.store.store import Store
+from hs_assets.target.pin import Target
+from hs_assets.target.weights import read_parts
+from hs_assets.training.children import Children, Forwarded
+from hs_assets.training.feeds import Feed
+from hs_assets.training.live import InProcess, Live, held_tokens
+from hs_assets.training.loop import train
+from hs_assets.training.pieces import out_of_memory
+from hs_assets.training.ranks import ALONE, Ranks
+from hs_assets.training.remote import Remote, serve
+from hs_assets.training.signals import on_sigterm
+from hs_assets.training.versions import Inputs
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
+SHARED_CARD = {"gpu_memory_utilization": 0.5}  # vLLM would take the trainer's room for its cache
+
+
+@dataclass(frozen=True)
+class Job:
+    store: Store
+    recipe: Recipe
+    target: Target
+    inputs: Inputs
+
+    @property
+    def live(self) -> bool:
+        """A version that was pinned to coarser states needs those."""
+        return not self.recipe.states.keep and self.inputs.states.codec == "bf16"
+
+    @property
+    def buffer_bytes(self) -> float:
+        return self.recipe.states.buffer_gib * 2**30
+
+    def engine(self, shares_card: bool) -> Engine:
+        states = self.recipe.states
+        if shares_card and torch.cuda.is_available():
+            states = states.model_copy(update={"engine_args": SHARED_CARD | states.engine_args})
+        return load_engine(self.target, self.inputs.states, states, self.inputs.tokens.max_length)
+
+    @contextmanager
+    def feed(self, progress: Progress, ranks_here: int = 1, engines: Remote | None = None) -> Iterator[Feed | None]:
+        """None where states are stored. Given no `engines`, it loads one in this process."""
+        if not self.live:
+            yield None
+        elif engines:
+            yield Live(self.store, self.inputs, engines, self.buffer_bytes / ranks_here)
+        else:
+            progress.say("Loading the target")
+            with closing(self.engine(shares_card=True)) as engine:
+                yield Live(self.store, self.inputs, InProcess(engine), self.buffer_bytes / ranks_here)
+
+
+@dataclass(frozen=True)
+class Node:
+    ranks: int  # on each
+    index: int = 0
+    count: int = 1
+    meeting: tuple[str, int] | None = None  # where the first node listens, if there are several
+
+
+def this_machine(recipe: Recipe, progress: Progress) -> Node:
+    """As many of the ranks that the recipe asks for as there are GPUs, or else cores. The draft is the same."""
+    wanted = recipe.cluster.ranks
+    if (ranks := min(wanted, torch.cuda.device_count() or os.cpu_count() or 1)) < wanted:
+        progress.say(f"This machine has room for {ranks} of the {wanted} ranks that cluster.gpus.draft asks for")
+    return Node(ranks)
+
+
+@contextmanager
+def meeting_at(host: str) -> Iterator[tuple[str, int]]:
+    """Listen for the ranks of all nodes, on that address alone. By itself torch would listen on all."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    yield host, port
+    del server
+
+
+def launch(job: Job, node: Node, progress: Progress) -> None:
+    """One rank that needs no engine apart trains in this process."""
+    groups = engine_gpus(job.recipe, node) if job.live else []
+    if node.ranks * node.count == 1 and not groups:
+        return _train(job, ALONE, 1, None, progress)
+    gpus = _visible_gpus()
+    if gpus and (last := max([node.ranks - 1, *map(max, groups)])) >= len(gpus):
+        raise UserError(f"{job.recipe.file}: training needs GPU {last}, but there are {len(gpus)}. Mend states.gpus.")
+
+    def sees(numbers: list[int]) -> dict[str, str]:
+        threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // (node.ranks + len(groups)))
+        return {VISIBLE: ",".join(gpus[number] for number in numbers) if gpus else "", "OMP_NUM_THREADS": str(threads)}
+
+    with TemporaryDirectory(prefix="hs-") as folder, Children(progress) as children, on_sigterm(children.stop):
+        addresses = [f"{folder}/engine-{number}" for number in range(len(groups))]
+        for address, group in zip(addresses, groups, strict=True):
+            with socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
+                arguments = job, listener, min(group) < node.ranks
+                name = f"The engine on GPU {group[0]}"
+                children.start(name, sees(group) | {"TMPDIR": folder}, _engine, *arguments, serves=True)
+        children.wait_until_ready()  # vLLM measures the free memory, which a rank would be changing
+        local = not node.meeting or node.meeting[0].startswith("127.")
+        for number in range(node.ranks):
+            rank, own = node.index * node.ranks + number, sees([number]) | (LOOPBACK if local else {})
+            children.start(f"Rank {rank}", own, _rank, job, node, rank, folder, addresses)
+        children.wait()
+
+
+def engine_gpus(recipe: Recipe, node: Node) -> list[list[int]]:
+    """The GPUs of each engine that needs a process of its own. None does where each rank can hold one.
+
+    Among several ranks, none can hold vLLM, which wants the process group for itself.
+    """
+    size, engine, gpus = recipe.gpus("states") or 1, recipe.states.engine, recipe.states.gpus
+    if gpus and len(gpus) % size:
+        raise UserError(f"{recipe.file}: an engine takes {size} GPUs, so states.gpus must name a multiple of {size}.")
+    in_ranks = size == 1 and (engine == "torch" or (engine == "auto" and not vllm_installed()))
+    if not gpus and (in_ranks or node.ranks * node.count == 1):
+        return []
+    gpus = gpus or list(range(max(node.ranks, size)))
+    return [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
+
+
+def _visible_gpus() -> list[str]:
+    count = torch.cuda.device_count()
+    return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
+
+
+def _engine(job: Job, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:
+    progress.say("Loading the target")
+    engine = job.engine(shares_card)
+    progress.ready()
+    serve(engine, listener, held_tokens(job.inputs.states, job.buffer_bytes))
+
+
+def _rank(job: Job, node: Node, rank: int, folder: str, addresses: list[str], progress: Forwarded) -> None:
+    ranks, progress.counts = ALONE, rank == 0
+    if (size := node.ranks * node.count) > 1:
+        meeting = dist.TCPStore(*node.meeting, timeout=PATIENCE) if node.meeting else dist.FileStore(f"{folder}/ranks")
+        ranks = join(meeting, rank, size, job.recipe.cluster.parallel)
+    _train(job, ranks, node.ranks, Remote(addresses, rank) if addresses else None, progress)
+
+
+def join(meeting: dist.Store, rank: int, size: int, parallel: str) -> Ranks:
+    """gloo carries what is on the host, and NCCL what is on the one GPU that this process sees."""
+    meeting.set_timeout(PATIENCE)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=PATIENCE)
+    return Ranks(rank, size, parallel)
+
+
+def _train(job: Job, ranks: Ranks, ranks_here: int, engines: Remote | None, progress: Progress) -> None:
+    try:
+        with job.feed(progress, ranks_here, engines) as feed:
+            train(job.store, job.inputs, read_parts(job.target), progress, feed, ranks)
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        mend = "Set cluster.parallel: fsdp with more of cluster.gpus.draft, or make the draft smaller"
+        mend += ", or give the engine other GPUs in states.gpus." if job.live else "."
+        raise UserError(f"The draft and its optimizer do not fit the device: {first_line(error)} {mend}") from None
