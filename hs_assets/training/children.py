@@ -38,7 +38,7 @@ class Children:
         *arguments: Any,
         serves: bool = False,
     ) -> None:
-        """Call `function(*arguments, progress)` in a new process. One that `serves` runs until the others have ended."""
+        """Call `function(*arguments, progress)` in a new process. One that `serves` runs until the others end."""
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe(duplex=False)
         process = context.Process(target=_main, args=(function, arguments, theirs, serves), name=name)
