@@ -71,3 +71,10 @@ def states_of(engine: Engine, samples: Sequence[np.ndarray]) -> Tensor:
     """One batch, unencoded."""
     (result,) = engine.stream([Request(samples)], 0)
     return result.states
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(own in str(error) for own in words)
+    )

@@ -10,10 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hs_assets.errors import UserError
 from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.store import Store
+from hs_assets.store.store import Damaged, Store
 from hs_assets.store.tensors import write_tensors
 from hs_assets.training.ranks import Ranks
 
@@ -70,14 +69,10 @@ class Checkpoints:
 
     def _is_sound(self, step: int, progress: Progress) -> bool:
         try:
-            if not (manifest := self._at(step).committed()):
-                return False
-            for name in manifest.files:
+            for name in self._at(step).manifest().files:
                 self._at(step).open(name).close()
-        except UserError as error:
-            if error.__cause__:  # the store cannot be read, which says nothing about the checkpoint
-                raise
-            progress.say(f"The checkpoint of step {step:,} is damaged, and is passed over")
+        except Damaged:
+            progress.say(f"The checkpoint of step {step:,} is unfinished or damaged, and is passed over")
             self._store.delete(self._at(step).path)
             return False
         return True

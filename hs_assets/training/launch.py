@@ -14,17 +14,16 @@ import torch.distributed as dist
 from hs_assets.errors import UserError, first_line
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
-from hs_assets.states.engine import Engine
+from hs_assets.states.engine import Engine, is_out_of_memory
 from hs_assets.states.engines import load_engine
 from hs_assets.states.vllm_runtime import LOOPBACK, vllm_installed
 from hs_assets.store.store import Store
-from hs_assets.target.pin import Target
+from hs_assets.target.pin import Target, pin_target
 from hs_assets.target.weights import read_parts
 from hs_assets.training.children import Children, Forwarded
 from hs_assets.training.feeds import Feed
 from hs_assets.training.live import InProcess, Live, held_tokens
 from hs_assets.training.loop import train
-from hs_assets.training.pieces import out_of_memory
 from hs_assets.training.ranks import ALONE, Ranks
 from hs_assets.training.remote import Remote, serve
 from hs_assets.training.signals import on_sigterm
@@ -33,6 +32,8 @@ from hs_assets.training.versions import Inputs
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
 SHARED_CARD = {"gpu_memory_utilization": 0.5}  # vLLM would take the trainer's room for its cache
+
+Packed = tuple[str, Recipe, Inputs]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,17 @@ class Job:
     @property
     def buffer_bytes(self) -> float:
         return self.recipe.states.buffer_gib * 2**30
+
+    def packed(self) -> Packed:
+        return self.store.url(""), self.recipe, self.inputs
+
+    @classmethod
+    def unpack(cls, url: str, recipe: Recipe, inputs: Inputs) -> "Job":
+        """In another process, which opens the store and watches the target for itself."""
+        target = pin_target(recipe, store := Store(url))
+        if target.pin.weights != inputs.states.weights:
+            raise UserError(f"{target.model} changed during the run. Run again to catch up.")
+        return cls(store, recipe, target, inputs)
 
     def engine(self, shares_card: bool) -> Engine:
         states = self.recipe.states
@@ -113,14 +125,14 @@ def launch(job: Job, node: Node, progress: Progress) -> None:
         addresses = [f"{folder}/engine-{number}" for number in range(len(groups))]
         for address, group in zip(addresses, groups, strict=True):
             with socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
-                arguments = job, listener, min(group) < node.ranks
+                arguments = job.packed(), listener, min(group) < node.ranks
                 name = f"The engine on GPU {group[0]}"
                 children.start(name, sees(group) | {"TMPDIR": folder}, _engine, *arguments, serves=True)
         children.wait_until_ready()  # vLLM measures the free memory, which a rank would be changing
         local = not node.meeting or node.meeting[0].startswith("127.")
         for number in range(node.ranks):
             rank, own = node.index * node.ranks + number, sees([number]) | (LOOPBACK if local else {})
-            children.start(f"Rank {rank}", own, _rank, job, node, rank, folder, addresses)
+            children.start(f"Rank {rank}", own, _rank, job.packed(), node, rank, folder, addresses)
         children.wait()
 
 
@@ -144,15 +156,16 @@ def _visible_gpus() -> list[str]:
     return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
 
 
-def _engine(job: Job, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:
+def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:
     progress.say("Loading the target")
+    job = Job.unpack(*packed)
     engine = job.engine(shares_card)
     progress.ready()
     serve(engine, listener, held_tokens(job.inputs.states, job.buffer_bytes))
 
 
-def _rank(job: Job, node: Node, rank: int, folder: str, addresses: list[str], progress: Forwarded) -> None:
-    ranks, progress.counts = ALONE, rank == 0
+def _rank(packed: Packed, node: Node, rank: int, folder: str, addresses: list[str], progress: Forwarded) -> None:
+    job, ranks, progress.counts = Job.unpack(*packed), ALONE, rank == 0
     if (size := node.ranks * node.count) > 1:
         meeting = dist.TCPStore(*node.meeting, timeout=PATIENCE) if node.meeting else dist.FileStore(f"{folder}/ranks")
         ranks = join(meeting, rank, size, job.recipe.cluster.parallel)
@@ -172,7 +185,7 @@ def _train(job: Job, ranks: Ranks, ranks_here: int, engines: Remote | None, prog
         with job.feed(progress, ranks_here, engines) as feed:
             train(job.store, job.inputs, read_parts(job.target), progress, feed, ranks)
     except Exception as error:
-        if not out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         mend = "Set cluster.parallel: fsdp with more of cluster.gpus.draft, or make the draft smaller"
         mend += ", or give the engine other GPUs in states.gpus." if job.live else "."

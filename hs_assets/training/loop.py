@@ -49,7 +49,7 @@ def train(
     settings, corpus, device = inputs.settings, Corpus(store, inputs, feed), default_device()
     dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
     draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
-    peak_rate = settings.learning_rate or getattr(draft, "pace", 1.0) * min(3e-3, 1.2 / inputs.states.hidden_size)
+    peak_rate = settings.learning_rate or draft.pace * min(3e-3, 1.2 / inputs.states.hidden_size)
     peak_rate *= corpus.lesson.rate(len(schedule))
 
     held = holding(draft, ranks, device)

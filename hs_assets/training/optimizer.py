@@ -53,7 +53,8 @@ class Optimizer:
             if "momentum" in self._slots[name]:
                 self._muon(tensors, clip, factors[2], parameter.shape)
             elif gradient.numel():
-                _update(*tensors, clip, factors)
+                weight, flat, master, mean, square = tensors
+                _update(weight, flat, master, mean, square, clip, factors)
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:

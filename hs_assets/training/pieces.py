@@ -10,19 +10,13 @@ from torch import Tensor
 from hs_assets.drafts.method import Draft
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
+from hs_assets.states.engine import is_out_of_memory
 from hs_assets.states.shards import Batch
 from hs_assets.training.corpus import Corpus, pack
 from hs_assets.training.ranks import Ranks
 from hs_assets.training.schedule import Schedule
 
 DROPS_ALLOWED, DROPPED_SHARE = 8, 0.05  # past both, the fault is not in the samples
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(own in str(error) for own in words)
-    )
 
 
 class Pieces:
@@ -53,7 +47,7 @@ class Pieces:
                 try:
                     total += _backward(draft, next(self._batches), step, scale)
                 except Exception as error:
-                    if not out_of_memory(error):
+                    if not is_out_of_memory(error):
                         raise
                     failed = piece
                     break

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from hs_assets.errors import UserError, first_line
-from hs_assets.states.engine import Engine
+from hs_assets.states.engine import Engine, is_out_of_memory
 from hs_assets.states.shards import Batch
 from hs_assets.states.transfer import Transfer
 from hs_assets.training.feeds import uploaded_ahead
 from hs_assets.training.live import InProcess, Tokens
-from hs_assets.training.pieces import out_of_memory
 
 REQUESTS_PER_ENGINE = 4  # from one rank at a time
 
@@ -86,7 +85,7 @@ def serve(engine: Engine, listener: socket.socket, held_tokens: int) -> None:
                     answer = Transfer({"states": states})
                     senders.submit(_answer, requests.open.popleft(), answer)
             except Exception as error:
-                if not out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 while requests.open:  # the ranks will ask for less
                     senders.submit(_answer, requests.open.popleft(), torch.OutOfMemoryError(first_line(error)))
