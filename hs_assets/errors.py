@@ -27,3 +27,16 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = get_close_matches(wrong.lower(), known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def hub_problem(error: Exception) -> str:
+    """Why the hub did not give a model or a dataset, and the mend. It continues a sentence that names which."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "is gated. Ask for access on its page on the hub, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "has no such revision on the hub. Give one of its branches, tags or commits."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "was not found on the hub. Check its spelling; if it is private, run `hf auth login` or set HF_TOKEN."
+    return f"cannot be fetched from the hub ({first_line(error)}). Check the network, or give a local folder."

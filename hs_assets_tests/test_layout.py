@@ -4,23 +4,10 @@ import ast
 
 from hs_assets_tests.tiny import ROOT
 
-ORDER = [
-    *("__init__", "errors", "progress", "hardware", "recipe", "store", "target", "conversations", "tokens", "states"),
-    *(
-        "answers",
-        "drafts",
-        "training",
-        "evaluation",
-        "pipeline",
-        "status",
-        "stages",
-        "release",
-        "planning",
-        "defs",
-        "definitions",
-        "cli",
-    ),
-]
+ORDER = """
+    __init__ errors progress hardware recipe store target conversations tokens states answers drafts training evaluation
+    pipeline status stages release preflight planning defs definitions api cli
+""".split()  # noqa: SIM905
 
 
 def imports(file):

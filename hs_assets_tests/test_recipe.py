@@ -1,12 +1,12 @@
-import re
-from typing import get_args, get_origin
+import json
 
+import jsonschema
 import pytest
+import yaml
 
 from hs_assets.errors import UserError
 from hs_assets.recipe import load_recipe
-from hs_assets.recipe.section import Section
-from hs_assets.recipe.settings import Settings
+from hs_assets.recipe.schema import recipe_schema
 from hs_assets_tests.tiny import ROOT
 
 BASE = "target: {model: some/model}\ndatasets: {chat: {path: data/chat.jsonl}}\n"
@@ -68,21 +68,49 @@ def test_mistakes_name_the_key_and_the_mend(tmp_path, text, message):
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda file: file.name)
 def test_shipped_recipes_load(file):
     assert load_recipe(file).datasets
+    SCHEMA.validate(yaml.safe_load(file.read_text()))
 
 
-def keys_of(section, prefix=""):
-    for name, field in section.model_fields.items():
-        kind = field.annotation
-        if get_origin(kind) is dict:
-            kind, inner = get_args(kind)[1], f"{prefix}{name}.NAME."
-        else:
-            inner = f"{prefix}{name}."
-        yield from keys_of(kind, inner) if isinstance(kind, type) and issubclass(kind, Section) else [prefix + name]
+SCHEMA = jsonschema.Draft202012Validator(json.loads(recipe_schema()))
 
 
-def test_the_manual_lists_every_key_and_no_other():
-    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(keys_of(Settings))
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tokens:",
+        "states: {layers: '8, 2,5', codec: BF16}",
+        "states: {layers: 3, engine: vLLM}",
+        "states: {layers: DFlash}",
+        "draft: {norms: fc_norm, type: EAGLE3}",
+        "evaluation: {prompts: a.jsonl, concurrency: 4, draft_lengths: 2}",
+        "evaluation: {prompts: {path: 2024, skip_chunks: 1}, concurrency: []}",
+        "cluster: {gpus: 1, memory: 64Gi, cpus: 0.5, node_selector: {zone: a}, tolerations: [{key: k}]}",
+        "cluster: {gpus: {draft: 8}, node_selector: {draft: {zone: a}}, tolerations: {draft: [{key: k}]}}",
+    ],
+)
+def test_the_schema_takes_what_a_recipe_takes(tmp_path, text):
+    load(tmp_path, BASE + text)
+    SCHEMA.validate(yaml.safe_load(BASE + text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "drafts: {}",
+        "draft: {epoch: 2}",
+        "draft: {epochs: 0}",
+        "draft: {type: medusa}",
+        "states: {layers: top}",
+        "evaluation: {concurrency: 0}",
+        "evaluation: {draft_lengths: []}",
+        "evaluation: {prompts: {pth: a}}",
+        "cluster: {gpus: many}",
+    ],
+)
+def test_the_schema_refuses_what_a_recipe_refuses(tmp_path, text):
+    with pytest.raises(UserError):
+        load(tmp_path, BASE + text)
+    assert not SCHEMA.is_valid(yaml.safe_load(BASE + text))
 
 
 @pytest.mark.parametrize("url", ["ftp://me:hunter2@files.example/a.jsonl", "https://files.example/a.json?sig=hunter2"])

@@ -2,21 +2,22 @@
 
 import json
 import os
+import shlex
 import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
+from hs_assets.cli.init import init, schema
+from hs_assets.cli.run import run
 from hs_assets.cli.text import printable
 from hs_assets.errors import UserError
 
-if TYPE_CHECKING:
-    from hs_assets.pipeline import Pipeline
-
+INTERRUPTED = 130  # what Typer exits with on Ctrl-C
 QUIET_LIBRARIES = {
     "DAGSTER_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -33,74 +34,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation", "release"]
-
-
-@app.command()
-def run(
-    recipe: RecipeFile,
-    until: Annotated[Stage | None, typer.Option(help="The last stage. Default: all.")] = None,
-    trial: Annotated[bool, typer.Option("--trial", help="Take a few dozen rows through, in a place apart.")] = False,
-    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take every Nth chunk, as task I of N.")] = None,
-    from_scratch: Annotated[
-        bool, typer.Option("--from-scratch", help="Train on all rows anew, and forget removed ones.")
-    ] = False,
-) -> None:
-    """Compute what is missing. The same command resumes."""
-    from hs_assets.pipeline import STAGES
-
-    pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
-    if shard is not None and trial:
-        raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
-    if shard is not None:
-        return _run_shard(pipeline, last, shard)
-    if not trial:
-        return _run(pipeline, last)
-    from hs_assets.cli.trial import trial_of
-
-    with trial_of(pipeline) as small:
-        _run(small, last)
-    print(f"\nThe trial passed. It says that the recipe works as far as its {last}, not how good its draft will be.")
-
-
-def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
-    from hs_assets.cli.display import display
-    from hs_assets.defs.shard import parse_shard, run_shard
-
-    with display() as progress:
-        count = run_shard(pipeline, until, *parse_shard(shard), progress)
-    print(f"Shard {shard} is done: {count:,} chunks. `hs-assets run` adopts them.")
-
-
-def _run(pipeline: "Pipeline", until: str) -> None:
-    from sqlalchemy.exc import DatabaseError
-
-    from hs_assets.cli import report
-    from hs_assets.cli.display import display
-    from hs_assets.defs import local
-    from hs_assets.defs.instance import dagster_home
-    from hs_assets.pipeline import CHUNKED
-    from hs_assets.status import status
-
-    try:
-        with display() as progress:
-            runs = local.run(pipeline, until, progress)
-    except local.INTERRUPTS:
-        print("Stopped. Committed work is kept, and the same command resumes.", file=sys.stderr)
-        raise typer.Exit(130) from None
-    except DatabaseError as error:
-        raise UserError(
-            f"Dagster's database cannot be used: {error.orig}. If it is damaged, delete {dagster_home()} and run "
-            "again: it is rebuilt from the store, and nothing is recomputed."
-        ) from None
-    if not runs:
-        print("Nothing to do: everything is up to date.")
-    state = status(pipeline)
-    report.print_rows(state["rows"])
-    if until not in CHUNKED:
-        if lost := pipeline.versions()[-1].inputs.draft(pipeline.store).losses():
-            raise lost[0]
-        report.print_draft(state["drafts"][-1])
+app.command()(init)
+app.command()(run)
 
 
 @app.command()
@@ -110,7 +45,9 @@ def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
     from hs_assets.planning.plan import plan
+    from hs_assets.preflight import preflight
 
+    preflight(pipeline, ("answers", "tokens", "states", "draft"))
     with display() as progress:
         planned = plan(pipeline, progress)
     if as_json:
@@ -188,12 +125,11 @@ def export(
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
 ) -> None:
     """Write the stored states in another trainer's format."""
-    pipeline = pipeline_of(recipe)
+    from hs_assets.api import require_states
+
+    require_states(pipeline := pipeline_of(recipe))
     pipeline.read_prompts()
-    by_source = [pipeline.pinned_chunks(source) for source in pipeline.sources]
-    chunks = [chunk for own in by_source for chunk in own]
-    if not all(by_source) or not all(pipeline.artifact("states", chunk.digest).committed() for chunk in chunks):
-        raise UserError(f"The states are not all there yet. First run: hs-assets run {recipe} --until states")
+    chunks = [chunk for source in pipeline.sources for chunk in pipeline.pinned_chunks(source)]
     from hs_assets.cli.display import display
     from hs_assets.conversations.ingest import current_snapshot
     from hs_assets.states.export import export
@@ -221,6 +157,9 @@ def ui(
     serve(port, automate)
 
 
+app.command()(schema)
+
+
 def main() -> None:
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
@@ -231,3 +170,9 @@ def main() -> None:
     except UserError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(1)
+    except SystemExit as ended:
+        if ended.code == INTERRUPTED:
+            resumes = {"run", "export"} & set(sys.argv[1:2]) and "--trial" not in sys.argv
+            how = f" Committed work is kept, and the same command resumes: {shlex.join(['hs-assets', *sys.argv[1:]])}"
+            print(printable(f"Stopped.{how if resumes else ''}"), file=sys.stderr)
+        raise

@@ -1,7 +1,9 @@
 """Rows and samples, straight from the source, to be checked before anything is spent. Answers come from the store."""
 
 import json
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from itertools import groupby, islice
 from typing import Any
 
@@ -17,13 +19,15 @@ from hs_assets.tokens.samples import Sampler
 
 
 def show_conversations(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    _show_rows(islice(_conversations(pipeline), limit), as_json)
+    with _with_drops(as_json) as account, closing(_conversations(pipeline, account)) as rows:
+        _show_rows(islice(rows, limit), as_json)
 
 
 def show_answers(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
     if not pipeline.recipe.answers.regenerate:
         raise UserError(f"{pipeline.recipe.file} keeps the recorded answers. Set `answers: {{regenerate: true}}`.")
-    _show_rows(islice(_answered(pipeline), limit), as_json)
+    with _with_drops(as_json) as account:
+        _show_rows(islice(_answered(pipeline, account), limit), as_json)
 
 
 def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
@@ -43,9 +47,15 @@ def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
 
 
 def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    console, sampler = Console(soft_wrap=True), Sampler.load(pipeline.target, pipeline.tokens)
+    sampler = Sampler.load(pipeline.target, pipeline.tokens)
+    with _with_drops(as_json) as account, closing(_samples(pipeline, sampler, account)) as samples:
+        _show_samples(islice(samples, limit), sampler, as_json)
+
+
+def _show_samples(samples: Iterable[dict[str, Any]], sampler: Sampler, as_json: bool) -> None:
+    console = Console(soft_wrap=True)
     marked = "{}" if console.is_terminal and not console.no_color else "⟦{}⟧"
-    for sample in islice(_samples(pipeline, sampler), limit):
+    for sample in samples:
         if as_json:
             print(json.dumps(sample))
             continue
@@ -58,30 +68,45 @@ def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
         console.print(text)
 
 
-def _conversations(pipeline: Pipeline) -> Iterator[Conversation]:
+@contextmanager
+def _with_drops(as_json: bool) -> Iterator[Account]:
+    """Ends the output with the rows that were passed over on the way."""
+    yield (account := Account())
+    if account.dropped:
+        note = f"Dropped {account.read - account.kept:,} of the {account.read:,} rows read: {account.explain()}."
+        print(printable(note), file=sys.stderr if as_json else sys.stdout)
+
+
+def _conversations(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:
     for source in pipeline.sources:
-        yield from source.conversations(Account())
+        yield from source.conversations(account)
 
 
-def _answered(pipeline: Pipeline) -> Iterator[Conversation]:
+def _answered(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:
     """The rows whose chunks have their answers, in the order in which they were first read."""
     chunks = [chunk for source in pipeline.sources for chunk in pipeline.chunks(source)]
     if not (done := [chunk for chunk in chunks if pipeline.artifact("answers", chunk.digest).committed()]):
         raise UserError(f"There are no answers yet. First run: hs-assets run {pipeline.recipe.file} --until answers")
     for chunk in done:
-        rows, absent = read_answers(pipeline.artifact("answers", chunk.digest)), set(chunk.absent)
-        yield from (row for number, row in enumerate(rows) if row and number not in absent)
+        artifact, absent = pipeline.artifact("answers", chunk.digest), set(chunk.absent)
+        drops = {drop["row"]: drop for drop in artifact.manifest().facts["drops"]}
+        for number, row in enumerate(read_answers(artifact)):
+            if number not in absent:
+                account.read += 1
+                if row:
+                    yield row
+                else:
+                    account.drop(drops[number]["reason"], drops[number]["example"])
 
 
-def _samples(pipeline: Pipeline, sampler: Sampler) -> Iterator[dict[str, Any]]:
-    account = Account()
-    for row in _answered(pipeline) if pipeline.recipe.answers.regenerate else _conversations(pipeline):
-        account.read += 1
-        try:
-            for sample in sampler.samples(row):
-                yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
-        except Unusable as problem:
-            account.drop(problem.reason, f"id {row.id:.80} ({problem.detail})")
+def _samples(pipeline: Pipeline, sampler: Sampler, account: Account) -> Generator[dict[str, Any], None, None]:
+    with closing((_answered if pipeline.recipe.answers.regenerate else _conversations)(pipeline, account)) as rows:
+        for row in rows:
+            try:
+                for sample in sampler.samples(row):
+                    yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
+            except Unusable as problem:
+                account.drop(problem.reason, f"id {row.id:.80}" + (f" ({problem.detail})" if problem.detail else ""))
     if not account.kept:
         mend = " Set `answers: {regenerate: true}` to let the target answer." if "no answer" in account.dropped else ""
         raise UserError(f"{pipeline.recipe.file}: no row gives a sample: {account.explain()}.{mend}")

@@ -4,18 +4,24 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 
 from filelock import FileLock, Timeout
 
+from hs_assets.conversations.conversation import Account, Unusable
+from hs_assets.conversations.source import Source
 from hs_assets.defs.instance import dagster_home
 from hs_assets.defs.keys import recipe_name
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.store import home
+from hs_assets.tokens.samples import Sampler
 
 ROWS, FEWEST_ROWS = 48, 12  # in all, and of each dataset
+MOST_TRIED = 10_000  # conversations of a dataset, in the search for some that give samples
 MOST = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"samples": 8, "max_tokens": 64}}
 
 
@@ -37,12 +43,13 @@ def trial_of(real: Pipeline) -> Iterator[Pipeline]:
         shutil.rmtree(home() / place, ignore_errors=True)
         os.environ.update(moved)
         try:
-            yield Pipeline(_in_small(real.recipe))
+            yield Pipeline(_in_small(Pipeline(real.recipe)))
         finally:
             os.environ.update(before)
 
 
-def _in_small(recipe: Recipe) -> Recipe:
+def _in_small(whole: Pipeline) -> Recipe:
+    recipe = whole.recipe
     rows = max(FEWEST_ROWS, ROWS // len(recipe.datasets))
     changes: dict[str, dict] = {
         name: {key: min(getattr(getattr(recipe, name), key) or most, most) for key, most in limits.items()}
@@ -52,8 +59,21 @@ def _in_small(recipe: Recipe) -> Recipe:
     if re.fullmatch(r"v\d{4,}", recipe.draft.start or ""):  # its store has no versions
         changes["draft"]["start"] = None
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
-    datasets = {
-        label: dataset.model_copy(update={"limit": min(dataset.limit or rows, rows), "skip_chunks": ()})
-        for label, dataset in recipe.datasets.items()
-    }
+    sampler = None if recipe.answers.regenerate else Sampler.load(whole.target, whole.tokens)
+    datasets = {source.label: _head(source, rows, sampler) for source in whole.sources}
     return recipe.model_copy(update={"datasets": datasets, **sections})
+
+
+def _head(source: Source, rows: int, sampler: Sampler | None) -> DatasetSettings:
+    """The dataset as far as its first so many usable rows, however many bad ones lie between them."""
+    account = Account()
+    with closing(source.conversations(account)) as conversations:
+        for conversation in islice(conversations, MOST_TRIED):
+            with suppress(Unusable):
+                rows -= sampler is None or bool(sampler.samples(conversation))
+            if not rows:
+                break
+    if source.is_mostly_bad(account):  # only the rest can tell whether a real run would stop
+        for _ in source.conversations(Account()):
+            pass
+    return source.settings.model_copy(update={"limit": account.read, "max_dropped": 1.0, "skip_chunks": ()})

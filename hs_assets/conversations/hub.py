@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from hs_assets.errors import UserError, first_line
+from hs_assets.errors import UserError, hub_problem
 
 PREFIX = "hf://datasets/"
 ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(/.*)?")
@@ -24,8 +24,5 @@ def at_commit(location: str, revision: str | None) -> str:
         try:
             commit = str(HfApi().dataset_info(repository, revision=commit or None, timeout=30).sha)
         except Exception as error:  # the HTTP client's own errors share no base with the hub's
-            raise UserError(
-                f"the hub did not give {repository} ({first_line(error)}). Check the network, the spelling and "
-                "the revision; a private or gated dataset needs `hf auth login`."
-            ) from None
+            raise UserError(f"{repository} {hub_problem(error)}") from None
     return f"{PREFIX}{repository}@{commit}{path}"

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -58,7 +58,7 @@ class Source:
         with self._named():
             return list_files(self.location, self.settings).is_dump
 
-    def conversations(self, account: Account) -> Iterator[Conversation]:
+    def conversations(self, account: Account) -> Generator[Conversation, None, None]:
         """The usable rows in order, each once. Every row read is entered in `account`."""
         shapes, own, unsettled = Shapes(self.settings.columns, self.prompts_only), Account(), None
         try:
@@ -81,13 +81,17 @@ class Source:
                         yield conversation
         finally:
             account.add(own)
-        if not own.kept or 2 * (own.kept + own.dropped.get(DUPLICATE, 0)) < own.read:
+        if self.is_mostly_bad(own):
             raise self._mostly_bad(own, unsettled)
         if shapes.unmet:
             raise UserError(
                 f"Dataset '{self.label}': no row of {self.location} has the column '{min(shapes.unmet)}'. "
                 f"Mend datasets.{self.label}.columns."
             )
+
+    def is_mostly_bad(self, account: Account) -> bool:
+        bad = account.read - account.kept - account.dropped.get(DUPLICATE, 0)
+        return not account.kept or bad > self.settings.max_dropped * account.read
 
     def _rows(self, shapes: Shapes) -> Iterator[tuple[str, str, Any]]:
         """Each row with its place, and the subfolder that it lies in."""
@@ -129,5 +133,6 @@ class Source:
             )
         return UserError(
             f"Dataset '{self.label}': {sum(bad.values())} of the {account.read} rows read from {self.location} "
-            f"cannot be used: {account.explain()}. Mend or remove them: at least half must be usable."
+            f"cannot be used: {account.explain()}. Mend or remove them or, to go on without them, "
+            f"set datasets.{self.label}.max_dropped: 1."
         )

@@ -55,6 +55,8 @@ class DatasetSettings(Section):
     """How often each row is trained on in an epoch."""
     max_lost: float = Field(default=0.25, ge=0, le=1)
     """The share of rows that may leave the source between runs before ingest stops."""
+    max_dropped: float = Field(default=0.5, ge=0, le=1)
+    """The share of rows that may be unusable before ingest stops."""
     skip_chunks: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMore] = ()
     """Numbers of chunks to leave out, such as one that always fails."""
 

@@ -1,14 +1,20 @@
 import json
 import re
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from hs_assets.cli import display
 from hs_assets.tokens.chunks import read_samples
+from hs_assets_tests.project import COMMAND
 from hs_assets_tests.tiny import sums
 
 LONG = "word " * 100
+TYPERS_OWN = {"annotated_doc", "click", "shellingham", "typing_extensions"}
 
 
 def test_a_run_prints_plain_lines_and_no_chatter(project):
@@ -91,12 +97,11 @@ def test_show_prints_data_as_text(project, cli, what):
         (sums(0, 4), {"dataset": {"path": "gone.jsonl"}}, "gone.jsonl does not exist"),
         ([{"ask": "a", "retort": "b"}], {}, "(ask, retort)"),
         ([{"question": "a", "answer": ""}], {}, "has no usable row"),
-        ([{"question": LONG, "answer": "a"}], {"tokens": {"max_length": 20}}, "Raise tokens.max_length"),
         (sums(0, 4), {"states": {"layers": [1, 8]}}, "layer 8 is out of range"),
         (sums(0, 4), {"target": {"model": "./gone"}}, "gone, which does not exist"),
         (sums(0, 4), {"target": {"chat_template": "gone.jinja"}}, "gone.jinja"),
     ],
-    ids=["key", "file", "columns", "no row", "too long", "layer", "model", "template"],
+    ids=["key", "file", "columns", "no row", "layer", "model", "template"],
 )
 def test_a_mistake_ends_with_one_message_before_any_state_is_computed(project, cli, rows, recipe, message):
     project.data(rows)
@@ -114,3 +119,34 @@ def test_a_mistake_inside_an_asset_shows_no_traceback(project):
     project.recipe()
     result = project.cli("run", "demo.yaml")
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+
+
+def test_show_says_what_it_passed_over(project, cli):
+    project.data([{"question": "<image>", "answer": "a"}, {"question": LONG, "answer": "a"}, *sums(0, 9)])
+    project.recipe(tokens={"max_length": 64})
+    assert "Dropped 1 of the 6 rows read: image" in cli("show", "demo.yaml", "conversations")[1]
+    assert "Dropped 2 of the 7 rows read: " in cli("show", "demo.yaml", "tokens")[1]
+    _, output, error = cli("show", "demo.yaml", "tokens", "--json")
+    assert len([json.loads(line) for line in output.splitlines()]) == 9
+    assert all(text in error for text in ("Dropped 2 of the 11", "data.jsonl, line 1", "prompt over tokens.max_length"))
+
+
+def test_help_imports_no_library_but_typer():
+    code = "import atexit, sys; was = set(sys.modules); atexit.register(lambda: print(*set(sys.modules) - was)); "
+    result = subprocess.run([*COMMAND[:-1], code + COMMAND[-1], "--help"], capture_output=True, text=True, check=True)
+    loaded = {name.partition(".")[0] for name in result.stdout.splitlines()[-1].split()} - sys.stdlib_module_names
+    assert {"hs_assets", "typer"} <= loaded <= {"hs_assets", "typer", *TYPERS_OWN}
+
+
+@pytest.mark.parametrize("moment", ["hs_assets.preflight.preflight", "hs_assets.stages.tokenize"])
+def test_ctrl_c_says_how_to_resume(project, cli, monkeypatch, moment):
+    project.data(sums(0, 4))
+    project.recipe("my demo")
+    with monkeypatch.context() as patch:
+        patch.setattr(moment, lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(5)))
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        status, _, error = cli("run", "my demo.yaml", "--until", "tokens")
+        signal.signal(signal.SIGINT, before)
+    assert status == 130
+    assert error.endswith("the same command resumes: hs-assets run 'my demo.yaml' --until tokens\n")
+    assert cli("run", "my demo.yaml", "--until", "tokens")[0] == 0

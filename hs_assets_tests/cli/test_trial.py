@@ -16,3 +16,16 @@ def test_a_trial_takes_a_few_rows_through_and_leaves_the_recipes_own_state_alone
     assert status == 0
     assert all(text in output for text in ("48 read", "trials/demo", "predicted:", "The trial passed"))
     assert state() == before
+
+
+def test_a_trial_reads_past_a_bad_head_and_fails_only_where_a_run_would(project, cli):
+    bad = [{"question": f"<image> {n}", "answer": "a"} for n in range(70)]
+    long = [{"question": f"{n} " + "word " * 100, "answer": "a"} for n in range(10)]
+    project.recipe(tokens={"max_length": 64})
+    project.data([*bad, *long, *sums(0, 100)])
+    status, output, _ = cli("run", "demo.yaml", "--trial", "--until", "tokens")
+    assert (status, "128 read, 48 kept" in output) == (0, True)
+    project.data([*bad, *sums(0, 60)])
+    assert "70 of the 130 rows" in cli("run", "demo.yaml", "--trial")[2]
+    project.recipe(dataset={"max_dropped": 0.6})
+    assert "130 read, 60 kept" in cli("run", "demo.yaml", "--until", "conversations")[1]

@@ -1,14 +1,14 @@
 """Folders that `datasets` writes or reads, and the hub's protocol on a server of our own."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from hs_assets.errors import UserError
 from hs_assets_tests.conversations.reading import ids, jsonl, lines, read, source
+from hs_assets_tests.hub import serving
 from hs_assets_tests.tiny import sums
 
 CARD = """---
@@ -126,23 +126,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    from huggingface_hub import constants
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+def hub(tmp_path):
+    with serving(Hub, tmp_path) as server:
         server.branches, server.paths = {"main": OLD, "v1": OLD}, []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        assert downloads.startswith(endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
-        server.shutdown()
 
 
 def test_a_hub_dataset_follows_its_commit(hub):
@@ -155,5 +142,5 @@ def test_a_hub_dataset_follows_its_commit(hub):
     assert ids(path) == ["sum-0", "sum-1"]
     assert ids(path, revision="v1") == ids(f"{path}@v1") == ids(path, revision=OLD) == ["sum-0"]
     assert ids(path, split="test") == ["sum-5"]
-    with pytest.raises(UserError, match="the hub did not give owner/name"):
+    with pytest.raises(UserError, match="owner/name cannot be fetched from the hub"):
         read(path, revision="v2")

@@ -1,0 +1,83 @@
+"""`hs-assets run`: a whole recipe, a trial of it, or one task of a job array."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from hs_assets.cli.arguments import RecipeFile, pipeline_of
+from hs_assets.errors import UserError
+
+if TYPE_CHECKING:
+    from hs_assets.pipeline import Pipeline
+
+Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation", "release"]
+
+
+def run(
+    recipe: RecipeFile,
+    until: Annotated[Stage | None, typer.Option(help="The last stage. Default: all.")] = None,
+    trial: Annotated[bool, typer.Option("--trial", help="Take a few dozen rows through, in a place apart.")] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Take every Nth chunk, as task I of N.")] = None,
+    from_scratch: Annotated[
+        bool, typer.Option("--from-scratch", help="Train on all rows anew, and forget removed ones.")
+    ] = False,
+) -> None:
+    """Compute what is missing. The same command resumes."""
+    from hs_assets.pipeline import STAGES
+    from hs_assets.preflight import preflight
+
+    pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
+    if shard is not None and trial:
+        raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
+    stages = STAGES[: STAGES.index(last) + 1]
+    if not trial:
+        preflight(pipeline, stages)
+    if shard is not None:
+        return _run_shard(pipeline, last, shard)
+    if not trial:
+        return _run(pipeline, last)
+    from hs_assets.cli.trial import trial_of
+
+    with trial_of(pipeline) as small:
+        preflight(small, stages)
+        _run(small, last)
+    print(f"\nThe trial passed. It says that the recipe works as far as its {last}, not how good its draft will be.")
+
+
+def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
+    from hs_assets.cli.display import display
+    from hs_assets.defs.shard import parse_shard, run_shard
+
+    with display() as progress:
+        count = run_shard(pipeline, until, *parse_shard(shard), progress)
+    print(f"Shard {shard} is done: {count:,} chunks. `hs-assets run` adopts them.")
+
+
+def _run(pipeline: "Pipeline", until: str) -> None:
+    from sqlalchemy.exc import DatabaseError
+
+    from hs_assets.cli import report
+    from hs_assets.cli.display import display
+    from hs_assets.defs import local
+    from hs_assets.defs.instance import dagster_home
+    from hs_assets.pipeline import CHUNKED
+    from hs_assets.status import status
+
+    try:
+        with display() as progress:
+            runs = local.run(pipeline, until, progress)
+    except local.INTERRUPTS:
+        raise KeyboardInterrupt from None
+    except DatabaseError as error:
+        raise UserError(
+            f"Dagster's database cannot be used: {error.orig}. If it is damaged, delete {dagster_home()} and run "
+            "again: it is rebuilt from the store, and nothing is recomputed."
+        ) from None
+    if not runs:
+        print("Nothing to do: everything is up to date.")
+    state = status(pipeline)
+    report.print_rows(state["rows"])
+    if until not in CHUNKED:
+        if lost := pipeline.versions()[-1].inputs.draft(pipeline.store).losses():
+            raise lost[0]
+        report.print_draft(state["drafts"][-1])

@@ -1,0 +1,66 @@
+"""What this machine lacks for a recipe's remaining work, found before any of that work is begun."""
+
+import uuid
+from collections.abc import Collection
+
+from hs_assets.conversations.ingest import last_snapshot
+from hs_assets.errors import UserError
+from hs_assets.pipeline import Pipeline, chunked_stages, unskipped
+from hs_assets.states.vllm_runtime import vllm_installed
+from hs_assets.store.store import Record
+from hs_assets.tokens.samples import Sampler
+
+CPU_PARAMETERS = 2e9  # a larger target is run on a CPU only where the recipe says so
+
+
+def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:
+    """A stage that has nothing left to compute needs nothing, so finished work can be taken to a smaller machine."""
+    recipe, probe = pipeline.recipe, f"probe-{uuid.uuid4().hex}.json"
+    pipeline.store.publish(probe, Record())
+    pipeline.store.delete(probe)
+    for source in pipeline.sources:
+        source.signature()
+    chunked = chunked_stages(recipe)
+    left = [stage for stage in chunked if stage in stages and stage != "conversations" and _is_left(pipeline, stage)]
+    if "answers" in left or "tokens" in left:
+        Sampler.load(pipeline.target, pipeline.tokens)
+        if "states" not in chunked and "draft" in stages:  # the trainer will run the engine
+            left.append("states")
+    for stage in left:
+        if stage == "states" or (stage == "answers" and not recipe.answers.url):
+            _require_vllm(pipeline, stage)
+            _require_gpu(pipeline, stage)
+
+
+def _is_left(pipeline: Pipeline, stage: str) -> bool:
+    return any(
+        not (snapshot := last_snapshot(source, pipeline.store))
+        or not all(pipeline.artifact(stage, chunk.digest).committed() for chunk in unskipped(source, snapshot))
+        for source in pipeline.sources
+    )
+
+
+def _require_vllm(pipeline: Pipeline, stage: str) -> None:
+    recipe = pipeline.recipe
+    changes = recipe.states.model_changes if stage == "states" else {}
+    if (getattr(recipe, stage).engine == "vllm" or changes) and not vllm_installed():
+        key = f"states.engine_args.{min(changes)}" if changes else f"{stage}.engine: vllm"
+        raise UserError(
+            f"{recipe.file}: `{key}` needs vLLM, which is not installed. Run `pip install vllm`, "
+            "or remove that key to use transformers."
+        )
+
+
+def _require_gpu(pipeline: Pipeline, stage: str) -> None:
+    recipe, pin = pipeline.recipe, pipeline.target.pin
+    if 12 * pin.num_layers * pin.hidden_size**2 < CPU_PARAMETERS or not recipe.gpus(stage):
+        return
+    import torch
+
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None or device.type == "mps":
+        cause = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "this torch has no CUDA"
+        raise UserError(
+            f"{recipe.file}: no GPU was found ({cause}), and {recipe.target.model} has billions of parameters. "
+            "Run where there is one or, to use the CPU however slow, set `cluster: {gpus: 0}`."
+        )

@@ -1,0 +1,62 @@
+import pickle
+
+import dagster as dg
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM
+
+from hs_assets.api import Samples, UserError, definitions
+from hs_assets_tests.tiny import sums
+
+
+def test_samples_hold_the_targets_states_and_the_splits_part_them(project):
+    project.data(sums(0, 12))
+    file = project.recipe(evaluation={"validation_share": 0.3})
+    with pytest.raises(UserError, match="--until states"):
+        Samples(file)
+    project.capture()
+    training, validation = Samples(file, dtype=torch.float32), Samples(file, "validation")
+    every = [tuple(sample.input_ids.tolist()) for split in (training, validation) for sample in split]
+    assert len(every) == len(set(every)) == 12 > len(training) > 0
+    assert list(map(len, every)) == [*training.lengths, *validation.lengths]
+    assert validation[0].last_state.dtype == torch.bfloat16
+
+    sent = pickle.loads(pickle.dumps(training))  # as to a spawned worker
+    sample = next(iter(DataLoader(sent, batch_size=None, shuffle=True)))
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(project.target)
+        hidden = model(sample.input_ids[None], output_hidden_states=True).hidden_states
+    wanted = torch.stack([hidden[layer + 1][0] for layer in training.layers], 1)
+    assert (sample.layer_states - wanted).norm() < 0.02 * wanted.norm()
+    assert (sample.last_state - hidden[-1][0]).norm() < 0.02 * hidden[-1].norm()
+    assert (bool(sample.loss_mask[0]), bool(sample.loss_mask[-1])) == (False, True)
+
+
+def test_definitions_merge_into_a_project_that_has_its_own_executor(project):
+    project.recipe(dataset={"path": "data.jsonl"})
+
+    @dg.asset
+    def logs():
+        project.data(sums(0, 4))
+
+    @dg.asset(deps=[dg.AssetKey(["demo", "draft"])])
+    def deployed(): ...
+
+    theirs = dg.Definitions([logs, deployed], executor=dg.multiprocess_executor)
+    merged = dg.Definitions.merge(theirs, definitions(project.folder))
+    dg.Definitions.validate_loadable(merged)
+    assert merged.executor is dg.multiprocess_executor
+    assert [sensor.name for sensor in merged.sensors] == ["reconcile"]
+    assert merged.resolve_asset_graph().get(dg.AssetKey(["demo", "draft"])).is_materializable
+
+    [source] = [key for key in merged.resolve_all_asset_keys() if key.path[-1] == "source"]
+    job, instance = merged.resolve_implicit_global_asset_job_def(), dg.DagsterInstance.ephemeral()
+    for key in (logs.key, source):
+        job.execute_in_process(instance=instance, asset_selection=[key])
+    assert project.status()["rows"]["kept"] == 4
+
+
+def test_a_missing_folder_is_not_taken_for_an_empty_one(tmp_path):
+    with pytest.raises(UserError, match="There is no folder"):
+        definitions(tmp_path / "gone")
