@@ -10,7 +10,7 @@ class UserError(Exception):
 
 
 class CheckFailed(UserError):
-    """Captured states differ from what they were checked against."""
+    """A result differs from what it was checked against."""
 
 
 def first_line(error: BaseException) -> str:
@@ -34,7 +34,7 @@ def hub_problem(error: Exception) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "is gated. Ask for access on its page on the hub, then run `hf auth login` or set HF_TOKEN."
+        return "is gated on the hub. Ask for access on its page, then run `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
         return "has no such revision on the hub. Give one of its branches, tags or commits."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):

@@ -168,7 +168,9 @@ def main() -> None:
     try:
         app()
     except UserError as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
+        from hs_assets.recipe.secrets import hide
+
+        print(printable(f"Error: {hide(str(error))}"), file=sys.stderr)
         sys.exit(1)
     except SystemExit as ended:
         if ended.code == INTERRUPTED:

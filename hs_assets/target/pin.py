@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hs_assets.errors import UserError, first_line
+from hs_assets.errors import UserError, first_line, hub_problem
 from hs_assets.recipe import Recipe
 from hs_assets.store.fingerprints import checksum_of, fingerprint
 from hs_assets.store.store import Record, Store
@@ -138,10 +138,7 @@ def _download_small_files(recipe: Recipe) -> Path:
         patterns = [*TOKENIZER_FILES, "config.json"]
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"{recipe.file}: target.model '{model}' is no folder beside the recipe, and the hub did not give it "
-            f"({first_line(error)}). Check its spelling and revision; a gated model needs `hf auth login`."
-        ) from None
+        raise UserError(f"{recipe.file}: target.model '{model}' is no folder, and {hub_problem(error)}") from None
 
 
 def _hash_files(folder: Path, patterns: list[str]) -> str:

@@ -57,7 +57,7 @@ def refusal(project, cli):
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ({"model": "owner/gated"}, "is gated. Ask for access"),
+        ({"model": "owner/gated"}, "is gated on the hub. Ask for access"),
         ({"model": "owner/gatde"}, "Check its spelling"),
         ({"model": "owner/gated", "revision": "v9"}, "no such revision"),
     ],
