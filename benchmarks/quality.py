@@ -12,6 +12,8 @@ A run that is stopped goes on from the scratch folder.
 import json
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,25 @@ Keys = dict[str, Any]
 TUNING, TEST = 0, 1
 SETTLED = 20  # steps, after which nothing compiles
 
-BASES: dict[str, Keys] = {"ours": {"learning_rate": 2e-3}, "speculators": {"learning_rate": 2e-3}}
-CHANGES: dict[str, list[tuple[str, Any]]] = {
-    "ours": [
-        ("loss", "lk"),
-        ("loss", "dpace"),
-    ],
+BASES: dict[str, Keys] = {
+    "ours": {"optimizer": "muon", "learning_rate": 4e-3},
+    "speculators": {"learning_rate": 4e-3},
+}
+_NORMS = peer_training.DEFAULTS["norms"]
+CHANGES: dict[str, list[Keys]] = {
+    "ours": [],
     "speculators": [
-        ("learning_rate", 6e-3),
-        ("loss", "lk_hybrid"),
+        *({"loss": loss} for loss in ("lk_hybrid", '{"kl_div": 0.5, "ce": 0.5}', "ce", "nla", "jsd")),
+        *({"loss": loss} for loss in ('{"ce": 0.1, "tv": 0.9}', '{"kl_div": 0.3, "tv": 0.7}')),
+        {"trained_head": True},
+        {"optimizer": "adamw"},
+        {"batch_tokens": 4096},
+        *({"learning_rate": rate} for rate in (1e-3, 2e-3, 8e-3, 1.6e-2)),
+        *({"step_decay": decay} for decay in (0.8, 0.6)),
+        *({"weight_decay": decay} for decay in (0.0, 0.3)),
+        *({"warm_up": share} for share in (0.03, 0.1)),
+        *({"norms": [norm for norm in _NORMS if norm != left_out]} for left_out in _NORMS),
+        {"norms": ["norm_before_residual", "fc_norm", "norm_output"]},
     ],
 }
 
@@ -76,9 +88,9 @@ def tune(options: Any, side: str, many: Executor) -> Keys:
         return [future.result()["lengths"][TUNING] for future in futures]
 
     base, changes = BASES[side] | {"batch_tokens": options.batch_tokens}, CHANGES[side][: options.changes]
-    trials = [base, *(base | {key: value} for key, value in changes)]
+    trials = [base, *(base | own for own in changes)]
     found = lengths(trials)
-    good = base | dict(changes[n] for n in np.argsort(found[1:]) if found[n + 1] > found[0])
+    good = reduce(or_, (changes[n] for n in np.argsort(found[1:]) if found[n + 1] > found[0]), base)
     together = [good | {"learning_rate": good["learning_rate"] * factor} for factor in (0.5, 1, 2)]
     return [*trials, *together][np.argmax([*found, *lengths(together)])]
 

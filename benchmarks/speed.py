@@ -130,7 +130,7 @@ class Bench:
         """Called twice in one process: to compile, and later to be timed."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = str(self.scratch / "peer-compiled")
         if not timed:
-            Bench.peer_step = staticmethod(baselines.speculators_step(self.config))
+            Bench.peer_step = staticmethod(baselines.speculators_eagle3(self.config)("adamw"))
             return {"first_batch_s": baselines.timed(self.peer_step)}
         baselines.timed(self.peer_step, 5)
         torch.cuda.reset_peak_memory_stats()

@@ -16,17 +16,19 @@ from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.target.weights import Head, TargetParts
 from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.feeds import Feed
 from hs_assets.training.versions import Inputs
 
 ROWS_AT_ONCE = 1024  # of full-vocabulary logits
 
 
-def evaluate(store: Store, inputs: Inputs, target: TargetParts, progress: Progress) -> Manifest:
-    corpus, device = Corpus(store, inputs), default_device()
+def evaluate(
+    store: Store, inputs: Inputs, target: TargetParts, progress: Progress, feed: Feed | None = None
+) -> Manifest:
+    corpus, device = Corpus(store, inputs, feed), default_device()
     dtype = draft_dtype(inputs.states.dtype, device)
     inputs.draft(store).open(WEIGHTS).close()  # checks it
-    draft = load_draft(store.url(inputs.draft(store).folder()), target).to(device, dtype)
-    draft.steps = inputs.settings.steps
+    draft = load_draft(store.url(inputs.draft(store).folder()), target, inputs.settings).to(device, dtype)
     tokens = int(corpus.lengths[corpus.validation].sum())
     progress.start("evaluation", tokens, "tokens")
     with Writer(inputs.evaluation(store)) as writer:

@@ -39,7 +39,7 @@ class DraftSettings(Section):
     optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw` or `muon`."""
     batch_tokens: PositiveInt | None = None
-    """Tokens in an optimizer step. Default: up to 8192."""
+    """Tokens in an optimizer step, on all ranks together. Default: [by the corpus's size](scale.md#several-gpus)."""
     learning_rate: PositiveFloat | None = None
     """The peak rate. Default: 1.2 / hidden size, up to 0.003."""
     seed: int = Field(default=0, ge=0, lt=2**63)

@@ -36,8 +36,7 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
     if dtype == "auto" and device.type == "cpu":
         dtype = fast_dtype(device)
     placement: dict[str, Any] = {"device_map": device}
-    if (count := torch.cuda.device_count()) > 1:
-        room = {gpu: max(0, torch.cuda.mem_get_info(gpu)[0] - WORKING_BYTES) for gpu in range(count)}
+    if (count := len(room := _room())) > 1:
         placement = {"device_map": "sequential", "max_memory": room}
     model, report = target.load(
         auto_class(config), dtype=dtype, use_safetensors=True, output_loading_info=True, **placement
@@ -57,6 +56,11 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
     if not _is_causal(decoder_of(model)):
         raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
     return model
+
+
+def _room() -> dict[int, int]:
+    """Bytes for weights on each GPU."""
+    return {gpu: max(0, torch.cuda.mem_get_info(gpu)[0] - WORKING_BYTES) for gpu in range(torch.cuda.device_count())}
 
 
 @torch.no_grad()

@@ -5,8 +5,9 @@ import safetensors.torch
 import torch
 
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.drafts.methods import load_draft, save_draft
+from hs_assets.drafts.methods import load_draft, new_draft, save_draft
 from hs_assets.errors import UserError
+from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets_tests.drafts.test_eagle3 import logits_of, make_batch, make_draft, served_steps
 
@@ -67,3 +68,12 @@ def test_a_broken_draft_is_refused_by_its_fault(tmp_path, harm, message):
     harm(config, tensors)
     with pytest.raises(UserError, match=message):
         load_draft(write(tmp_path, config, tensors), target)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "dspark"])
+def test_a_targets_partial_rope_is_not_inherited(kind):
+    target = make_draft()[1]
+    target.config.partial_rotary_factor = target.config.rope_parameters["partial_rotary_factor"] = 0.25
+    draft = new_draft(target, DraftSettings(type=kind), [1, 3, 4], torch.arange(64))
+    assert "partial_rotary_factor" not in json.dumps(draft.config)
+    assert draft.rope(torch.arange(2)).shape[-1] == draft.config["head_dim"] // 2

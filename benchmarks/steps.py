@@ -1,0 +1,108 @@
+"""One training step of each method at Qwen3-8B's shape, beside speculators 0.9.0's DFlash, on one GPU.
+
+    pip install --no-deps speculators==0.9.0
+    python -m benchmarks.steps
+
+Every batch is already on the card: 8,192 tokens in eight conversations, 75% of them answers. Block methods have five
+layers, the whole vocabulary and 512 anchors. All rows compile at once, and are timed one by one.
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import baselines
+from benchmarks.trial_ground import pool
+from benchmarks.workload import ANSWER_SHARE, SHAPES
+from hs_assets.drafts.methods import new_draft
+from hs_assets.hardware import default_device
+from hs_assets.recipe.draft import DraftSettings
+from hs_assets.states.layers import layer_ids
+from hs_assets.states.shards import Batch
+from hs_assets.target.weights import Head, TargetParts
+from hs_assets.training.optimizer import Optimizer
+
+TOKENS, CONVERSATIONS, ANCHORS = 8192, 8, 512
+SHARE = ANCHORS / TOKENS / ANSWER_SHARE
+ROWS: dict[str, dict[str, Any] | None] = {
+    "speculators dflash, blocks of 16": None,
+    "dflash, blocks of 16": {"type": "dflash", "steps": 15, "loss": "dpace", "anchor_share": SHARE},
+    "dspark, blocks of 7": {"type": "dspark", "anchor_share": SHARE},
+    "eagle3, kl": {"loss": "kl"},
+    "eagle3, lk": {"loss": "lk"},
+}
+OPTIMIZERS = ("adamw", "muon")
+
+_steps: list[Callable[[str], Callable[[], None]]] = []  # the one of this process
+
+
+def our_step(config: Any, keys: dict[str, Any]) -> Callable[[str], Callable[[], None]]:
+    settings, device, size = DraftSettings(**keys), default_device(), config.vocab_size
+    layers = layer_ids("eagle" if settings.type == "eagle3" else "dflash", config.num_hidden_layers)
+    embedding, head = (0.02 * torch.randn(size, config.hidden_size, device=device).bfloat16() for _ in range(2))
+    vocabulary = torch.arange(min(size, 32000) if settings.type == "eagle3" else size)
+    with device:
+        draft = new_draft(TargetParts(config, embedding, Head(head)), settings, layers, vocabulary)
+    length, numbers = TOKENS // CONVERSATIONS, itertools.count()
+    batch = Batch(
+        np.full(CONVERSATIONS, length),
+        np.random.default_rng(0).integers(size, size=TOKENS, dtype=np.int32),
+        np.arange(TOKENS) % length >= length * (1 - ANSWER_SHARE),
+        torch.randn(TOKENS, len(layers) + 1, config.hidden_size, device=device).bfloat16(),
+    )
+
+    def with_optimizer(kind: str) -> Callable[[], None]:
+        optimizer = Optimizer(draft, device, torch.bfloat16, kind)
+
+        def step() -> None:
+            (draft.loss(batch, number := next(numbers)) / TOKENS).backward()
+            optimizer.step(number, 1e-4)
+
+        return step
+
+    return with_optimizer
+
+
+def _build(shape: str, row: str) -> float:
+    keys, config = ROWS[row], SHAPES[shape]
+    _steps.append(our_step(config, keys) if keys else baselines.speculators_dflash(config, ANCHORS))
+    seconds = baselines.timed(_steps[0]("adamw"))
+    torch.cuda.empty_cache()
+    return seconds
+
+
+def _time(kind: str) -> str:
+    step = _steps[0](kind)
+    baselines.timed(step, 3)
+    torch.cuda.reset_peak_memory_stats()
+    seconds, peak = baselines.timed(step, 12), torch.cuda.max_memory_allocated() / 2**30
+    del step
+    torch.cuda.empty_cache()
+    return f"{kind} {seconds * 1000:.1f} ms, {peak:.1f} GiB"
+
+
+def start(shape: str) -> dict[str, tuple[Executor, Any]]:
+    processes = {row: pool() for row in ROWS}
+    return {row: (process, process.submit(_build, shape, row)) for row, process in processes.items()}
+
+
+def measure(started: dict[str, tuple[Executor, Any]]) -> None:
+    errors = {row: built.exception() for row, (_, built) in started.items()}
+    for row, (process, built) in started.items():
+        with process:
+            if errors[row]:
+                print(f"{row}: failed with {errors[row]!r}{errors[row].__cause__}", flush=True)
+                continue
+            times = "; ".join(process.submit(_time, kind).result() for kind in OPTIMIZERS)
+            print(f"{row}: {times}; first step {built.result():.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    measure(start(parser.parse_args().shape))

@@ -1,0 +1,31 @@
+"""DFlash and DSpark, trained by `run` and served."""
+
+import json
+
+import pytest
+import vllm
+
+from hs_assets_tests.answers.endpoint import questions
+
+NEEDS_V2 = pytest.mark.skipif(vllm.__version__ < "0.34", reason="only Model Runner V2 serves it: see test_newest.py")
+
+
+@pytest.mark.parametrize(("kind", "vocabulary"), [("dflash", None), pytest.param("dspark", 384, marks=NEEDS_V2)])
+def test_vllms_counters_equal_the_prediction(project, cli, kind, vocabulary):
+    project.data(questions(0, 8))
+    shared = {
+        "answers": {"regenerate": True, "temperature": 0, "max_tokens": 32, "engine": "torch"},
+        "tokens": {"max_length": 128},
+        "states": {"engine": "torch"},
+        "draft": {"type": kind, "depth": 2, "steps": 4, "anchor_share": 1, "vocab_size": vocabulary},
+    }
+    shared["draft"] |= {"epochs": 20, "batch_tokens": 128, "learning_rate": 0.01}
+    project.recipe(**shared, evaluation={"serve": False})
+    project.recipe("seen", **shared, evaluation={"prompts": "data.jsonl", "max_tokens": 32, "concurrency": []})
+    project.run()
+    status, output, error = cli("evaluate", "seen.yaml", "--draft", project.status()["drafts"][0]["path"], "--json")
+    assert status == 0, error
+    found = json.loads(output)
+    print(found["served"])
+    assert (found["method"], found["served"]) == (kind, found["predicted"])
+    assert 0.02 < found["served"]["per_position"][-1] < 1
