@@ -43,7 +43,7 @@ class DatasetSettings(Section):
     chunk_rows: PositiveInt = 2048
     """Rows in a chunk, which is one partition."""
     limit: PositiveInt | None = None
-    """Read only the first so many rows. Default: all."""
+    """Read only the first so many rows, dropped ones included. Default: all."""
     columns: Columns = Columns()
     config: Text | None = None
     """A hub dataset's configuration. Default: the dataset's default."""
@@ -80,11 +80,11 @@ class AnswerSettings(Section):
     max_tokens: PositiveInt | None = None
     """The longest answer. Default: what `tokens.max_length` leaves."""
     model: Text | None = None
-    """The server's name for the target."""
+    """The server's name for the target. Default: `target.model`."""
     engine: Engine = "auto"
     """`vllm` or `torch`, in this process. `auto` is vLLM where it is installed."""
     engine_args: dict[str, JsonValue] | None = None
-    """Arguments of `vllm.LLM`."""
+    """Arguments of `vllm.LLM`. Default: `states.engine_args`."""
     url: Text | None = None
     """An OpenAI-compatible server, which replaces the engine."""
     api: Annotated[Literal["auto", "completions", "chat"], AnyCase] = "auto"
