@@ -18,6 +18,7 @@ from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import public
 from hs_assets.recipe.section import Section
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
@@ -28,10 +29,12 @@ from hs_assets.store.store import Record, Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
+from hs_assets.training.origin import pin_start
+from hs_assets.training.refresh import refresh_of
 from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versions, own_versions, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
-VERSIONED = ("draft", "evaluation")
+VERSIONED = ("draft", "evaluation", "release")
 STAGES = (*CHUNKED, *VERSIONED)
 SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
 KEPT_RELEASES = 3
@@ -121,7 +124,7 @@ class Pipeline:
         return StateSpec(
             tokens=self.tokens.fingerprint,
             weights=pin.weights,
-            model_changes=settings.model_changes,
+            model_changes=public(settings.model_changes),
             dtype=self.recipe.target.dtype,
             num_layers=pin.num_layers,
             hidden_size=pin.hidden_size,
@@ -130,7 +133,7 @@ class Pipeline:
         )
 
     def inputs(self) -> Inputs:
-        """What a draft would be made from now."""
+        """What a draft would be made from now, if from scratch."""
         defaults = self._defaults("draft", "draft", "evaluation")
         self.read_prompts()
         chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source)]
@@ -140,6 +143,7 @@ class Pipeline:
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
+            start=self._start(),
             recipe_file=self.recipe_file,
         )
 
@@ -151,12 +155,31 @@ class Pipeline:
         return Releases(self.store, self.recipe.name, self.versions())
 
     def version(self) -> Version:
-        """The version for today's inputs, made if need be."""
-        return version_for(self.store, self.recipe.name, self.inputs())
+        """The version for today's inputs, made if need be. It goes on from the released draft where it can.
+
+        The newest stands while the recipe asks for the same, whether it was released, refused or rolled back.
+        """
+        asked, releases, replay = self.inputs(), self.releases(), self.recipe.refresh.replay
+        refreshing, parent = self.recipe.refresh.enabled and not self.from_scratch, releases.released
+        for newest in list(releases.versions.values())[-1:]:
+            if newest.inputs.request == asked.request:
+                if not (refresh := newest.inputs.refresh):
+                    return newest
+                drafts = newest.inputs.draft(self.store), Artifact(self.store, refresh.parent)
+                possible = any(draft.committed() for draft in drafts)
+                if refreshing and possible and (refresh.replay == replay or newest == parent):
+                    return newest
+        if refreshing and parent and parent.inputs.terms == asked.terms:
+            repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in asked.chunks}
+            if refresh := refresh_of(self.store, asked, parent.inputs, replay, repeated):
+                inputs = asked.model_copy(update={"refresh": refresh})
+                return version_for(self.store, self.recipe.name, inputs, parent.name)
+        return version_for(self.store, self.recipe.name, asked)
 
     def check(self) -> None:
         """Pin what a version takes from outside, so that a mistake in it shows before any work is spent."""
         self.read_prompts()
+        self._start()
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
@@ -204,7 +227,8 @@ class Pipeline:
         """A draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
         keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
         settings = self.recipe.evaluation.model_dump(include=keys, exclude_none=True)
-        how = fingerprint(settings, self.recipe.engine_args("evaluation")[0], self.prompts and self.prompts.digest)
+        arguments = public(self.recipe.engine_args("evaluation")[0])  # so a new token evaluates nothing again
+        how = fingerprint(settings, arguments, self.prompts and self.prompts.digest)
         return Artifact(self.store, f"{inputs.evaluation(self.store).path}-{how}")
 
     def serves(self) -> bool:
@@ -219,14 +243,35 @@ class Pipeline:
 
     def outcome(self, stage: str, version: Version) -> Artifact:
         """What this machine would make for a stage of a version."""
-        return self.result(stage, version.inputs)
+        if stage != "release":
+            return self.result(stage, version.inputs)
+        evaluation = self.result("evaluation", version.inputs).path
+        report = self.report(version, evaluation)
+        # A report counts only with its decision, and for the folder that holds the draft now.
+        written, draft = report.committed(), version.inputs.draft(self.store).committed()
+        current = written and draft and written.facts["draft"] == draft.writer
+        if current and self.releases().by_gate(version.name, self.gate(evaluation)):
+            return report
+        return Artifact(self.store, f"{report.path}-due")  # where nothing is ever written
 
     def outcomes(self, version: Version) -> dict[str, list[str]]:
         """By stage, the store paths of which any one will do. Only the pod that evaluates knows if it has vLLM."""
         evaluations = [self.served(version.inputs).path]
         if not self.recipe.evaluation.serve:
             evaluations.append(version.inputs.evaluation(self.store).path)
-        return {"draft": [version.inputs.draft(self.store).path], "evaluation": evaluations}
+        reports = [self.report(version, evaluation).path for evaluation in evaluations]
+        return {"draft": [version.inputs.draft(self.store).path], "evaluation": evaluations, "release": reports}
+
+    def gate(self, evaluation: str) -> str:
+        """The fingerprint of what the gate goes by. The released draft is no part of it: a rollback asks nothing."""
+        settings = self.recipe.release.model_dump(include={"samples", "tolerance"}, exclude_unset=True)
+        return fingerprint(evaluation, settings, self.prompts and self.prompts.digest)
+
+    def report(self, version: Version, evaluation: str) -> Artifact:
+        """What the release stage leaves. A new place to push to runs it again."""
+        settings = self.recipe.release
+        how = fingerprint(self.gate(evaluation), settings.push, settings.push and settings.private)
+        return Artifact(self.store, f"reports/{self.recipe.name}/{version.name}-{how}")
 
     def artifact(self, stage: str, digest: str) -> Artifact:
         if stage == "conversations":
@@ -240,6 +285,12 @@ class Pipeline:
     def folder(self, stage: str) -> str:
         """The store path that holds a chunked stage's artifacts."""
         return posixpath.dirname(self.artifact(stage, "").path)
+
+    def _start(self) -> str | None:
+        if not self.recipe.draft.start:
+            return None
+        settings = _with(self._defaults("draft", "draft", "evaluation"), "draft", self.recipe.draft)
+        return pin_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
 
     def _prompt_source(self) -> Source | None:
         settings = self.recipe.evaluation.prompts

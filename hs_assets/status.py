@@ -1,60 +1,116 @@
-"""What the store holds for a recipe. It is read from manifests alone: no model, no network, no source."""
+"""What the store holds for a recipe. It is read from manifests and listings alone: no model and no data."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
+from itertools import compress
+from threading import Thread
 from typing import Any
 
 from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.ingest import last_snapshot
+from hs_assets.conversations.ingest import Chunk, last_snapshot
 from hs_assets.conversations.source import Source
+from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report, last_report
-from hs_assets.pipeline import Pipeline, chunked_stages
-from hs_assets.store.artifacts import Manifest
+from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
+from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.ledger import explain, given_up, read_ledger
 from hs_assets.target.pin import pinned_target
-from hs_assets.training.versions import Inputs, list_versions, own_versions
+from hs_assets.training.versions import Inputs, Version
 
 REPEAT = "repeats an evaluation prompt"
 SKIPPED = "in a skipped chunk"
+CARD, REPORT = "README.md", "report.html"
+LISTING_SECONDS = 0.5
 
 
 def status(pipeline: Pipeline) -> dict[str, Any]:
-    store, target = pipeline.store, pinned_target(pipeline.recipe, pipeline.store)
-    account, counts, pinned = Account(), Counter[str](), target is not None
+    store, drafts = pipeline.store, Drafts(pipeline)
+    digests = [chunk.digest for source in pipeline.sources for chunk in pipeline.chunks(source)]
+    stages = {
+        stage: _summary(
+            store.each(Artifact.committed, [pipeline.artifact(stage, digest) for digest in digests])
+            if drafts.target or stage == "conversations"
+            else [None] * len(digests)
+        )
+        for stage in chunked_stages(pipeline.recipe)
+    }
+    versions = list(drafts.releases.versions.values())
+    trained = store.each(lambda version: version.inputs.draft(store).committed(), versions)
+    evaluated = store.each(lambda version: evaluation_of(pipeline, version.inputs)[0], versions)
+    reported = [report and report.committed() for report in store.each(drafts.report_of, versions)]
+    stages |= {
+        name: _summary(own or [None]) for name, own in zip(VERSIONED, (trained, evaluated, reported), strict=True)
+    }
+    troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
+    return {
+        "rows": rows_of(pipeline),
+        "stages": stages,
+        "drafts": store.each(drafts.describe, compress(versions, trained)),
+        "given_up": [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles],
+        "changed": _changed(pipeline),
+    }
+
+
+class Drafts:
+    """A recipe's versions, and what has become of each."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._store, self.releases = pipeline, pipeline.store, pipeline.releases()
+        self.target = pinned_target(pipeline.recipe, pipeline.store)
+        self._reports: dict[str, list[Artifact]] = defaultdict(list)
+        for name in self._store.names(folder := f"reports/{pipeline.recipe.name}"):
+            self._reports[name.partition("-")[0]].append(Artifact(self._store, f"{folder}/{name}"))
+
+    def describe(self, version: Version) -> dict[str, Any]:
+        """For a version whose draft is committed."""
+        draft, pointer, inputs = version.inputs.draft(self._store), self.releases.pointer, version.inputs
+        folder, lost, report = self._store.url(draft.folder()), draft.losses(), self.report_of(version)
+        found = evaluation_of(self._pipeline, inputs)[1].describe(self._pipeline.recipe, self.target, folder)
+        found["problems"] += [str(damage) for damage in lost[:1]]
+        gate, written = self.releases.by_gate(version.name), report and self._store.url(report.folder())
+        return {
+            "version": version.name,
+            "path": folder,
+            "released": pointer.released == version.name and not lost,
+            "rolled_back": draft.path in pointer.withdrawn,
+            "parent": version.parent,
+            "new_rows": inputs.refresh and inputs.refresh.new_rows,
+            **found,
+            "out_of_memory": len(draft.manifest().facts.get("out_of_memory", ())),
+            "gate": gate and gate.model_dump(mode="json", include={"passed", "why", "against", "comparisons", "time"}),
+            "card": written and f"{written}/{CARD}",
+            "report": written and f"{written}/{REPORT}",
+        }
+
+    def report_of(self, version: Version) -> Artifact | None:
+        """What the release stage last wrote."""
+        done = [(m.facts["time"], own) for own in self._reports.get(version.name, ()) if (m := own.committed())]
+        return max(done, key=lambda pair: pair[0])[1] if done else None
+
+
+def rows_of(pipeline: Pipeline) -> dict[str, Any]:
+    account, counts, pinned = Account(), Counter[str](), pinned_target(pipeline.recipe, pipeline.store) is not None
     for source in pipeline.sources:
         own, own_counts = account_for(pipeline, source, with_tokens=pinned)
         account.add(own)
         counts += own_counts
-
-    chunks = [chunk for source in pipeline.sources for chunk in pipeline.chunks(source)]
-    stages = {
-        stage: _summary(
-            [
-                pipeline.artifact(stage, chunk.digest).committed() if pinned or stage == "conversations" else None
-                for chunk in chunks
-            ]
-        )
-        for stage in chunked_stages(pipeline.recipe)
-    }
-    versions = own_versions(list_versions(store, pipeline.recipe.name), pipeline.recipe_file)
-    trained = [version.inputs.draft(store).committed() for version in versions]
-    evaluations = [_evaluation(pipeline, version.inputs) for version in versions]
-    stages |= {"draft": _summary(trained or [None]), "evaluation": _summary([m for m, _ in evaluations] or [None])}
-
-    drafts: list[dict[str, Any]] = []
-    for version, draft, (_, report) in zip(versions, trained, evaluations, strict=True):
-        if draft:
-            folder = store.url(version.inputs.draft(store).folder())
-            found = report.describe(pipeline.recipe, target, folder)
-            found["problems"] += [str(damage) for damage in version.inputs.draft(store).losses()[:1]]
-            found["out_of_memory"] = len(draft.facts.get("out_of_memory", ()))
-            drafts.append({"version": version.name, "path": folder, "released": False, **found})
-    for newest in [draft for draft in drafts if draft["predicted"] and not draft["problems"]][-1:]:
-        newest["released"] = True
     rows = {"read": account.read, "kept": account.kept, "dropped": account.dropped}
-    rows |= {name: counts[name] for name in ("truncated", "answers_cut")}
-    troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
-    stuck = [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles]
-    return {"rows": {**rows, "examples": account.examples}, "stages": stages, "drafts": drafts, "given_up": stuck}
+    return rows | {name: counts[name] for name in ("truncated", "answers_cut")} | {"examples": account.examples}
+
+
+def _changed(pipeline: Pipeline) -> dict[str, bool | None]:
+    """By dataset, whether its files have changed since they were read. None where a quick look cannot tell."""
+    changed: dict[str, bool | None] = dict.fromkeys(source.label for source in pipeline.sources)
+
+    def look() -> None:
+        for source in pipeline.sources:
+            with suppress(UserError):
+                if "://" not in source.location and (snapshot := last_snapshot(source, pipeline.store)):
+                    changed[source.label] = snapshot.signature != source.signature()
+
+    (looking := Thread(target=look, daemon=True)).start()
+    looking.join(LISTING_SECONDS)
+    return dict(changed)
 
 
 def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) -> tuple[Account, Counter[str]]:
@@ -62,27 +118,29 @@ def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) ->
     counts: Counter[str] = Counter()
     if not (snapshot := last_snapshot(source, pipeline.store)):
         return Account(), counts
-    stages = [stage for stage in chunked_stages(pipeline.recipe) if with_tokens and stage in ("answers", "tokens")]
-    for chunk in snapshot.chunks:
+    stages = [stage for stage in chunked_stages(pipeline.recipe) if with_tokens and stage != "conversations"]
+
+    def facts_of(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[int, str]]:
+        done = (pipeline.artifact(stage, chunk.digest).committed() for stage in stages)
+        return [manifest.facts for manifest in done if manifest], pipeline.repeats(chunk)
+
+    for chunk, (facts, repeats) in zip(snapshot.chunks, pipeline.store.each(facts_of, snapshot.chunks), strict=True):
         if int(chunk.key) in source.settings.skip_chunks:
             for _ in range(chunk.rows - len(chunk.absent)):
                 snapshot.account.drop(SKIPPED, f"{source.label}, chunk {chunk.key}")
             continue
-        facts = [done.facts for stage in stages if (done := pipeline.artifact(stage, chunk.digest).committed())]
-        drops: list[Any] = [
-            {"row": n, "reason": REPEAT, "example": f"id {i}"} for n, i in pipeline.repeats(chunk).items()
-        ]
+        drops: list[Any] = [{"row": n, "reason": REPEAT, "example": f"id {i}"} for n, i in repeats.items()]
         gone = set(chunk.absent)
-        for drop in drops + [drop for own in facts for drop in own["drops"]]:
+        for drop in drops + [drop for own in facts for drop in own.get("drops", ())]:
             if drop["row"] not in gone:
                 gone.add(drop["row"])
                 snapshot.account.drop(drop["reason"], f"{source.label}, {drop['example']}")
-        counts["truncated"] += len({row for own in facts for row in own["truncated"]} - gone)
+        counts["truncated"] += len({row for own in facts for row in own.get("truncated", ())} - gone)
         counts["answers_cut"] += sum(row not in gone for own in facts for row in own.get("cut", ()))
     return snapshot.account, counts
 
 
-def _evaluation(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, Report]:
+def evaluation_of(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, Report]:
     """What vLLM last said of a draft outranks a prediction made without it."""
     if served := pipeline.served(inputs).committed():
         return served, Report.model_validate(served.facts)

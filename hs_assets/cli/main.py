@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from hs_assets.cli import release
 from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
@@ -98,6 +99,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
         return
     report.print_rows(state["rows"])
     report.print_stages(state["stages"])
+    report.print_notes(state)
     for draft in state["drafts"]:
         report.print_draft(draft)
     for trouble in state["given_up"]:
@@ -157,7 +159,8 @@ def ui(
     serve(port, automate)
 
 
-app.command()(schema)
+for command in (release.release, release.rollback, release.report, schema):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A recipe's status, for people."""
 
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
@@ -25,9 +26,23 @@ def print_stages(stages: dict[str, dict[str, int]]) -> None:
         print(f"{name:<14}{done:>12}{tokens:>16}{decimal(stage['bytes']) if stage['bytes'] else '':>12}")
 
 
+def print_notes(state: dict[str, Any]) -> None:
+    for label in (label for label, changed in state["changed"].items() if changed):
+        print(printable(f"\nDataset '{label}' has changed since it was read. `hs-assets run` reads it again."))
+
+
 def print_draft(draft: dict[str, Any]) -> None:
-    print(printable(f"\nDraft {draft['version']}{' (released)' if draft['released'] else ''}: {draft['path']}"))
+    state = " (released)" if draft["released"] else " (rolled back)" if draft["rolled_back"] else ""
+    print(printable(f"\nDraft {draft['version']}{state}: {draft['path']}"))
+    if draft["new_rows"]:
+        print(f"  It is {draft['parent']}, refreshed with {draft['new_rows']:,} new rows.")
+    elif draft["parent"]:
+        print(f"  No row is new, so it is the draft of {draft['parent']}. `run --from-scratch` forgets removed rows.")
     print_evaluation(draft)
+    if gate := draft["gate"]:
+        print(printable(f"  {'Passed the gate.' if gate['passed'] else 'REFUSED BY THE GATE.'} {gate['why']}"))
+    for label, name in (("Report", "report"), ("Model card", "card")) if draft["report"] else ():
+        print(printable(f"  {label}: {draft[name] if '://' in draft[name] else Path(draft[name]).as_uri()}"))
     for problem in draft["problems"]:
         print(printable(f"  FAILED: {problem}"))
 

@@ -58,6 +58,7 @@ def _in_small(whole: Pipeline) -> Recipe:
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
     if re.fullmatch(r"v\d{4,}", recipe.draft.start or ""):  # its store has no versions
         changes["draft"]["start"] = None
+    changes["release"] = {"push": None}
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
     sampler = None if recipe.answers.regenerate else Sampler.load(whole.target, whole.tokens)
     datasets = {source.label: _head(source, rows, sampler) for source in whole.sources}

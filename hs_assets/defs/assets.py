@@ -1,9 +1,10 @@
 """Assets generated from recipes, with no network and no look at the data."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import dagster as dg
@@ -16,7 +17,11 @@ from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import hide
+from hs_assets.release import gate
+from hs_assets.release.documents import markdown
 from hs_assets.stages import Worker
+from hs_assets.status import Drafts
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import list_versions
 
@@ -30,6 +35,11 @@ DESCRIPTIONS = {
     "states": "The target's hidden states for every token.",
     "draft": "A trained draft, in a folder that vLLM and SGLang load.",
     "evaluation": "The draft's acceptance: predicted, and measured in vLLM where that is installed.",
+    "release": "The gate's decision on a version, with its report and its model card.",
+}
+CHECKS = {
+    "evaluation": {"served_check": "vLLM accepts the tokens that the trainer predicts."},
+    "release": {"gate": "The draft is not clearly worse than the released one, overall or on any dataset."},
 }
 CAPTURE_CHECK = "The states give the log-probabilities that the engine gave, and the first layer is transformers'."
 KINDS = {"source": "python", "conversations": "parquet", "tokens": "huggingface"}
@@ -57,12 +67,13 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
             states = [keys.asset_key(chunked_stages(recipe)[-1], recipe, source) for source in sources_of(recipe)]
             fan_in = [dg.AssetDep(key, partition_mapping=dg.AllPartitionMapping()) for key in states]
             add(draft := keys.asset_key("draft", recipe), _versioned, "draft", recipe, fan_in)
-            add(keys.asset_key("evaluation", recipe), _versioned, "evaluation", recipe, [draft])
+            add(evaluation := keys.asset_key("evaluation", recipe), _versioned, "evaluation", recipe, [draft])
+            add(keys.asset_key("release", recipe), _versioned, "release", recipe, [evaluation])
     return list(assets.values())
 
 
 def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) -> Callable[..., dg.AssetsDefinition]:
-    return dg.asset(
+    asset = dg.asset(
         key=keys.asset_key(stage, recipe, source),
         description=DESCRIPTIONS[stage],
         group_name=keys.dataset_name(source) if source else keys.recipe_name(recipe),
@@ -72,15 +83,16 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
         pool=kubernetes.pool(recipe, stage),
         **options,
     )
+    return lambda body: asset(_discreet(body))
 
 
 def _source(recipe: Recipe, source: Source) -> dg.AssetsDefinition:
     @_asset("source", recipe, source)
-    def body(context: Context) -> dg.MaterializeResult:
+    def body(context: Context) -> Iterator[dg.MaterializeResult]:
         snapshot = ingest(source, Pipeline(recipe).store, context.resources.worker.progress)
         context.instance.add_dynamic_partitions(keys.chunk_partitions(source), [c.key for c in snapshot.chunks])
         version = dg.DataVersion(metadata.snapshot_fingerprint(snapshot))
-        return dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot), data_version=version)
+        yield dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot), data_version=version)
 
     return body
 
@@ -112,7 +124,7 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
                 else:
                     context.add_asset_metadata(shown, partition_key=chunk)
         except CheckFailed as failure:
-            yield dg.AssetCheckResult(passed=False, description=str(failure))
+            yield dg.AssetCheckResult(passed=False, description=markdown(hide(str(failure))))
             raise
         yield metadata.capture_check(done) if streams else dg.MaterializeResult(data_version=dg.DataVersion(version))
 
@@ -121,19 +133,56 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
 
 def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefinition:
     partitions = dg.DynamicPartitionsDefinition(name=keys.version_partitions(recipe))
+    key = keys.asset_key(stage, recipe)
+    checks = [dg.AssetCheckSpec(name, asset=key, description=text) for name, text in CHECKS.get(stage, {}).items()]
+    policy = dg.BackfillPolicy.multi_run(1)
 
-    @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, backfill_policy=dg.BackfillPolicy.multi_run(1))
-    def body(context: Context) -> dg.MaterializeResult:
-        pipeline = Pipeline(recipe)
-        versions = {version.name: version.inputs for version in list_versions(pipeline.store, recipe.name)}
-        if not (inputs := versions.get(context.partition_key)):
-            raise UserError(f"The store has no version {context.partition_key}. `hs-assets run` makes versions.")
-        manifest = getattr(context.resources.worker, stage)(pipeline, inputs)
-        result = pipeline.result(stage, inputs)
-        version = dg.DataVersion(metadata.data_version(result.path))
-        return dg.MaterializeResult(metadata=metadata.of_artifact(result, manifest), data_version=version)
+    @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, backfill_policy=policy, check_specs=checks)
+    def body(context: Context) -> Iterator[dg.MaterializeResult | dg.AssetCheckResult]:
+        pipeline, worker, name = Pipeline(recipe), context.resources.worker, context.partition_key
+        if not (version := next((v for v in list_versions(pipeline.store, recipe.name) if v.name == name), None)):
+            raise UserError(f"The store has no version {name}. `hs-assets run` makes versions.")
+        check, shown = None, {}
+        if stage == "release":
+            manifest, decision = gate.release(worker, pipeline, version)
+            check, shown = metadata.gate_check(decision), metadata.of_release(Drafts(pipeline), version)
+        elif stage == "evaluation":
+            try:
+                manifest = worker.evaluation(pipeline, version.inputs)
+            except CheckFailed as failure:
+                yield metadata.served_check(name, str(failure), passed=False)
+                gate.withdraw_if_refuted(pipeline, version)
+                raise
+            served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
+            check = metadata.served_check(name, served, passed=True)
+        else:
+            manifest = worker.draft(pipeline, version.inputs)
+        result = pipeline.outcome(stage, version)
+        yield dg.MaterializeResult(
+            metadata=metadata.of_artifact(result, manifest) | shown,
+            data_version=dg.DataVersion(metadata.data_version(result.path)),
+            check_results=[check] if check else [],
+        )
 
     return body
+
+
+def _discreet(body: Callable[[Context], Iterator[Any]]) -> Callable[[Context], Iterator[Any]]:
+    """Dagster keeps an error with all its causes, and a library's may quote a credential."""
+
+    @wraps(body)
+    def guarded(context: Context) -> Iterator[Any]:
+        try:
+            yield from body(context)
+        except Exception as error:
+            if hide(told := "".join(traceback.format_exception(error))) == told:
+                raise
+            if isinstance(error, UserError):
+                error.args = (hide(str(error)),)
+                raise error from None
+            raise RuntimeError(hide(told)) from None
+
+    return guarded
 
 
 def worker_resource(worker: Worker | None = None) -> dict[str, dg.ResourceDefinition]:

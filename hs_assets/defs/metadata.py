@@ -9,9 +9,14 @@ import dagster as dg
 import numpy as np
 
 from hs_assets.conversations.ingest import Snapshot
+from hs_assets.evaluation.pointer import Pointer
+from hs_assets.recipe.secrets import hide
+from hs_assets.release.documents import markdown
+from hs_assets.status import Drafts
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.tokens.chunks import read_samples
+from hs_assets.training.versions import Version
 
 BARS = "▁▂▃▄▅▆▇█"
 CURVE_WIDTH = 50
@@ -74,6 +79,29 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
     if facts.get("served"):
         metadata |= {name: dg.MetadataValue.json(facts[name]) for name in ("served", "speeds")}
     return metadata
+
+
+def of_release(drafts: Drafts, version: Version) -> dict[str, Any]:
+    draft = drafts.describe(version)
+    paths = {"report": draft["report"], "model_card": draft["card"], "path": draft["path"]}
+    return {"released": drafts.releases.pointer.released or "none"} | {
+        name: dg.MetadataValue.path(path) for name, path in paths.items()
+    }
+
+
+def served_check(version: str, finding: str, passed: bool) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(passed=passed, description=markdown(hide(f"{version}: {finding}")))
+
+
+def gate_check(decision: Pointer) -> dg.AssetCheckResult:
+    """The UI reads a description as Markdown, and a category's name is a dataset's text."""
+    return dg.AssetCheckResult(
+        passed=decision.passed,
+        description=markdown(
+            f"{decision.version} {'passed' if decision.passed else 'is not released'}. {decision.why}"
+        ),
+        metadata={"comparisons": dg.MetadataValue.json([own.model_dump() for own in decision.comparisons])},
+    )
 
 
 def masked_sample(artifact: Artifact, tokenizer: Callable[[], Any]) -> dict[str, Any]:

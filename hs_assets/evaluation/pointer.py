@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 from hs_assets.store.store import Record, Store
 from hs_assets.training.versions import Version, natural
 
+ROLLBACKS = 32  # in a row
+
 
 class Comparison(BaseModel):
     """Two drafts' tokens a step on the same prompts."""
@@ -62,13 +64,15 @@ class Releases:
     def released(self) -> Version | None:
         return self.versions.get(self.pointer.released or "")
 
-    def last_on(self, version: str) -> Pointer | None:
-        return next((decision for decision in reversed(self.decisions) if decision.version == version), None)
+    def by_gate(self, version: str, gate: str | None = None) -> Pointer | None:
+        """The gate's last decision on a version, or the one that went by this fingerprint."""
+        own = (decision for decision in reversed(self.decisions) if decision.version == version and decision.gate)
+        return next((decision for decision in own if gate in (None, decision.gate)), None)
 
     def after(self, line: list[str], **decision: Any) -> Pointer:
         """The pointer at the end of a line of versions."""
         draft = self.draft_of(line[-1]) if line else None
-        state = {"released": line[-1] if line else None, "draft": draft, "earlier": line[:-1]}
+        state = {"released": line[-1] if line else None, "draft": draft, "earlier": line[-ROLLBACKS - 1 : -1]}
         return Pointer(**state | {"withdrawn": self.pointer.withdrawn} | decision)
 
     def draft_of(self, version: str) -> str:
@@ -77,7 +81,8 @@ class Releases:
     def decide(self, decision: Callable[[], Pointer]) -> Pointer:
         """Asks again if another process has decided something meanwhile."""
         while True:
-            mine = decision()
+            if (mine := decision()) in self.decisions:
+                return mine
             standing = self._store.publish(f"{self._folder}/{self._next:06d}.json", mine)
             self._read()
             if standing == mine:

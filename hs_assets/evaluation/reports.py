@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.errors import UserError
+from hs_assets.errors import CheckFailed
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide, public
 from hs_assets.store.artifacts import Manifest, Writer
@@ -54,7 +54,7 @@ def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
     report.problems, report.hf_overrides = list(map(hide, report.problems)), public(report.hf_overrides)
     writer.artifact.store.replace(_last_path(inputs), report)
     if report.problems:
-        raise UserError(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
+        raise CheckFailed(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
     writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
     return writer.commit(**report.model_dump())
 

@@ -29,9 +29,9 @@ def learnt_by(draft: Artifact | None) -> dict[str, int]:
 def refresh_of(
     store: Store, asked: Inputs, parent: Inputs, replay: float, repeats: Mapping[str, list[int]]
 ) -> Refresh | None:
-    """How to meet the request from a parent's draft, if that can be done. `repeats` are rows that it must not know."""
+    """How to meet the request from a parent's draft, which has the same terms. It must not know the `repeats`."""
     draft, before = parent.draft(store), {chunk.digest: chunk for chunk in parent.chunks}
-    if asked.terms != parent.terms or not draft.committed() or draft.losses():
+    if not draft.committed() or draft.losses():
         return None
     learnt, new_rows = learnt_by(draft), 0
     for chunk in asked.chunks:

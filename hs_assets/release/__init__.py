@@ -1,0 +1,1 @@
+"""The gate before a draft is served, and what is written about each draft."""

@@ -1,0 +1,31 @@
+"""Push a released draft and its card to a model hub."""
+
+from hs_assets.errors import UserError, first_line
+from hs_assets.recipe.release import ReleaseSettings
+from hs_assets.recipe.secrets import hide
+from hs_assets.status import CARD
+from hs_assets.store.artifacts import Artifact
+from hs_assets.training.origin import FILES, local_copy
+
+
+def push(settings: ReleaseSettings, draft: Artifact, card: str, message: str) -> None:
+    """In one commit. The report stays behind, because it quotes the data."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    api, repository = HfApi(), settings.push or ""
+    try:
+        api.create_repo(repository, private=settings.private, exist_ok=True)
+        if settings.private and not api.model_info(repository).private:  # one that exists keeps its visibility
+            raise UserError(
+                f"{repository} is public, so nothing was pushed. Make it private, or set release.private: false."
+            )
+        with local_copy(draft) as folder:
+            files = [CommitOperationAdd(name, str(folder / name)) for name in FILES]
+            api.create_commit(repository, [*files, CommitOperationAdd(CARD, card.encode())], commit_message=message)
+    except UserError:
+        raise
+    except Exception as error:  # the client, its HTTP library and its uploader each have errors of their own
+        raise UserError(
+            f"Cannot push to {repository}: {hide(first_line(error))}. Check release.push, and that HF_TOKEN holds a "
+            "token that may write there."
+        ) from None
