@@ -1,0 +1,34 @@
+"""A recipe that is run night after night, without Dagster."""
+
+from hs_assets.pipeline import Pipeline
+from hs_assets.release import gate
+from hs_assets.stages import Worker
+from hs_assets.training.refresh import Lesson
+
+DRAFT = {"epochs": 4, "batch_tokens": 256, "learning_rate": 0.005, "vocab_size": 512}
+
+
+def write_recipe(project, draft=None, evaluation=None, **sections):
+    evaluation = {"validation_share": 0.25, "serve": False, **(evaluation or {})}
+    sections.setdefault("dataset", {"chunk_rows": 64, "max_lost": 1})
+    return project.recipe(draft=DRAFT | (draft or {}), evaluation=evaluation, **sections)
+
+
+def planned(project, from_scratch=False):
+    return Pipeline(project.capture().recipe, from_scratch=from_scratch).version()
+
+
+def finish(project, version):
+    pipeline, worker = project.pipeline(), Worker()
+    worker.draft(pipeline, version.inputs)
+    worker.evaluation(pipeline, version.inputs)
+    return gate.release(worker, pipeline, version)[1]
+
+
+def night(project, from_scratch=False):
+    return finish(project, planned(project, from_scratch))
+
+
+def diverge(patch):
+    """Refreshes get a rate that wrecks the draft, with nothing in the recipe to show it."""
+    patch.setattr(Lesson, "rate", lambda *_: 100)

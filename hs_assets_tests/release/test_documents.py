@@ -1,0 +1,116 @@
+"""The card and the report: their figures, and that neither secrets nor markup get through."""
+
+import re
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from hs_assets.defs.instance import local_instance
+from hs_assets.recipe.secrets import hide, public
+from hs_assets.release.documents import markdown
+from hs_assets.stages import Worker
+from hs_assets_tests.release.nights import write_recipe
+from hs_assets_tests.tiny import sums
+
+HOSTILE = "</pre><img src=x onerror=alert(1)>![a](//x.invalid/a)\x1b[2J{{ 7*7 }}"
+SECRETS = {"hf_token": "hf_in_the_recipe_1", "api_key": ["key_in_the_recipe_2"]}
+ARGUMENTS = SECRETS | {"download_dir": "https://me:in_a_url_3@host.invalid/a?sig=in_a_query_4", "max_num_seqs": 8}
+ENVIRONMENT = {"HF_TOKEN": "hf_in_the_environment_5", "AWS_SECRET_ACCESS_KEY": "in_the_environment_6"}
+LEAK = re.compile(r"in_the_recipe|in_a_url|in_a_query|in_the_environment")
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_card_and_the_report_give_the_versions_figures(released, cli):
+    [draft] = released.status()["drafts"]
+    card, page = Path(draft["card"]).read_text(), Page(Path(draft["report"]).read_text())
+    length, weights = f"{draft['predicted']['length']:.2f}", released.pipeline().target.pin.weights
+    assert all(words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", draft["path"]))
+    assert all(words in page.text for words in (length, "Released", "The value of the sum is"))
+    assert "svg" in page.tags and not page.attributes & {"src", "href"}
+    assert Path(draft["report"]).as_uri() in cli("status", "demo.yaml")[1]
+    assert cli("report", "demo.yaml")[1] == f"{(released.folder / 'demo-v0001.html').as_uri()}\n"
+    assert (released.folder / "demo-v0001.html").read_text() == Path(draft["report"]).read_text()
+    assert "has no version 'v9'" in cli("report", "demo.yaml", "v9")[2]
+
+
+def test_status_says_when_a_source_has_changed(released, cli):
+    released.tokenize()
+    assert released.status()["changed"] == {"main": False}
+    released.data(sums(0, 65))
+    assert "Dataset 'main' has changed" in cli("status", "demo.yaml")[1]
+
+
+def test_no_secret_is_written_anywhere_and_a_datasets_text_stays_text(project, cli, monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    rows = [{"id": HOSTILE, "question": f"{HOSTILE} {n}", "answer": HOSTILE * (n > 0)} for n in range(12)]
+    project.data(rows)
+    project.data([{"question": f"{HOSTILE}? {n}", "category": HOSTILE[6 * (n % 2) :]} for n in range(4)], "asked.jsonl")
+    write_recipe(
+        project,
+        {"epochs": 1},
+        {"prompts": "asked.jsonl", "max_tokens": 8},
+        datasets={"<img src=x>": {"path": "data.jsonl"}},
+        states={"engine": "torch", "engine_args": ARGUMENTS},
+        target={"template_options": {"enable_thinking": False}},
+    )
+    with monkeypatch.context() as patch:  # a library's error that quotes what it was given
+
+        def fail(*_):
+            raise OSError(f"{ARGUMENTS} {ENVIRONMENT}")
+
+        patch.setattr(Worker, "draft", fail)
+        with pytest.raises(RuntimeError, match="max_num_seqs") as failure:
+            project.run()
+    said = [str(failure.value)]
+    for command in (["run"], ["status"], ["status", "--json"], ["release"], ["report"]):
+        status, output, error = cli(command[0], "demo.yaml", *command[1:])
+        assert status == 0, error
+        said += [output, error]
+    assert not LEAK.search("".join(said)) and "\x1b" not in "".join(said)
+    with local_instance() as instance:
+        events = [str(entry) for run in instance.get_runs() for entry in instance.all_logs(run.run_id)]
+    assert any("max_num_seqs" in event for event in events) and not LEAK.search("".join(events))
+    assert not any("MarkdownMetadataValue" in event and "img" in event for event in events)
+    written = [file for file in project.folder.rglob("*") if file.is_file() and file.name != "demo.yaml"]
+    assert [file for file in written if LEAK.search(file.read_text("latin-1"))] == []
+
+    [draft] = project.status()["drafts"]
+    card = Path(draft["card"]).read_text()
+    words = shlex.split(next(line for line in card.splitlines() if "vllm serve" in line))
+    assert words[words.index("--default-chat-template-kwargs") + 1] == '{"enable_thinking": false}'
+    assert "--max-num-seqs" in words and "enable\\_thinking | false" in card
+    for page in map(Page, (Path(draft["report"]).read_text(), MarkdownIt().enable("table").render(card))):
+        assert not page.tags & {"img", "a", "script"} and HOSTILE[:30] in page.text
+    assert HOSTILE in Page(Path(draft["report"]).read_text()).text
+
+
+def test_only_credentials_are_hidden():
+    kept = {"max_num_batched_tokens": 8, "tokenizer": "a/b", "hf_overrides": {"eos_token_id": 2}, "x": "s3://a/b@c"}
+    assert public(kept | SECRETS | {"extra": {"AWS_SECRET_ACCESS_KEY": "x"}}) == kept | {"extra": {}}
+    assert (
+        hide("at postgresql://me:p@ss@db:5432/x?password=a&b=c, why?a=b")
+        == "at postgresql://***@db:5432/x?password=***&b=*** why?a=b"
+    )
+
+
+@pytest.mark.parametrize("text", [HOSTILE.replace("\x1b", ""), "a | b `c` *d* &amp; \\ <http://x.invalid> [a]: b"])
+def test_escaped_markdown_renders_as_the_text(text):
+    page = Page(MarkdownIt().render(f"x {markdown(text)}"))
+    assert (page.tags, page.text.strip()) == ({"p"}, f"x {text}")

@@ -1,0 +1,185 @@
+"""What a version goes on from, and what it trains on."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from hs_assets.drafts.vocabulary import vocabulary_of
+from hs_assets.errors import UserError
+from hs_assets.release import gate
+from hs_assets.stages import Worker
+from hs_assets.training.corpus import Corpus
+from hs_assets.training.refresh import Lesson
+from hs_assets_tests.evaluation.fitted import altered
+from hs_assets_tests.release.hub import hub
+from hs_assets_tests.release.nights import finish, night, planned, write_recipe
+from hs_assets_tests.tiny import VOCABULARY, sums
+
+
+def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(released):
+    released.data(sums(0, 80))
+    version, store = planned(released), released.pipeline().store
+    assert (version.name, version.parent, version.inputs.refresh.new_rows) == ("v0002", "v0001", 16)
+    assert finish(released, version).passed
+    first, second = (own.inputs.draft(store).manifest().facts for own in released.pipeline().versions())
+    corpus = Corpus(store, version.inputs)
+    new = corpus.training[~corpus.lesson.known[corpus.training]]
+    assert 8 <= len(new) <= 16
+    assert second["tokens"] == pytest.approx(4 * 2 * corpus.lengths[new].sum(), rel=0.2)  # epochs, and replay
+    assert second["loss_curve"][0] < (first["loss_curve"][0] + first["loss_curve"][-1]) / 2
+    assert planned(released) == version
+
+    scratch = planned(released, from_scratch=True)
+    assert (scratch.name, scratch.parent, scratch.inputs.origin(store)) == ("v0003", None, None)
+    assert planned(released, from_scratch=True) == planned(released) == scratch
+
+
+def test_removed_rows_train_nothing_and_rows_that_return_are_new(released):
+    released.data(sums(8, 64))
+    assert night(released).passed
+    first, second = released.status()["drafts"]
+    assert (second["path"], second["new_rows"], second["released"], released.count("drafts")) == (
+        first["path"],
+        0,
+        True,
+        1,
+    )
+    with pytest.raises(UserError, match="nothing to roll back to"):
+        gate.move(released.pipeline(), None)
+    released.data(sums(4, 64))
+    assert planned(released).inputs.refresh.new_rows == 4
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"draft": {"seed": 1}},
+        {"states": {"codec": "bf16"}},
+        {"evaluation": {"validation_share": 0.3}},
+        {"evaluation": {"prompts": "learnt.jsonl"}},
+        {"dataset": {"chunk_rows": 64, "weight": 2}},
+        {"refresh": {"enabled": False}},
+    ],
+    ids=["settings", "states", "split", "prompts that it learnt", "weight", "switched off"],
+)
+def test_a_change_that_the_parent_cannot_follow_starts_from_scratch(released, change):
+    released.data(sums(0, 66))
+    released.data(sums(0, 8), "learnt.jsonl")
+    write_recipe(released, **change)
+    version = planned(released)
+    assert (version.name, version.parent, version.inputs.refresh) == ("v0002", None, None)
+
+
+def test_a_version_whose_parent_is_gone_gives_way_to_one_from_scratch(released):
+    released.data(sums(0, 66))
+    assert planned(released).parent == "v0001"
+    shutil.rmtree(released.store / "drafts")
+    write_recipe(released, draft={"epochs": 4})
+    decision = night(released)
+    assert (decision.released, decision.why) == ("v0003", "The released draft is no longer in the store.")
+    assert released.pipeline().versions()[-1].parent is None
+
+
+def test_a_row_that_was_learnt_is_never_held_out_later(project):
+    def chats(start, stop):
+        turns = (
+            [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": f"Hello {n}"}]
+            for n in range(start, stop)
+        )
+        return [{"messages": own} for own in turns]
+
+    def sides(version):
+        corpus = Corpus(project.pipeline().store, version.inputs)
+        rows = [
+            (version.inputs.chunks[c].digest, r)
+            for c, r in zip(corpus.lesson.chunk_of, corpus.lesson.rows, strict=True)
+        ]
+        return ({rows[number] for number in side} for side in (corpus.training, corpus.validation))
+
+    write_recipe(project, draft={"epochs": 1}, evaluation={"validation_share": 0.3})
+    project.data(chats(0, 10) + sums(0, 10))
+    finish(project, first := planned(project))
+    project.data(chats(0, 30) + sums(0, 10))  # now a crowd, whose rows each go their own way
+    learnt, _ = sides(first)
+    assert not learnt & list(sides(planned(project)))[1]
+    assert learnt & list(sides(planned(project, from_scratch=True)))[1]
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.floats(0, 0.99)), min_size=2))
+def test_keeping_apart_leaves_both_sides_a_sample(samples):
+    known, held, splits = map(np.array, zip(*samples, strict=True))
+    held[0], held[1] = True, False
+    lesson = Lesson.__new__(Lesson)
+    lesson.known = known
+    apart = lesson.keep_apart(np.arange(len(known)), held, splits)
+    assert 0 < apart.sum() < len(apart)
+    assert known.all() or not (apart & known).any() or not known.any()
+
+
+def test_a_refresh_keeps_what_each_row_of_the_head_means(project):
+    def head(draft):
+        tensors = load_file(f"{draft['path']}/model.safetensors")
+        return dict(zip(vocabulary_of(tensors, VOCABULARY).tolist(), tensors["lm_head.weight"], strict=True))
+
+    write_recipe(project, draft={"epochs": 1, "vocab_size": 64})
+    project.data(sums(0, 12))
+    night(project)
+    project.data(
+        sums(0, 12) + [{"question": f"Say {n}", "answer": f"Zebras quiz jumpy foxes, why? {n}"} for n in range(12)]
+    )
+    Worker().draft(project.pipeline(), planned(project).inputs)
+    before, after = map(head, project.status()["drafts"])
+    assert before.keys() <= after.keys()
+    assert all(torch.cosine_similarity(row, after[token], 0) > 0.95 for token, row in before.items())
+
+
+def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released, monkeypatch):
+    first = released.status()["drafts"][0]["path"]
+    folder, store = altered(first, released.folder / "theirs", speculators=True), released.pipeline().store
+
+    def start(name):
+        write_recipe(released, draft={"start": name, "epochs": 1})
+        return planned(released)
+
+    version = start("theirs")
+    curves = [Worker().draft(released.pipeline(), v.inputs).facts["loss_curve"] for v in released.pipeline().versions()]
+    assert curves[1][0] < (curves[0][0] + curves[0][-1]) / 2
+    shutil.copytree(folder, released.folder / "copy")
+    assert start("./copy") == start(f"file://{folder}") == version
+    with hub(monkeypatch) as served:
+        served.files["acme/draft"] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        assert start("acme/draft") == version
+        served.files.clear()
+        assert start("acme/draft") == version
+        with pytest.raises(UserError, match="the hub's acme/other"):
+            start("acme/other")
+
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"note": "edited"}))
+    assert start("theirs").name == "v0003"
+    assert store.url(start("v0001").inputs.origin(store).folder()) == first
+
+
+@pytest.mark.parametrize(
+    ("start", "sections", "message"),
+    [
+        ("v0007", {}, "has no version 'v0007'"),
+        ("./gone", {}, "Cannot read config.json and model.safetensors from"),
+        ("./broken", {}, "./broken lacks the tensor fc.weight"),
+        ("v0001", {"states": {"layers": [0, 2, 5]}}, "Set states.layers: [1, 3, 4]"),
+        ("http://me:hunter2@127.0.0.1:9/draft", {}, "without a password"),
+    ],
+)
+def test_a_wrong_start_fails_before_any_work(released, cli, start, sections, message):
+    altered(released.status()["drafts"][0]["path"], released.folder / "broken", without="fc.weight")
+    released.data(sums(0, 70))
+    write_recipe(released, draft={"start": start}, **sections)
+    status, _, error = cli("run", "demo.yaml")
+    assert (status, released.count("conversations")) == (1, 1)
+    assert "draft.start" in error and message in error and "hunter2" not in error
