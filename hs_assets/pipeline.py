@@ -37,7 +37,6 @@ CHUNKED = ("conversations", "answers", "tokens", "states")
 VERSIONED = ("draft", "evaluation", "release")
 STAGES = (*CHUNKED, *VERSIONED)
 SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
-KEPT_RELEASES = 3
 
 S = TypeVar("S", bound=Section)
 
@@ -183,14 +182,7 @@ class Pipeline:
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
-        releases, paths = self.releases(), set()
-        for newest in list(releases.versions.values())[-1:]:
-            paths |= {newest.inputs.draft(self.store).path, newest.inputs.start}
-            paths.add(newest.inputs.refresh and newest.inputs.refresh.parent)
-        served = dict.fromkeys(decision.released for decision in reversed(releases.decisions) if decision.released)
-        names = {*releases.pointer.line[-KEPT_RELEASES:], *list(served)[:KEPT_RELEASES], self.recipe.draft.start}
-        paths |= {releases.draft_of(name) for name in releases.versions if name in names}
-        return set(filter(None, paths))
+        return self.releases().kept(self.recipe.draft.start)
 
     def chunks(self, source: Source) -> list[Chunk]:
         """The chunks that held rows of the source when it was last read."""

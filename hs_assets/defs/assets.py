@@ -156,6 +156,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
             check = metadata.served_check(name, served, passed=True)
         else:
+            kubernetes.spread_draft(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
         result = pipeline.outcome(stage, version)
         yield dg.MaterializeResult(

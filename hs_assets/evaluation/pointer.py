@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from hs_assets.store.store import Record, Store
 from hs_assets.training.versions import Version, natural
 
+KEPT = 3  # of the last released drafts
 ROLLBACKS = 32  # in a row
 
 
@@ -63,6 +64,20 @@ class Releases:
     @property
     def released(self) -> Version | None:
         return self.versions.get(self.pointer.released or "")
+
+    def last_on(self, version: str) -> Pointer | None:
+        return next((decision for decision in reversed(self.decisions) if decision.version == version), None)
+
+    def kept(self, start: str | None = None) -> set[str]:
+        """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
+        served = dict.fromkeys(decision.draft for decision in reversed(self.decisions) if decision.draft)
+        line = dict.fromkeys(self.draft_of(name) for name in reversed(self.pointer.line) if name in self.versions)
+        paths: set[str | None] = {*list(served)[:KEPT], *list(line)[:KEPT]}
+        paths |= {self.draft_of(name) for name in self.versions if name.lstrip("v0") == (start or "").lstrip("v0")}
+        for newest in list(self.versions.values())[-1:]:
+            refresh = newest.inputs.refresh
+            paths |= {self.draft_of(newest.name), newest.inputs.start, refresh.parent if refresh else None}
+        return set(filter(None, paths))
 
     def by_gate(self, version: str, gate: str | None = None) -> Pointer | None:
         """The gate's last decision on a version, or the one that went by this fingerprint."""

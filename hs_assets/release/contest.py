@@ -2,16 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
 from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import load_draft
@@ -24,14 +21,14 @@ from hs_assets.hardware import default_device, draft_dtype, upload
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.release.findings import EARLIER, OVERALL, Answer, Findings
-from hs_assets.states.engine import Engine, states_of
-from hs_assets.states.engines import load_engine
+from hs_assets.states.engine import states_of
 from hs_assets.states.shards import Batch
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.weights import read_parts
-from hs_assets.tokens.chunks import read_samples, tokens_artifact
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.launch import Job
+from hs_assets.training.live import InProcess, Live
 from hs_assets.training.origin import FILES
 from hs_assets.training.refresh import learnt_by
 from hs_assets.training.versions import Inputs
@@ -45,7 +42,7 @@ class Entry:
 
     prompt: Any  # a chunk's digest and a row, or a place among the evaluation prompts
     groups: list[str]
-    number: int | None = None  # in the corpus
+    generated: bool = False
     ids: Any = None
     mask: Any = None
 
@@ -57,7 +54,6 @@ class Contest:
         self._dtype = draft_dtype(candidate.states.dtype, self._device)
         self._batch_tokens = 8192 if self._device.type == "cuda" else 1024
         self._parts, self._sampler = read_parts(pipeline.target), Sampler.load(pipeline.target, candidate.tokens)
-        self._corpus = Corpus(self._store, candidate)
         self._drafts = [self._load(inputs) for inputs in (candidate, released) if inputs]
 
     @torch.no_grad()
@@ -66,12 +62,11 @@ class Contest:
         groups: dict[object, list[str]] = {}
         shown: tuple[tuple[bool, int], Entry, np.ndarray] | None = None
         positions = np.arange(max(draft.steps for draft in self._drafts) + 1)
-        with TemporaryDirectory() as spool:
-            for entry, runs, literal in self._play(self._batches(self._held_out(), self._asked(), Path(spool))):
-                tallies[entry.prompt] += (runs[:, :, None] >= positions).sum(1)
-                groups[entry.prompt] = entry.groups
-                merit = entry.number is None, min(int(entry.mask.sum()), SHOWN_ANSWER // 2)
-                shown = shown if shown and shown[0] >= merit else (merit, entry, literal)
+        for entry, runs, literal in self._play(self._batches(self._asked())):
+            tallies[entry.prompt] += (runs[:, :, None] >= positions).sum(1)
+            groups[entry.prompt] = entry.groups
+            merit = entry.generated, min(int(entry.mask.sum()), SHOWN_ANSWER // 2)
+            shown = shown if shown and shown[0] >= merit else (merit, entry, literal)
         assert shown
         both, members = np.stack(list(tallies.values()), 1), defaultdict(list)
         for place, names in enumerate(groups.values()):
@@ -97,9 +92,9 @@ class Contest:
             stored.open(name).close()  # checks it
         return load_draft(self._store.url(stored.folder()), self._parts, inputs.settings)
 
-    def _held_out(self) -> list[Entry]:
+    def _held_out(self, corpus: Corpus) -> dict[int, Entry]:
         """Of each dataset, the first of the validation split by a hash: so nearly the same from night to night."""
-        lesson, numbers, chunks = self._corpus.lesson, self._corpus.validation, self._inputs.chunks
+        lesson, numbers, chunks = corpus.lesson, corpus.validation, self._inputs.chunks
         before = {chunk.digest: set(chunk.absent) for chunk in self._released.chunks} if self._released else {}
         if self._released:  # with another validation_share, it may have learnt some
             unseen = numbers[~lesson.among(learnt_by(self._released.draft(self._store)))[numbers]]
@@ -108,10 +103,10 @@ class Contest:
         for number in numbers.tolist():
             chunk, row = chunks[lesson.chunk_of[number]], int(lesson.rows[number])
             earlier = [EARLIER] if chunk.digest in before and row not in before[chunk.digest] else []
-            entry = Entry((chunk.digest, row), [OVERALL, f"dataset {chunk.dataset}", *earlier], number)
-            datasets[chunk.dataset].append(entry)
+            entry = Entry((chunk.digest, row), [OVERALL, f"dataset {chunk.dataset}", *earlier])
+            datasets[chunk.dataset].append((fingerprint(entry.prompt), number, entry))
         most = self._pipeline.recipe.release.samples
-        return [entry for own in datasets.values() for entry in sorted(own, key=lambda e: fingerprint(e.prompt))[:most]]
+        return {number: entry for own in datasets.values() for _, number, entry in sorted(own)[:most]}
 
     def _asked(self) -> list[Entry]:
         """The target's greedy answers to `evaluation.prompts`."""
@@ -119,51 +114,42 @@ class Contest:
         if not pipeline.prompts:
             return []
         length, steps = inputs.tokens.max_length, inputs.settings.steps
-        bench = Bench(pipeline.recipe, pipeline.target, self._sampler, length, steps, self._engine, self._progress)
+        engine: Any = None  # generating captures no states
+        bench = Bench(pipeline.recipe, pipeline.target, self._sampler, length, steps, engine, self._progress)
         generations, categories = bench.generations(pipeline.prompts.rows, pipeline.serves())
         entries = []
         for place, (generation, category) in enumerate(zip(generations, categories, strict=True)):
             ids = np.array(generation.prompt + generation.answer, np.int32)
             groups = [OVERALL, f"prompts {category:.40}" if len(set(categories)) > 1 else "prompts"]
-            entries.append(Entry(place, groups, None, ids, np.arange(len(ids)) >= len(generation.prompt)))
+            entries.append(Entry(place, groups, True, ids, np.arange(len(ids)) >= len(generation.prompt)))
         return [entry for entry in entries if entry.mask.sum() > 1]
 
-    def _engine(self, layers: list[int], longest: int) -> Engine:
-        spec = self._inputs.states.model_copy(update={"layers": layers})
-        return load_engine(self._pipeline.target, spec, self._pipeline.recipe.states, longest)
-
-    def _batches(self, held: list[Entry], asked: list[Entry], spool: Path) -> Iterator[tuple[list[Entry], Batch, list]]:
-        """With the layers that each holds. States that are not stored wait on disk, until the target has left."""
-        stored = self._inputs.states.layers
+    def _batches(self, asked: list[Entry]) -> Iterator[tuple[list[Entry], Batch, list[int]]]:
+        """With the layers that each holds. The target is loaded only for states that the store lacks."""
+        stored, recipe = self._inputs.states.layers, self._pipeline.recipe
         layers = sorted({layer for draft in self._drafts for layer in draft.layers or stored})
-        if not (self._pipeline.recipe.states.keep and set(layers) <= set(stored)):
-            held, asked = [], [*self._with_tokens(held), *asked]
-        lengths, packs = np.array([len(entry.ids) for entry in asked]), []
-        if asked:
-            with closing(self._engine(layers, int(lengths.max()))) as engine:
-                packs = pack(np.arange(len(asked)), lengths, min(engine.batch_tokens, self._batch_tokens))
-                for own in packs:
-                    states = states_of(engine, [asked[place].ids for place in own])
-                    save_file({"states": states.cpu().contiguous()}, spool / f"{own[0]}.safetensors")
-        self._progress.start("release", len(held) + len(asked), "samples")
-        for own in packs:
-            entries = [asked[place] for place in own]
-            states = load_file(spool / f"{own[0]}.safetensors")["states"].to(self._device, self._dtype)
-            ids, mask = np.concatenate([e.ids for e in entries]), np.concatenate([e.mask for e in entries])
-            yield entries, Batch(lengths[own], ids, mask, states), layers
-        if by_number := {entry.number: entry for entry in held}:
-            packs = pack(np.array(list(by_number)), self._corpus.lengths, self._batch_tokens)
-            for own, batch in zip(packs, self._corpus.read(packs, self._device, self._dtype), strict=True):
-                yield [by_number[number] for number in own], batch, stored
+        live = not (recipe.states.keep and set(layers) <= set(stored))
+        inputs = self._inputs.model_copy(update={"states": self._inputs.states.model_copy(update={"layers": layers})})
+        job, feed = Job(self._store, recipe, self._pipeline.target, inputs), None
+        with ExitStack() as stack:
+            if live or asked:
+                engine = stack.enter_context(closing(job.engine(shares_card=True)))
+                feed = Live(self._store, inputs, InProcess(engine), job.buffer_bytes) if live else None
+            corpus = Corpus(self._store, self._inputs, feed)
+            held, lengths = self._held_out(corpus), np.array([len(entry.ids) for entry in asked])
+            self._progress.start("release", len(held) + len(asked), "samples")
+            for own in (
+                pack(np.arange(len(asked)), lengths, min(engine.batch_tokens, self._batch_tokens)) if asked else ()
+            ):
+                entries = [asked[place] for place in own]
+                states = states_of(engine, [entry.ids for entry in entries]).to(self._device, self._dtype)
+                ids, mask = np.concatenate([e.ids for e in entries]), np.concatenate([e.mask for e in entries])
+                yield entries, Batch(lengths[own], ids, mask, states), layers
+            packs = pack(np.array(list(held)), corpus.lengths, min(corpus.feed.piece_tokens, self._batch_tokens))
+            for own, batch in zip(packs, corpus.read(packs, self._device, self._dtype), strict=True):
+                yield [held[number] for number in own], batch, layers if live else stored
 
-    def _with_tokens(self, held: list[Entry]) -> Iterator[Entry]:
-        wanted: dict[Any, Entry] = {entry.prompt: entry for entry in held}
-        for digest in sorted({digest for digest, _ in wanted}):
-            for sample in read_samples(tokens_artifact(self._store, self._inputs.tokens, digest)):
-                if (entry := wanted.get((digest, sample.row))) and sample.loss_mask.sum() > 1:
-                    yield Entry(entry.prompt, entry.groups, entry.number, sample.input_ids, sample.loss_mask > 0)
-
-    def _play(self, batches: Iterable[tuple[list[Entry], Batch, list]]) -> Iterator[tuple[Entry, np.ndarray, Any]]:
+    def _play(self, batches: Iterable[tuple[list[Entry], Batch, list[int]]]) -> Iterator[tuple[Entry, Any, Any]]:
         """For each sample, [drafts, tokens]: how many are accepted of a draft made after that token, or -1.
 
         And the same for the candidate, counting only those that the text goes on with.
@@ -207,5 +193,5 @@ class Contest:
             spans.append((text[written:], drafted))
             written = len(text)
         prompt = "…" * (first > SHOWN_PROMPT) + decode(entry.ids[max(0, first - SHOWN_PROMPT) : first].tolist())
-        row = None if entry.number is None else entry.prompt
+        row = None if entry.generated else entry.prompt
         return Answer(group=entry.groups[1], row=row, prompt=prompt, spans=spans)

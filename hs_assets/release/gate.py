@@ -93,7 +93,7 @@ def _bar(pipeline: Pipeline, releases: Releases, version: Version) -> str | None
 
 def _rival(pipeline: Pipeline, releases: Releases, inputs: Inputs) -> tuple[Version | None, str]:
     """The draft to compare with, or why there is none."""
-    line = [releases.versions[name] for name in reversed(releases.pointer.line)]
+    line = [releases.versions[name] for name in reversed(releases.pointer.line) if name in releases.versions]
     if not (rival := next((version for version in line if _whole(version.inputs.draft(pipeline.store))), None)):
         return None, "The released draft is no longer in the store." if line else "No draft was released before it."
     if rival.inputs.draft(pipeline.store).path == inputs.draft(pipeline.store).path:

@@ -6,6 +6,7 @@ import sys
 import dagster as dg
 
 from hs_assets.defs.recipes import definitions_for
+from hs_assets.pipeline import VERSIONED
 from hs_assets_tests.tiny import ROOT, sums
 
 QUERY = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
@@ -56,7 +57,7 @@ def test_recipes_share_assets_whatever_they_call_a_dataset(project):
 def test_a_broken_recipe_is_reported_and_leaves_the_others(project, caplog):
     project.recipe()
     project.recipe("broken", drft={})
-    assert len(graph(project).get_all_asset_keys()) == 6
+    assert len(graph(project).get_all_asset_keys()) == 7
     assert "broken.yaml: unknown key 'drft'" in caplog.text
 
 
@@ -71,4 +72,4 @@ def test_the_workspace_shows_a_local_run(project):
     nodes = {node["assetKey"]["path"][-1]: node for node in json.loads(answer.read_text())["data"]["assetNodes"]}
     assert nodes.pop("source")["assetMaterializations"]
     green = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
-    assert green == {"conversations": (3, 3), "tokens": (3, 3), "states": (3, 3), "draft": (1, 1), "evaluation": (1, 1)}
+    assert green == dict.fromkeys(("conversations", "tokens", "states"), (3, 3)) | dict.fromkeys(VERSIONED, (1, 1))

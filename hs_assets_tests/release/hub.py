@@ -3,15 +3,18 @@
 import base64
 import hashlib
 import json
+import socket
 import threading
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import constants
 
 COMMIT, TOKEN = "c" * 40, "hf_for_the_loopback_hub"
+DOWNLOAD = "/{repo_id}/resolve/{revision}/{filename}"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -59,11 +62,18 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _only_to(address, resolve, host, port, *rest, **options):
+    assert (host, port) == address, "a request was about to leave the test"
+    return resolve(host, port, *rest, **options)
+
+
 @contextmanager
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, TemporaryDirectory() as cache:
         server.url, server.files, server.private = f"http://127.0.0.1:{server.server_port}", defaultdict(dict), {}
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + DOWNLOAD)
+        monkeypatch.setattr(socket, "getaddrinfo", partial(_only_to, server.server_address, socket.getaddrinfo))
         monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)

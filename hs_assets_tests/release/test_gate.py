@@ -88,7 +88,7 @@ def test_drafts_of_other_layers_are_compared_on_the_targets_answers_too(released
     write_recipe(released, {"learning_rate": 1e-9, "epochs": 1, "steps": 2}, evaluation, states={"layers": [0, 2]})
     decision = night(released)
     found = {own.on: own for own in decision.comparisons}
-    assert list(found) == ["all prompts", "dataset main", "prompts even", "prompts odd"]
+    assert list(found) == ["all prompts", "dataset main", "earlier rows", "prompts even", "prompts odd"]
     assert (decision.passed, found["dataset main"].worse, found["prompts odd"].prompts) == (False, True, 4)
     stored = gate.facts_of(released.pipeline(), released.pipeline().versions()[0])["findings"].groups["dataset main"]
     assert found["dataset main"].released == pytest.approx(1 + sum(stored["per_position"][:2]), rel=0.02)
@@ -103,7 +103,7 @@ def test_a_draft_is_withdrawn_if_vllm_refutes_it_but_not_if_vllm_fails_to_start(
         )
         gate.withdraw_if_refuted(pipeline, version)
         assert pipeline.releases().pointer.released == left
-    with pytest.raises(UserError, match="v0001 was refused. It failed in vLLM"):
+    with pytest.raises(UserError, match=r"v0001 was refused\. It failed in vLLM"):
         gate.released_folder(pipeline)
 
 

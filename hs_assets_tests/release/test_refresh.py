@@ -89,7 +89,7 @@ def test_a_version_whose_parent_is_gone_gives_way_to_one_from_scratch(released):
 def test_a_row_that_was_learnt_is_never_held_out_later(project):
     def chats(start, stop):
         turns = (
-            [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": f"Hello {n}"}]
+            [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": f"Welcome, {n}"}]
             for n in range(start, stop)
         )
         return [{"messages": own} for own in turns]
@@ -173,7 +173,7 @@ def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released, monke
         ("./gone", {}, "Cannot read config.json and model.safetensors from"),
         ("./broken", {}, "./broken lacks the tensor fc.weight"),
         ("v0001", {"states": {"layers": [0, 2, 5]}}, "Set states.layers: [1, 3, 4]"),
-        ("http://me:hunter2@127.0.0.1:9/draft", {}, "without a password"),
+        ("memory://me:hunter2@drafts/one", {}, "without a password"),
     ],
 )
 def test_a_wrong_start_fails_before_any_work(released, cli, start, sections, message):
