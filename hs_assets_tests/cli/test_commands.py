@@ -22,7 +22,9 @@ def test_a_run_prints_plain_lines_and_no_chatter(project):
     project.recipe()
     result = project.cli("run", "demo.yaml")
     assert result.returncode == 0
-    assert all(re.match(r"(reading main|tokens|states|draft|evaluation): \d", x) for x in result.stderr.splitlines())
+    assert all(
+        re.match(r"(reading main|tokens|states|draft|evaluation|release): \d", x) for x in result.stderr.splitlines()
+    )
     assert "\x1b" not in result.stdout + result.stderr
     assert project.status()["drafts"][0]["path"] in result.stdout
 
@@ -58,7 +60,7 @@ def test_status_accounts_for_every_row_before_and_after_a_run(project, cli):
     status = json.loads(cli("status", "demo.yaml", "--json")[1])
     assert (status["rows"]["read"], status["rows"]["kept"], status["rows"]["truncated"]) == (14, 11, 1)
     assert status["rows"]["dropped"] == {"duplicate": 1, "no answer": 1, "prompt over tokens.max_length": 1}
-    assert [(stage["done"], stage["total"]) for stage in status["stages"].values()] == [(2, 2)] * 3 + [(1, 1)] * 2
+    assert [(stage["done"], stage["total"]) for stage in status["stages"].values()] == [(2, 2)] * 3 + [(1, 1)] * 3
     assert status["stages"]["states"]["tokens"] == status["stages"]["tokens"]["tokens"] > 0
     [draft] = status["drafts"]
     assert (draft["version"], draft["released"], draft["served"]) == ("v0001", True, None)

@@ -46,7 +46,16 @@ def test_a_dropped_file_becomes_a_draft_and_a_second_costs_only_its_own_chunk(pr
     first = ["source", "conversations 0-1", "prepare", "tokens 0-1", "states 0", "states 1", "prepare"]
     assert daemon.settle() == [*first, "draft v0001", "evaluation v0001", "release v0001"]
     project.data(sums(12, 16), "drop/team/second.jsonl")
-    second = ["source", "conversations 2", "tokens 2", "states 2", "prepare", "draft v0002", "evaluation v0002", "release v0002"]
+    second = [
+        "source",
+        "conversations 2",
+        "tokens 2",
+        "states 2",
+        "prepare",
+        "draft v0002",
+        "evaluation v0002",
+        "release v0002",
+    ]
     assert daemon.settle() == second
     assert [draft["released"] for draft in project.status()["drafts"]] == [False, True]
     assert project.run() == 0
@@ -84,7 +93,16 @@ def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
     away = file.rename(file.with_suffix(".away"))
     assert [daemon.execute(request) for request in daemon.night()] == [False]
     away.rename(file)
-    new = ["source", "conversations 1", "tokens 1", "states 1", "prepare", "draft v0002", "evaluation v0002", "release v0002"]
+    new = [
+        "source",
+        "conversations 1",
+        "tokens 1",
+        "states 1",
+        "prepare",
+        "draft v0002",
+        "evaluation v0002",
+        "release v0002",
+    ]
     assert daemon.settle() == new
 
     daemon.queue(*daemon.night())

@@ -104,6 +104,7 @@ def test_new_weights_in_the_same_folder_recompute_the_states_but_not_the_tokens(
 
 def test_a_removed_row_makes_a_new_draft_without_it_and_no_new_states(finished):
     finished.data(sums(1, 20))
+    finished.recipe(refresh={"enabled": False})
     finished.run()
     assert counts(finished) == [3, 3, 3, 2, 2]
     inputs, store = finished.pipeline().inputs(), finished.pipeline().store
@@ -119,7 +120,7 @@ def test_reordering_rows_moving_the_project_and_losing_dagsters_database_recompu
     before = everything(moved)
     assert moved.run() == 1  # the source is read again
     shutil.rmtree(dagster_home())
-    assert moved.run() == 6
+    assert moved.run() == 7
     assert everything(moved) == before
     assert len(moved.status()["drafts"]) == 1
 
@@ -152,7 +153,7 @@ def test_two_recipes_share_what_they_have_in_common_and_fan_in_over_only_their_o
         project.recipe(name, datasets={label: {"path": "common.jsonl", "chunk_rows": 8}, "own": own})
     project.run("left")
     before = everything(project)
-    assert project.run("right") == 6  # its own dataset, its draft and its evaluation
+    assert project.run("right") == 7  # its own dataset, and the stages of its version
     assert before.items() <= everything(project).items()
     assert counts(project) == [6, 6, 6, 2, 2]
     left, right = ({chunk.digest for chunk in project.pipeline(name).inputs().chunks} for name in ("left", "right"))

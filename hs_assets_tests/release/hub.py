@@ -4,17 +4,18 @@ import base64
 import hashlib
 import json
 import socket
-import threading
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from tempfile import TemporaryDirectory
 
+import pytest
 from huggingface_hub import constants
 
+from hs_assets_tests.hub import serving
+
 COMMIT, TOKEN = "c" * 40, "hf_for_the_loopback_hub"
-DOWNLOAD = "/{repo_id}/resolve/{revision}/{filename}"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -68,19 +69,10 @@ def _only_to(address, resolve, host, port, *rest, **options):
 
 
 @contextmanager
-def hub(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, TemporaryDirectory() as cache:
-        server.url, server.files, server.private = f"http://127.0.0.1:{server.server_port}", defaultdict(dict), {}
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + DOWNLOAD)
-        monkeypatch.setattr(socket, "getaddrinfo", partial(_only_to, server.server_address, socket.getaddrinfo))
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+def hub():
+    with TemporaryDirectory() as cache, serving(Handler, cache) as server, pytest.MonkeyPatch.context() as patch:
+        server.url, server.files, server.private = constants.ENDPOINT, defaultdict(dict), {}
+        patch.setattr(socket, "getaddrinfo", partial(_only_to, server.server_address, socket.getaddrinfo))
+        patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+        patch.setenv("HF_TOKEN", TOKEN)
+        yield server

@@ -40,7 +40,9 @@ def test_the_card_and_the_report_give_the_versions_figures(released, cli):
     [draft] = released.status()["drafts"]
     card, page = Path(draft["card"]).read_text(), Page(Path(draft["report"]).read_text())
     length, weights = f"{draft['predicted']['length']:.2f}", released.pipeline().target.pin.weights
-    assert all(words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", Path(draft["path"]).name))
+    assert all(
+        words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", Path(draft["path"]).name)
+    )
     assert all(words in page.text for words in (length, "Released", "The value of the sum is"))
     assert "svg" in page.tags and not page.attributes & {"src", "href"}
     assert Path(draft["report"]).as_uri() in cli("status", "demo.yaml")[1]

@@ -121,7 +121,7 @@ def test_pushing_is_asked_for_private_and_follows_the_pointer(released, monkeypa
         weights = Path(released.status()["drafts"][number]["path"], "model.safetensors")
         return served.files["acme/draft"]["model.safetensors"] == weights.read_bytes()
 
-    with hub(monkeypatch) as served:
+    with hub() as served:
         released.data(sums(0, 68))
         night(released)
         assert not served.private

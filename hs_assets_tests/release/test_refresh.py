@@ -139,7 +139,7 @@ def test_a_refresh_keeps_what_each_row_of_the_head_means(project):
     assert all(torch.cosine_similarity(row, after[token], 0) > 0.95 for token, row in before.items())
 
 
-def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released, monkeypatch):
+def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released):
     first = released.status()["drafts"][0]["path"]
     folder, store = altered(first, released.folder / "theirs", speculators=True), released.pipeline().store
 
@@ -152,7 +152,7 @@ def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released, monke
     assert curves[1][0] < (curves[0][0] + curves[0][-1]) / 2
     shutil.copytree(folder, released.folder / "copy")
     assert start("./copy") == start(f"file://{folder}") == version
-    with hub(monkeypatch) as served:
+    with hub() as served:
         served.files["acme/draft"] = {file.name: file.read_bytes() for file in folder.iterdir()}
         assert start("acme/draft") == version
         served.files.clear()

@@ -105,7 +105,7 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
         serve_instead(patch, altered(draft["path"], tmp_path / "faulty", without="d2t"))
         project.run()
     assert state() == (False, True, True)
-    assert project.run() == 1
+    assert project.run() == 2
     assert state() == (True, True, False)
     assert project.run() == 0
 
