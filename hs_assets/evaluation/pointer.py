@@ -88,7 +88,7 @@ class Releases:
         """The pointer at the end of a line of versions."""
         draft = self.draft_of(line[-1]) if line else None
         state = {"released": line[-1] if line else None, "draft": draft, "earlier": line[-ROLLBACKS - 1 : -1]}
-        return Pointer(**state | {"withdrawn": self.pointer.withdrawn} | decision)
+        return Pointer.model_validate(state | {"withdrawn": self.pointer.withdrawn} | decision)
 
     def draft_of(self, version: str) -> str:
         return self.versions[version].inputs.draft(self._store).path

@@ -40,7 +40,7 @@ class Report(Record):
         if target and self.served and not self.problems:
             untimed = {"draft_length": len(self.served["per_position"])}
             best = max((s for s in speeds if s["draft_length"]), key=lambda s: s["speedup"], default=untimed)
-            command = serve_command(recipe, target, self.method, folder, best["draft_length"], self.hf_overrides)
+            command = serve_command(recipe, target, self.method, folder, int(best["draft_length"]), self.hf_overrides)
         return self.model_dump(exclude={"format"}) | {"speeds": speeds, "command": command}
 
 

@@ -36,7 +36,9 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
         nonlocal findings
         made, bar = releases.by_gate(version.name, gate), _bar(pipeline, releases, version)
         rival, unopposed = (None, "") if made or bar else _rival(pipeline, releases, version.inputs)
-        findings, comparisons = Contest(pipeline, version.inputs, rival and rival.inputs, worker.progress).run()
+        findings, comparisons = Contest(
+            pipeline, version.inputs, rival.inputs if rival else None, worker.progress
+        ).run()
         if made:
             return made
         line, against = releases.pointer.line, rival and rival.name

@@ -35,7 +35,7 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     pods = {stage: job(op).template.spec for stage, op in stages.items()}
     limits = {stage: getattr(pod.containers[0].resources, "limits", None) or {} for stage, pod in pods.items()}
     gpus = {stage: int(own["huawei.com/Ascend910"]) for stage, own in limits.items() if "huawei.com/Ascend910" in own}
-    assert gpus == {"answers": 4, "states": 4, "draft": 8, "evaluation": 4}
+    assert gpus == {"answers": 4, "states": 4, "draft": 8, "evaluation": 4, "release": 4}
     assert {stage for stage, op in stages.items() if op.pool == "gpu"} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.node_selector == {"pool": "npu"}} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.tolerations} == set(gpus)
