@@ -14,7 +14,7 @@ TOKENIZER_FILES = [
     *("token*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "generation_config.json", "*.py"),
 ]
-FOLDER_TOKENIZER_FILES = [*TOKENIZER_FILES, "additional_chat_templates/*.jinja"]
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "*.py"]
 NOT_GENERATING = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
 
@@ -85,7 +85,7 @@ def pin_target(recipe: Recipe, store: Store) -> Target:
     config = _text_config(recipe, _load(AutoConfig, model, commit, trusted))
     pin = Pin(
         commit=commit,
-        tokenizer=_hash_files(folder, TOKENIZER_FILES if commit else FOLDER_TOKENIZER_FILES),
+        tokenizer=_hash_files(folder, [*TOKENIZER_FILES, NAMED_TEMPLATES]),
         weights=fingerprint(commit) if commit else _hash_files(folder, MODEL_FILES),
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -121,7 +121,9 @@ def _locate(recipe: Recipe) -> tuple[str, str]:
     if folder.is_dir():
         if recipe.target.revision:
             raise UserError(f"{recipe.file}: target.model is a folder, which has no revisions. Remove target.revision.")
-        stats = {name: (folder / name).stat() for name in _names(folder, FOLDER_TOKENIZER_FILES + MODEL_FILES)}
+        stats = {
+            name: (folder / name).stat() for name in _names(folder, [*TOKENIZER_FILES, NAMED_TEMPLATES, *MODEL_FILES])
+        }
         # A copy over a file can keep its size, inode and mtime, but not its ctime.
         listing = {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats.items()}
         return str(folder), f"targets/{fingerprint(listing)}.json"
@@ -136,7 +138,8 @@ def _download_small_files(recipe: Recipe) -> Path:
     model, revision = recipe.target.model, recipe.target.revision
     try:
         patterns = [*TOKENIZER_FILES, "config.json"]
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(model, revision=folder.name, allow_patterns=NAMED_TEMPLATES))
     except (OSError, ValueError) as error:
         raise UserError(f"{recipe.file}: target.model '{model}' is no folder, and {hub_problem(error)}") from None
 

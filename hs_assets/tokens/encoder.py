@@ -1,5 +1,6 @@
 """Text to token ids, without encoding again what an earlier prompt held, or more than will be kept."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,8 @@ class Encoder:
         if self._backend:  # tokenizer.json may turn them on
             self._backend.no_truncation()
             self._backend.no_padding()
+        else:  # Kimi's own code warns at every call that has an argument
+            logging.getLogger(type(tokenizer).__module__).setLevel(logging.ERROR)
         added = "\0".join(tokenizer.get_added_vocab())
         clean = sorted(marker for marker in markers if added.count(marker) == 1 and self._cuts_cleanly(marker))
         self._marker = any_of(clean)

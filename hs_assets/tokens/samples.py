@@ -71,7 +71,11 @@ class Sampler:
     def load(cls, target: Target, spec: TokenSpec) -> "Sampler":
         from transformers import AutoTokenizer
 
-        tokenizer = target.load(AutoTokenizer)
+        # Where vLLM has installed mistral-common, transformers would take its tokenizer, which has no template.
+        tokenizer = target.load(AutoTokenizer, mistral_format=False)
+        suspect = getattr(getattr(tokenizer, "backend_tokenizer", None), "fix_mistral_regex", None) is False
+        if suspect and target.file("tekken.json"):
+            tokenizer = target.load(AutoTokenizer, fix_mistral_regex=True)  # to split text as tekken.json does
         if not tokenizer.chat_template:  # a vision-language checkpoint may keep it with its processor
             tokenizer.chat_template = _setting(target, "chat_template.json", "chat_template")
         stops = _setting(target, "generation_config.json", "eos_token_id")
