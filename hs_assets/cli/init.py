@@ -48,6 +48,7 @@ def init(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: recipes/MODEL.yaml.")] = None,
 ) -> None:
     """Write a commented recipe, and beside it a schema for editors."""
+    from hs_assets.recipe import recipes_folder
     from hs_assets.recipe.schema import recipe_schema
 
     if not (model.strip() and data.strip()):
@@ -55,7 +56,7 @@ def init(
     if has_secret(data) or has_secret(model):
         raise UserError("That URL holds a password or a signature. Give credentials in the environment instead.")
     name = re.sub(r"[^\w.]+", "-", Path(os.path.abspath(model)).name.lower()).strip("-.") or "draft"
-    file = out or Path(os.environ.get("HS_ASSETS_RECIPES") or "recipes", f"{name}.yaml")
+    file = out or recipes_folder() / f"{name}.yaml"
     if os.path.lexists(file):
         raise UserError(f"{file} exists already. Edit it, or choose another --out.")
     is_folder = os.path.isdir(model := os.path.expanduser(model))

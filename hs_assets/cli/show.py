@@ -106,7 +106,7 @@ def _samples(pipeline: Pipeline, sampler: Sampler, account: Account) -> Generato
                 for sample in sampler.samples(row):
                     yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
             except Unusable as problem:
-                account.drop(problem.reason, f"id {row.id:.80}" + (f" ({problem.detail})" if problem.detail else ""))
+                account.drop(problem.reason, problem.at(f"id {row.id:.80}"))
     if not account.kept:
         mend = " Set `answers: {regenerate: true}` to let the target answer." if "no answer" in account.dropped else ""
         raise UserError(f"{pipeline.recipe.file}: no row gives a sample: {account.explain()}.{mend}")

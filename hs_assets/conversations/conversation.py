@@ -64,6 +64,10 @@ class Unusable(Exception):
         super().__init__(f"{reason} ({detail})" if detail else reason)
         self.reason, self.detail = reason, detail
 
+    def at(self, place: str) -> str:
+        """As an example of its reason."""
+        return f"{place} ({self.detail})" if self.detail else place
+
 
 class Account(BaseModel):
     """read = kept + dropped."""

@@ -72,7 +72,7 @@ class Source:
                         if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount:
                             raise Unusable(DUPLICATE)
                     except Unusable as problem:
-                        own.drop(problem.reason, f"{place} ({problem.detail})" if problem.detail else place)
+                        own.drop(problem.reason, problem.at(place))
                         if isinstance(problem, Unsettled):
                             unsettled = unsettled or problem
                             if own.read >= ROWS_TO_RECOGNISE and not own.kept:

@@ -1,6 +1,6 @@
 """The recipe: the one configuration."""
 
-from hs_assets.recipe.loading import load_recipe
+from hs_assets.recipe.loading import load_recipe, recipes_folder
 from hs_assets.recipe.settings import Recipe
 
-__all__ = ["Recipe", "load_recipe"]
+__all__ = ["Recipe", "load_recipe", "recipes_folder"]

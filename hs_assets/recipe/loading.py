@@ -13,6 +13,10 @@ from hs_assets.recipe.settings import Recipe, Settings
 MAX_RECIPE_BYTES = 1 << 20
 
 
+def recipes_folder() -> Path:
+    return Path(os.environ.get("HS_ASSETS_RECIPES") or "recipes")
+
+
 def load_recipe(file: str | Path) -> Recipe:
     """Read and check a recipe. Looks at nothing but the file itself."""
     try:

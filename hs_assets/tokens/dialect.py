@@ -96,8 +96,6 @@ class Dialect:
         shown = [self._message(message) for message in messages]
         if self._short_ids:
             _give_short_ids(shown)
-        if tools:
-            tools = [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
         try:
             return self._tokenizer.apply_chat_template(
                 shown, tools or None, tokenize=False, add_generation_prompt=prompt, **self._options
