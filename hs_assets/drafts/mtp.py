@@ -4,6 +4,7 @@ Servers run the two forms differently, and training follows them. One shared hea
 Of several heads, each runs over the whole conversation with a cache of its own, on the output of the one before.
 """
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -150,16 +151,26 @@ class Mtp(Draft):
         return parts["norm"](self.family.run(self.blocks[head], x, positions, attention, rows))
 
     def export(self) -> dict[str, Tensor]:
-        return apart({name: t for head in range(self.plan.heads) for name, t in self._tensors(head, head).items()})
+        return {name: torch.cat(parts) if len(parts) > 1 else parts[0] for name, parts in self._served().items()}
 
     def load_export(self, tensors: dict[str, Tensor]) -> None:
-        for name, own in self.export().items():
-            own.copy_(tensors[name])
+        for name, parts in self._served().items():
+            for own, given in zip(parts, tensors[name].split([len(part) for part in parts]), strict=True):
+                own.copy_(given)
 
     def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A server lends the target's embedding and head, whatever the folder holds."""
         lent = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
         return apart({name: tensor for name, tensor in tensors.items() if not name.endswith(lent)})
+
+    def _served(self) -> dict[str, list[Tensor]]:
+        """The memory of which each exported tensor is made."""
+        served: dict[str, list[Tensor]] = {}
+        tensors = {name: t for head in range(self.plan.heads) for name, t in self._tensors(head, head).items()}
+        for name, tensor in apart(tensors).items():
+            key = re.sub(r"\.[qkv]_proj", ".qkv_proj", name) if self.plan.layout.joined else name
+            served.setdefault(key, []).append(tensor)
+        return served
 
     def _tensors(self, head: int, place: int) -> dict[str, Tensor]:
         """The memory of a head's weights, under the names of the head in this `place` of a checkpoint."""

@@ -34,6 +34,7 @@ class Layout:
     state_first: bool = False  # in the input of `fc`
     blank_start: bool = True  # the token at position 0 is embedded as zeros
     gain_offset: float = 0  # a norm multiplies by this plus its weight
+    joined: bool = False  # queries, keys and values have one matrix
 
 
 MIMO = Layout(
@@ -43,6 +44,7 @@ MIMO = Layout(
     state_first=True,
 )
 DEEPSEEK = Layout("model.layers.{layer}.", "model.layers.{layer}.", ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+DEEPSEEK_PLAIN = replace(DEEPSEEK, joined=True)  # around a Llama layer
 QWEN = Layout(
     layer="mtp.layers.{head}.",
     around="mtp.",
@@ -110,7 +112,7 @@ def plan_heads(target: dict[str, Any], tensors: Sequence[str], heads: int | None
         config.setdefault("num_key_value_heads", config["num_attention_heads"])
         layer = config
     elif kind in PLAIN:
-        layout, layer = DEEPSEEK, _plain_layer(text)
+        layout, layer = DEEPSEEK_PLAIN, _plain_layer(text)
         config = layer | count | _NO_LATENTS_OR_EXPERTS | {"first_k_dense_replace": depth + heads}
         needed = count | {"n_group": 1, "n_routed_experts": 0}  # vLLM reads them, though the heads have no experts
     else:

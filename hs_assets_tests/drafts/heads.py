@@ -18,6 +18,8 @@ MIMO = (*["model.mtp_layers.{head}."] * 2, "token_layernorm", "hidden_layernorm"
 
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=1.0)
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+LATENT = {"qk_rope_head_dim": 16, "head_dim": 16}
 SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 QWEN3_5 = SMALL | LINEAR | rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
 ONE, MIMO_MODEL = {"num_nextn_predict_layers": 1}, {"architectures": ["MiMoForCausalLM"]}
@@ -25,7 +27,7 @@ TARGETS = {  # its model type, its config, the names of the head that it ships, 
     "llama": ("llama", SMALL | SCALED, None, {}),
     "qwen3": ("qwen3", SMALL | {"head_dim": 64}, None, {}),
     "mimo": ("qwen2", SMALL, MIMO, ONE | MIMO_MODEL),
-    "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"][0] | YARN, DEEPSEEK, ONE),
+    "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"][0] | LATENT | YARN, DEEPSEEK, ONE | ROUTING),
     "glm4_moe": ("glm4_moe", SMALL | ROUTED | {"use_qk_norm": True, "attention_bias": True}, DEEPSEEK, ONE),
     "qwen3_next": ("qwen3_next", FAMILIES["qwen3_next"][0], QWEN, {}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5, QWEN, {"mtp_num_hidden_layers": 1}),
@@ -99,6 +101,10 @@ class ServedMtp:
     def _tensor(self, name):
         if name in self.tensors:
             return self.tensors[name]
+        if ".self_attn." in name:
+            module, part, _ = name.rsplit(".", 2)
+            sizes = [getattr(self.model.layers[-1].self_attn, f"{x}_proj").out_features for x in "qkv"]
+            return self.tensors[f"{module}.qkv_proj.weight"].split(sizes)["qkv".index(part[0])]
         module, _, stack = name.rpartition(".")
         parts = ("gate", "up") if stack == "gate_up_proj" else ("down",)
         return torch.stack(

@@ -11,7 +11,7 @@ from hs_assets.drafts import mtp_layer
 from hs_assets.drafts.chains import find_chains
 from hs_assets.drafts.methods import from_export, new_draft
 from hs_assets.drafts.mtp import STEP_DECAY
-from hs_assets.drafts.mtp_layouts import DEEPSEEK, MIMO, plan_for, plan_heads
+from hs_assets.drafts.mtp_layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_heads
 from hs_assets.errors import UserError
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.store import Store
@@ -155,9 +155,9 @@ TWO_HEADS = [f"model.layers.{layer}.input_layernorm.weight" for layer in (8, 9)]
     [
         ({}, MIMO),
         ({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False}, MIMO),
-        ({"model_type": "qwen3", "head_dim": 128}, DEEPSEEK),
-        ({"model_type": "qwen3_moe", "num_experts": 8}, DEEPSEEK),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, DEEPSEEK),
+        ({"model_type": "qwen3", "head_dim": 128}, DEEPSEEK_PLAIN),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, DEEPSEEK_PLAIN),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, DEEPSEEK_PLAIN),
     ],
 )
 def test_mimos_layout_is_used_only_where_the_targets_config_makes_a_plain_layer(config, layout):

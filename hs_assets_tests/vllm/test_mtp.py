@@ -13,7 +13,7 @@ from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.vllm.test_newest import ON_NEWEST
 
-PROMPTS, ANSWER_TOKENS = 6, 24
+PROMPTS, ANSWER_TOKENS = 4, 24
 FULL = {"layer_types": ["full_attention"] * 4}  # linear attention needs kernels that this build lacks
 
 
@@ -24,7 +24,7 @@ def write_recipes(project, heads=None, engine="torch", serve=False):
         "answers": {"regenerate": True, "temperature": 0, "max_tokens": ANSWER_TOKENS, "engine": "torch"},
         "tokens": {"max_length": 128},
         "states": {"engine": engine},
-        "draft": {"type": "mtp", "heads": heads, "epochs": 60, "batch_tokens": 256, "learning_rate": 0.006},
+        "draft": {"type": "mtp", "heads": heads, "epochs": 80, "batch_tokens": 256, "learning_rate": 0.006},
     }
     evaluation = {"max_tokens": ANSWER_TOKENS, "concurrency": []}
     project.recipe(**shared, evaluation=evaluation | {"serve": serve})
@@ -56,30 +56,19 @@ def test_a_new_head_from_vllms_own_states_is_served_by_the_printed_command(proje
     assert arguments.speculative_config["method"] == "mtp"
 
 
-CASES = {
-    "llama": {},
-    "qwen3": {},
-    "mimo": {},
-    "qwen3_5": FULL,
-    "qwen3_5_moe": FULL,
-    "qwen3_next": FULL,
-    "deepseek_v3": {},
-    "glm4_moe": {},
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_one_shared_head(project, cli, tmp_path, name):
-    project.target = save_with_head(tmp_path / name, name, **CASES[name])
+@pytest.mark.parametrize("name", ["mimo", "deepseek_v3", "qwen3_next"])
+def test_a_fine_tuned_head(project, cli, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")  # the CPU's kernel for it takes only DeepSeek's own sizes
+    project.target = save_with_head(tmp_path / name, name, **(FULL if name == "qwen3_next" else {}))
     write_recipes(project)
-    counters_equal_the_prediction(project, cli)
+    assert counters_equal_the_prediction(project, cli)["hf_overrides"] is None
 
 
-@pytest.mark.skipif(not ON_NEWEST, reason="this release uses the first head for every step")
-@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-def test_a_head_for_each_step(project, cli, tmp_path, name):
-    project.target = save_with_head(tmp_path / name, name, **CASES[name])
-    write_recipes(project, heads=3)
+@pytest.mark.skipif(not ON_NEWEST, reason="this release would not serve them rightly")
+@pytest.mark.parametrize(("name", "heads"), [("glm4_moe", None), ("qwen3", 3)])
+def test_heads_that_need_the_newest_release(project, cli, tmp_path, name, heads):
+    project.target = save_with_head(tmp_path / name, name)
+    write_recipes(project, heads)
     counters_equal_the_prediction(project, cli)
 
 

@@ -41,6 +41,7 @@ RUNS = {
         "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
     ],
     "a served draft": ["test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]"],
+    "MTP heads": ["test_mtp.py::test_heads_that_need_the_newest_release"],
 }
 
 
@@ -81,7 +82,7 @@ if not ON_NEWEST:
         assert shared - words(newest) == set()
         assert [phrase for phrase in UNSUPPORTED if phrase not in newest] == []
 
-    @pytest.mark.parametrize("method", METHODS)
+    @pytest.mark.parametrize("method", sorted(set(METHODS) - {"mtp"}))  # vLLM renames that one's class
     def test_the_newest_source_reads_every_key_and_tensor_of_an_exported_draft(target, method):
         draft = new_draft(
             read_parts(pinned(target)), DraftSettings(type=method), [1, 3, 4], torch.arange(VOCABULARY - 9)
