@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.defs import keys
 from hs_assets.defs.instance import local_instance
+from hs_assets.pipeline import VERSIONED
 from hs_assets_tests.project import COMMAND
 from hs_assets_tests.tiny import sums
 
@@ -63,7 +64,7 @@ def browse(url):
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
-        page = browser.new_page(base_url=url, viewport={"width": 2000, "height": 560})
+        page = browser.new_page(base_url=url, viewport={"width": 2300, "height": 560})
         page.set_default_timeout(120_000)
         page.route(lambda address: not address.startswith(f"{url}/"), lambda route: route.abort())
         yield page
@@ -86,14 +87,14 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
     project.run()
     pipeline = project.pipeline()
     assets = {stage: keys.asset_key(stage, pipeline.recipe, *pipeline.sources) for stage in ("tokens", "states")}
-    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in ("draft", "evaluation")}
-    for folder in ("tokens", "states", "drafts", "evaluations"):
+    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in VERSIONED}
+    for folder in ("tokens", "states", "drafts", "evaluations", "reports"):
         shutil.rmtree(project.store / folder)
     with local_instance() as instance:
         instance.wipe_assets(list(assets.values()))
 
     with ui(project) as url:
-        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0, "draft": 0, "evaluation": 0}
+        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0} | dict.fromkeys(VERSIONED, 0)
         with browse(url) as page:
             open_graph(page)
             page.screenshot(path=shots / "before.png")
@@ -102,18 +103,19 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
             wait_for(lambda: ask(url, BACKFILLS)["results"])
         ended = wait_for(lambda: [b for b in ask(url, BACKFILLS)["results"] if b["status"] != "REQUESTED"])
         assert ended == [{"status": "COMPLETED_SUCCESS"}]
-        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3, "draft": 1, "evaluation": 1}
+        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3} | dict.fromkeys(VERSIONED, 1)
         assert project.status()["drafts"][0]["released"]
 
         with browse(url) as page:
             open_graph(page)
-            expect(page.get_by_text("100% filled")).to_have_count(5)
+            expect(page.get_by_text("100% filled")).to_have_count(6)
             page.screenshot(path=shots / "asset-graph.png")
             page.set_viewport_size({"width": 1400, "height": 1100})
             for stage, partition, shown in (
                 ("tokens", "000000", re.compile("⟦The value of the sum is 0")),
                 ("draft", "v0001", "loss_plot"),
                 ("evaluation", "v0001", "Accepted"),
+                ("release", "v0001", "report.html"),
             ):
                 page.goto(f"/assets/{assets[stage].to_user_string()}?view=partitions&partition={partition}")
                 expect(page.get_by_text(shown).first).to_be_visible()
