@@ -3,7 +3,7 @@
 import time
 
 from hs_assets.errors import UserError
-from hs_assets.evaluation.pointer import Pointer, Releases
+from hs_assets.evaluation.pointer import Comparison, Pointer, Releases
 from hs_assets.evaluation.reports import last_report
 from hs_assets.pipeline import Pipeline
 from hs_assets.release import documents, hub
@@ -42,19 +42,11 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
         if made:
             return made
         line, against = releases.pointer.line, rival and rival.name
-        losses = [
-            f"{c.on} ({c.candidate:.2f} against {c.released:.2f} tokens a step, over {c.prompts} prompts)"
-            for c in comparisons
-            if c.worse
-        ]
-        if losses:
-            bar = f"It is worse than {against} on {', '.join(losses)}."
+        if losses := sorted((own for own in comparisons if own.worse), key=lambda own: own.candidate / own.released):
+            others = f" It also loses on {', '.join(own.on for own in losses[1:])}." if losses[1:] else ""
+            bar = f"It is worse than {against} on {losses[0].on}: {_figures(losses[0])}.{others}"
         elif comparisons:
-            overall = comparisons[0]
-            unopposed = (
-                f"It is not clearly worse than {against} anywhere, and yields {overall.candidate:.2f} against "
-                f"{overall.released:.2f} tokens a step over {overall.prompts} prompts."
-            )
+            unopposed = f"It is nowhere clearly worse than {against}, and yields {_figures(comparisons[0])}."
         return releases.after(
             line if bar or version.name in line else [*line, version.name],
             version=version.name,
@@ -77,6 +69,10 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
         lengths = {name: own["length"] for name, own in findings.groups.items()}
         draft, quotes = version.inputs.draft(pipeline.store).manifest(), findings.answer and findings.answer.row
         return writer.commit(lengths=lengths, draft=draft.writer, quotes=quotes, time=time.time()), decision
+
+
+def _figures(own: Comparison) -> str:
+    return f"{own.candidate:.2f} against {own.released:.2f} tokens a step over {own.prompts:,} prompts"
 
 
 def _bar(pipeline: Pipeline, releases: Releases, version: Version) -> str | None:
@@ -141,11 +137,7 @@ def move(pipeline: Pipeline, name: str | None) -> Pointer:
         )
 
     pointer = releases.decide(decision)
-    try:
-        push(pipeline, releases)
-    except UserError as error:
-        again = f"hs-assets release {pipeline.recipe.file} --set {pointer.released}"
-        raise UserError(f"{pointer.released} is released, but not pushed. {error} To push it: {again}") from None
+    push(pipeline, releases)
     return pointer
 
 
@@ -164,7 +156,11 @@ def push(pipeline: Pipeline, releases: Releases, fresh: tuple[str, Findings] | N
     settings, version = pipeline.recipe.release, releases.released
     if settings.push and version and _whole(draft := version.inputs.draft(pipeline.store)):
         facts = facts_of(pipeline, version, fresh[1] if fresh and fresh[0] == version.name else None, settings.push)
-        hub.push(settings, draft, documents.card(facts), f"Release {version.name}")
+        try:
+            hub.push(settings, draft, documents.card(facts), f"Release {version.name}")
+        except UserError as error:
+            again = f"hs-assets release {pipeline.recipe.file} --set {version.name}"
+            raise UserError(f"{version.name} is released, but not pushed. {error} To push it: {again}") from None
 
 
 def _whole(draft: Artifact) -> bool:

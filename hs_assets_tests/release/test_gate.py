@@ -23,7 +23,7 @@ def test_a_wrecked_night_is_not_released_and_its_rows_are_still_new_the_next(rel
     with monkeypatch.context() as patch:
         diverge(patch)
         status, output, _ = cli("run", "demo.yaml")
-    assert status == 0 and "REFUSED BY THE GATE. It is worse than v0001 on all prompts" in output
+    assert status == 0 and "REFUSED BY THE GATE. It is worse than v0001 on " in output
     assert cli("release", "demo.yaml") == (0, f"{first}\n", "")
     with local_instance() as instance:
         key = dg.AssetCheckKey(dg.AssetKey(["demo", "release"]), "gate")
@@ -92,6 +92,21 @@ def test_drafts_of_other_layers_are_compared_on_the_targets_answers_too(released
     assert (decision.passed, found["dataset main"].worse, found["prompts odd"].prompts) == (False, True, 4)
     stored = gate.facts_of(released.pipeline(), released.pipeline().versions()[0])["findings"].groups["dataset main"]
     assert found["dataset main"].released == pytest.approx(1 + sum(stored["per_position"][:2]), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("draft", "states"),
+    [({"type": "dspark", "depth": 1}, {}), ({"type": "mtp", "vocab_size": None}, {}), ({}, {"keep": False})],
+    ids=["dspark", "mtp", "no stored states"],
+)
+def test_every_kind_of_draft_is_refreshed_and_compared(project, draft, states):
+    write_recipe(project, draft | {"epochs": 1}, states=states, release={"tolerance": 1})
+    for rows in (12, 20):
+        project.data(sums(0, rows))
+        pipeline = project.capture() if states.get("keep", True) else project.tokenize()
+        decision = finish(project, version := pipeline.version())
+    assert (version.parent, decision.released, decision.against) == ("v0001", "v0002", "v0001")
+    assert decision.comparisons[0].prompts == project.status()["drafts"][1]["gate"]["comparisons"][1]["prompts"] > 1
 
 
 def test_a_draft_is_withdrawn_if_vllm_refutes_it_but_not_if_vllm_fails_to_start(released):

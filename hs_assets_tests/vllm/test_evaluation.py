@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from vllm import EngineArgs
@@ -11,6 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hs_assets.errors import UserError
 from hs_assets.evaluation import served
+from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.evaluation.fitted import altered, write_recipes
 from hs_assets_tests.project import Project
 
@@ -108,6 +110,18 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
     assert project.run() == 2
     assert state() == (True, True, False)
     assert project.run() == 0
+
+
+def test_the_gate_compares_on_answers_from_vllm(project, draft):
+    assert "2 drafted" in Path(draft["report"]).read_text() and "Served by vLLM" in Path(draft["card"]).read_text()
+    project.data(questions(100, 108), "asked.jsonl")
+    write_recipes(project, "torch", concurrency=[], prompts="asked.jsonl")
+    recipe = project.folder / "demo.yaml"
+    recipe.write_text(recipe.read_text().replace("epochs: 50", "epochs: 1"))
+    project.run()
+    first, second = project.status()["drafts"]
+    assert second["served"] == second["predicted"] and first["released"] == (not second["gate"]["passed"])
+    assert [own["prompts"] for own in second["gate"]["comparisons"] if own["on"] == "prompts"] == [8]
 
 
 def test_a_trial_includes_serving(project, cli):
