@@ -44,7 +44,7 @@ def make_project(folder: Path, count: int, instance: dg.DagsterInstance) -> Pipe
     store.publish(pin._locate(pipeline.recipe)[1], pinned)
     chunks = [ingest.Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=2048, absent=[]) for n in range(count)]
     snapshot = ingest.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
-    store.replace(ingest._snapshot_path(source), snapshot)
+    store.replace(ingest.snapshot_path(source), snapshot)
     instance.add_dynamic_partitions(keys.chunk_partitions(source), [chunk.key for chunk in chunks])
     tags = {runs.DATA_VERSION: metadata.snapshot_fingerprint(snapshot)}
     record(instance, [dg.AssetMaterialization(keys.asset_key("source", pipeline.recipe, source), tags=tags)])

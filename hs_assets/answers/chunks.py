@@ -14,8 +14,9 @@ from hs_assets.answers.backend import Backend, Reply, Request
 from hs_assets.answers.turns import Rewriter, Rewritten
 from hs_assets.conversations.chunks import FILE, SCHEMA, read_conversations, to_row
 from hs_assets.conversations.conversation import Conversation, Message, Unusable
+from hs_assets.conversations.ingest import HOLE, is_hole
 from hs_assets.progress import Progress
-from hs_assets.store.artifacts import Artifact, Manifest, Writer
+from hs_assets.store.artifacts import SAVED, Artifact, Manifest, Writer
 from hs_assets.store.store import Record
 from hs_assets.store.tables import write_table
 
@@ -66,7 +67,7 @@ def regenerate(
 
         try:
             for number, row in enumerate(read_conversations(conversations)):
-                if journal.get(number):
+                if is_hole(row) or journal.get(number):
                     progress.advance(1)
                     continue
                 flying[number] = row, rewriter.rewrite(row)
@@ -80,7 +81,7 @@ def regenerate(
 
 def read_answers(artifact: Artifact) -> Iterator[Conversation | None]:
     """None for a dropped row."""
-    return (row if row.messages or row.input_ids is not None else None for row in read_conversations(artifact))
+    return (None if is_hole(row) else row for row in read_conversations(artifact))
 
 
 def _commit(writer: Writer, conversations: Artifact, journal: "_Journal") -> Manifest:
@@ -88,6 +89,9 @@ def _commit(writer: Writer, conversations: Artifact, journal: "_Journal") -> Man
 
     def rows() -> Iterator[dict[str, Any]]:
         for number, row in enumerate(read_conversations(conversations)):
+            if is_hole(row):
+                yield HOLE
+                continue
             done = journal.get(number)
             assert done
             facts["rows"] += not done.drop
@@ -105,7 +109,7 @@ class _Journal:
     """A chunk's finished rows: on local disk to be put in order, and in the store to outlive this process."""
 
     def __init__(self, out: Artifact, table: sqlite3.Connection) -> None:
-        self._store, self._folder, self._table = out.store, f"{out.path}/saved", table
+        self._store, self._folder, self._table = out.store, f"{out.path}/{SAVED}", table
         self._unsaved: dict[int, _Row] = {}
         self._bytes, self._saved_at, self.resumed_tokens = 0, time.monotonic(), 0
         table.execute("CREATE TABLE done (number INTEGER PRIMARY KEY, row TEXT)")
@@ -130,6 +134,7 @@ class _Journal:
 
     def save(self) -> None:
         if self._unsaved:
+            self._store.check_guards()
             self._store.replace(f"{self._folder}/{uuid.uuid4().hex}.json", _Saved(rows=self._unsaved))
         self._unsaved, self._bytes, self._saved_at = {}, 0, time.monotonic()
 

@@ -2,13 +2,15 @@
 
 A writer puts its files in a subfolder of its own, then publishes `manifest.json` unless one exists.
 So a killed writer leaves nothing that counts, and of two writers exactly one wins.
+Whoever finds one damaged discards it, so that the planner sees it as missing.
 """
 
 import io
+import re
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import IO, Any
@@ -16,10 +18,14 @@ from typing import IO, Any
 from pydantic import BaseModel
 
 from hs_assets.errors import UserError
+from hs_assets.store import leases
 from hs_assets.store.fingerprints import checksum_of, new_checksum
 from hs_assets.store.store import BLOCK_BYTES, Damaged, Record, Store
 
 MANIFEST = "manifest.json"
+SAVED = "saved"  # the subfolder of work that a later writer may take up
+WRITER = "[0-9a-f]{16}"  # its process, then its own number
+LEFT = rf"(?:{WRITER}/[^/]+|{SAVED}/[0-9a-f]{{32}}\.json)"  # where writers put files in an artifact's folder
 
 
 class File(BaseModel):
@@ -72,20 +78,64 @@ class Artifact:
         with self.open(name) as stream:
             return stream.read()
 
+    def faults(self, manifest: Manifest, thorough: bool = False) -> list[str]:
+        """The manifest's files that are gone or have another size or, if thorough, another checksum."""
+        folder = f"{self.path}/{manifest.writer}"
+        sizes = self.store.files(folder)
+        return [
+            name
+            for name, file in manifest.files.items()
+            if sizes.get(f"{folder}/{name}") != file.bytes
+            or (thorough and self.store.checksum(f"{folder}/{name}") != file.xxh3_128)
+        ]
+
     def losses(self) -> list[Damaged]:
-        """For each committed file that is gone or has another size. Reads none of them."""
-        manifest, lost = self.manifest(), []
-        for name, file in manifest.files.items():
-            url = self.store.url(f"{self.path}/{manifest.writer}/{name}")
-            if not self.store.fs.exists(url) or self.store.fs.size(url) != file.bytes:
-                lost.append(self.damage(name))
-        return lost
+        """For each committed file that is gone or has another size. Reads and changes nothing."""
+        return list(map(self._error, self.faults(self.manifest())))
+
+    def intact(self) -> bool:
+        """Whether it is committed, with every file at its size. One that has lost any is discarded."""
+        if (manifest := self.committed()) and self.faults(manifest):
+            self.discard(manifest)
+            return False
+        return bool(manifest)
 
     def damage(self, name: str) -> Damaged:
+        """For a reader that met it. The file is read once more, so that a bad transfer costs no sound result."""
+        if (manifest := self.committed()) and (file := manifest.files.get(name)):
+            with suppress(UserError):  # a store may be read-only
+                if self.store.checksum(f"{self.path}/{manifest.writer}/{name}") != file.xxh3_128:
+                    self.discard(manifest)
+        return self._error(name)
+
+    def discard(self, manifest: Manifest | None) -> None:
+        """Make it missing, unless another commit has taken that manifest's place. None is one that cannot be read."""
+        left = self.leftovers(None)  # before the leases are read, so that no writer begins unseen
+        live = {lease.process for lease in leases.live(self.store)}
+        standing = self.committed()
+        if (standing and standing.writer) != (manifest and manifest.writer):
+            return
+        self.store.delete_files([f"{self.path}/{MANIFEST}"])
+        if not self.path.startswith("drafts/"):  # servers may be loading a draft, until another is committed
+            own = [f"{self.path}/{manifest.writer}/{name}" for name in manifest.files] if manifest else []
+            self.store.delete_files(own if manifest else [path for path in left if process_of(path) not in live])
+
+    def leftovers(self, standing: Manifest | None) -> list[str]:
+        """The files of every writer but that one."""
+        names = {path: path.removeprefix(f"{self.path}/") for path in self.store.files(self.path)}
+        ours = (path for path, name in names.items() if re.fullmatch(LEFT, name))
+        return [path for path in ours if not standing or not names[path].startswith(f"{standing.writer}/")]
+
+    def _error(self, name: str) -> Damaged:
         return Damaged(
             f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. "
-            "Delete that folder and run again to recompute it."
+            "`hs-assets run` computes what it needs again."
         )
+
+
+def process_of(file: str) -> str:
+    """Of the writer in whose folder a file lies."""
+    return file.split("/")[-2][:8]
 
 
 class Writer:
@@ -93,9 +143,10 @@ class Writer:
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
-        self._name = uuid.uuid4().hex[:12]
+        self._name = leases.process() + uuid.uuid4().hex[:8]
         self._files: dict[str, File] = {}
         self._began = time.monotonic()
+        self._lease = ExitStack()
 
     @contextmanager
     def create(self, name: str) -> Iterator["Checksummed"]:
@@ -109,25 +160,51 @@ class Writer:
         with self.create(name) as stream:
             stream.write(data)
 
+    def keep(self, manifest: Manifest, name: str) -> None:
+        """Take over a file of the commit that this one is to supersede."""
+        path = self.artifact.path
+        self.artifact.store.copy(f"{path}/{manifest.writer}/{name}", f"{path}/{self._name}/{name}")
+        self._files[name] = manifest.files[name]
+
     def commit(self, **facts: Any) -> Manifest:
         """Publish the files written so far. Returns the winner's manifest, which may be another's."""
         store, path = self.artifact.store, self.artifact.path
-        files, seconds = dict(sorted(self._files.items())), time.monotonic() - self._began
-        mine = Manifest(writer=self._name, files=files, seconds=seconds, facts=facts)
-        standing = store.publish(f"{path}/{MANIFEST}", mine)
-        for name in store.names(path):  # what killed or beaten writers left can never be committed now
-            if name != standing.writer and not name.startswith(MANIFEST):
-                with suppress(UserError):  # a live one may still be adding files, and will remove them itself
-                    store.delete(f"{path}/{name}")
+        store.check_guards()
+        try:
+            standing = store.publish(f"{path}/{MANIFEST}", self._manifest(time.monotonic() - self._began, facts))
+        except UserError:
+            if not (winner := self.artifact.committed()):  # whose commit may have removed this writer's files
+                raise
+            standing = winner
+        with suppress(UserError):  # a live one may still be adding files, and will remove them itself
+            store.delete_files(self.artifact.leftovers(standing))  # they can never be committed now
         return standing
 
+    def supersede(self, old: Manifest, **facts: Any) -> None:
+        """Take the place of a commit, with these facts changed. Only the holder of `leases.sole` may."""
+        store, path = self.artifact.store, self.artifact.path
+        store.check_guards()
+        store.replace(f"{path}/{MANIFEST}", self._manifest(old.seconds, old.facts | facts))
+        store.delete_files(f"{path}/{old.writer}/{name}" for name in old.files)
+
+    def _manifest(self, seconds: float, facts: dict[str, Any]) -> Manifest:
+        mine = Manifest(writer=self._name, files=dict(sorted(self._files.items())), seconds=seconds, facts=facts)
+        if faults := self.artifact.faults(mine):
+            raise Damaged(
+                f"{faults[0]} in {self.artifact.store.url(self.artifact.path)} was cut off or removed before it was "
+                "committed. `hs-assets run` computes it again."
+            )
+        return mine
+
     def __enter__(self) -> "Writer":
+        self._lease.enter_context(leases.lease(self.artifact.store))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        standing = self.artifact.committed()
-        if not standing or standing.writer != self._name:
-            self.artifact.store.delete(f"{self.artifact.path}/{self._name}")
+        with self._lease:
+            standing = self.artifact.committed()
+            if not standing or standing.writer != self._name:
+                self.artifact.store.delete(f"{self.artifact.path}/{self._name}")
 
 
 class Checksummed(io.RawIOBase):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.ingest import is_hole
 from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.store import Store
@@ -49,7 +50,7 @@ def tokenize(
     def samples() -> Iterator[StoredSample]:
         for row, conversation in enumerate(conversations):
             progress.advance(1)
-            if conversation is None:
+            if conversation is None or is_hole(conversation):
                 continue
             try:
                 made = sampler.samples(conversation)

@@ -101,3 +101,29 @@ def test_a_file_that_was_edited_reordered_and_renamed_keeps_its_chunks(tmp_path)
     renamed = ingest(tmp_path, rows[::-1], "renamed.jsonl").chunks
     assert sorted((c.digest, c.absent) for c in renamed) == sorted((c.digest, c.absent) for c in before)
     assert ingest(tmp_path, rows, "renamed.jsonl").chunks == renamed
+
+
+def test_lost_chunks_come_back_as_they_were_though_the_source_has_changed(tmp_path):
+    ingest(tmp_path, sums(0, 6))
+    before = ingest(tmp_path, sums(0, 11)).chunks
+    Store(tmp_path / "store").delete("conversations")
+    after = ingest(tmp_path, sums(1, 11)[::-1])
+    assert [(c.key, c.digest, c.absent) for c in after.chunks] == [
+        (c.key, c.digest, [] if int(c.key) else [0]) for c in before
+    ]
+    assert ids(tmp_path, ingest(tmp_path, sums(0, 11))) == sorted(f"sum-{n}" for n in range(11))
+
+
+def test_a_lost_chunk_is_not_cut_down_to_one_recipes_limit(tmp_path):
+    whole = ingest(tmp_path, sums(0, 8))
+    Store(tmp_path / "store").delete("conversations")
+    assert ids(tmp_path, ingest(tmp_path, None, limit=6)) == [f"sum-{n}" for n in range(6)]
+    assert ingest(tmp_path, None).chunks == whole.chunks
+    assert len(ids(tmp_path, whole)) == 8
+
+
+def test_rows_that_were_struck_off_never_get_their_old_chunks_holes(tmp_path):
+    [old] = ingest(tmp_path, sums(0, 4)).chunks
+    ingesting.strike_off(Store(tmp_path / "store"), old.digest, {0, 1, 2, 3})
+    [new] = ingest(tmp_path, sums(0, 4), "other.jsonl").chunks
+    assert (new.digest != old.digest, new.absent) == (True, [])

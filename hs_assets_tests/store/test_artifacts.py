@@ -8,7 +8,7 @@ import torch
 
 from hs_assets.errors import UserError
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.store import Store
+from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.store.tensors import DTYPES, write_tensors
 
 
@@ -60,8 +60,9 @@ def test_damage_is_found_on_reading(store, harm):
     artifact = Artifact(store, "chunk")
     commit(artifact, b"sound")
     harm(Path(store.url(artifact.folder()), "data"))
-    with pytest.raises(UserError, match="Delete that folder"):
+    with pytest.raises(UserError, match="does not match its checksum"):
         artifact.read("data")
+    assert store.names("chunk") == []
 
 
 def test_a_newer_format_is_refused(store):
@@ -101,3 +102,51 @@ def test_a_stretch_fills_several_buffers_unless_the_file_is_short(artifact):
     assert artifact.store.read_into(path, 4, buffers)
     assert list(map(bytes, buffers)) == [b"45", b"678"]
     assert not artifact.store.read_into(path, 6, buffers)
+
+
+def test_a_bad_transfer_discards_nothing_and_a_draft_keeps_its_files(store):
+    chunk, draft = Artifact(store, "states/a"), Artifact(store, "drafts/a")
+    for artifact in (chunk, draft):
+        file = Path(store.url(f"{artifact.path}/{commit(artifact, b'sound').writer}/data"))
+        artifact.damage("data")
+        assert artifact.intact()
+        file.write_bytes(b"cut")
+        assert not artifact.intact() and not artifact.committed()
+        assert file.exists() == (artifact is draft)
+
+
+def test_a_file_that_was_cut_off_is_not_committed(artifact):
+    with pytest.raises(Damaged, match="cut off"), Writer(artifact) as writer:
+        writer.write("data", b"sound")
+        artifact.store.touch(*artifact.leftovers(None))
+        writer.commit()
+    assert not artifact.committed()
+
+
+class Note(Record):
+    text: str
+    number: int
+
+
+def test_no_flipped_bit_changes_what_a_record_says(store):
+    note = Note(text="weights", number=7)
+    for path, otherwise in (("targets/a.json", note), ("prompts/a.json", None)):
+        store.publish(path, note)
+        whole = (file := Path(store.url(path))).read_bytes()
+        for bit in range(8 * len(whole)):
+            data = bytearray(whole)
+            data[bit // 8] ^= 1 << bit % 8
+            file.write_bytes(data)
+            assert store.read(path, Note) in (note, otherwise)
+        assert store.publish(path, note) == store.read(path, Note) == note
+
+
+def test_a_record_that_cannot_be_made_again_outlives_either_of_its_copies(artifact):
+    store, note = artifact.store, Note(text="released", number=1)
+    store.replace("releases/a/1.json", note)
+    for lost in ("releases/a/1.json", "copies/releases/a/1.json") * 2:
+        store.delete_files([lost])
+        assert (store.names("releases/a"), store.read("releases/a/1.json", Note)) == (["1.json"], note)
+        store.mend("releases/a/1.json")
+    store.delete("releases/a/1.json")
+    assert (store.names("releases/a"), store.read("releases/a/1.json", Note)) == ([], None)
