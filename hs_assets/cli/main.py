@@ -13,9 +13,11 @@ import typer
 
 from hs_assets.cli import release
 from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
+from hs_assets.cli.gc import gc
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
 from hs_assets.cli.text import printable
+from hs_assets.cli.verify import verify
 from hs_assets.errors import UserError
 
 INTERRUPTED = 130  # what Typer exits with on Ctrl-C
@@ -159,7 +161,7 @@ def ui(
     serve(port, automate)
 
 
-for command in (release.release, release.rollback, release.report, schema):
+for command in (release.release, release.rollback, release.report, verify, gc, schema):
     app.command()(command)
 
 

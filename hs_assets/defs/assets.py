@@ -22,6 +22,8 @@ from hs_assets.release import gate
 from hs_assets.release.documents import markdown
 from hs_assets.stages import Worker
 from hs_assets.status import Drafts
+from hs_assets.store.leases import lease
+from hs_assets.store.store import Store
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import list_versions
 
@@ -189,7 +191,7 @@ def _discreet(body: Callable[[Context], Iterator[Any]]) -> Callable[[Context], I
 def worker_resource(worker: Worker | None = None) -> dict[str, dg.ResourceDefinition]:
     @dg.resource(description="Runs the stages.")
     def own(context: dg.InitResourceContext) -> Iterator[Worker]:
-        with closing(Worker(LoggedProgress(context.log))) as fresh:
+        with lease(Store()), closing(Worker(LoggedProgress(context.log))) as fresh:
             yield fresh
 
     return {"worker": dg.ResourceDefinition.hardcoded_resource(worker) if worker else own}

@@ -1,11 +1,18 @@
 """The Dagster instance under HS_ASSETS_HOME."""
 
+import shutil
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import dagster as dg
+from filelock import FileLock
+from sqlalchemy.exc import DatabaseError
 
 from hs_assets.errors import UserError
-from hs_assets.store.store import home
+from hs_assets.store.store import Damaged, home
 
 SETTINGS = """\
 telemetry: {enabled: false}
@@ -17,6 +24,7 @@ concurrency:
 
 # Capturing a step's output would take the terminal away from the progress display.
 NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+DATABASES = ("history/runs.db", "history/runs/index.db", "schedules/schedules.db")
 
 
 def dagster_home() -> Path:
@@ -24,11 +32,49 @@ def dagster_home() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not (settings := folder / "dagster.yaml").exists():
-            settings.write_text(SETTINGS)
+            (staged := folder / f"{uuid.uuid4().hex}.tmp").write_text(SETTINGS)
+            staged.replace(settings)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Point HS_ASSETS_HOME elsewhere.") from None
     return folder
 
 
 def local_instance() -> dg.DagsterInstance:
-    return dg.DagsterInstance.local_temp(str(dagster_home()), overrides={"compute_logs": NO_CAPTURE})
+    folder = dagster_home()
+    with FileLock(folder / "tables.lock"):  # two first runs would both make them
+        instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": NO_CAPTURE})
+        _ = instance.run_storage, instance.event_log_storage
+    return instance
+
+
+@contextmanager
+def usable_database() -> Iterator[None]:
+    try:
+        yield
+    except (DatabaseError, sqlite3.DatabaseError) as error:
+        if damaged := set_aside_damaged():
+            raise Damaged(f"{damaged[0]} was damaged. `hs-assets run` rebuilds it from the store.") from None
+        raise UserError(
+            f"Dagster's database cannot be used: {getattr(error, 'orig', error)}. Make room on its disk, or delete "
+            f"{home() / 'dagster'} and run again: it is rebuilt from the store, and nothing is recomputed."
+        ) from None
+
+
+def set_aside_damaged() -> list[str]:
+    """Returns the databases that SQLite finds damaged. Each goes with those beside it, which refer to it."""
+    damaged = []
+    for name in DATABASES:
+        if (file := home() / "dagster" / name).exists() and _is_damaged(file):
+            damaged.append(str(file))
+            folder = home() / "dagster" / name.split("/")[0]
+            shutil.rmtree(aside := folder.with_suffix(".damaged"), ignore_errors=True)
+            folder.rename(aside)
+    return damaged
+
+
+def _is_damaged(file: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(file)) as database:
+            return database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
+    except sqlite3.DatabaseError as error:
+        return not isinstance(error, sqlite3.OperationalError)  # such as a full disk, or a lock

@@ -1,5 +1,7 @@
 """Materialize what a recipe lacks in this process, with no daemon."""
 
+import logging
+from collections.abc import Iterator
 from contextlib import closing
 
 import dagster as dg
@@ -9,51 +11,86 @@ from filelock import Timeout
 from hs_assets.conversations.ingest import Chunk
 from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
-from hs_assets.defs.instance import dagster_home, local_instance
-from hs_assets.defs.planner import Planner
-from hs_assets.defs.runs import LOCAL_RUN, fail_dead_runs, local_lock
+from hs_assets.defs.greens import withdraw
+from hs_assets.defs.instance import dagster_home, local_instance, usable_database
+from hs_assets.defs.planner import Holdings, Planner
+from hs_assets.defs.runs import LOCAL_RUN, QUIET, fail_dead_runs, local_lock
 from hs_assets.defs.spread import spread
+from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.errors import UserError
 from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.planning.space import require_room
 from hs_assets.progress import Progress
+from hs_assets.repair.claims import claim
 from hs_assets.stages import Worker
 from hs_assets.states.vllm_runtime import vllm_installed
 from hs_assets.status import REPEAT, SKIPPED, account_for
+from hs_assets.store.leases import lease
 from hs_assets.store.ledger import ledger_path
+from hs_assets.store.store import Damaged
+from hs_assets.target.pin import pinned_target
 
-QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 INTERRUPTS = (KeyboardInterrupt, DagsterExecutionInterruptedError)
 
 
 def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
-    """Returns the number of Dagster runs that it took, which is 0 when nothing was missing."""
-    name, stages = keys.recipe_name(pipeline.recipe), STAGES[: STAGES.index(until) + 1]
+    """Returns the number of Dagster runs that it took, which is 0 when nothing was missing.
+
+    It plans again when it meets damage or a changed target, and stops when it meets the same a second time.
+    """
+    stages, runs, met = STAGES[: STAGES.index(until) + 1], 0, set()
     check(pipeline, stages)
-    worker = Worker(progress)
-    assets, resources, runs = build_assets([pipeline.recipe]), worker_resource(worker), 0
     dagster_home()
     try:
         lock = local_lock(pipeline.recipe).acquire(timeout=1)  # the sensor takes it for a moment
     except Timeout:
         raise UserError(f"Recipe '{pipeline.recipe.name}' is being run by another process. Wait for it.") from None
-    with lock, closing(worker), local_instance() as instance:
-        fail_dead_runs(instance, pipeline.recipe)
-        for stage in ("source", *stages):
-            planned = Planner(pipeline, instance).plan(stage)
-            left = announce(pipeline, stage, [chunk for work in planned for chunk in work.chunks], progress)
-            spread(pipeline, stage, left, progress, worker.close)
-            for work in planned:
-                tags = {LOCAL_RUN: name, **work.tags}
-                dg.materialize(assets, QUIET, instance, resources, tags=tags, selection=[work.asset])
-                runs += 1
-            if stage == "tokens" or (stage == "answers" and pipeline.recipe.answers.regenerate):
-                _require_rows(pipeline)
-            if planned and stage != "source" and Planner(pipeline, instance).plan(stage):
-                raise UserError("The target or its template changed during the run. Run again to catch up.")
+    with lock:
+        claim(pipeline, alone=False)  # before the lease, so that a `gc` which this does not wait for has seen it
+        with lease(pipeline.store):
+            while True:
+                try:
+                    for _ in _attempt(pipeline, stages, progress):
+                        runs += 1
+                    break
+                except UserError as error:
+                    if str(error) in met or not (isinstance(error, Damaged) or _has_changed(pipeline)):
+                        raise
+                    met.add(str(error))
+                    logging.getLogger(__name__).warning("Planning again, because: %s", str(error).split(". ")[0])
+                    pipeline = Pipeline(pipeline.recipe, from_scratch=pipeline.from_scratch)
+                    check(pipeline, stages)
     if runs:
         pipeline.store.delete(ledger_path(pipeline.recipe))  # what the sensor gave up on may be mended
     return runs
+
+
+def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) -> Iterator[None]:
+    """Yields after each Dagster run."""
+    name, assets = keys.recipe_name(pipeline.recipe), build_assets([pipeline.recipe])
+    holdings, busy = Holdings(thorough=True), False
+    with usable_database(), closing(Worker(progress)) as worker, local_instance() as instance:
+        fail_dead_runs(instance, pipeline.recipe)
+        withdraw(pipeline, instance, holdings)
+        for stage in ("source", *stages):
+            planned = Planner(pipeline, instance, holdings).plan(stage)
+            left = announce(pipeline, stage, [chunk for work in planned for chunk in work.chunks], progress)
+            spread(pipeline, stage, left, progress, worker.close)
+            for work in planned:
+                tags, busy = {LOCAL_RUN: name, **work.tags}, True
+                dg.materialize(assets, QUIET, instance, worker_resource(worker), tags=tags, selection=[work.asset])
+                yield
+            if stage == "source":
+                claim(pipeline)
+            if stage == "tokens" or (stage == "answers" and pipeline.recipe.answers.regenerate):
+                _require_rows(pipeline)
+        planner = Planner(pipeline, instance)
+        if busy and (undone := next(filter(planner.plan, stages), None)):
+            raise Damaged(f"The target, its template or the stored {undone} changed during the run. Run again.")
+
+
+def _has_changed(pipeline: Pipeline) -> bool:
+    return "target" in vars(pipeline) and pinned_target(pipeline.recipe, pipeline.store) != pipeline.target
 
 
 def check(pipeline: Pipeline, stages: tuple[str, ...]) -> None:
@@ -63,6 +100,8 @@ def check(pipeline: Pipeline, stages: tuple[str, ...]) -> None:
     pipeline.check()
     if "tokens" in stages or ("answers" in stages and pipeline.recipe.answers.regenerate):
         _ = pipeline.states
+    if "draft" in stages:
+        refuse_unserved(pipeline.recipe, pipeline.target)
     if "evaluation" in stages and pipeline.recipe.evaluation.serve and not vllm_installed():
         raise UserError(f"{pipeline.recipe.file}: evaluation.serve is true, but vLLM is not installed. Install it.")
 

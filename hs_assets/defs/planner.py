@@ -13,7 +13,7 @@ from itertools import compress, groupby
 
 import dagster as dg
 
-from hs_assets.conversations.ingest import Chunk, last_snapshot
+from hs_assets.conversations.ingest import Chunk, current_snapshot, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
@@ -56,16 +56,24 @@ class Work:
 class Holdings:
     """Which chunks a store holds. Each manifest is looked for once: after that, a listing shows that it is there."""
 
-    def __init__(self) -> None:
+    def __init__(self, thorough: bool = False) -> None:
+        """`thorough` also looks at the size of every file, and discards a chunk that has lost any."""
+        self.thorough = thorough
         self._known: dict[str, set[str]] = defaultdict(set)
 
     def among(self, store: Store, folder: str, digests: set[str]) -> set[str]:
         known, listed, url = self._known[store.url(folder)], set(store.names(folder)), store.url(folder)
         known &= listed
         unknown = list((digests & listed) - known)
-        found = store.each(lambda digest: store.fs.exists(f"{url}/{digest}/{MANIFEST}"), unknown)
+        if self.thorough:
+            found = store.each(lambda digest: Artifact(store, f"{folder}/{digest}").intact(), unknown)
+        else:
+            found = store.each(lambda digest: store.fs.exists(f"{url}/{digest}/{MANIFEST}"), unknown)
         known.update(compress(unknown, found))
         return known & digests
+
+    def forget(self) -> None:
+        self._known.clear()
 
 
 class Planner:
@@ -73,7 +81,7 @@ class Planner:
 
     def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings | None = None) -> None:
         self._pipeline, self._recipe, self._instance = pipeline, pipeline.recipe, instance
-        self._holdings = holdings or Holdings()
+        self._holdings = holdings or Holdings(thorough=True)
         self.snapshot = cache(lambda source: last_snapshot(source, pipeline.store))
         self.missing = cache(self._missing)
         self._order = cache(lambda source: instance.get_dynamic_partitions(keys.chunk_partitions(source)))
@@ -101,10 +109,11 @@ class Planner:
             return False
         _, reported = runs.latest(self._instance, keys.asset_key("source", self._recipe, source))
         digests = {chunk.digest for chunk in snapshot.chunks}
+        held = self._holdings.among(self._pipeline.store, self._pipeline.folder("conversations"), digests)
         return (
             reported == snapshot_fingerprint(snapshot)
             and {chunk.key for chunk in snapshot.chunks} <= set(self._order(source))
-            and self._holdings.among(self._pipeline.store, self._pipeline.folder("conversations"), digests) == digests
+            and held == digests
         )
 
     def blocked(self, stage: str, source: Source) -> Container[str]:
@@ -136,16 +145,17 @@ class Planner:
     def holds(self, asset: dg.AssetKey, version: str, paths: list[str]) -> bool:
         """Whether a version's draft or evaluation is done, as one of these results."""
         reported, store = runs.data_versions(self._instance, asset).get(version), self._pipeline.store
-        return any(reported == data_version(path) and Artifact(store, path).committed() for path in paths)
+        # Each is looked at, green or not: a step would take one that has lost a file for done.
+        return any([Artifact(store, path).intact() and reported == data_version(path) for path in paths])  # noqa: C419
 
     def _is_current(self, source: Source) -> bool:
-        snapshot = self.snapshot(source)
-        return snapshot is not None and self.ingested(source) and snapshot.signature == source.signature()
+        return self.ingested(source) and current_snapshot(source, self._pipeline.store) is not None
 
     def _missing(self, stage: str, source: Source) -> dict[str, Chunk]:
         folder, chunks = self._pipeline.folder(stage), self.chunks(source)
         reported = runs.data_versions(self._instance, keys.asset_key(stage, self._recipe, source))
         wanted = data_version(folder)
         green = {chunk.key: chunk.digest for chunk in chunks if reported.get(chunk.key) == wanted}
-        held = self._holdings.among(self._pipeline.store, folder, set(green.values()))
+        asked = {chunk.digest for chunk in chunks} if self._holdings.thorough else set(green.values())
+        held = self._holdings.among(self._pipeline.store, folder, asked)
         return {chunk.key: chunk for chunk in chunks if green.get(chunk.key) not in held}

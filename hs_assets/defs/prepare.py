@@ -3,10 +3,13 @@
 import dagster as dg
 
 from hs_assets.defs import keys, kubernetes, runs
-from hs_assets.defs.planner import Planner
+from hs_assets.defs.greens import withdraw
+from hs_assets.defs.planner import Holdings, Planner
+from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.leases import lease
 from hs_assets.store.ledger import recipe_fingerprint
 from hs_assets.store.store import Record
 
@@ -38,9 +41,11 @@ def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
 
 def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
     """Pin the target and read the prompts. Once the states are complete, return the version for them."""
+    withdraw(pipeline, instance, holdings := Holdings())
+    refuse_unserved(pipeline.recipe, pipeline.target)
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
     pipeline.check()
-    if not (version := Planner(pipeline, instance).version()):
+    if not (version := Planner(pipeline, instance, holdings).version()):
         return None
     record = Prepared(settings=settings, data=data, version=version.name, results=pipeline.outcomes(version))
     pipeline.store.replace(_path(pipeline.recipe), record)
@@ -50,7 +55,8 @@ def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
 def prepare_job(recipe: Recipe) -> dg.JobDefinition:
     @dg.op(name=f"pin_{keys.recipe_name(recipe)}", out=dg.Out(dg.Nothing))
     def pin(context: dg.OpExecutionContext) -> None:
-        version = prepare(Pipeline(recipe), context.instance)
+        with lease((pipeline := Pipeline(recipe)).store):
+            version = prepare(pipeline, context.instance)
         context.log.info(f"The version is {version}." if version else "No version yet: states are missing.")
 
     @dg.job(

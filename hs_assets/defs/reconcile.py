@@ -14,6 +14,7 @@ from hs_assets.defs.planner import Holdings, Planner, Work, chunks_per_run
 from hs_assets.defs.prepare import data_mark, prepared, settings_mark
 from hs_assets.errors import UserError
 from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
+from hs_assets.repair.claims import claim
 from hs_assets.store.ledger import Trouble, explain, given_up
 from hs_assets.target.pin import pinned_target
 
@@ -30,6 +31,8 @@ class Reconciler:
         self._pipeline, self._recipe, self._instance, self._in_hand = pipeline, pipeline.recipe, instance, in_hand
         # In this order, a run that ends meanwhile is either in hand or has its results seen.
         self._attempts = Attempts(pipeline, instance)
+        if not all(run.is_success for run in self._attempts.ended):  # it may have met damage
+            holdings.forget()
         self._planner = Planner(pipeline, instance, holdings)
         self.notes: list[str] = []
 
@@ -44,6 +47,7 @@ class Reconciler:
 
     def _requests(self) -> Iterator[dg.RunRequest]:
         sources = self._pipeline.sources
+        claim(self._pipeline)
         for source in sources:
             yield from self._ingest(source)
         if not any(self._planner.chunks(source) for source in sources):
@@ -51,7 +55,8 @@ class Reconciler:
         pinned = pinned_target(self._recipe, self._pipeline.store) is not None
         for stage in chunked_stages(self._recipe) if pinned else ["conversations"]:
             for source in sources:
-                yield from self._chunks(stage, source)
+                if stage != "conversations" or self._planner.ingested(source):  # only ingest brings one back
+                    yield from self._chunks(stage, source)
         yield from self._version() if pinned else self._prepare("target")
 
     def _ingest(self, source: Source) -> Iterator[dg.RunRequest]:
@@ -128,7 +133,8 @@ class Reconciler:
                 blamed = [run for run in self._ended(asset) if runs.span(run)[0] == record.version]
                 if self._attempts.count(key, work, blamed) >= self._recipe.automation.max_attempts:
                     break
-                if not busy and self._attempts.allows(key):
+                mending = key in self._attempts.ledger.troubles and not self._planner.has_states()
+                if not busy and not mending and self._attempts.allows(key):
                     yield self._request(Work(asset, [record.version]))
                 return
         ingesting = any(self._in_hand.has(keys.asset_key("source", self._recipe, s)) for s in pipeline.sources)

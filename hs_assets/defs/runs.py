@@ -19,6 +19,8 @@ FIRST, LAST = "dagster/asset_partition_range_start", "dagster/asset_partition_ra
 RECIPE = "hs-assets/recipe"  # on the runs of the sensor and the schedule
 LOCAL_RUN = "hs-assets/local-run"
 
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
 Status = dg.DagsterRunStatus
 UNFINISHED = [Status.QUEUED, Status.NOT_STARTED, Status.STARTING, Status.STARTED, Status.CANCELING]
 
@@ -28,6 +30,14 @@ def data_versions(instance: dg.DagsterInstance, asset: dg.AssetKey) -> dict[str,
     event = dg.DagsterEventType.ASSET_MATERIALIZATION
     tags = instance.event_log_storage.get_latest_tags_by_partition(asset, event, [DATA_VERSION])
     return {partition: own[DATA_VERSION] for partition, own in tags.items()}
+
+
+def green(
+    instance: dg.DagsterInstance, asset: dg.AssetKey, definition: dg.PartitionsDefinition, partitions: set[str]
+) -> set[str]:
+    """Those that the UI shows as materialized."""
+    statuses = instance.get_status_by_partition(asset, sorted(partitions), definition) or {}
+    return {partition for partition, status in statuses.items() if status and status.name == "MATERIALIZED"}
 
 
 def latest(instance: dg.DagsterInstance, asset: dg.AssetKey) -> tuple[int, str | None]:

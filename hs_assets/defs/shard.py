@@ -12,7 +12,9 @@ from hs_assets.defs.spread import spread
 from hs_assets.errors import UserError
 from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages
 from hs_assets.progress import Progress
+from hs_assets.repair.claims import claim
 from hs_assets.stages import Worker
+from hs_assets.store.leases import lease
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -32,13 +34,14 @@ def run_shard(pipeline: Pipeline, until: str, index: int, count: int, progress: 
         check(pipeline, stages)
         for source in pipeline.sources:
             ingest(source, pipeline.store, progress)
+        claim(pipeline)
     chunks = [
         chunk
         for offset, source in enumerate(pipeline.sources)
         for chunk in pipeline.chunks(source)
         if (int(chunk.key) + offset) % count == index
     ]
-    with closing(Worker(progress)) as worker:
+    with lease(pipeline.store), closing(Worker(progress)) as worker:
         for stage in chunked_stages(pipeline.recipe):
             if stage in stages and (digests := announce(pipeline, stage, chunks, progress)):
                 spread(pipeline, stage, digests, progress, worker.close)

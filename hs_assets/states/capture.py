@@ -2,8 +2,10 @@
 
 The device never waits: while it computes one batch, earlier ones are copied to pinned memory,
 checked, hashed and written by other threads, and the next chunk starts before the last has committed.
+A batch that runs out of memory is sent again in halves, and a row that does not fit alone is dropped.
 """
 
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +25,7 @@ from hs_assets.states import shards
 from hs_assets.states.check import CaptureCheck, Probe, excerpt, layer_name, rows_to_probe
 from hs_assets.states.codec import ERROR_BOUNDS, Codec
 from hs_assets.states.engine import Engine as Engine
-from hs_assets.states.engine import Forward, Request, Stepwise
+from hs_assets.states.engine import Forward, Request, Result, Stepwise, is_out_of_memory, states_of
 from hs_assets.states.spec import StateSpec
 from hs_assets.states.transfer import Transfer
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
@@ -32,6 +34,9 @@ from hs_assets.tokens.chunks import StoredSample, read_samples
 
 STAGING_BYTES = 2 << 30  # of states that have left the model and are not yet in the store
 WRITERS = 4
+OUT_OF_MEMORY = "out of memory"
+MOST_DROPPED = 0.05  # of a chunk's rows. More say that the fault is not in the rows.
+PROBE_TOKENS = 8
 
 
 @dataclass
@@ -45,6 +50,9 @@ class _Chunk:
     writer: Writer
     cleanup: ExitStack
     engine: str | None = None
+    rows: int = 0
+    drops: dict[int, str] = field(default_factory=dict)  # ids, by row
+    probed: bool = False  # whether a batch that the check will look at is on its way
     parts: list[Future[_Part]] = field(default_factory=list)
     calibration: Tensor | None = None
     check: Future[dict[str, float]] | None = None
@@ -61,6 +69,61 @@ class _Batch:
         return Request(
             [sample.input_ids for sample in self.samples], [sample.id for sample in self.samples], self.probed
         )
+
+
+class _Line:
+    """The samples that are to be captured, in batches. What the engine has been sent can be taken back."""
+
+    def __init__(self, chunks: Iterable[tuple[_Chunk, Artifact]], batch_tokens: int) -> None:
+        self.batch_tokens = batch_tokens
+        self.unanswered: deque[_Batch] = deque()
+        self._returned: deque[tuple[_Chunk, StoredSample | None]] = deque()  # None ends a chunk
+        self._fresh = (
+            (chunk, one) for chunk, tokens in chunks for one in itertools.chain(read_samples(tokens), [None])
+        )
+        self._sent = 0  # of the unanswered
+
+    def first(self) -> _Batch | None:
+        return self.unanswered[0] if self.unanswered or self._form() else None
+
+    def answer(self) -> None:
+        self.unanswered.popleft()
+        self._sent -= 1
+
+    def requests(self) -> Iterator[Request]:
+        while self._sent < len(self.unanswered) or self._form():
+            self._sent += 1
+            yield self.unanswered[self._sent - 1].request()
+
+    def take_back(self) -> None:
+        for batch in reversed(self.unanswered):
+            ending = [None] if batch.last else []
+            self._returned.extendleft((batch.chunk, one) for one in reversed([*batch.samples, *ending]))
+            batch.chunk.probed = bool(batch.chunk.parts)
+        self.unanswered.clear()
+        self._sent = 0
+
+    def drop_first(self) -> _Chunk | None:
+        """Returns its chunk, if that has nothing left to compute."""
+        self._returned.popleft()
+        return self._returned.popleft()[0] if self._returned[0][1] is None else None
+
+    def _form(self) -> bool:
+        """A chunk's first batch is the one checked, so that a fault shows at once."""
+        samples: list[StoredSample] = []
+        count = 0
+        while item := self._returned.popleft() if self._returned else next(self._fresh, None):
+            chunk, sample = item
+            if sample is None or (samples and count + len(sample.input_ids) > self.batch_tokens):
+                if sample:
+                    self._returned.appendleft(item)
+                probed = [] if chunk.probed else rows_to_probe(len(samples))
+                chunk.probed = True
+                self.unanswered.append(_Batch(chunk, samples, probed, last=sample is None))
+                return True
+            samples.append(sample)
+            count += len(sample.input_ids)
+        return False
 
 
 def capture(
@@ -81,9 +144,9 @@ def capture(
     # Left in reverse: writers finish, whole chunks commit, and only then are unfinished ones removed.
     with ExitStack() as cleanup, ThreadPoolExecutor(1) as committer, ThreadPoolExecutor(WRITERS) as writers:
 
-        def begin(out: Artifact, engine: str | None = None) -> _Chunk:
+        def begin(out: Artifact, engine: str | None = None, rows: int = 0) -> _Chunk:
             own = cleanup.enter_context(ExitStack())
-            return _Chunk(own.enter_context(Writer(out)), own, engine)
+            return _Chunk(own.enter_context(Writer(out)), own, engine, rows)
 
         def to_compute() -> Iterator[tuple[Artifact, Artifact]]:
             for tokens, out in chunks:
@@ -103,49 +166,87 @@ def capture(
             room = staging_bytes - held_tokens * engine.token_bytes
             batch_tokens = min(engine.batch_tokens, held_tokens // 2) if engine.token_bytes else engine.batch_tokens
             # The engine reads ahead of this loop, and across the ends of chunks.
-            batches, ahead = itertools.tee(
-                batch
-                for tokens, out in itertools.chain([first], remaining)
-                for batch in _batches(begin(out, engine.name), read_samples(tokens), batch_tokens)
-            )
-            requests = (batch.request() for batch in ahead)
-            with closing(engine.stream(requests, held_tokens)) as results:
-                for batch in batches:
-                    chunk, count = batch.chunk, sum(len(sample.input_ids) for sample in batch.samples)
-                    size = count * codec.bytes_per_token
-                    while staged and (staged[0][0].done() or size + sum(n for _, n in staged) > room):
-                        staged.popleft()[0].result()
-                    while unreported and (commit := commits.get(unreported[0].path)) and commit.done():
-                        unreported.popleft()
-                        yield commit.result()
-                    if chunk.check and chunk.check.done():
-                        chunk.check.result()
-                    result = next(results)
-                    transfer, excerpts = _encode(batch, codec, result.states, count)
-                    part = writers.submit(_write, chunk.writer, len(chunk.parts), batch.samples, transfer, spec)
-                    if excerpts and engine.check:
-                        chunk.check = committer.submit(_check, engine.check, batch, part, excerpts, result.logprobs)
-                    del result  # or two batches of states would be on the device at once
-                    chunk.parts.append(part)
-                    staged.append((part, size))
+            pairs = itertools.chain([first], remaining)
+            begun = ((begin(out, engine.name, tokens.manifest().facts["rows"]), tokens) for tokens, out in pairs)
+            line, failed = _Line(begun, batch_tokens), None
+            while line.first():
+                with closing(engine.stream(line.requests(), held_tokens)) as results:
+                    while batch := line.first():
+                        chunk, count = batch.chunk, sum(len(sample.input_ids) for sample in batch.samples)
+                        size = count * codec.bytes_per_token
+                        while staged and (staged[0][0].done() or size + sum(n for _, n in staged) > room):
+                            staged.popleft()[0].result()
+                        while unreported and (commit := commits.get(unreported[0].path)) and commit.done():
+                            unreported.popleft()
+                            yield commit.result()
+                        if chunk.check and chunk.check.done():
+                            chunk.check.result()
+                        if not (computed := _compute(results, batch, codec, count)):
+                            break
+                        line.answer()
+                        transfer, excerpts, logprobs = computed
+                        part = writers.submit(_write, chunk.writer, len(chunk.parts), batch.samples, transfer, spec)
+                        if excerpts and engine.check:
+                            chunk.check = committer.submit(_check, engine.check, batch, part, excerpts, logprobs)
+                        chunk.parts.append(part)
+                        staged.append((part, size))
+                        progress.advance(count)
+                        if batch.last:
+                            commits[chunk.writer.artifact.path] = committer.submit(_commit, chunk, spec)
+                if not batch:
+                    break
+                while staged:
+                    staged.popleft()[0].result()
+                _free_memory()
+                line.take_back()
+                if len(batch.samples) > 1:
+                    line.batch_tokens = count // 2
+                    progress.say(f"Out of memory. Going on with batches of {line.batch_tokens:,} tokens.")
+                elif failed is not batch.samples[0]:  # it gets a second try, with nothing else on the device
+                    failed, line.batch_tokens = batch.samples[0], min(line.batch_tokens, count)
+                else:
+                    _drop(engine, chunk, batch.samples[0])
                     progress.advance(count)
-                    if batch.last:
+                    line.batch_tokens = batch_tokens  # the fault was that row's
+                    if line.drop_first():
                         commits[chunk.writer.artifact.path] = committer.submit(_commit, chunk, spec)
         for out in unreported:
             yield commits[out.path].result()
 
 
-def _batches(chunk: _Chunk, samples: Iterable[StoredSample], batch_tokens: int) -> Iterator[_Batch]:
-    """The first is the one checked, so that a fault shows at once."""
-    batch: list[StoredSample] = []
-    count, first = 0, True
-    for sample in samples:
-        if batch and count + len(sample.input_ids) > batch_tokens:
-            yield _Batch(chunk, batch, rows_to_probe(len(batch)) if first else [], last=False)
-            batch, count, first = [], 0, False
-        batch.append(sample)
-        count += len(sample.input_ids)
-    yield _Batch(chunk, batch, rows_to_probe(len(batch)) if first else [], last=True)
+def _compute(
+    results: Iterator[Result], batch: _Batch, codec: Codec, count: int
+) -> tuple[Transfer, Transfer | None, dict[int, dict[int, float]]] | None:
+    """Nothing, if memory ran out."""
+    try:
+        result = next(results)
+        return *_encode(batch, codec, result.states, count), result.logprobs
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+
+
+def _drop(engine: Engine, chunk: _Chunk, sample: StoredSample) -> None:
+    """A drop is for good, so a device that is merely full must not cause one."""
+    chunk.drops[sample.row] = sample.id
+    try:
+        states_of(engine, [sample.input_ids[:PROBE_TOKENS]])
+        if len(chunk.drops) <= max(1, MOST_DROPPED * chunk.rows):
+            return
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    raise UserError(
+        f"The target runs out of memory on conversation {sample.id!r:.80} alone ({len(sample.input_ids):,} tokens), "
+        "and on others, so their chunk was not committed. Free the device, or lower tokens.max_length."
+    )
 
 
 def _encode(batch: _Batch, codec: Codec, states: Tensor, count: int) -> tuple[Transfer, Transfer | None]:
@@ -212,9 +313,12 @@ def _commit(chunk: _Chunk, spec: StateSpec) -> Manifest:
                     f"Codec {spec.codec} changed {layer_name(spec, slot)} by {error:.1%}, over its bound of "
                     f"{ERROR_BOUNDS[spec.codec]:.1%}, so the chunk was not committed. Set states.codec: bf16."
                 )
+        entries = [entry for entry in entries if entry["row"] not in chunk.drops]  # a row may have several samples
         shards.write_index(chunk.writer, entries)
         if chunk.calibration is not None:
             write_tensors(chunk.writer, shards.CALIBRATION, {"calibration": chunk.calibration})
-        rows = len({entry["row"] for entry in entries})
-        facts = {"rows": rows, "samples": len(entries), "tokens": tokens, "codec_error": errors}
+        drops = [
+            {"row": row, "reason": OUT_OF_MEMORY, "example": f"id {name:.80}"} for row, name in chunk.drops.items()
+        ]
+        facts = {**shards.counts(entries), "codec_error": errors, "drops": drops, "truncated": []}
         return chunk.writer.commit(**facts, engine=chunk.engine, capture_check=figures, spec=spec.model_dump())

@@ -187,8 +187,9 @@ def before_norm(last: Tensor, gain: Tensor) -> Tensor:
 def _samples(store: Store, spec: StateSpec, chunks: Sequence[Chunk]) -> Iterator[StoredSample]:
     """The export's tokens in its order, without reading states."""
     for chunk in chunks:
-        tokens, absent = Artifact(store, f"tokens/{spec.tokens}/{chunk.digest}"), set(chunk.absent)
-        yield from (sample for sample in read_samples(tokens) if sample.row not in absent)
+        rows = set(Shard(states_artifact(store, spec, chunk.digest)).index()["row"].tolist()) - set(chunk.absent)
+        tokens = Artifact(store, f"tokens/{spec.tokens}/{chunk.digest}")
+        yield from (sample for sample in read_samples(tokens) if sample.row in rows)
 
 
 def _tokens(batch: Batch) -> dict[str, Any]:

@@ -72,6 +72,12 @@ def write_index(writer: Writer, entries: list[dict[str, Any]]) -> None:
     write_table(writer, INDEX, SCHEMA, entries)
 
 
+def counts(entries: list[dict[str, Any]]) -> dict[str, int]:
+    """Those that belong in the manifest."""
+    rows, tokens = len({entry["row"] for entry in entries}), sum(entry["tokens"] for entry in entries)
+    return {"rows": rows, "samples": len(entries), "tokens": tokens}
+
+
 class Shard:
     """One committed chunk of states."""
 

@@ -13,6 +13,8 @@ from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
 from hs_assets.defs import runs
 from hs_assets.defs.instance import local_instance
+from hs_assets.errors import UserError
+from hs_assets.store.artifacts import Artifact
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
 from hs_assets_tests.tiny import ROOT, sums
 
@@ -109,13 +111,38 @@ def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
     assert daemon.night() == []
 
 
-def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli):
+def poison(monkeypatch, poisoned):
+    """Unlike damage, which is mended, this stays."""
+
+    def refuse(artifact, name, real=Artifact.open):
+        if artifact.path == poisoned.path:
+            raise UserError(f"{name} cannot be read.")
+        return real(artifact, name)
+
+    monkeypatch.setattr(Artifact, "open", refuse)
+
+
+def test_damage_that_a_step_meets_is_mended_by_the_next_ticks(project, start):
+    project.data(sums(0, 16))
+    daemon = start(evaluation={"serve": False})
+    daemon.settle(until="draft")
+    pipeline = project.pipeline()
+    first, second = (chunk.digest for chunk in pipeline.chunks(*pipeline.sources))
+    (project.store / pipeline.artifact("states", first).path / "manifest.json").unlink()
+    (project.store / pipeline.artifact("conversations", second).folder() / "conversations.parquet").unlink()
+    assert not pipeline.artifact("conversations", second).intact()
+    log = daemon.settle(until="evaluation")
+    assert [own for own in log if not own.startswith("conversations")] == [
+        *("source", "draft v0001!", "states 0", "draft v0001")
+    ]
+
+
+def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli, monkeypatch):
     project.data(sums(0, 24))
     daemon = start(cluster={"chunks_per_op": 4})
     daemon.settle(until="states")
     pipeline = project.pipeline()
-    poisoned = pipeline.artifact("tokens", pipeline.chunks(*pipeline.sources)[0].digest)
-    (project.store / poisoned.folder() / "samples.parquet").write_text("damaged")
+    poison(monkeypatch, pipeline.artifact("tokens", pipeline.chunks(*pipeline.sources)[0].digest))
     assert daemon.settle() == ["states 0-2!", "states 0-2!", "states 0!", "states 1-2"]
     assert "skip_chunks" in daemon.said
     (stuck,) = json.loads(cli("status", "demo.yaml", "--json")[1])["given_up"]
@@ -129,13 +156,12 @@ def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli)
     assert (state["rows"]["kept"], state["rows"]["dropped"], state["given_up"]) == (16, {"in a skipped chunk": 8}, [])
 
 
-def test_a_stage_that_reports_only_at_its_end_blames_the_chunk_that_stopped_it(project, start):
+def test_a_stage_that_reports_only_at_its_end_blames_the_chunk_that_stopped_it(project, start, monkeypatch):
     project.data(sums(0, 24))
     daemon = start({"max_attempts": 2})
     daemon.settle(until="tokens")
     pipeline = project.pipeline()
-    poisoned = pipeline.artifact("conversations", pipeline.chunks(*pipeline.sources)[1].digest)
-    next((project.store / poisoned.folder()).iterdir()).write_text("damaged")
+    poison(monkeypatch, pipeline.artifact("conversations", pipeline.chunks(*pipeline.sources)[1].digest))
     assert daemon.settle(until="states") == ["tokens 0-2!", "tokens 0", "tokens 1!", "tokens 2"]
 
 

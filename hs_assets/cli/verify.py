@@ -1,0 +1,42 @@
+"""`hs-assets verify`."""
+
+import json
+
+from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
+from hs_assets.cli.text import printable
+from hs_assets.errors import UserError
+
+SHOWN = 20
+
+
+def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
+    """Check all that a recipe has stored, and mark what is damaged for the next run."""
+    from rich.filesize import decimal
+
+    from hs_assets.cli.display import display
+    from hs_assets.defs.greens import withdraw
+    from hs_assets.defs.instance import local_instance, set_aside_damaged, usable_database
+    from hs_assets.defs.planner import Holdings
+    from hs_assets.repair.verify import verify
+    from hs_assets.store.store import home
+
+    pipeline = pipeline_of(recipe)
+    with display() as progress:
+        damage, size = verify(pipeline, progress)
+    if (home() / "dagster").is_dir():
+        damage |= dict.fromkeys(set_aside_damaged(), "It was damaged, and is set aside. The next run rebuilds it.")
+        with usable_database(), local_instance() as instance:
+            damage = withdraw(pipeline, instance, Holdings()) | damage
+    if as_json:
+        found = [{"path": path, "problem": problem} for path, problem in damage.items()]
+        print(json.dumps({"bytes": size, "damage": found}, indent=2))
+    else:
+        for path, problem in list(damage.items())[:SHOWN]:
+            print(printable(f"{path}: {problem}"))
+        if len(damage) > SHOWN:
+            print(f"... and {len(damage) - SHOWN:,} more, which --json lists.")
+        if not damage:
+            print(f"No damage in {decimal(size)}." if size else "The store holds nothing for this recipe.")
+    if damage:
+        places = "one place" if len(damage) == 1 else f"{len(damage):,} places"
+        raise UserError(f"Damage in {places}. `hs-assets run {recipe}` computes only what is missing now.")

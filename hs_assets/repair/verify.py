@@ -1,0 +1,65 @@
+"""Read all that a recipe has in the store, and discard what is not as it was written."""
+
+from collections.abc import Iterator
+
+from hs_assets.pipeline import Pipeline
+from hs_assets.progress import Progress
+from hs_assets.repair.claims import folders_of
+from hs_assets.repair.layout import Inventory, take_inventory
+from hs_assets.store.artifacts import MANIFEST, Artifact
+from hs_assets.store.store import REQUESTS
+
+
+def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]:
+    """What was wrong, by store path, and how many bytes were read."""
+    store = pipeline.store
+    inventory = take_inventory(store)
+    records = sorted(inventory.records)  # every recipe's: they are small, and much is shared
+    mended = zip(records, store.each(store.mend, records), strict=True)
+    findings = {path: problem for path, problem in mended if problem}
+
+    def size(path: str) -> int:
+        return sum(inventory.sizes[file] for file in inventory.artifacts[path])
+
+    def examine(path: str) -> str | None:
+        artifact = Artifact(store, path)
+        if manifest := artifact.committed():
+            if (faults := artifact.faults(manifest, thorough=True)) and artifact.committed() == manifest:
+                artifact.discard(manifest)
+                return f"{faults[0]} was missing or did not match its checksum, so the result is discarded."
+        elif f"{path}/{MANIFEST}" in inventory.sizes and store.mend(f"{path}/{MANIFEST}"):
+            artifact.discard(None)
+            return "Its manifest was damaged, so the result is discarded."
+        return None
+
+    paths = sorted(set(_artifacts_of(pipeline, inventory)) & inventory.artifacts.keys())
+    progress.start("verify", total := sum(map(size, paths)), "bytes")
+    for start in range(0, len(paths), REQUESTS):
+        some = paths[start : start + REQUESTS]
+        findings |= {path: problem for path, problem in zip(some, store.each(examine, some), strict=True) if problem}
+        progress.advance(sum(map(size, some)))
+
+    releases = pipeline.releases()
+    needed = [pipeline.artifact("conversations", digest).path for digest in _digests(pipeline)]
+    needed += [releases.pointer.draft] if releases.pointer.draft else []
+    for path, manifest in zip(needed, store.each(lambda path: Artifact(store, path).committed(), needed), strict=True):
+        if not manifest and path not in findings:
+            findings[path] = "It is no longer in the store."
+    return findings, total
+
+
+def _digests(pipeline: Pipeline) -> list[str]:
+    return sorted({chunk.digest for source in pipeline.sources for chunk in pipeline.chunks(source)})
+
+
+def _artifacts_of(pipeline: Pipeline, inventory: Inventory) -> Iterator[str]:
+    store, versions, folders = pipeline.store, pipeline.versions(), {"conversations", *folders_of(pipeline)}
+    if versions and len(folders) == 1:  # a target's folder that was touched is not pinned until the next run
+        newest = versions[-1].inputs
+        folders |= {f"tokens/{newest.tokens.fingerprint}", f"states/{newest.states.fingerprint}"}
+    yield from (f"{folder}/{digest}" for digest in _digests(pipeline) for folder in folders)
+    starts = [f"{folder}/{v.inputs.fingerprint}" for v in versions for folder in ("checkpoints", "evaluations")]
+    starts += [f"reports/{pipeline.recipe.name}/{version.name}-" for version in versions]
+    starts += [path for v in versions for path in (v.inputs.draft(store).path, v.inputs.start) if path]
+    prefixes = tuple(starts)
+    yield from (path for path in inventory.artifacts if path.startswith(prefixes))

@@ -1,0 +1,104 @@
+"""Damage is found, only it is computed again, and Dagster shows no green for what is gone."""
+
+import json
+import shutil
+
+import dagster as dg
+import pytest
+
+from hs_assets.defs import keys, runs
+from hs_assets.defs.instance import local_instance
+from hs_assets.stages import Worker
+from hs_assets_tests.repair.stores import contents, flip, writers
+from hs_assets_tests.tiny import sums
+
+
+@pytest.fixture
+def finished(project):
+    project.data(sums(0, 20))
+    project.recipe(evaluation={"serve": False})
+    project.run()
+    return project
+
+
+def files(project, stage, number, pattern):
+    pipeline = project.pipeline()
+    artifact = pipeline.artifact(stage, pipeline.chunks(*pipeline.sources)[number].digest)
+    return artifact.path, next((project.store / artifact.path).rglob(pattern))
+
+
+def green(project, stage):
+    pipeline = project.pipeline()
+    source = pipeline.sources if stage in ("conversations", "tokens", "states") else []
+    name = keys.chunk_partitions(*source) if source else keys.version_partitions(pipeline.recipe)
+    with local_instance() as instance:
+        asset, known = keys.asset_key(stage, pipeline.recipe, *source), set(instance.get_dynamic_partitions(name))
+        return sorted(runs.green(instance, asset, dg.DynamicPartitionsDefinition(name=name), known))
+
+
+def recomputed(before, project):
+    return {path for path, writer in writers(project).items() if before.get(path) != writer}
+
+
+def test_each_kind_of_damage_is_named_and_only_it_is_computed_again(finished, cli):
+    before, whole = writers(finished), contents(finished.store)
+    assert cli("verify", "demo.yaml")[0] == 0
+    assert contents(finished.store) == whole
+
+    harms = [
+        (files(finished, "states", 0, "part-*"), flip),
+        (files(finished, "states", 2, "manifest.json"), lambda file: file.unlink()),
+        (files(finished, "tokens", 1, "manifest.json"), flip),
+        (files(finished, "conversations", 1, "*.parquet"), lambda file: file.write_bytes(b"")),
+    ]
+    for (_, file), harm in harms:
+        harm(file)
+    (version,), (defaults,) = finished.store.glob("versions/*/*"), finished.store.glob("defaults/tokens-*")
+    flip(version)
+    defaults.unlink()
+    status, output, error = cli("verify", "demo.yaml", "--json")
+    assert status == 1 and "Damage in 6 places" in error
+    chunks = {path for (path, _), _ in harms}
+    records = {file.relative_to(finished.store).as_posix() for file in (version, defaults)}
+    assert {found["path"] for found in json.loads(output)["damage"]} == chunks | records
+    assert (green(finished, "states"), green(finished, "tokens")) == (["000001"], ["000000", "000002"])
+    assert finished.status()["stages"]["states"]["done"] == 1
+
+    finished.run()
+    assert recomputed(before, finished) == chunks
+    assert green(finished, "states") == ["000000", "000001", "000002"]
+    assert cli("verify", "demo.yaml")[0] == 0
+
+
+def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_mends_both(finished, cli):
+    before, folder = writers(finished), finished.status()["drafts"][0]["path"]
+    shutil.move(folder, finished.folder / "deployed")
+    path, file = files(finished, "states", 1, "part-*")
+    for at in (0.3, 0.6):  # one of them is in a training sample
+        flip(file, at)
+    assert cli("run", "demo.yaml")[0] == 0
+    (draft,) = finished.status()["drafts"]
+    assert {own for own in recomputed(before, finished) if not own.startswith("reports/")} == {
+        path,
+        finished.pipeline().versions()[0].inputs.draft(finished.pipeline().store).path,
+    }
+    assert draft["released"] and contents(finished.store / draft["path"]) == contents(finished.folder / "deployed")
+
+
+def test_a_damaged_database_costs_no_work_and_a_lost_store_leaves_nothing_green(finished, cli, monkeypatch):
+    before = writers(finished)
+    (finished.store.parent / "dagster/history/runs.db").write_text("not a database" * 100)
+    monkeypatch.setattr(Worker, "_engine", lambda *_: pytest.fail("the target was loaded"))
+    assert cli("run", "demo.yaml")[0] == 0
+    assert writers(finished) == before
+    stages = ("conversations", "tokens", "states", "draft", "evaluation")
+    assert [len(green(finished, stage)) for stage in stages] == [3, 3, 3, 1, 1]
+
+    shutil.rmtree(finished.store)
+    assert cli("verify", "demo.yaml")[0] == 1
+    pipeline = finished.pipeline()
+    with local_instance() as instance:
+        assets = [keys.asset_key(stage, pipeline.recipe, *pipeline.sources) for stage in ("source", *stages[:3])]
+        assets += [keys.asset_key(stage, pipeline.recipe) for stage in stages[3:]]
+        assert [instance.get_latest_materialization_event(asset) for asset in assets] == [None] * 6
+    assert not finished.store.exists()
