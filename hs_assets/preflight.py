@@ -15,7 +15,7 @@ CPU_PARAMETERS = 2e9  # a larger target is run on a CPU only where the recipe sa
 
 def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:
     """A stage that has nothing left to compute needs nothing, so finished work can be taken to a smaller machine."""
-    recipe, probe = pipeline.recipe, f"probe-{uuid.uuid4().hex}.json"
+    recipe, probe = pipeline.recipe, f"probes/{uuid.uuid4().hex}.json"
     pipeline.store.publish(probe, Record())
     pipeline.store.delete(probe)
     for source in pipeline.sources:

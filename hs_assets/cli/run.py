@@ -54,13 +54,10 @@ def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
 
 
 def _run(pipeline: "Pipeline", until: str) -> None:
-    from sqlalchemy.exc import DatabaseError
-
     from hs_assets.cli import report
     from hs_assets.cli.display import display
     from hs_assets.defs import local
-    from hs_assets.defs.instance import dagster_home
-    from hs_assets.pipeline import CHUNKED
+    from hs_assets.pipeline import CHUNKED, Pipeline
     from hs_assets.status import status
 
     try:
@@ -68,16 +65,9 @@ def _run(pipeline: "Pipeline", until: str) -> None:
             runs = local.run(pipeline, until, progress)
     except local.INTERRUPTS:
         raise KeyboardInterrupt from None
-    except DatabaseError as error:
-        raise UserError(
-            f"Dagster's database cannot be used: {error.orig}. If it is damaged, delete {dagster_home()} and run "
-            "again: it is rebuilt from the store, and nothing is recomputed."
-        ) from None
     if not runs:
         print("Nothing to do: everything is up to date.")
-    state = status(pipeline)
+    state = status(Pipeline(pipeline.recipe))  # the target may have changed on the way
     report.print_rows(state["rows"])
     if until not in CHUNKED:
-        if lost := pipeline.versions()[-1].inputs.draft(pipeline.store).losses():
-            raise lost[0]
         report.print_draft(state["drafts"][-1])

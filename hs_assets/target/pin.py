@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +71,19 @@ def pinned_target(recipe: Recipe, store: Store) -> Target | None:
 
 def pin_target(recipe: Recipe, store: Store) -> Target:
     """A hub model stays at the commit that the first run saw. A folder is hashed again when it changes."""
-    if target := pinned_target(recipe, store):
-        return target
+    target = pinned_target(recipe, store) or _pin(recipe, store)
+    if not target.pin.commit:
+        store.guards["target"] = partial(_require_unchanged, recipe, store, target)
+    return target
+
+
+def _require_unchanged(recipe: Recipe, store: Store, target: Target) -> None:
+    """Asked before each commit, since a folder's files may have been replaced before or while they were read."""
+    if (pinned_target(recipe, store) or _pin(recipe, store)) != target:
+        raise UserError(f"{target.model} changed while it was in use, so nothing more was committed. Run again.")
+
+
+def _pin(recipe: Recipe, store: Store) -> Target:
     from transformers import AutoConfig
 
     (model, path), trusted = _locate(recipe), recipe.target.trust_remote_code

@@ -105,7 +105,7 @@ def test_finished_states_need_no_engine(project):
     project.capture()
     project.recipe(states={"engine": "vllm"})
     preflight.preflight(project.pipeline(), ["tokens", "states", "draft"])
-    assert not list(project.store.glob("probe*"))
+    assert not list(project.store.glob("probes/*"))
 
 
 def test_an_unwritable_store(refusal, project, monkeypatch):

@@ -48,6 +48,7 @@ def test_training_learns_and_reads_only_the_embedding_and_the_head(project, tmp_
     inputs, file = pipeline.inputs(), Path(tmp_path, "model/model.safetensors")
     weights = safetensors.torch.load(file.read_bytes())
     safetensors.torch.save_file({k: v for k, v in weights.items() if "embed" in k or "lm_head" in k}, file)
+    pipeline.store.guards.clear()  # which would refuse a target that has changed
     curve = Worker().draft(pipeline, inputs).facts["loss_curve"]
     assert curve[-1] < curve[0] - 0.3
     assert Worker().evaluation(pipeline, inputs).facts["predicted"]["length"] > 1.3
