@@ -20,6 +20,7 @@ from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide
 from hs_assets.release import gate
 from hs_assets.release.documents import markdown
+from hs_assets.repair.claims import claim
 from hs_assets.stages import Worker
 from hs_assets.status import Drafts
 from hs_assets.store.leases import lease
@@ -111,6 +112,7 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
     @_asset(stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, **options)
     def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult | dg.AssetCheckResult]:
         pipeline, chunks = Pipeline(recipe), context.partition_keys
+        claim(pipeline, alone=False)  # so that gc spares what a backfill computes with the sensor off
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
         manifests = getattr(context.resources.worker, stage)(pipeline, digests)
         done, version = {}, metadata.data_version(pipeline.folder(stage))

@@ -171,8 +171,8 @@ def _require_sound(version: Version, draft: Artifact) -> None:
     """On a disk, by checksum. An object store keeps its own, and to read the files would be to download them."""
     if not _whole(draft):
         raise UserError(
-            f"The draft of {version.name} is not whole in the store: it was never trained, or was deleted. "
-            "Choose another with `hs-assets release RECIPE --set VERSION`, or run `hs-assets verify` and then `run`."
+            f"The draft of {version.name} is not whole in the store: it was never trained, or is lost. "
+            "`hs-assets run` trains the newest version again, and `hs-assets release RECIPE --set VERSION` chooses one."
         )
     for name in () if "://" in draft.store.url(draft.path) else FILES:
         draft.open(name).close()
