@@ -46,8 +46,8 @@ class Mtp(Draft):
         own = _plan(config, target).config
         if any(_text(config).get(key) != _text(own).get(key) for key in ("hidden_size", "num_hidden_layers")):
             raise UserError(f"{name} was made for another target: its width or its number of layers differs.")
-        if config["model_type"] != own["model_type"]:
-            raise UserError(f"{name} has {config['model_type']}'s layout, but this target takes {own['model_type']}'s.")
+        if (kind := config.get("model_type")) != own["model_type"]:
+            raise UserError(f"{name} has {kind}'s layout, but this target takes {own['model_type']}'s.")
         return own
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:

@@ -9,15 +9,13 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from packaging.version import Version
-
 from hs_assets.errors import UserError
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.vllm_runtime import vllm_installed
 from hs_assets.target.pin import Target
 
-NEWER_VLLM = "0.36"
+NEWER_VLLM = (0, 36)
 PARTS = ("token_norm", "hidden_norm", "fc", "norm")
 MIMO_MODEL = "MiMoForCausalLM"
 INSTEAD = "Set draft.type: eagle3, which works for any target."
@@ -83,7 +81,6 @@ def plan_heads(target: dict[str, Any], tensors: Sequence[str], heads: int | None
     """For a target with this config.json and tensors of these names. Refuses what vLLM would not serve rightly."""
     kind = "mimo" if target.get("architectures") == [MIMO_MODEL] else target["model_type"]
     text = target.get("text_config") or target
-    layout, depth = SHIPPING.get(kind, MIMO), text["num_hidden_layers"]
     if kind not in (*SHIPPING, *PLAIN):
         raise UserError(f"MTP heads cannot be trained for a {kind} target. {INSTEAD}")
     if target.get("quantization_config") or text.get("quantization_config"):
@@ -91,7 +88,7 @@ def plan_heads(target: dict[str, Any], tensors: Sequence[str], heads: int | None
             "vLLM expects the MTP heads of a quantized target in the target's own format, which cannot be written. "
             f"Use the unquantized model. Or else: {INSTEAD}"
         )
-    shipped = 0
+    layout, depth, shipped = SHIPPING.get(kind, MIMO), text["num_hidden_layers"], 0
     while kind in SHIPPING and f"{layout.layer.format(head=shipped, layer=depth + shipped)}{_MARK}" in tensors:
         shipped += 1
     heads = heads or shipped or 1
@@ -149,9 +146,9 @@ def refuse_unserved(recipe: Recipe, target: Target) -> None:
     fault = "feeds a GLM head its own output before the norm" if plan.config["model_type"] == "glm4_moe" else None
     fault = "may use the first MTP head for every step" if plan.heads > 1 else fault
     serves = recipe.evaluation.serve is not False and vllm_installed()
-    if fault and recipe.draft.steps > 1 and serves and Version(version("vllm")) < Version(NEWER_VLLM):
+    if fault and recipe.draft.steps > 1 and serves and tuple(map(int, version("vllm").split(".")[:2])) < NEWER_VLLM:
         raise UserError(
-            f"{recipe.file}: vLLM {version('vllm')} {fault}. Install {NEWER_VLLM} or later, or set "
+            f"{recipe.file}: vLLM {version('vllm')} {fault}. Install 0.36 or later, or set "
             "evaluation.serve: false and serve the draft with that release."
         )
 

@@ -22,6 +22,7 @@ ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 LATENT = {"qk_rope_head_dim": 16, "head_dim": 16}
 SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
 QWEN3_5 = SMALL | LINEAR | rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
 ONE, MIMO_MODEL = {"num_nextn_predict_layers": 1}, {"architectures": ["MiMoForCausalLM"]}
 TARGETS = {  # its model type, its config, the names of the head that it ships, and what its config says of that
     "llama": ("llama", SMALL | SCALED, None, {}),
@@ -30,7 +31,7 @@ TARGETS = {  # its model type, its config, the names of the head that it ships, 
     "deepseek_v3": ("deepseek_v3", FAMILIES["deepseek_v3"][0] | LATENT | YARN, DEEPSEEK, ONE | ROUTING),
     "glm4_moe": ("glm4_moe", SMALL | ROUTED | {"use_qk_norm": True, "attention_bias": True}, DEEPSEEK, ONE),
     "qwen3_next": ("qwen3_next", FAMILIES["qwen3_next"][0], QWEN, {}),
-    "qwen3_5": ("qwen3_5_text", QWEN3_5, QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen3_5": ("qwen3_5", {"text_config": QWEN3_5, "vision_config": VISION}, QWEN, {"mtp_num_hidden_layers": 1}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | SHARED, QWEN, {"mtp_num_hidden_layers": 1}),
 }
 
@@ -42,8 +43,8 @@ def save_with_head(folder, name, **changes):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
-    config.pop("num_mtp_layers", None)
-    (folder / "config.json").write_text(json.dumps(config | keys))
+    config.get("text_config", config).update(keys)
+    (folder / "config.json").write_text(json.dumps(config))
     if names:
         tensors = load_file(folder / "model.safetensors")
         layer, around = (prefix.format(head=0, layer=DEPTH) for prefix in names[:2])
@@ -63,6 +64,7 @@ class ServedMtp:
 
     def __init__(self, config, tensors, target):
         self.tensors, self.target = tensors, target
+        config = config.get("text_config", config)
         self.heads = config.get("mtp_num_hidden_layers") or config["num_nextn_predict_layers"]
         self.names = next(names for names in (QWEN, DEEPSEEK, MIMO) if any(names[3] in key for key in tensors))
         if config.get("qk_rope_head_dim") == 0:

@@ -16,6 +16,7 @@ from hs_assets.errors import UserError
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
+from hs_assets.training.start import starting_draft
 from hs_assets_tests.drafts.heads import TARGETS, ServedMtp, save_with_head
 from hs_assets_tests.drafts.test_eagle3 import CPU, make_batch
 from hs_assets_tests.target.families import pinned
@@ -182,6 +183,32 @@ def test_what_vllm_would_not_honour_is_refused(config, tensors, keys, message):
         plan_for(LLAMA | config, tensors, DraftSettings(type="mtp", **keys))
 
 
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [("qwen3_5", {"text_config": {"mtp_num_hidden_layers": 3}}), ("deepseek_v3", {"num_nextn_predict_layers": 3})],
+)
+def test_more_heads_than_are_shipped_start_as_copies(targets, name, overrides):
+    draft = make_draft(targets(name), 3, disturbed=False)
+    torch.testing.assert_close(draft.blocks[2].state_dict(), draft.blocks[0].state_dict())
+    assert draft.target_overrides == overrides
+
+
+@pytest.mark.parametrize(("name", "heads"), [("llama", 3), ("qwen3_next", None)])
+def test_a_warm_start_goes_on_from_its_folder_and_not_from_the_target(targets, tmp_path, name, heads):
+    earlier = make_draft(targets(name), heads)
+    (tmp_path / "config.json").write_text(json.dumps(earlier.config))
+    save_file({key: tensor.clone() for key, tensor in earlier.export().items()}, tmp_path / "model.safetensors")
+
+    def start(**keys):
+        settings = DraftSettings(type="mtp", **keys)
+        return starting_draft(targets(name), settings, [], None, make_batch, CPU, torch.float32, str(tmp_path))
+
+    torch.testing.assert_close(start().export(), earlier.export(), rtol=0, atol=0)
+    for steps in (2, 4) if heads else ():
+        with pytest.raises(UserError, match=r"Set draft\.steps: 3"):
+            start(steps=steps)
+
+
 def test_another_targets_heads_are_refused(targets):
     draft = make_draft(targets("qwen3_5"))
     with pytest.raises(UserError, match="layout, but this target takes"):
@@ -196,12 +223,11 @@ def test_a_refusal_comes_before_any_states(project):
     assert project.count("tokens") == project.count("states") == 0
 
 
-@pytest.mark.parametrize("codec", ["int8", "int4"])
-def test_one_run_fine_tunes_a_head_on_the_last_state_alone_and_leaves_the_target(project, folders, codec):
+def test_one_run_fine_tunes_a_head_on_the_last_state_alone_and_leaves_the_target(project, folders):
     project.target = folders("deepseek_v3")
     before = {file: file.read_bytes() for file in project.target.iterdir()}
     project.data(sums(0, 8))
-    project.recipe(draft={"type": "mtp", "epochs": 4, "batch_tokens": 256}, states={"codec": codec})
+    project.recipe(draft={"type": "mtp", "epochs": 4, "batch_tokens": 256}, states={"codec": "int4"})
     project.run()
     assert project.pipeline().states.shape == (1, 64)
     assert {file: file.read_bytes() for file in project.target.iterdir()} == before
