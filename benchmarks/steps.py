@@ -4,7 +4,7 @@
     python -m benchmarks.steps
 
 Every batch is already on the card: 8,192 tokens in eight conversations, 75% of them answers. Block methods have five
-layers, the whole vocabulary and 512 anchors. All rows compile at once, and are timed one by one.
+layers, the whole vocabulary and 512 anchors.
 """
 
 import argparse
@@ -87,8 +87,13 @@ def _time(kind: str) -> str:
 
 
 def start(shape: str) -> dict[str, tuple[Executor, Any]]:
-    processes = {row: pool() for row in ROWS}
-    return {row: (process, process.submit(_build, shape, row)) for row, process in processes.items()}
+    """The peer compiles while ours do, one after another."""
+    started = {}
+    for row, keys in ROWS.items():
+        started[row] = (process := pool()), process.submit(_build, shape, row)
+        if keys:
+            started[row][1].exception()
+    return started
 
 
 def measure(started: dict[str, tuple[Executor, Any]]) -> None:

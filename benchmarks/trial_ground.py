@@ -28,6 +28,7 @@ from hs_assets.recipe import Recipe
 from hs_assets.stages import Worker
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
+from hs_assets.training import loop
 from hs_assets.training.corpus import Corpus, pack
 
 TEMPLATE = (
@@ -77,9 +78,10 @@ def prepare(options: Any, variants: list[dict[str, Any]]) -> None:
 
 
 def train(own: Pipeline, progress: Progress | None = None) -> Draft:
-    inputs = own.inputs()
-    Worker(progress).draft(own, inputs)
-    return load_draft(own.store.url(inputs.draft(own.store).folder()), read_parts(own.target), inputs.settings)
+    inputs, target = own.inputs(), read_parts(own.target)
+    if not inputs.draft(own.store).committed():
+        loop.train(own.store, inputs, target, progress or Progress())
+    return load_draft(own.store.url(inputs.draft(own.store).folder()), target, inputs.settings)
 
 
 def score(draft: Draft, own: Pipeline, half: int | None = None) -> dict[str, Any]:
