@@ -19,7 +19,7 @@ def test_vllms_counters_equal_the_prediction(project, cli, kind, vocabulary):
         "states": {"engine": "torch"},
         "draft": {"type": kind, "depth": 2, "steps": 4, "anchor_share": 1, "vocab_size": vocabulary},
     }
-    shared["draft"] |= {"epochs": 20, "batch_tokens": 128, "learning_rate": 0.01}
+    shared["draft"] |= {"epochs": 8, "batch_tokens": 128, "learning_rate": 0.01, "optimizer": "muon", "temperature": 0}
     project.recipe(**shared, evaluation={"serve": False})
     project.recipe("seen", **shared, evaluation={"prompts": "data.jsonl", "max_tokens": 32, "concurrency": []})
     project.run()
