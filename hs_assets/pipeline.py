@@ -31,6 +31,7 @@ from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
 from hs_assets.training.origin import pin_start
 from hs_assets.training.refresh import refresh_of
+from hs_assets.training.trackers import require_trackers
 from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versions, own_versions, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
@@ -179,6 +180,7 @@ class Pipeline:
         """Pin what a version takes from outside, so that a mistake in it shows before any work is spent."""
         self.read_prompts()
         self._start()
+        require_trackers(self.recipe)
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
