@@ -52,7 +52,7 @@ def regenerate(
             except StopIteration as end:
                 journal.add(number, _Row(**vars(end.value)))
             except Unusable as problem:
-                example = f"id {row.id:.80}" + (f" ({problem.detail})" if problem.detail else "")
+                example = problem.at(f"id {row.id:.80}")
                 journal.add(number, _Row(drop={"reason": problem.reason, "example": example}))
             else:
                 return backend().submit(number, request)

@@ -9,13 +9,14 @@ from typing import NoReturn
 from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.defs.kubernetes import POOL
 from hs_assets.errors import UserError
+from hs_assets.recipe import recipes_folder
 from hs_assets.store.store import home
 
 HOST = "127.0.0.1"  # the UI has no login
 
 
 def serve(port: int, automate: bool) -> NoReturn:
-    if not os.path.isdir(recipes := os.environ.get("HS_ASSETS_RECIPES") or "recipes"):
+    if not os.path.isdir(recipes := str(recipes_folder())):
         raise UserError(f"There is no folder {os.path.abspath(recipes)}. Point HS_ASSETS_RECIPES at your recipes.")
     try:
         socket.create_server((HOST, port)).close()

@@ -8,7 +8,7 @@ from hs_assets.conversations.ingest import Chunk, all_snapshots, seal_path, seal
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.pipeline import Pipeline
-from hs_assets.recipe import load_recipe
+from hs_assets.recipe import load_recipe, recipes_folder
 from hs_assets.repair.claims import Claim, folders_of
 from hs_assets.repair.layout import Inventory
 from hs_assets.store.store import Store, home
@@ -68,7 +68,7 @@ class Needs:
 
     def _read_recipes(self, claimants: set[Path], left_out: set[Path]) -> set[str]:
         """A recipe may be new, or edited since it last ran. Its text can only add to what is needed."""
-        folder, needs = Path(os.path.abspath(os.environ.get("HS_ASSETS_RECIPES") or "recipes")), set()
+        folder, needs = Path(os.path.abspath(recipes_folder())), set()
         files = {file for file in folder.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml")}
         files |= {Path(os.path.normpath(home() / inputs.recipe_file)) for inputs in self.newest}
         for file in sorted((files | claimants) - left_out):

@@ -1,7 +1,9 @@
 """Read all that a recipe has in the store, and discard what is not as it was written."""
 
 from collections.abc import Iterator
+from functools import partial
 
+from hs_assets.conversations.ingest import roster_of
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.repair.claims import folders_of
@@ -39,6 +41,7 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         findings |= {path: problem for path, problem in zip(some, store.each(examine, some), strict=True) if problem}
         progress.advance(sum(map(size, some)))
 
+    store.each(partial(roster_of, store), _digests(pipeline))  # which writes a lost one again
     releases = pipeline.releases()
     needed = [pipeline.artifact("conversations", digest).path for digest in _digests(pipeline)]
     needed += [releases.pointer.draft] if releases.pointer.draft else []

@@ -172,7 +172,10 @@ class Store:
         """A file, or a folder with all that it holds."""
         for place in _places(path if "/" in path else f"{path}/")[::-1]:
             with self._writing(place), suppress(FileNotFoundError, NotADirectoryError):
-                self.fs.rm(self._full(place).rstrip("/"), recursive=True)
+                if self._local:
+                    self.fs.rm(self._full(place), recursive=True)
+                else:  # whose `rm` takes a name for a pattern, and hides a refusal
+                    self.each(self.fs.rm_file, self.fs.find(self._full(place).rstrip("/")))
 
     def delete_files(self, paths: Iterable[str]) -> None:
         """Exactly these, and the folders that they leave empty."""

@@ -55,7 +55,7 @@ def tokenize(
             try:
                 made = sampler.samples(conversation)
             except Unusable as problem:
-                example = f"id {conversation.id:.80}" + (f" ({problem.detail})" if problem.detail else "")
+                example = problem.at(f"id {conversation.id:.80}")
                 drops.append({"row": row, "reason": problem.reason, "example": example})
                 continue
             if any(sample.truncated for sample in made):

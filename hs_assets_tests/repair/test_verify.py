@@ -9,7 +9,8 @@ import pytest
 from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
 from hs_assets.stages import Worker
-from hs_assets_tests.repair.stores import contents, flip, writers
+from hs_assets_tests import tiny
+from hs_assets_tests.repair.stores import contents, flip, live_states, writers
 from hs_assets_tests.tiny import sums
 
 
@@ -102,3 +103,20 @@ def test_a_damaged_database_costs_no_work_and_a_lost_store_leaves_nothing_green(
         assets += [keys.asset_key(stage, pipeline.recipe) for stage in stages[3:]]
         assert [instance.get_latest_materialization_event(asset) for asset in assets] == [None] * 6
     assert not finished.store.exists()
+
+
+def test_weights_that_change_while_the_target_loads_are_never_stored_as_the_old_ones(project, tmp_path, monkeypatch):
+    shutil.copytree(project.target, tmp_path / "model")
+    project.data(sums(0, 16))
+    project.recipe(target={"model": "../model"})
+    old, load, seeds = project.pipeline().folder("states"), Worker._engine, [1]
+
+    def change_then_load(*arguments):
+        if seeds:
+            tiny.make_model(seed=seeds.pop()).save_pretrained(tmp_path / "model")
+        return load(*arguments)
+
+    monkeypatch.setattr(Worker, "_engine", change_then_load)
+    project.run(until="states")
+    assert not contents(project.store / old)
+    assert len(live_states(project.pipeline())) == 16

@@ -123,6 +123,13 @@ def test_a_file_that_was_cut_off_is_not_committed(artifact):
     assert not artifact.committed()
 
 
+def test_a_name_is_never_taken_for_a_pattern(artifact):
+    for name in ("a1", "a[1]"):
+        artifact.store.touch(f"automation/{name}/ledger.json")
+    artifact.store.delete("automation/a[1]")
+    assert list(artifact.store.files("automation")) == ["automation/a1/ledger.json"]
+
+
 class Note(Record):
     text: str
     number: int

@@ -1,0 +1,100 @@
+"""The fault campaign: the real command on a tiny target, under seeded faults.
+
+    python -m hs_assets_tests.faults [--disk 0:18] [--s3 18:24]
+
+Each seed is one campaign, and gives a line of JSON. The last line has the totals. S3 needs `weed` on PATH.
+"""
+
+import argparse
+import gc
+import json
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from functools import cache, partial
+from pathlib import Path
+
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+from hs_assets.cli.main import main
+from hs_assets.store.store import Store
+from hs_assets_tests import tiny
+from hs_assets_tests.cluster.processes import LOOPBACK
+from hs_assets_tests.cluster.seaweed import BUCKET, seaweed
+from hs_assets_tests.faults.campaign import RUN, Campaign, Place, Undisturbed
+from hs_assets_tests.target.families import pinned
+
+
+class World:
+    """Two sets of weights, and what undisturbed runs on a disk make of them."""
+
+    def __init__(self, folder):
+        self.folder, self.s3 = folder, None
+        self.models = [tiny.save_target(folder / f"model-{seed}", seed=seed) for seed in (0, 1)]
+        pins = [pinned(model, Store(folder / "pins")).pin for model in self.models]
+        self.by_weights = {pin.weights: tiny.make_model(seed=seed) for seed, pin in enumerate(pins)}
+        self._undisturbed = cache(partial(Undisturbed, self))
+        # One run here imports everything, so that the forked ones start at once.
+        Place(self, "first", regenerate=True)
+        sys.argv = ["hs-assets", *RUN]
+        with open(os.devnull, "w") as quiet, redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
+            main()
+        gc.freeze()
+
+    def undisturbed(self, story, regenerate):
+        s3, self.s3 = self.s3, None
+        expected, self.s3 = self._undisturbed(story, regenerate), s3
+        return expected
+
+    def store_url(self, name):
+        return f"s3://{BUCKET}/{name}" if self.s3 else str(self.folder / name / "store")
+
+    def use_s3(self, s3):
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ |= s3.settings | s3.credentials | {"AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{s3.upstream}"}
+        self.s3 = s3
+
+
+def play(world, store, seed):
+    campaign, passed = Campaign(world, seed), True
+    try:
+        campaign.play()
+    except Exception:
+        passed = False
+        print(*campaign.diary, traceback.format_exc(), sep="\n", file=sys.stderr)
+    found = {"store": store, "seed": seed, "story": campaign.story, "passed": passed}
+    print(json.dumps(found := found | {"faults": campaign.faults, "kills": campaign.kills}), flush=True)
+    return found
+
+
+def seeds(text):
+    return range(*map(int, text.split(":")))
+
+
+def run_all():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--disk", type=seeds, default="0:18", metavar="FIRST:END")
+    parser.add_argument("--s3", type=seeds, default="18:24", metavar="FIRST:END")
+    asked, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="hs-faults-"))
+    tempfile.tempdir = str(folder)  # for what killed processes leave
+    with ExitStack() as servers:
+        world = World(folder)
+        results = [play(world, "disk", seed) for seed in asked.disk]
+        if asked.s3:
+            world.use_s3(servers.enter_context(seaweed(folder / "s3")))
+        results += [play(world, "s3", seed) for seed in asked.s3]
+    totals = {name: sum((own[name] for own in results), Counter()) for name in ("faults", "kills")}
+    failed = [own["seed"] for own in results if not own["passed"]]
+    print(json.dumps({"failed": failed, "total": totals["faults"].total(), **totals}))
+    if failed:
+        sys.exit(f"The stores are kept in {folder}.")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    run_all()
