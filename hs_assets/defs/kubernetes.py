@@ -88,7 +88,7 @@ def pod_config(recipe: Recipe, stage: str, gpus: int) -> dict[str, Any]:
 def job_options(recipe: Recipe, stage: str) -> dict[str, Any]:
     """For a job of one stage. One that needs no GPU works in the run's own pod, which saves starting a second."""
     if stage in GPU_STAGES:
-        return {}
+        return {"executor_def": executor}
     return {"executor_def": dg.in_process_executor, "tags": {CONFIG: op_tags(recipe, stage)[CONFIG]}}
 
 
