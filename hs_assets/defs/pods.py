@@ -124,7 +124,11 @@ def _last_words(pod: Any) -> str:
     words.append(pod.status.message or "")
     with suppress(Exception):  # its node may be gone
         log = client.CoreV1Api().read_namespaced_pod_log(
-            pod.metadata.name, pod.metadata.namespace, tail_lines=20, _request_timeout=REQUEST_SECONDS
+            pod.metadata.name,
+            pod.metadata.namespace,
+            tail_lines=20,
+            _preload_content=False,
+            _request_timeout=REQUEST_SECONDS,
         )
-        words.append(f"\nIts log ends:\n{log[-4000:]}")
+        words.append(f"\nIts log ends:\n{log.data[-4000:].decode(errors='replace')}")
     return " ".join(filter(None, words)) or "its pod was stopped."

@@ -176,8 +176,9 @@ class Node:
             secret, settings = source.secret_ref, source.config_map_ref
             environment |= self.secret(secret.name, namespace) if secret else self._config_map(pod, settings.name)
         for variable in container.env or ():
-            key = variable.value_from and variable.value_from.secret_key_ref
-            environment[variable.name] = self.secret(key.name, namespace)[key.key] if key else variable.value or ""
+            environment[variable.name] = (
+                self._value(pod, variable.value_from) if variable.value_from else variable.value or ""
+            )
         if pod.spec.spec.automount_service_account_token is not False:
             account, kubeconfig = pod.spec.spec.service_account_name, self._private / f"{pod.name}.kubeconfig"
             grant = self.api.create_namespaced_service_account_token(
@@ -186,6 +187,12 @@ class Node:
             kubeconfig.write_text(with_token(self.kubeconfig, grant.status.token))
             environment["KUBECONFIG"] = str(kubeconfig)
         return environment | {"HOSTNAME": pod.name, "TMPDIR": str(self.mounts / "tmp")}
+
+    def _value(self, pod, source):
+        if key := source.secret_key_ref:
+            return self.secret(key.name, pod.spec.metadata.namespace)[key.key]
+        fields = {f"metadata.labels['{name}']": value for name, value in pod.labels.items()}
+        return (fields | {"status.podIP": LOOPBACK})[source.field_ref.field_path]
 
     def secret(self, name, namespace):
         data = self.api.read_namespaced_secret(name, namespace).data

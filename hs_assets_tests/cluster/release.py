@@ -9,7 +9,7 @@ import requests
 from kubernetes import client
 
 from hs_assets.defs import keys
-from hs_assets.pipeline import sources_of
+from hs_assets.pipeline import VERSIONED, sources_of
 from hs_assets.recipe import load_recipe
 from hs_assets_tests import tiny
 from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
@@ -63,7 +63,7 @@ class Release:
     def helm(self, *arguments):
         return self._run("helm", "--kubeconfig", self.node.kubeconfig, "--namespace", NAMESPACE, *arguments)
 
-    def set_recipe(self, name, automation=None, **cluster):
+    def set_recipe(self, name, automation=None, draft=None, **cluster):
         """Its dataset is a drop folder of the same name."""
         (self.data / name).mkdir(exist_ok=True)
         far_off = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"
@@ -71,7 +71,7 @@ class Release:
             "target": {"model": "../data/tiny", "dtype": "float32"},
             "datasets": {"chats": {"path": f"../data/{name}", "chunk_rows": CHUNK_ROWS}},
             "states": {"engine": "torch"},
-            "draft": {"epochs": 1, "batch_tokens": 256},
+            "draft": draft or {"epochs": 1, "batch_tokens": 256},
             "evaluation": {"serve": False},
             "cluster": cluster,
             "automation": {"cron": far_off, "settle_seconds": 1, "retry_seconds": 0, **(automation or {})},
@@ -159,8 +159,25 @@ class Release:
 
     def asset(self, name, stage):
         recipe = load_recipe(self.node.mounts / f"recipes/{name}.yaml")
-        source = None if stage in ("draft", "evaluation") else sources_of(recipe)[0]
+        source = None if stage in VERSIONED else sources_of(recipe)[0]
         return {"path": list(keys.asset_key(stage, recipe, source).path)}
+
+    def materialize(self, name, stage, version):
+        """As the UI's button does. Returns the run's id."""
+        where = {"repositoryLocationName": "hs-assets", "repositoryName": "__repository__"}
+        asset, recipe = self.asset(name, stage), load_recipe(self.node.mounts / f"recipes/{name}.yaml")
+        known = "query($key: AssetKeyInput!) {assetNodeOrError(assetKey: $key) {__typename}}"
+        self.wait("the asset", lambda: self.ask(known, key=asset)["__typename"] == "AssetNode")
+        add = """mutation($r: RepositorySelector!, $n: String!, $k: String!) {
+            addDynamicPartition(repositorySelector: $r, partitionsDefName: $n, partitionKey: $k) {__typename}}"""
+        self.ask(add, r=where, n=keys.version_partitions(recipe), k=version)
+        launch = """mutation($p: ExecutionParams!) {launchRun(executionParams: $p) {
+            __typename ... on LaunchRunSuccess {run {id}} ... on PythonError {message}}}"""
+        selector = where | {"jobName": keys.job_name(keys.asset_key(stage, recipe)), "assetSelection": [asset]}
+        tags = [{"key": "dagster/partition", "value": version}]
+        launched = self.ask(launch, p={"selector": selector, "executionMetadata": {"tags": tags}})
+        assert "run" in launched, launched
+        return launched["run"]["id"]
 
     def green(self, name, stage):
         if not (self.node.mounts / f"recipes/{name}.yaml").exists():
@@ -173,10 +190,12 @@ class Release:
     # The store
 
     def status(self, name):
-        """As `kubectl exec` into the code server gives it."""
+        return json.loads(self.execute(*COMMAND, "status", self.node.mounts / f"recipes/{name}.yaml", "--json"))
+
+    def execute(self, *command):
+        """As `kubectl exec` into the code server does."""
         (code,) = (pod for pod in self.services() if pod.labels["app.kubernetes.io/component"] == "code")
-        recipe = self.node.mounts / f"recipes/{name}.yaml"
-        return json.loads(self._run(*COMMAND, "status", recipe, "--json", env=code.environment))
+        return self._run(*command, env=code.environment)
 
     def _run(self, *command, **options):
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE, **options)

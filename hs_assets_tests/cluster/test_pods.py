@@ -1,6 +1,9 @@
 """Steps that cannot start, die or outlive their run, on a real control plane whose one node runs nothing."""
 
+import ssl
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import dagster as dg
 import pytest
@@ -9,6 +12,7 @@ from kubernetes import client
 
 from hs_assets.defs import keys, pods, runs
 from hs_assets_tests.cluster.control_plane import control_plane
+from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.tiny import sums
 
 NAMESPACE = "default"
@@ -92,3 +96,42 @@ def test_only_the_pods_of_runs_that_are_over_are_reaped(instance):
     assert pods.reap(instance) == ["canceled", "failure"]
     eventually(lambda: not pods_with("job-name in (canceled, failure)"))
     assert len(pods_with("job-name in (started, foreign)")) == 2
+
+
+def test_a_pod_that_is_deleted_before_it_starts_fails_its_step(instance):
+    client.CoreV1Api().delete_namespaced_pod(start_job("unborn"), NAMESPACE)
+    assert eventually(lambda: problem("unborn")).startswith("failed")
+
+
+def test_a_job_with_one_pod_running_and_one_that_cannot_start_is_given_up(instance):
+    pod = start_job("half", completionMode="Indexed", completions=2, parallelism=2)
+    eventually(lambda: len(pods_with("job-name=half")) == 2)
+    client.CoreV1Api().patch_namespaced_pod_status(pod, NAMESPACE, {"status": {"phase": "Running"}})
+    assert problem("half") is None
+    assert "did not start within cluster.pending_seconds" in pods.job_problem("half", NAMESPACE, patience=0)
+
+
+def test_the_last_line_of_a_dead_pods_log_is_in_the_error(instance, folder):
+    """The API server fetches a log from the pod's node. Here that is a server of one page, on loopback."""
+
+    class Log(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write("Loading\nFatal: schön kaputt\n".encode())
+
+    api, tls = client.CoreV1Api(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "idle/certificate.pem", folder / "idle/key.pem")
+    with HTTPServer((LOOPBACK, 0), Log) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address, port = {"type": "InternalIP", "address": LOOPBACK}, {"kubeletEndpoint": {"Port": server.server_port}}
+        api.patch_node_status("idle", {"status": {"addresses": [address], "daemonEndpoints": port}})
+        pod = start_job("talker")
+        binding = {"metadata": {"name": pod}, "target": {"kind": "Node", "name": "idle"}}
+        api.create_namespaced_pod_binding(pod, NAMESPACE, binding, _preload_content=False)
+        api.patch_namespaced_pod_status(pod, NAMESPACE, {"status": {"phase": "Failed"}})
+        try:
+            assert eventually(lambda: problem("talker")).endswith("Loading\nFatal: schön kaputt\n")
+        finally:
+            server.shutdown()

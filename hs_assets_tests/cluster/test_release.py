@@ -2,15 +2,19 @@
 
 import json
 import re
+import sys
 from collections import Counter
 
 import pytest
+import safetensors.torch
+import torch
 from kubernetes import client
 
 from hs_assets_tests.cluster.release import NAME, NAMESPACE, STORE
+from hs_assets_tests.training.helpers import assert_same
 
 LOAD = "Loading the target"
-STAGES = ("source", "conversations", "tokens", "states", "draft", "evaluation")
+STAGES = ("source", "conversations", "tokens", "states", "draft", "evaluation", "release")
 
 
 def chunks(count):
@@ -31,7 +35,7 @@ def wait_for_draft(release, name, version, failures=0):
     def evaluated():
         failed = [run["id"] for run in release.runs() if run["status"] == "FAILURE"]
         assert len(failed) <= failures, release.messages(failed[-1])
-        return version in release.green(name, "evaluation")
+        return version in release.green(name, "release")
 
     release.wait(f"{version} of {name}", evaluated)
     release.wait_until_idle()
@@ -63,7 +67,7 @@ def test_a_dropped_file_becomes_a_gpu_job_for_each_chunk_and_a_draft_in_s3(relea
     assert status["rows"]["kept"] == 16
     assert release.green("single", "states") == chunks(4)
     stages = Counter(pod.labels["hs-assets/stage"] for pod in release.pods())
-    assert stages == {"states": 4, "draft": 1, "evaluation": 1}
+    assert stages == {"states": 4, "draft": 1, "evaluation": 1, "release": 1}
     assert release.node.most_gpus == 2
     assert all("dagster/sensor_name" in run["tags"] for run in release.runs())
 
@@ -90,7 +94,7 @@ def test_a_tick_computes_only_new_rows(release, s3):
     assert not any(run["jobName"].startswith("source") for run in release.runs()[runs_before:])  # the sensor's
     release.set_recipe("single", {"new_files": "nightly"})
     assert wait_for_draft(release, "single", "v0002")["rows"]["kept"] == 20
-    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "draft", "evaluation"]
+    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == list(STAGES[3:])
     assert [kind for kind, _ in states_requests(s3, since)] == ["computed", "committed"]
 
 
@@ -156,9 +160,44 @@ def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
     assert status() == "COMPLETED_SUCCESS"
     wait_for_draft(release, "batched", "v0001", failures=3)
     states, *others = release.pods()[before:]
-    assert [pod.labels["hs-assets/stage"] for pod in others] == ["draft", "evaluation"]
+    assert [pod.labels["hs-assets/stage"] for pod in others] == list(STAGES[4:])
     assert states.log.read_text().count(LOAD) == 1
     assert Counter(kind for kind, _ in states_requests(s3, since)) == {"computed": 4, "committed": 4}
+
+
+def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(release, s3):
+    """The earlier stages, and the same draft on one rank, are made beforehand without Dagster."""
+    draft = {"epochs": 60, "batch_tokens": 100, "learning_rate": 1e-4, "optimizer": "adamw"}
+    release.set_recipe("pair", {"enabled": False}, draft, gpus={"draft": 2}, gpus_per_node=1)
+    release.drop("pair", 200, chunks=3)
+    recipe, alone = release.node.mounts / "recipes/pair.yaml", release.node.mounts / "tmp/alone.pt"
+    release.wait("the recipe", recipe.exists)
+    release.ask('mutation {reloadRepositoryLocation(repositoryLocationName: "hs-assets") {__typename}}')
+    folder = release.execute(sys.executable, "-m", "hs_assets_tests.cluster.alone", recipe, alone).strip()
+    run = release.materialize("pair", "draft", "v0001")
+
+    def status():
+        found = next(own["status"] for own in release.runs() if own["id"] == run)
+        assert found != "FAILURE", release.messages(run)
+        return found
+
+    def trainers():
+        return [pod for pod in release.pods("draft") if pod.labels["dagster/run-id"] == run]
+
+    release.wait("the first steps", lambda: status() and s3.fs.glob(f"{STORE}/metrics/{folder}/*"))
+    by_index = {pod.environment["JOB_COMPLETION_INDEX"]: pod for pod in trainers()}
+    assert {index: pod.gpus for index, pod in by_index.items()} == {"0": 1, "1": 1}
+    release.api.delete_namespaced_pod(by_index["1"].name, NAMESPACE)
+    release.wait("the draft", lambda: status() == "SUCCESS")
+    release.wait_until_idle()
+
+    assert release.green("pair", "draft") == ["v0001"] and len(trainers()) == 4
+    assert "which is saved" in release.messages(run) and "Resuming after step" in release.messages(run)
+    manifest = json.loads(s3.fs.cat(f"{STORE}/drafts/{folder}/manifest.json"))
+    assert manifest["facts"]["ranks"] == 2 and manifest["facts"]["resumed_tokens"]
+    weights = safetensors.torch.load(s3.fs.cat(f"{STORE}/drafts/{folder}/{manifest['writer']}/model.safetensors"))
+    assert_same((weights, manifest["facts"]), torch.load(alone))
+    assert not s3.fs.glob(f"{STORE}/meetings/*/*") and not s3.fs.glob(f"{STORE}/checkpoints/*/*/*.json")
 
 
 def test_new_recipes_restarted_nothing_and_kept_the_password(release):

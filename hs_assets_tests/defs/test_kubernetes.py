@@ -81,3 +81,13 @@ def test_every_recipe_that_we_ship_loads():
 
 def test_an_empty_folder_still_has_the_sensor_that_notices_a_first_recipe(tmp_path):
     assert repository(tmp_path).has_sensor_def("reconcile")
+
+
+@pytest.mark.parametrize(
+    ("states", "ranks", "gpus"),
+    [({}, 4, 4), ({}, 16, None), ({"keep": False, "gpus": [2, 3, 4, 5]}, 2, 6), ({"keep": False}, 2, 2), ({}, 0, None)],
+)
+def test_the_drafts_op_has_gpus_for_its_ranks_and_engines_unless_it_only_watches_nodes(project, states, ranks, gpus):
+    project.recipe(states=states, cluster={"gpus": {"draft": ranks}})
+    resources = job(ops(project.folder)["draft"]).template.spec.containers[0].resources
+    assert (getattr(resources, "limits", None) or {}).get("nvidia.com/gpu") in (gpus, str(gpus))

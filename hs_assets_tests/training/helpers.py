@@ -1,7 +1,6 @@
 """What the tests of training share."""
 
 import os
-import shutil
 import signal
 
 import safetensors.torch
@@ -41,7 +40,7 @@ def take(store, inputs):
     """A committed draft's tensors and facts. It is removed, so that it can be trained again."""
     draft = inputs.draft(store)
     taken = safetensors.torch.load(draft.read(WEIGHTS)), draft.manifest().facts
-    shutil.rmtree(store.url(draft.path))
+    store.delete(draft.path)
     return taken
 
 
@@ -52,7 +51,7 @@ def trained(pipeline, inputs=None, progress=None, **options):
 
 
 def assert_same(ours, expected, bound=2e-4):
-    """Within rounding: each tensor's distance, against its size. A sample more or less is a hundred times that."""
+    """Within rounding: each tensor's distance, against its size. Halving one step's loss is four times over."""
     assert ours[0].keys() == expected[0].keys()
     for name, tensor in expected[0].items():
         assert ours[0][name].dtype == tensor.dtype

@@ -21,9 +21,6 @@ from hs_assets.training.feeds import ahead
 from hs_assets_tests.tiny import sums
 from hs_assets_tests.training.helpers import DRAFT, Watcher, assert_same, take, trained
 
-# Other batches round the target's float32 differently, which moves the odd state by a step of bfloat16.
-BOUND = 1e-3
-
 
 def pair(project, draft=DRAFT, cluster=None, **states):
     """The draft from stored states, and a pipeline for the same draft that keeps none, in a store that holds none."""
@@ -46,7 +43,7 @@ def drafted(pipeline, progress=None):
 def test_the_draft_is_the_one_from_stored_states(project, monkeypatch, method):
     monkeypatch.setattr(live, "WINDOW_TOKENS", 250)
     expected, pipeline = pair(project, DRAFT | {"type": method} | ({"depth": 1} if method[0] == "d" else {}))
-    assert_same(drafted(pipeline), expected, BOUND)
+    assert_same(drafted(pipeline), expected)
     assert not (project.store / "states").exists()
 
 
@@ -68,7 +65,7 @@ def test_an_engine_that_runs_out_of_memory_is_asked_for_less(project, monkeypatc
     forward = TorchEngine.__call__
     cramped = lambda engine, samples: torch.empty(2**60) if len(samples) > 1 else forward(engine, samples)  # noqa: E731
     monkeypatch.setattr(TorchEngine, "__call__", cramped)
-    assert_same(drafted(pipeline), expected, BOUND)
+    assert_same(drafted(pipeline), expected)
 
 
 def test_states_that_are_not_the_targets_stop_the_run(project, monkeypatch):
@@ -115,7 +112,7 @@ def files_in(folder):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would need three GPUs")
 def test_ranks_share_an_engine_apart_and_sigterm_saves(project, monkeypatch):
-    assert_same(*stop_and_resume_with_an_engine_apart(project, monkeypatch), BOUND)
+    assert_same(*stop_and_resume_with_an_engine_apart(project, monkeypatch))
 
 
 @given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 20))
