@@ -52,6 +52,8 @@ SIZES = {"qwen3-8b": (32000, 8192, 128, 4096), "tiny": (300, 256, 24, 64)}
 
 
 class Bench:
+    warm = False
+
     def __init__(self, scratch: Path, shape: str) -> None:
         self.scratch, self.config, self.store = scratch, SHAPES[shape], Store(scratch / "store")
         self.longest, self.batch_tokens, self.chunk_rows, self.usual = SIZES[shape]
@@ -76,7 +78,8 @@ class Bench:
             inputs = self._inputs("warm-up", self._chunks(1, self.chunk_rows // 4), "eagle3", epochs=1)
             self._capture(inputs, self.engine)
             self._train(inputs, 1)
-            return self._train(inputs, 1, live=True)
+            result, self.warm = self._train(inputs, 1, live=True), True
+            return result
         long = self._long_inputs(row)
         self._capture(long, _Random(long.states.shape))
         shallow = {"depth": 1} if row in BLOCK_TYPES else {}
@@ -93,7 +96,9 @@ class Bench:
 
     def not_stored(self) -> dict[str, Any]:
         """The same tokens are captured to shards, trained on from those, and trained on straight from the engine."""
-        chunks = self._chunks(3, self.chunk_rows)
+        if not self.warm:  # compiling would make capture seem slow, and so lower the prediction
+            self.compile("not_stored")
+        chunks = self._chunks(4, self.chunk_rows)
         inputs, began = self._inputs("mixed", chunks, "eagle3", epochs=2), time.perf_counter()
         captured = self._capture(inputs, self.engine) / (time.perf_counter() - began)
         print(f"capture: {captured:,.0f} tokens/s", flush=True)

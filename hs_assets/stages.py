@@ -112,9 +112,7 @@ class Worker:
             from hs_assets.target.weights import read_parts
 
             with self._job(pipeline, inputs).feed(self.progress) as feed:
-                return evaluate(
-                    pipeline.store, inputs, read_parts(pipeline.target), self.progress, *filter(None, [feed])
-                )
+                return evaluate(pipeline.store, inputs, read_parts(pipeline.target), self.progress, feed)
         _require_weights(pipeline, inputs)
         with Writer(out) as writer, TemporaryDirectory() as folder:
             draft = inputs.draft(pipeline.store)

@@ -73,7 +73,7 @@ class Children:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            if error and not isinstance(error, Exception):  # interrupted: let them save, unless that happens again
+            if error and not isinstance(error, Exception) and not self._stopping:  # a second interrupt ends the wait
                 self.stop()
                 with suppress(Exception, KeyboardInterrupt):
                     self.wait()
@@ -97,7 +97,7 @@ class Children:
         for pipe in pipes:
             try:
                 method, *arguments = pipe.recv()
-            except EOFError:
+            except (EOFError, OSError):
                 process = self._running.pop(pipe)
                 process.join()
                 pipe.close()

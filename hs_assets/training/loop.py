@@ -75,7 +75,7 @@ def train(
             if last or stop or due or len(history.unread) == STEPS_PER_REPORT:
                 history.read(step + 1, progress)
             if last or stop or due:
-                pieces.pool_drops()
+                pieces.pool_drops(step)
             if (stop or due) and not last:
                 checkpoints.save(step + 1, chain(optimizer.state(), counts.items()))
             progress.advance(schedule.tokens[step], history.note)

@@ -59,9 +59,10 @@ class Pieces:
             torch.cuda.empty_cache()
             self._retreat(failed, step)
 
-    def pool_drops(self) -> None:
+    def pool_drops(self, step: int) -> None:
         """Learn of the samples that other ranks have dropped."""
         self.dropped |= self._ranks.sum(torch.from_numpy(self.dropped).int()).numpy() > 0
+        self._require_few_drops(step)
 
     def close(self) -> None:
         if self._batches is not None:
@@ -82,12 +83,15 @@ class Pieces:
         else:
             self.dropped[piece] = True
             self._progress.say(f"A sample of {tokens:,} tokens does not fit the device, and is left out")
-            allowed = max(DROPS_ALLOWED, DROPPED_SHARE * self._schedule.starts[step + 1] / self._ranks.size)
-            if self.dropped.sum() > min(allowed, len(self._corpus.training) / 2):
-                raise UserError(
-                    f"{self.dropped.sum():,} samples, the last of {tokens:,} tokens, do not fit the device even alone. "
-                    "Lower tokens.max_length or draft.steps, or free the device. The last checkpoint is kept."
-                )
+            self._require_few_drops(step)
+
+    def _require_few_drops(self, step: int) -> None:
+        allowed = max(DROPS_ALLOWED, DROPPED_SHARE * self._schedule.starts[step + 1])
+        if (count := self.dropped.sum()) > min(allowed, len(self._corpus.training) / 2):
+            raise UserError(
+                f"{count:,} samples, of {self._corpus.lengths[self.dropped].min():,} tokens or more, do not fit the "
+                "device even alone. Lower tokens.max_length or draft.steps, or free the device. Checkpoints are kept."
+            )
 
 
 def _backward(draft: Draft, batch: Batch, step: int, scale: float) -> Tensor:
