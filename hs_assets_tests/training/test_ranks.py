@@ -129,7 +129,7 @@ def test_a_group_of_one_stops_and_resumes_in_the_other_way(project, tmp_path, mo
                 trained(pipeline, progress=Watcher(2), ranks=Ranks(0, 1, first))
             resumed = trained(pipeline, ranks=Ranks(0, 1, second))
             assert resumed[1]["resumed_tokens"]
-            assert_same(resumed, alone, bound=0.02 if torch.cuda.is_available() else 0.002)
+            assert_same(resumed, alone, bound=0.02 if torch.cuda.is_available() else 0)
     finally:
         dist.destroy_process_group()
 
