@@ -11,7 +11,7 @@ from hs_assets.drafts.losses import Loss
 from hs_assets.hardware import compiled_on_cuda
 from hs_assets.target.weights import Head
 
-LOGITS_AT_ONCE = 2**28
+LOGITS_AT_ONCE = {True: 2**28, False: 2**22}  # on a GPU, and on a CPU, where fresh pages cost more than the sums
 
 Term = tuple[Tensor, Tensor]  # [starts, steps, width] and [vocabulary, width]: their product adds to the logits
 
@@ -38,7 +38,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, states: Tensor, rows: Tensor) -> Tensor:
-        blocks = rows.tensor_split(_blocks(len(rows) * len(self.weight)))
+        blocks = rows.tensor_split(_blocks(rows, len(self.weight)))
         if len(blocks) == 1:
             return self._teach(states, rows)
         result = states.new_empty(len(rows), len(self.weight if self.columns is None else self.columns))
@@ -79,7 +79,7 @@ def distil_plainly(
 
 def choose(terms: Sequence[Term]) -> Tensor:
     """[starts, steps]: the most likely token, as a row of the head."""
-    count = _blocks(terms[0][0].shape[:2].numel() * len(terms[0][1]) * 4)
+    count = _blocks(terms[0][0][..., 0], len(terms[0][1]))
     pieces = zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True)
     return torch.cat([_logits(own, [head for _, head in terms]).argmax(-1) for own in pieces]).view_as(
         terms[0][0][..., 0]
@@ -93,8 +93,8 @@ def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
     return logits
 
 
-def _blocks(logits: int) -> int:
-    return max(1, -(-logits // LOGITS_AT_ONCE))
+def _blocks(tokens: Tensor, width: int) -> int:
+    return max(1, -(-tokens.numel() * width // LOGITS_AT_ONCE[tokens.is_cuda]))
 
 
 class _Distil(torch.autograd.Function):
@@ -105,7 +105,7 @@ class _Distil(torch.autograd.Function):
         needed = zip(terms, ctx.needs_input_grad[4:], strict=True)
         ctx.gradients = [tensor.new_empty(tensor.shape) if need else None for tensor, need in needed]
         results: list[tuple[Tensor, Tensor]] = []
-        size = max(1, -(-len(rows) // _blocks(rows.numel() * teacher.shape[1])))
+        size = max(1, -(-len(rows) // _blocks(rows, teacher.shape[1])))
         for start in range(0, max(1, len(rows)), size):
             block = slice(start, start + size)
             inputs = [hidden[block].flatten(0, 1) for hidden in terms[::2]]

@@ -12,7 +12,7 @@ from hs_assets.target.weights import Head
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("logits_at_once", [2**28, 700])
 def test_the_fused_loss_matches_the_plain_one_in_value_and_gradients(monkeypatch, name, logits_at_once):
-    monkeypatch.setattr(distillation, "LOGITS_AT_ONCE", logits_at_once)
+    monkeypatch.setitem(distillation.LOGITS_AT_ONCE, False, logits_at_once)
     torch.manual_seed(0)
     loss, trained = (
         LOSSES[name],
