@@ -80,8 +80,6 @@ class Bench:
             self._train(inputs, 1)
             result, self.warm = self._train(inputs, 1, live=True), True
             return result
-        long = self._long_inputs(row)
-        self._capture(long, _Random(long.states.shape))
         shallow = {"depth": 1} if row in BLOCK_TYPES else {}
         samples = random_samples([self.batch_tokens // 2] * 3, self.config.vocab_size)
         inputs = self._inputs(f"warm-up-{row}", [samples], row, epochs=1, batch_tokens=1, **shallow)
@@ -90,7 +88,8 @@ class Bench:
 
     def long(self, method: str) -> dict[str, float]:
         """Eight steps of one sample each, read from shards. The first three are not timed."""
-        inputs = self._long_inputs(method)
+        samples = random_samples([self.longest] * 3, self.config.vocab_size)
+        inputs = self._inputs(f"long-{method}", [samples], method, epochs=4)
         self._capture(inputs, _Random(inputs.states.shape))
         return self._train(inputs, 3)
 
@@ -117,10 +116,6 @@ class Bench:
     def _chunks(self, count: int, rows: int) -> list[list[Any]]:
         lengths = [mixed_lengths(rows, n).clip(max=self.usual) for n in range(count)]
         return [random_samples(own, self.config.vocab_size, n) for n, own in enumerate(lengths)]
-
-    def _long_inputs(self, method: str) -> Any:
-        samples = random_samples([self.longest] * 3, self.config.vocab_size)
-        return self._inputs(f"long-{method}", [samples], method, epochs=4)
 
     def _inputs(self, name: str, chunks: list[list[Any]], method: str, **draft: Any) -> Any:
         draft = {"type": method, "batch_tokens": self.batch_tokens, "checkpoint_seconds": 3600, **draft}

@@ -144,7 +144,10 @@ def tracked(progress: Progress, store: Store, recipe: Recipe, inputs: Inputs) ->
     require_trackers(recipe)
     os.environ.update({key: value for key, value in QUIET.items() if key not in os.environ})
     try:
-        own.trackers.append(TensorBoard(store, inputs))
+        if importlib.util.find_spec("tensorboard"):
+            own.trackers.append(TensorBoard(store, inputs))
+        else:  # as on a bare GPU machine that runs the stages without Dagster
+            own.say("tensorboard is not installed, so no events are written for it")
         if recipe.metrics.wandb:
             with _starting("wandb"):
                 own.trackers.append(WandB(recipe.metrics.wandb, name, inputs, str(home())))
