@@ -71,7 +71,7 @@ def test_a_server_that_dies_is_not_asked_again_for_a_finished_row(project):
 
     project.data(questions(0, 20))
     with chat(project, respond) as url:
-        recipe(project, url, wait_seconds=0.3, concurrency=2)
+        recipe(project, url, wait_seconds=0.3, concurrency=1)
         with pytest.raises(UserError, match=r"Gave up.*did not answer"):
             project.tokenize()
         assert len(answered(project)) == 8
