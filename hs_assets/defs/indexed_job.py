@@ -47,7 +47,7 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs
             return
         idle = idle + 1 if store.names(f"checkpoints/{inputs.fingerprint}") == saved else 0
         if job.error or idle == ATTEMPTS or not job.lost_a_pod:
-            raise UserError(job.error or f"Job {name} {problem}")
+            raise UserError(job.error or f"Job {name} {problem or 'ended without a draft.'}")
         progress.say(f"Job {name} {problem} Another will go on from the last checkpoint")
 
 
@@ -83,11 +83,14 @@ class _Attempt:
 
     def follow(self) -> str | None:
         """Until the Job has succeeded, or never will. Returns why."""
+        patience: float = self._cluster.pending_seconds
         while True:
             time.sleep(POLL_SECONDS)
             try:
                 pods = list_pods(self._namespace, label_selector=f"job-name={self._name}")
-                problem = job_problem(self._name, self._namespace, self._cluster.pending_seconds)
+                if sum(pod.status.phase != "Pending" for pod in pods) >= self._cluster.nodes:
+                    patience = float("inf")  # a pod that is missing from now on was lost
+                problem = job_problem(self._name, self._namespace, patience)
                 self._listen()
             except Exception as error:  # the pods go on while the API server or the store is out of reach
                 self._progress.say(f"Cannot look at Job {self._name}: {type(error).__name__}")
