@@ -11,7 +11,7 @@ import dagster as dg
 
 from hs_assets.conversations.ingest import digest_of, ingest
 from hs_assets.conversations.source import Source
-from hs_assets.defs import keys, kubernetes, metadata, runs
+from hs_assets.defs import keys, kubernetes, metadata, report_server, runs
 from hs_assets.defs.logged import LoggedProgress
 from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
@@ -139,9 +139,11 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
     partitions = dg.DynamicPartitionsDefinition(name=keys.version_partitions(recipe))
     key = keys.asset_key(stage, recipe)
     checks = [dg.AssetCheckSpec(name, asset=key, description=text) for name, text in CHECKS.get(stage, {}).items()]
-    policy = dg.BackfillPolicy.multi_run(1)
+    options: dict[str, Any] = {"backfill_policy": dg.BackfillPolicy.multi_run(1), "check_specs": checks}
+    if stage == "release" and (link := report_server.link(recipe.name)):
+        options["metadata"] = {"reports": dg.MetadataValue.url(link)}
 
-    @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, backfill_policy=policy, check_specs=checks)
+    @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, **options)
     def body(context: Context) -> Iterator[dg.MaterializeResult | dg.AssetCheckResult]:
         pipeline, worker, name = Pipeline(recipe), context.resources.worker, context.partition_key
         if not (version := next((v for v in list_versions(pipeline.store, recipe.name) if v.name == name), None)):
