@@ -34,17 +34,20 @@ def _chunks(
     pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings, source: Source
 ) -> Iterator[tuple[str, str]]:
     store, partitions = pipeline.store, keys.chunk_partitions(source)
-    snapshot, order = last_snapshot(source, store), list(instance.get_dynamic_partitions(partitions))
+    # Dagster is asked first: a run that goes on meanwhile writes to the store before it reports.
+    order, read = instance.get_dynamic_partitions(partitions), keys.asset_key("source", pipeline.recipe, source)
+    assets = {stage: keys.asset_key(stage, pipeline.recipe, source) for stage in chunked_stages(pipeline.recipe)}
+    reports = {stage: runs.data_versions(instance, asset) for stage, asset in assets.items()}
+    was_read, snapshot = runs.latest(instance, read)[0], last_snapshot(source, store)
     digests = own = {chunk.key: chunk.digest for chunk in snapshot.chunks} if snapshot else {}
-    if set(order) - own.keys():
+    if set(order).union(*reports.values()) - own.keys():
         digests = seals_of(store, source.id) | own
-    if not snapshot and runs.latest(instance, asset := keys.asset_key("source", pipeline.recipe, source))[0]:
-        instance.wipe_assets([asset])
-        yield asset.to_user_string(), "The store has no record of its rows."
-    for stage in chunked_stages(pipeline.recipe):
-        asset = keys.asset_key(stage, pipeline.recipe, source)
+    if was_read and not snapshot:
+        instance.wipe_assets([read])
+        yield read.to_user_string(), "The store has no record of its rows."
+    for stage, asset in assets.items():
         names = [stage] if stage == conversations.FOLDER else [f"{stage}/{name}" for name in store.names(stage)]
-        folders, reported = {data_version(name): name for name in names}, runs.data_versions(instance, asset)
+        folders, reported = {data_version(name): name for name in names}, reports[stage]
         paths, by_folder = {}, defaultdict(set)
         for key in reported.keys() & digests.keys():
             if folder := folders.get(reported[key]):
@@ -64,13 +67,14 @@ def _versions(pipeline: Pipeline, instance: dg.DagsterInstance) -> Iterator[tupl
     store, partitions = pipeline.store, keys.version_partitions(pipeline.recipe)
     if not (order := instance.get_dynamic_partitions(partitions)):
         return
+    reports = {stage: runs.data_versions(instance, keys.asset_key(stage, pipeline.recipe)) for stage in VERSIONED}
     releases = Releases(store, pipeline.recipe.name, list_versions(store, pipeline.recipe.name))
     stored = [f"{folder}/{name}" for folder in ("drafts", "evaluations") for name in store.names(folder)]
     paths = {data_version(path): path for path in stored}
     kept, spent = pipeline.kept(), set()
     for stage in VERSIONED:
         asset = keys.asset_key(stage, pipeline.recipe)
-        reported = {name: paths.get(own) for name, own in runs.data_versions(instance, asset).items()}
+        reported = {name: paths.get(own) for name, own in reports[stage].items()}
         if stage == "release":  # its decision is what counts
             gone = {name for name in reported if not releases.last_on(name)}
         else:

@@ -10,6 +10,7 @@ from hs_assets.conversations.ingest import Chunk
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.attempts import MARK, Attempts
+from hs_assets.defs.greens import withdraw
 from hs_assets.defs.planner import Holdings, Planner, Work, chunks_per_run
 from hs_assets.defs.prepare import data_mark, prepared, settings_mark
 from hs_assets.errors import UserError
@@ -48,6 +49,9 @@ class Reconciler:
     def _requests(self) -> Iterator[dg.RunRequest]:
         sources = self._pipeline.sources
         claim(self._pipeline)
+        unread = (keys.asset_key("source", self._recipe, s) for s in sources if not self._planner.snapshot(s))
+        if any(runs.latest(self._instance, asset)[0] for asset in unread):  # the store is lost
+            withdraw(self._pipeline, self._instance, Holdings())
         for source in sources:
             yield from self._ingest(source)
         if not any(self._planner.chunks(source) for source in sources):

@@ -9,6 +9,7 @@ from hs_assets.progress import Progress
 from hs_assets.repair.claims import folders_of
 from hs_assets.repair.layout import Inventory, take_inventory
 from hs_assets.store.artifacts import MANIFEST, Artifact
+from hs_assets.store.leases import live
 from hs_assets.store.store import REQUESTS
 
 
@@ -42,12 +43,13 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         progress.advance(sum(map(size, some)))
 
     store.each(partial(roster_of, store), _digests(pipeline))  # which writes a lost one again
-    releases = pipeline.releases()
-    needed = [pipeline.artifact("conversations", digest).path for digest in _digests(pipeline)]
-    needed += [releases.pointer.draft] if releases.pointer.draft else []
-    for path, manifest in zip(needed, store.each(lambda path: Artifact(store, path).committed(), needed), strict=True):
-        if not manifest and path not in findings:
-            findings[path] = "It is no longer in the store."
+    rows = [pipeline.artifact("conversations", digest) for digest in _digests(pipeline)]
+    for artifact, manifest in zip(rows, store.each(Artifact.committed, rows), strict=True):
+        if not manifest:
+            findings.setdefault(artifact.path, "It is no longer in the store.")
+    if (released := pipeline.releases().pointer.draft) and not Artifact(store, released).committed():
+        mend = "A run trains the newest version's again. If this is an older one, roll back or release another."
+        findings[released] = f"The released draft is not whole. {mend}"
     return findings, total
 
 
@@ -61,7 +63,9 @@ def _artifacts_of(pipeline: Pipeline, inventory: Inventory) -> Iterator[str]:
         newest = versions[-1].inputs
         folders |= {f"tokens/{newest.tokens.fingerprint}", f"states/{newest.states.fingerprint}"}
     yield from (f"{folder}/{digest}" for digest in _digests(pipeline) for folder in folders)
-    starts = [f"{folder}/{v.inputs.fingerprint}" for v in versions for folder in ("checkpoints", "evaluations")]
+    # A training that is under way deletes its checkpoints as it goes.
+    tops = ["evaluations"] if live(store) else ["evaluations", "checkpoints"]
+    starts = [f"{top}/{version.inputs.fingerprint}" for version in versions for top in tops]
     starts += [f"reports/{pipeline.recipe.name}/{version.name}-" for version in versions]
     starts += [path for v in versions for path in (v.inputs.draft(store).path, v.inputs.start) if path]
     prefixes = tuple(starts)

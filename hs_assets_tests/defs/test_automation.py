@@ -11,7 +11,7 @@ import dagster as dg
 import pytest
 from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
-from hs_assets.defs import runs
+from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
 from hs_assets.errors import UserError
 from hs_assets.store.artifacts import Artifact
@@ -122,7 +122,7 @@ def poison(monkeypatch, poisoned):
     monkeypatch.setattr(Artifact, "open", refuse)
 
 
-def test_damage_that_a_step_meets_is_mended_by_the_next_ticks(project, start):
+def test_damage_that_a_step_meets_is_mended_and_a_lost_store_is_not_left_green(project, start):
     project.data(sums(0, 16))
     daemon = start(evaluation={"serve": False})
     daemon.settle(until="draft")
@@ -135,6 +135,11 @@ def test_damage_that_a_step_meets_is_mended_by_the_next_ticks(project, start):
     assert [own for own in log if not own.startswith("conversations")] == [
         *("source", "draft v0001!", "states 0", "draft v0001")
     ]
+
+    shutil.rmtree(project.store)
+    daemon.tick()
+    states = keys.asset_key("states", pipeline.recipe, *pipeline.sources)
+    assert daemon.instance.get_materialized_partitions(states) == set()
 
 
 def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli, monkeypatch):
