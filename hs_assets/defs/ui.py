@@ -6,6 +6,7 @@ import socket
 import sys
 from typing import NoReturn
 
+from hs_assets.defs import report_server
 from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.defs.kubernetes import POOL
 from hs_assets.errors import UserError
@@ -30,6 +31,7 @@ def serve(port: int, automate: bool) -> NoReturn:
     url = f"http://{HOST}:{port}"
     settings = {"DAGSTER_HOME": str(dagster_home()), "HS_ASSETS_HOME": str(home()), "HS_ASSETS_UI_URL": url}
     settings |= {"HS_ASSETS_AUTOMATE": "1"} if automate else {}
+    settings |= report_server.start()
     workspace = ["--module-name", "hs_assets.definitions", "--working-directory", os.getcwd()]
     command = [sys.executable, "-m", "dagster", "dev", *workspace, "--host", HOST, "--port", str(port)]
     print(f"Dagster's UI: {url}", flush=True)
