@@ -120,6 +120,13 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
                 page.goto(f"/assets/{assets[stage].to_user_string()}?view=partitions&partition={partition}")
                 expect(page.get_by_text(shown).first).to_be_visible()
                 page.screenshot(path=shots / f"{stage}.png")
+            page.goto(f"/assets/{assets['release'].to_user_string()}")
+            reports = page.get_by_role("link", name=re.compile(r"^http://127\.0\.0\.1:\d+/demo/")).get_attribute("href")
+            page.screenshot(path=shots / "release-overview.png")
+            page.route(f"{reports}**", lambda route: route.continue_())
+            page.goto(reports)
+            page.get_by_role("link", name="v0001").click()
+            expect(page.locator(".badge")).to_have_text("Released")
 
 
 def test_a_sensor_that_is_switched_on_finds_a_new_recipe_beside_a_broken_one(project):
