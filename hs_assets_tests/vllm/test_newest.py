@@ -40,7 +40,10 @@ RUNS = {
         "test_targets.py::test_asynchronous_scheduling_as_on_a_gpu",
         "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
     ],
-    "a served draft": ["test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]"],
+    "a served draft": [
+        "test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]",
+        "test_blocks.py::test_vllms_counters_equal_the_prediction[dspark-384]",
+    ],
     "MTP heads": ["test_mtp.py::test_heads_that_need_the_newest_release"],
 }
 
