@@ -20,13 +20,13 @@ from hs_assets_tests.tiny import sums
 
 
 def test_a_row_that_the_template_refuses_is_counted_and_keeping_none_is_an_error(project):
-    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+    strict = "{% if '3 plus' in messages[0].content %}{{ raise_exception('Roles must alternate') }}{% endif %}"
     (project.folder / "strict.jinja").write_text(strict + tiny.TEMPLATE)
-    project.data([*sums(0, 3), sums(3, 4)[0] | {"system": "Be brief."}])
+    project.data(sums(0, 4))
     project.recipe(target={"chat_template": "strict.jinja"})
     project.tokenize()
     rows = project.status()["rows"]
-    assert rows["read"] == rows["kept"] + sum(rows["dropped"].values()) == 4 and rows["kept"] >= 3
+    assert (rows["read"], rows["kept"], rows["dropped"]) == (4, 3, {"template error": 1})
     project.recipe(tokens={"max_length": 8})
     with pytest.raises(UserError, match=r"no usable row.*prompt over tokens\.max_length: 4"):
         project.run(until="tokens")
