@@ -13,18 +13,18 @@ from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.vllm.test_newest import ON_NEWEST
 
-PROMPTS, ANSWER_TOKENS = 4, 24
+ANSWER_TOKENS = 24
 FULL = {"layer_types": ["full_attention"] * 4}  # linear attention needs kernels that this build lacks
 
 
-def write_recipes(project, heads=None, engine="torch", serve=False):
+def write_recipes(project, heads=None, engine="torch", serve=False, prompts=4, **draft):
     """`demo` trains the heads. `seen` serves them on the very prompts that they learnt, so that much is accepted."""
-    project.data(questions(0, PROMPTS))
+    project.data(questions(0, prompts))
     shared = {
         "answers": {"regenerate": True, "temperature": 0, "max_tokens": ANSWER_TOKENS, "engine": "torch"},
         "tokens": {"max_length": 128},
         "states": {"engine": engine},
-        "draft": {"type": "mtp", "heads": heads, "epochs": 80, "batch_tokens": 256, "learning_rate": 0.006},
+        "draft": {"type": "mtp", "heads": heads, "epochs": 80, "batch_tokens": 256, "learning_rate": 0.006} | draft,
     }
     evaluation = {"max_tokens": ANSWER_TOKENS, "concurrency": []}
     project.recipe(**shared, evaluation=evaluation | {"serve": serve})
@@ -79,7 +79,8 @@ def test_a_server_that_uses_the_first_head_for_every_step_is_refused_and_collaps
         project.run()
     assert project.count("states") == 0
 
-    write_recipes(project, heads=3)
+    # Under KL, a head's output comes near the target's next state, and the first head can half stand in for the others.
+    write_recipes(project, heads=3, prompts=24, loss="dpace", epochs=50)
     status, _, error = evaluated(project, cli)
     assert status == 1 and "Position 2 collapses" in " ".join(error.split()), error
     print(error)
