@@ -6,6 +6,7 @@ and those of the chain's own steps [chains, kv_heads, size] for each step so far
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,13 +24,20 @@ def attend(query: Tensor, context: Pair, own: list[Pair], chains: Chains) -> Ten
 
 
 def attend_plainly(query: Tensor, context: Pair, own: list[Pair], chains: Chains) -> Tensor:
-    """One masked softmax over all keys: the reference, and the path for CPUs."""
-    rows, columns = chains.rows[:, None], torch.arange(len(context[0]), device=query.device)
-    earlier = (columns <= rows) & (columns >= rows - chains.positions[rows])
-    mask = torch.cat([earlier, *[rows == chains.rows] * len(own)], 1)
-    keys, values = (torch.cat(tensors) for tensors in zip(context, *own, strict=True))
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+    """For each conversation, one masked softmax over all its keys: the reference, and the path for CPUs."""
+    bounds = np.array(chains.key_bounds.tolist())
+    lengths, counts = np.diff(bounds).tolist(), np.diff(np.searchsorted(chains.host_rows, bounds)).tolist()
+    keys, values = (
+        map(torch.cat, zip(whole.split(lengths), *(step.split(counts) for step in steps), strict=True))
+        for whole, *steps in zip(context, *own, strict=True)
+    )
+    places, outputs = chains.positions[chains.rows].split(counts), []
+    for length, rows, *tensors in zip(lengths, places, query.split(counts), keys, values, strict=True):
+        earlier = torch.arange(length, device=query.device) <= rows[:, None]
+        mask = torch.cat([earlier, *[rows[:, None] == rows] * len(own)], 1)
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in tensors)
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1))
+    return torch.cat(outputs)
 
 
 class _Flash(torch.autograd.Function):
