@@ -3,6 +3,7 @@
 from typing import Any
 
 from hs_assets.conversations.conversation import Account
+from hs_assets.drafts.methods import METHODS
 from hs_assets.drafts.vocabulary import default_size
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
@@ -34,9 +35,10 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
         return sum(each), weighted * recipe.draft.epochs * (1 - recipe.evaluation.validation_share)
 
     used = len(set().union(*(own.answer_ids for own in counts))) or len(sampler.tokenizer)
+    whole = METHODS[recipe.draft.type].whole_vocabulary
     sizes = {
         "batch_tokens": recipe.draft.batch_tokens or default_batch_tokens(round(totals(GUESSED_ROW)[1])),
-        "vocab_size": recipe.draft.vocab_size or default_size(used),
+        "vocab_size": recipe.draft.vocab_size or (None if whole else default_size(used)),
     }
     rates = rehearse(pipeline, sampler, recipe.draft.model_copy(update=sizes), progress)
     rows, (tokens, trained) = sum(own.rows for own in counts), totals(rates.tokens_per_row)

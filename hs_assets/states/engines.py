@@ -1,5 +1,7 @@
 """The table of engines."""
 
+from transformers import AutoConfig
+
 from hs_assets.errors import UserError
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.check import CaptureCheck
@@ -12,6 +14,7 @@ from hs_assets.target.pin import Target
 
 # How vLLM says that it cannot run a model at all, or cannot give its states.
 UNSUPPORTED = ("does not support EAGLE3", "are not supported for now")
+STATELESS = "MiMoForCausalLM"  # vLLM's says that it gives its states, and returns none
 
 
 def _torch(target: Target, spec: StateSpec, settings: StateSettings, max_length: int) -> Engine:
@@ -33,7 +36,7 @@ def load_engine(target: Target, spec: StateSpec, settings: StateSettings, max_le
         return ENGINES[settings.engine](target, spec, settings, max_length)
     if settings.model_changes:  # which transformers would ignore
         return _vllm(target, spec, settings, max_length)
-    if vllm_usable():
+    if vllm_usable() and STATELESS not in (target.load(AutoConfig).architectures or ()):
         try:
             return _vllm(target, spec, settings, max_length)
         except UserError as error:

@@ -2,11 +2,11 @@
 
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as dist
@@ -121,13 +121,13 @@ def launch(job: Job, node: Node, progress: Progress) -> None:
         threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // (node.ranks + len(groups)))
         return {VISIBLE: ",".join(gpus[number] for number in numbers) if gpus else "", "OMP_NUM_THREADS": str(threads)}
 
-    with TemporaryDirectory(prefix="hs-") as folder, Children(progress) as children, on_sigterm(children.stop):
+    with tempfile.TemporaryDirectory(prefix="hs-") as folder, Children(progress) as children, on_sigterm(children.stop):
         addresses = [f"{folder}/engine-{number}" for number in range(len(groups))]
         for address, group in zip(addresses, groups, strict=True):
             with socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
                 arguments = job.packed(), listener, min(group) < node.ranks
                 name = f"The engine on GPU {group[0]}"
-                children.start(name, sees(group) | {"TMPDIR": folder}, _engine, *arguments, serves=True)
+                children.start(name, sees(group), _engine, *arguments, serves=True)
         children.wait_until_ready()  # vLLM measures the free memory, which a rank would be changing
         local = not node.meeting or node.meeting[0].startswith("127.")
         for number in range(node.ranks):
@@ -160,6 +160,7 @@ def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress
     progress.say("Loading the target")
     job = Job.unpack(*packed)
     engine = job.engine(shares_card)
+    tempfile.tempdir = os.path.dirname(listener.getsockname())  # so that a killed engine leaves no socket behind
     progress.ready()
     serve(engine, listener, held_tokens(job.inputs.states, job.buffer_bytes))
 

@@ -62,3 +62,11 @@ def test_a_run_that_would_fill_the_disk_stops_before_it_captures(project, monkey
     with pytest.raises(UserError, match=r"take \d+\.\d kB, and .* has 100\.0 kB free"):
         project.run()
     assert project.count("states") == 0
+
+
+def test_a_plan_that_keeps_no_states_has_no_bytes_and_captures_in_every_epoch(project):
+    project.data(sums(0, 12))
+    project.recipe(states={"keep": False, "engine": "torch"}, draft={"type": "mtp"}, cluster={"gpus": {"draft": 16}})
+    planned = plan(project.pipeline(), Progress())
+    assert (planned["bytes"], planned["read_bytes_per_second"], list(planned["stages"])) == (0, 0, ["draft"])
+    assert planned["stages"]["draft"]["tokens_per_second"] > 0

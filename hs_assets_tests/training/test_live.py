@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import tempfile
 import threading
 import time
@@ -88,7 +89,7 @@ def stop_and_resume_with_an_engine_apart(project, monkeypatch, **states):
     def watch():
         while not done.wait(0.05):
             files = files_in(project.folder) | files_in(scratch.name)
-            sizes.append(sum(size for file, size in files.items() if file not in before))
+            sizes.append({file: size for file, size in files.items() if file not in before})
 
     def stop():
         done.set()
@@ -98,7 +99,8 @@ def stop_and_resume_with_an_engine_apart(project, monkeypatch, **states):
     with scratch, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tempfile, "tempdir", scratch.name)
         drafted(pipeline, Watcher(8, stop))
-    assert not multiprocessing.active_children() and max(sizes) < buffer
+    most = max(sizes, key=lambda files: sum(files.values()))
+    assert not multiprocessing.active_children() and sum(most.values()) < buffer, most
     project.recipe(draft=draft, states={"keep": False, **states})
     resumed = drafted(project.pipeline())
     assert resumed[1]["resumed_tokens"] > 2 * 200
@@ -106,8 +108,13 @@ def stop_and_resume_with_an_engine_apart(project, monkeypatch, **states):
 
 
 def files_in(folder):
+    """But for checkpoints and compiled kernels."""
     files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {file: os.path.getsize(file) for file in files if "/checkpoints/" not in file and os.path.isfile(file)}
+    return {
+        file: os.path.getsize(file)
+        for file in files
+        if not re.search("/checkpoints/|/compiled/", file) and os.path.isfile(file)
+    }
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would need three GPUs")
