@@ -18,13 +18,14 @@ states:
 draft:
   type: eagle3
   epochs: 3
+  batch_tokens: 65536  # 8,192 for each GPU
 evaluation:
   serve: true
   concurrency: [1, 8, 32]
 cluster:
-  gpus: {states: 8, draft: 1}
+  gpus: {states: 8, draft: 8}
   chunks_per_op: 16  # the target takes ten minutes to load
-  memory: {answers: 512Gi, states: 512Gi, draft: 128Gi, evaluation: 512Gi}
+  memory: 512Gi
   shared_memory: 64Gi
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
 automation:

@@ -15,9 +15,12 @@ NOTES = {
     "answers": "See [Answers](answers.md).",
     "tokens": "See [Masks](masks.md).",
     "states": "See [Engines](engines.md) and [Storage](storage.md). The default of `layers` follows `draft.type`.",
-    "draft": "See [Training](training.md).",
+    "draft": "See [Methods](methods.md) and [Training](training.md).",
     "evaluation": "See [Evaluation](evaluation.md). Where two defaults are given, they are for a CPU and for an\n"
     "accelerator. The default of `engine_args` is that of `states`.",
+    "metrics": "See [Scale](scale.md#metrics).",
+    "refresh": "See [Release](release.md#refresh).",
+    "release": "See [Release](release.md#the-gate).",
     "cluster": 'See [Automation](automation.md#pods). A key marked "by stage" takes a mapping from stages to values,\n'
     "or one value for the four GPU stages: `answers`, `states`, `draft` and `evaluation`. The others are `source`,\n"
     "`conversations` and `tokens`.",

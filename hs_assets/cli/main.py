@@ -32,6 +32,7 @@ QUIET_LIBRARIES = {
 app = typer.Typer(
     help="From conversations to a trained speculative-decoding draft.",
     add_completion=False,
+    context_settings={"max_content_width": 120},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -43,7 +44,7 @@ app.command()(run)
 
 @app.command()
 def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Estimate tokens, bytes, memory and time, before anything is spent."""
+    """Estimate tokens, bytes, memory and time."""
     pipeline = pipeline_of(recipe)
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
@@ -115,7 +116,7 @@ def show(
     limit: Annotated[int | None, typer.Option(min=1, help="How many. Default: 5, or all with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show rows as they are read or as the target answered them, or samples with their trained tokens in colour."""
+    """Show rows, the target's answers, or the tokens to be trained."""
     from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
     display = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
@@ -155,7 +156,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
     automate: Annotated[bool, typer.Option("--automate", help="Switch the sensor and the schedules on.")] = False,
 ) -> None:
-    """Start Dagster's UI and daemon on loopback, for the recipes in HS_ASSETS_RECIPES."""
+    """Start Dagster's UI and daemon on loopback. It serves the recipes in HS_ASSETS_RECIPES."""
     from hs_assets.defs.ui import serve
 
     serve(port, automate)
