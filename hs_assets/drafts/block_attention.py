@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental import _config as shapes
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from hs_assets.drafts.blocks import Blocks
@@ -37,7 +38,8 @@ class Sight:
         if self._tiles is None:
             self._tiles = self.tiles(query.device)
         q, k, v = (tensor[None].transpose(1, 2) for tensor in (query, keys, values))
-        return _flex()(q, k, v, block_mask=self._tiles, enable_gqa=True).transpose(1, 2).squeeze(0)
+        with shapes.patch(use_duck_shape=False):  # or a count of tiles that equals the heads' would be fixed with it
+            return _flex()(q, k, v, block_mask=self._tiles, enable_gqa=True).transpose(1, 2).squeeze(0)
 
     def attend_plainly(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """A masked softmax for a few blocks at a time: the reference, and the path for CPUs."""

@@ -1,7 +1,7 @@
 """DSpark: DFlash, with a Markov head that ties each drafted token to the one before, and a confidence head."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ RANK = 256
 
 class DSpark(DFlash):
     method, architecture = "dspark", "Qwen3DSparkModel"
-    tables = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
+    tables: ClassVar = {"markov_head.markov_w1.weight": 1.0, "markov_head.markov_w2.weight": 1.0}
     from_anchor = True
 
     @classmethod

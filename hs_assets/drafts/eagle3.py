@@ -5,7 +5,7 @@ step before's own output.
 """
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from hs_assets.target.weights import TargetParts
 STEP_DECAY = 0.8  # a step counts only when those before it were accepted
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+USUAL_NORMS = ("norm_output",)  # SGLang would ignore norm_before_residual, which adds about half a percent
 
 SERVED_NAMES = {
     "head": "lm_head",
@@ -43,7 +44,7 @@ SERVED_NAMES = {
 
 class Eagle3(Draft):
     method = "eagle3"
-    tables = ("head.weight",)
+    tables: ClassVar = {"head.weight": 0.1}  # it starts as the target's
     embedding: Tensor
     input_scale: Tensor
 
@@ -56,7 +57,7 @@ class Eagle3(Draft):
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
             "draft_vocab_size": len(vocabulary),
-            **{norm: norm in (settings.norms or ()) for norm in NORMS},
+            **{norm: norm in (USUAL_NORMS if settings.norms is None else settings.norms) for norm in NORMS},
             **_layer_keys(layers),
         }
 

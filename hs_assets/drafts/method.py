@@ -28,7 +28,8 @@ class Draft(nn.Module, ABC):
 
     method: ClassVar[str]  # its name in a recipe, and in vLLM
     whole_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
-    tables: ClassVar[tuple[str, ...]] = ()  # parameters with a row for each token, which Muon leaves to AdamW
+    # Parameters with a row for each token. Muon leaves them to AdamW, at these shares of its rate.
+    tables: ClassVar[dict[str, float]] = {}
     own_rope: ClassVar[bool] = True  # or else the target decides it
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
     pace = 1.0  # times the default learning rate

@@ -25,7 +25,8 @@ class DraftSettings(Section):
     vocab_size: PositiveInt | None = None
     """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
     norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
-    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`."""
+    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. Default:
+    `norm_output`."""
     depth: int | None = Field(default=None, ge=1, le=16)
     """The layers of a `dflash` or `dspark` draft. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)
@@ -36,12 +37,12 @@ class DraftSettings(Section):
     """`kl`, `lk`, `dpace` or `l1`. Default: [the method's](methods.md)."""
     temperature: float | None = Field(default=None, ge=0, le=2)
     """Of the target's distribution that the draft learns. 0 is its first choice alone. Default: the loss's."""
-    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
-    """`adamw` or `muon`."""
+    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "muon"
+    """`muon` or `adamw`."""
     batch_tokens: PositiveInt | None = None
     """Tokens in an optimizer step, on all ranks together. Default: [by the corpus's size](scale.md#several-gpus)."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate. Default: 1.2 / hidden size, up to 0.003."""
+    """The peak rate. Default: [by the optimizer and the width](training.md#the-optimizer)."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """For the first weights and the order of samples."""
     float8: bool = False

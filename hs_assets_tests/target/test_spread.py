@@ -30,12 +30,12 @@ def test_a_target_spread_over_cuda_and_another_device_gives_the_same_states(tmp_
     model, batch = load(tmp_path, monkeypatch, 10**8), samples(30, 1, 17)
     assert {weight.device.type for weight in model.parameters()} <= {"cuda", "cpu"}
     assert len({weight.device for weight in model.model.layers.parameters()}) == 2
-    states = TorchEngine(loading.decoder_of(model), [0, 3, 6])(batch)
-    assert states.is_cuda
-    torch.testing.assert_close(states.cpu(), one_at_a_time(make_model(), batch)[:, [0, 3, 6, 7]], rtol=1e-3, atol=1e-3)
     ids = torch.tensor(batch[0])[None]
     wanted = make_model().generate(ids, max_new_tokens=8, do_sample=False)
     assert model.generate(ids.cuda(), max_new_tokens=8, do_sample=False).tolist() == wanted.tolist()
+    states = TorchEngine(loading.decoder_of(model), [0, 3, 6])(batch)
+    assert states.is_cuda
+    torch.testing.assert_close(states.cpu(), one_at_a_time(make_model(), batch)[:, [0, 3, 6, 7]], rtol=1e-3, atol=1e-3)
 
 
 def test_a_target_that_fits_no_cuda_devices_together_is_refused(tmp_path, monkeypatch):
