@@ -46,7 +46,8 @@ class Family:
 
     def run(self, layer: Any, x: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
         """The layer's output, for `rows` alone if they are given."""
-        x, rotation = x[None], self._rope.to(x.device)(x, positions[None])
+        axes = (3, 1, -1) if hasattr(self._rope, "mrope_section") else (1, -1)  # text is alike on M-RoPE's three
+        x, rotation = x[None], self._rope.to(x.device)(x, positions.expand(axes))
         x = x + layer.self_attn(layer.input_layernorm(x), rotation, None, hs_attention=attention)[0]
         x = x if rows is None else x[:, rows]
         return (x + layer.mlp(layer.post_attention_layernorm(x)))[0]

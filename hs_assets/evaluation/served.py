@@ -99,6 +99,8 @@ class Bench:
             predicted = predictor.tallies(draft)
             del draft
             mismatch = None if served is None else disagreement(served, predicted, exact)
+            if mismatch and method == "mtp" and most < math.inf:
+                mismatch += " Above all, check that this vLLM gives each step its own head, as 0.36 does."
             fault = rope_fault(predictor, folder, parts, predicted, served if mismatch else None) if own_rope else None
         report = Report(
             method=method,

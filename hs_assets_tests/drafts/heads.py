@@ -94,8 +94,9 @@ class ServedMtp:
         x = (torch.cat(halves[::-1] if self.names is MIMO else halves, 1) @ fc.T)[None]
         block = self.model.layers[-1]
         weights = {name: self._tensor(layer + name) for name in block.state_dict()}
+        axes = (3, 1, -1) if hasattr(self.model.rotary_emb, "mrope_section") else (1, -1)
         options = {
-            "position_embeddings": self.model.rotary_emb(x, torch.arange(len(tokens))[None]),
+            "position_embeddings": self.model.rotary_emb(x, torch.arange(len(tokens)).expand(axes)),
             "attention_mask": torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1),
         }
         return self._norm(functional_call(block, weights, x, options)[0], norm)
