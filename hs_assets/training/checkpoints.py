@@ -21,7 +21,9 @@ COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving
 
 
 class Checkpoints:
-    def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks) -> None:
+    def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks, samples: str) -> None:
+        """A checkpoint that was saved for other `samples` is passed over."""
+        self._samples = samples
         self._store, self._folder, self._interval, self._ranks = store, f"checkpoints/{fingerprint}", interval, ranks
         self._step = 0  # of the last one that is known to be sound
         self._schedule(0.0)
@@ -37,7 +39,7 @@ class Checkpoints:
             with Writer(self._at(step)) as writer:
                 for key, tensor in state:
                     write_tensors(writer, f"{key}.safetensors", {key: tensor})
-                writer.commit(step=step)
+                writer.commit(step=step, samples=self._samples)
             for older in self._steps():
                 if older < step and older != self._step:
                     self._store.delete(self._at(older).path)
@@ -69,10 +71,12 @@ class Checkpoints:
 
     def _is_sound(self, step: int, progress: Progress) -> bool:
         try:
-            for name in self._at(step).manifest().files:
+            if (manifest := self._at(step).manifest()).facts["samples"] != self._samples:
+                raise Damaged
+            for name in manifest.files:
                 self._at(step).open(name).close()
         except Damaged:
-            progress.say(f"The checkpoint of step {step:,} is unfinished or damaged, and is passed over")
+            progress.say(f"The checkpoint of step {step:,} is unfinished or damaged, or for other rows: passed over")
             self._store.delete(self._at(step).path)
             return False
         return True

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 
 import numpy as np
 import torch
+import xxhash
 
 from hs_assets.errors import UserError
 from hs_assets.states.shards import Batch
@@ -61,6 +62,11 @@ class Corpus:
                 if sample.row in rows and len(answer := sample.input_ids[sample.loss_mask > 0]) > 1:
                     np.add.at(counts, answer, chunk.weight)
         return counts
+
+    def identity(self) -> str:
+        """Of the training samples. A chunk that is computed again may drop other rows for lack of memory."""
+        rows = np.stack([self._chunk_of[self.training], self._index["row"][self.training]]).astype(np.int64)
+        return xxhash.xxh3_64_hexdigest(rows.tobytes())
 
     def origin(self, sample: int) -> dict[str, str | int]:
         return {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}

@@ -32,6 +32,7 @@ from hs_assets.training.versions import Inputs
 
 STEPS_PER_REPORT = 20  # reading a loss waits for the device
 CURVE_POINTS = 50
+RATES = {"adamw": (3e-3, 1.2), "muon": (8e-3, 4.0)}  # the default: at most the first, else the second over the width
 
 
 def train(
@@ -49,19 +50,20 @@ def train(
     settings, corpus, device = inputs.settings, Corpus(store, inputs, feed), default_device()
     dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
     draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
-    peak_rate = settings.learning_rate or draft.pace * min(3e-3, 1.2 / inputs.states.hidden_size)
+    most, times_width = RATES[settings.optimizer]
+    peak_rate = settings.learning_rate or draft.pace * min(most, times_width / inputs.states.hidden_size)
     peak_rate *= corpus.lesson.rate(len(schedule))
 
     held = holding(draft, ranks, device)
     optimizer = Optimizer(draft, device, dtype, settings.optimizer, held)
     pieces, history = Pieces(corpus, schedule, ranks, device, dtype, progress), _History(schedule, peak_rate, ranks)
-    counts = {"history": history.steps, "dropped": torch.from_numpy(pieces.dropped)}
-    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds, ranks)
+    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds, ranks, corpus.identity())
     if first := checkpoints.find(progress):
         progress.say(f"Resuming after step {first:,} of {len(schedule):,}")
         optimizer.restore(checkpoints.fill)
-        for name, tensor in counts.items():
-            checkpoints.fill(name, tensor)
+        checkpoints.fill("history", history.steps)
+        dropped = checkpoints.fill("dropped", torch.zeros(len(corpus.training), dtype=torch.bool))
+        pieces.dropped[corpus.training] = dropped.numpy()  # not by the samples' numbers, which compaction changes
 
     told = threading.Event()
     with Writer(inputs.draft(store)) if ranks.leads else nullcontext() as writer, on_sigterm(told.set), closing(pieces):
@@ -77,6 +79,7 @@ def train(
             if last or stop or due:
                 pieces.pool_drops(step)
             if (stop or due) and not last:
+                counts = {"history": history.steps, "dropped": torch.from_numpy(pieces.dropped[corpus.training])}
                 checkpoints.save(step + 1, chain(optimizer.state(), counts.items()))
             progress.advance(schedule.tokens[step], history.note)
             if stop and not last:

@@ -24,10 +24,11 @@ class Optimizer:
     ) -> None:
         """Takes the masters from `model`, then moves the model to `device` and `dtype`, and lets `held` wrap it."""
         self._held = held = held or Whole()
+        self._paces: dict[str, float] = getattr(model, "tables", {}) if kind == "muon" else {}  # times the rate
         self._slots: dict[str, dict[str, Tensor]] = {}  # by parameter. Each is flat, and this rank's part.
         for name, parameter in model.named_parameters():
             master = held.own(parameter.detach()).to(device, torch.float32, copy=True).view(-1)
-            matrix = parameter.dim() == 2 and min(parameter.shape) > 1 and name not in getattr(model, "tables", ())
+            matrix = parameter.dim() == 2 and min(parameter.shape) > 1 and name not in self._paces
             moments = ("momentum",) if kind == "muon" and matrix else ("mean", "square")
             self._slots[name] = {"master": master} | {slot: torch.zeros_like(master) for slot in moments}
         self._model, self._device = model.to(device, dtype), device
@@ -44,11 +45,11 @@ class Optimizer:
         norm = self._held.norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm())
         clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
         first, second = 1 - np.array(BETAS) ** (number + 1)
-        factors = upload(
-            np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5, learning_rate], np.float32),
-            self._device,
-        )
+        usual = np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5, learning_rate])
+        paces = {1.0, *self._paces.values()}
+        by_pace = {pace: upload((usual * [pace, 1, 1]).astype(np.float32), self._device) for pace in paces}
         for (name, parameter), gradient in zip(self._parameters.items(), gradients, strict=True):
+            factors = by_pace[self._paces.get(name, 1.0)]
             tensors = [local(parameter).view(-1).data, gradient.view(-1).data, *self._slots[name].values()]
             if "momentum" in self._slots[name]:
                 self._muon(tensors, clip, factors[2], parameter.shape)

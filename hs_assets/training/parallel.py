@@ -52,7 +52,7 @@ class Replicas(Whole):
             self._wrapped = nn.parallel.DistributedDataParallel(_Touch(model), broadcast_buffers=False, init_sync=False)
 
     def reduce(self) -> None:
-        self._wrapped().backward()
+        self._wrapped(0).backward()
 
 
 class Shards(Whole):
@@ -74,7 +74,7 @@ class Shards(Whole):
         self._wrapped.unshard()
 
     def reduce(self) -> None:
-        self._wrapped().backward()
+        self._wrapped(0).backward()
 
     def local(self, tensor: Any) -> Tensor:
         return tensor.to_local()
@@ -99,8 +99,9 @@ class _Touch(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self) -> Tensor:
-        return 0 * torch.stack([parameter.sum() for parameter in self.model.parameters()]).sum()
+    def forward(self, zero: int) -> Tensor:
+        """On a GPU, torch 2.11's FSDP2 fails a call that has no argument."""
+        return zero * torch.stack([parameter.sum() for parameter in self.model.parameters()]).sum()
 
 
 def holding(model: nn.Module, ranks: Ranks, device: torch.device) -> Whole:

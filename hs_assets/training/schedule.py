@@ -15,7 +15,8 @@ WARM_UP = 0.03
 
 def default_batch_tokens(trained_tokens: int) -> int:
     large = min(LARGEST_BATCH, trained_tokens // MOST_STEPS // FULL_BATCH * FULL_BATCH)
-    return max(1, large, min(FULL_BATCH, trained_tokens // FEWEST_STEPS))
+    small = min(1024, trained_tokens // 250)  # Muon costs as much for a small step as for a full one
+    return max(1, large, small, min(FULL_BATCH, trained_tokens // FEWEST_STEPS))
 
 
 class Schedule:

@@ -143,7 +143,7 @@ def test_shares_hold_every_sample_once_and_differ_by_a_sample_at_most(lengths, s
 
 
 def test_the_default_batch_grows_with_the_corpus():
-    sizes = {10**5: 100, 10**8: 8192, 3 * 10**9: 57344, 10**12: 2**19}
+    sizes = {10**5: 400, 10**8: 8192, 3 * 10**9: 57344, 10**12: 2**19}
     assert {tokens: default_batch_tokens(tokens) for tokens in sizes} == sizes
 
 
