@@ -6,12 +6,12 @@
 
 Each side tries its changes one at a time, and then the good ones together at three rates. Tuning is scored on one
 half of the validation split, and the seeds that follow on the other. Both drafts are scored by our forward pass.
-A run that is stopped goes on from the scratch folder.
+With --tuned '{"ours": {}}', our side takes its defaults. A run that is stopped goes on from the scratch folder.
 """
 
 import json
 import time
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -28,27 +28,34 @@ Keys = dict[str, Any]
 TUNING, TEST = 0, 1
 SETTLED = 20  # steps, after which nothing compiles
 
-BASES: dict[str, Keys] = {
-    "ours": {"optimizer": "muon", "learning_rate": 4e-3},
-    "speculators": {"learning_rate": 4e-3},
-}
-_NORMS = peer_training.DEFAULTS["norms"]
+BASES: dict[str, Keys] = {"ours": {"learning_rate": 8e-3}, "speculators": {"learning_rate": 8e-3}}
 CHANGES: dict[str, list[Keys]] = {
-    "ours": [],
+    "ours": [
+        {"learning_rate": 4e-3},
+        *({"loss": loss, "temperature": t} for loss, t in (("lk", 1), ("kl", 0.5), ("lk", 0.5), ("dpace", 0))),
+        {"norms": ["norm_output", "norm_before_residual"]},
+        {"norms": ["norm_output", "fc_norm"]},
+        {"norms": []},
+        {"optimizer": "adamw", "learning_rate": 4e-3},
+    ],
     "speculators": [
-        *({"loss": loss} for loss in ("lk_hybrid", '{"kl_div": 0.5, "ce": 0.5}', "ce", "nla", "jsd")),
-        *({"loss": loss} for loss in ('{"ce": 0.1, "tv": 0.9}', '{"kl_div": 0.3, "tv": 0.7}')),
+        {"learning_rate": 4e-3},
+        *({"loss": loss} for loss in ("lk_hybrid", '{"kl_div": 0.7, "ce": 0.3}', '{"kl_div": 0.5, "tv": 0.5}')),
+        {"step_decay": 0.8},
         {"trained_head": True},
-        {"optimizer": "adamw"},
-        {"batch_tokens": 4096},
-        *({"learning_rate": rate} for rate in (1e-3, 2e-3, 8e-3, 1.6e-2)),
-        *({"step_decay": decay} for decay in (0.8, 0.6)),
-        *({"weight_decay": decay} for decay in (0.0, 0.3)),
-        *({"warm_up": share} for share in (0.03, 0.1)),
-        *({"norms": [norm for norm in _NORMS if norm != left_out]} for left_out in _NORMS),
         {"norms": ["norm_before_residual", "fc_norm", "norm_output"]},
+        {"norms": ["norm_before_fc", "norm_output"]},
+        {"optimizer": "adamw", "learning_rate": 2e-3},
+        *({"weight_decay": decay} for decay in (0.0, 0.3)),
+        {"warm_up": 0.05},
     ],
 }
+METHODS: list[Keys] = [
+    *({"type": "dspark", "loss": loss} for loss in ("l1", "kl")),
+    *({"type": "dflash", "loss": loss} for loss in ("kl", "dpace")),
+    {"type": "mtp", "steps": 7},
+    {"type": "eagle3", "steps": 7},
+]
 
 
 class Clock(Progress):
@@ -75,8 +82,9 @@ def run(options: Any, side: str, keys: Keys, seed: int, alone: bool = False) -> 
         else:
             own = pipeline(options, seed=seed, epochs=keys.get("epochs", options.epochs))
             draft = peer_training.train_peer(own, peer_training.DEFAULTS | keys, clock, whole_compiled=alone)
-        lengths = [score(draft, own, half)["length"] for half in (TUNING, TEST)]
-        file.write_text(json.dumps({"lengths": lengths, "tokens_per_s": clock.rate()}))
+        scores = [score(draft, own, half) for half in (TUNING, TEST)]
+        found = {"lengths": [one["length"] for one in scores], "per_position": scores[TEST]["per_position"]}
+        file.write_text(json.dumps(found | {"tokens_per_s": clock.rate()}))
     result = json.loads(file.read_text())
     print(f"{side} {json.dumps(keys)}, seed {seed}: {result['lengths'][seed > 0]:.4f}", flush=True)
     return result
@@ -87,7 +95,10 @@ def tune(options: Any, side: str, many: Executor) -> Keys:
         futures = [many.submit(run, options, side, keys, 0) for keys in trials]
         return [future.result()["lengths"][TUNING] for future in futures]
 
-    base, changes = BASES[side] | {"batch_tokens": options.batch_tokens}, CHANGES[side][: options.changes]
+    size = {"batch_tokens": options.batch_tokens}
+    if side in options.tuned:
+        return size | options.tuned[side]
+    base, changes = BASES[side] | size, CHANGES[side][: options.changes]
     trials = [base, *(base | own for own in changes)]
     found = lengths(trials)
     good = reduce(or_, (changes[n] for n in np.argsort(found[1:]) if found[n + 1] > found[0]), base)
@@ -99,24 +110,34 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--batch-tokens", type=int, default=8192)
     parser.add_argument("--changes", type=int, help="try only so many on each side")
-    parser.add_argument("--tuned", type=json.loads, help="each side's keys, in place of tuning")
+    parser.add_argument("--tuned", type=json.loads, default={}, help="a side's keys, in place of tuning it")
+    parser.add_argument("--methods", action="store_true", help="also train each of our methods to draft 7 tokens")
     options = parser.parse_args()
-    prepare(options, [{}])
+    size, methods = {"batch_tokens": options.batch_tokens}, METHODS * options.methods
+    prepare(options, [{"type": kind} for kind in ("eagle3", "dflash", "mtp")[: 3 if methods else 1]])
+    timers = {side: pool() for side in BASES if torch.cuda.is_available()}  # the others share the card
+
+    def timed(side: str, seed: int) -> Future[Keys]:
+        return timers[side].submit(run, options, side, size | {"epochs": 1}, seed, True)
+
     with pool(options.workers) as many:
         many.submit(int).result()  # forks, before there are threads
+        compiling = [timed(side, 0) for side in timers]
+        others = [many.submit(run, options, "ours", size | keys, 1) for keys in methods]
         with ThreadPoolExecutor() as sides:
-            best = options.tuned or dict(zip(BASES, sides.map(lambda s: tune(options, s, many), BASES), strict=True))
+            best = dict(zip(BASES, sides.map(lambda side: tune(options, side, many), BASES), strict=True))
         print(f"== tuned: {json.dumps(best)}", flush=True)
 
-        def seeds(side: str, keys: Keys) -> list[Any]:
+        def seeds(side: str, keys: Keys) -> list[Future[Keys]]:
             return [many.submit(run, options, side, keys, seed) for seed in range(1, options.seeds + 1)]
 
         futures = {side: seeds(side, keys) for side, keys in best.items()}
         results = {side: [future.result() for future in own] for side, own in futures.items()}
+        wait(compiling)
+        for keys, future in zip(methods, others, strict=True):
+            print(f"== {json.dumps(keys)}: {future.exception() or future.result()}", flush=True)
         rates = {side: np.median([result["tokens_per_s"] for result in own]) for side, own in results.items()}
-        for side, keys in best.items() if options.seeds and torch.cuda.is_available() else ():
-            with pool() as one:  # they shared the card
-                rates[side] = one.submit(run, options, side, keys | {"epochs": 1}, 0, True).result()["tokens_per_s"]
+        rates |= {side: timed(side, 1).result()["tokens_per_s"] for side in timers}
         print(f"== tokens/s: {rates}", flush=True)
         epochs = int(options.epochs * rates["ours"] / rates["speculators"])
         longer = seeds("ours", best["ours"] | {"epochs": epochs}) if epochs != options.epochs else futures["ours"]

@@ -85,9 +85,10 @@ class Bench:
             rates.append(tokens / seconds)
         return {"tokens_per_s": max(rates), "bytes_per_token": size / tokens, "matmul_flops": baselines.matmul_rate()}
 
-    def capture(self, chunks: int) -> dict[str, float]:
-        inputs = self._inputs(f"mixed-{chunks}", self._chunks(chunks))
-        return self._capture(inputs, self._chunks(chunks), self._engine(inputs))
+    def capture(self, chunks: int, kept: int) -> dict[str, float]:
+        """Chunks after the first `kept` are deleted as they are committed, to spare the disk."""
+        inputs = self._inputs("mixed" if chunks == kept else f"mixed-{chunks}", self._chunks(chunks))
+        return self._capture(inputs, self._chunks(chunks), self._engine(inputs), kept)
 
     def capture_long_and_shared(self) -> dict[str, Any]:
         long = [random_samples([32000] * 4, self.config.vocab_size)]
@@ -114,28 +115,31 @@ class Bench:
             inputs, self._chunks(3), TorchEngine(random_model(self.config).model, inputs.states.layers)
         )
 
-    def train(self, chunks: int, epochs: int, in_float8: bool = False) -> dict[str, float]:
-        settings = {"epochs": epochs, "batch_tokens": 8192, "float8": in_float8, "checkpoint_seconds": 3600}
-        inputs = self._inputs(f"mixed-{chunks}", self._chunks(chunks), **settings)
+    def train(self, chunks: int, epochs: int, keys: dict[str, Any]) -> dict[str, float]:
+        settings = {"epochs": epochs, "batch_tokens": 8192, "checkpoint_seconds": 3600, **keys}
+        inputs = self._inputs("mixed" if chunks == 1 else "mixed-20", self._chunks(chunks), **settings)
         for file in (self.scratch / "store/states").rglob("part-*"):  # read from the disk, not the page cache
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         parts, meter = read_parts(pin_target(self.recipe, self.store)), _TrainingMeter()
         train(self.store, inputs, parts, meter)
-        if chunks > 1 and not in_float8:
+        if chunks > 1 and not keys:
             evaluate(self.store, inputs, parts, Progress())
         return meter.result
 
-    def speculators(self, timed: bool) -> dict[str, float]:
+    def speculators(self, timed: bool) -> dict[str, Any]:
         """Called twice in one process: to compile, and later to be timed."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = str(self.scratch / "peer-compiled")
         if not timed:
-            Bench.peer_step = staticmethod(baselines.speculators_eagle3(self.config)("adamw"))
-            return {"first_batch_s": baselines.timed(self.peer_step)}
-        baselines.timed(self.peer_step, 5)
-        torch.cuda.reset_peak_memory_stats()
-        rate = 8192 / baselines.timed(self.peer_step, 40)
-        return {"tokens_per_s": rate, "gpu_gib": torch.cuda.max_memory_allocated() / 2**30}
+            Bench.peer = staticmethod(baselines.speculators_eagle3(self.config))
+            return {"first_batch_s": baselines.timed(self.peer("adamw"))}
+        results = {}
+        for optimizer in ("adamw", "muon"):
+            baselines.timed(step := self.peer(optimizer), 5)
+            torch.cuda.reset_peak_memory_stats()
+            rate = 8192 / baselines.timed(step, 25)
+            results[optimizer] = {"tokens_per_s": rate, "gpu_gib": torch.cuda.max_memory_allocated() / 2**30}
+        return results
 
     def _chunks(self, count: int) -> list[list[Any]]:
         return [random_samples(mixed_lengths(CHUNK_ROWS, n), self.config.vocab_size, n) for n in range(count)]
@@ -146,14 +150,18 @@ class Bench:
     def _engine(self, inputs: Any) -> Any:
         return load_engine(pin_target(self.recipe, self.store), inputs.states, self.recipe.states, 32768)
 
-    def _capture(self, inputs: Any, chunks: list[list[Any]], engine: Any) -> dict[str, float]:
+    def _capture(self, inputs: Any, chunks: list[list[Any]], engine: Any, kept: int = 10) -> dict[str, float]:
         """A short capture of other tokens compiles. The clock then runs until the last manifest is published."""
         warm_up, first = self._inputs(f"warm-up-{time.time()}", [self._chunks(1)[0][:17]]), Meter()
         list(capture(capture_pairs(self.store, warm_up), warm_up.states, lambda: engine, first))
         compiling, meter = time.perf_counter() - first.began, Meter()
         first.stop()
         with torch.compiler.set_stance("fail_on_recompile"):
-            manifests = list(capture(capture_pairs(self.store, inputs), inputs.states, lambda: engine, meter))
+            pairs, manifests = capture_pairs(self.store, inputs), []
+            for manifest in capture(pairs, inputs.states, lambda: engine, meter):
+                if len(manifests) >= kept:
+                    self.store.delete(pairs[len(manifests)][1].path)
+                manifests.append(manifest)
         seconds, lengths = time.perf_counter() - meter.began, np.array([len(s.input_ids) for c in chunks for s in c])
         return meter.stop() | {
             "first_batch_s": compiling,
@@ -187,13 +195,14 @@ def _call(scratch: Path, shape: str, method: str, *arguments: Any) -> dict[str, 
 
 
 JOBS = {
-    "capture_small_cold": ("capture", 1),
-    "training_small_cold": ("train", 1, 3),
+    "capture_small_cold": ("capture", 2, 2),
+    "training_small_cold": ("train", 1, 3, {}),
     "speculators": ("speculators", True),
     "one_at_a_time": ("one_at_a_time",),
-    "capture": ("capture", 10),
-    "training": ("train", 10, 1),
-    "training_float8": ("train", 10, 1, True),
+    "capture": ("capture", 20, 10),
+    "training": ("train", 10, 1, {}),
+    "training_adamw": ("train", 10, 1, {"optimizer": "adamw"}),
+    "training_float8": ("train", 10, 1, {"float8": True}),
     "capture_special": ("capture_long_and_shared",),
     "capture_experts": ("capture_experts",),
 }
