@@ -8,7 +8,7 @@ from hs_assets_tests.tiny import ROOT
 
 
 def test_each_story_survives_its_faults_on_a_disk_or_on_s3():
-    command = [sys.executable, "-m", "hs_assets_tests.faults", "--disk", "1:3", "--s3", "18:19"]
+    command = [sys.executable, "-m", "hs_assets_tests.faults", "--disk", "1:3", "--s3", "12:13"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)  # it forks, so it needs a quiet process
     assert ended.returncode == 0, ended.stderr
     totals = json.loads(ended.stdout.splitlines()[-1])

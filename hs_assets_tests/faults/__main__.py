@@ -1,6 +1,6 @@
 """The fault campaign: the real command on a tiny target, under seeded faults.
 
-    python -m hs_assets_tests.faults [--disk 0:18] [--s3 18:24]
+    python -m hs_assets_tests.faults [--disk 0:12] [--s3 12:18]
 
 Each seed is one campaign, and gives a line of JSON. The last line has the totals. S3 needs `weed` on PATH.
 """
@@ -78,8 +78,8 @@ def seeds(text):
 
 def run_all():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--disk", type=seeds, default="0:18", metavar="FIRST:END")
-    parser.add_argument("--s3", type=seeds, default="18:24", metavar="FIRST:END")
+    parser.add_argument("--disk", type=seeds, default="0:12", metavar="FIRST:END")
+    parser.add_argument("--s3", type=seeds, default="12:18", metavar="FIRST:END")
     asked, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="hs-faults-"))
     tempfile.tempdir = str(folder)  # for what killed processes leave
     with ExitStack() as servers:

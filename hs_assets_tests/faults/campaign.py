@@ -19,7 +19,7 @@ from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import COPIED, COPIES, Store
 from hs_assets.store.tables import read_table
-from hs_assets_tests.faults.strikes import CUT, FAILED, FULL, KILL, PAUSE, Command, Strike
+from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, KILL, PAUSE, Command, Strike
 from hs_assets_tests.project import Project
 from hs_assets_tests.repair.stores import live_states
 from hs_assets_tests.states.test_torch_engine import one_at_a_time
@@ -115,6 +115,7 @@ class Campaign(Place):
             self.act(RUN)
             self.spared = {path for path in self.sound if path.startswith("drafts/")}  # or the next is no refresh
             self.project.data(ROWS["new"])
+        self.act([*RUN, "--until", "conversations"], [self.strike(KILL, DAGSTER, 12)])  # as it makes its tables
         fatal = self.random.sample([KILL] * 5 + [FULL, FAILED, CUT], len(self.stages))
         others = [TWIN, GC, FLIP, DELETE, *([SOURCE, MODEL] * 2 if self.story == CHANGING else [TWIN, GC, None, None])]
         meddling = self.random.sample(others, len(self.stages))
@@ -145,6 +146,7 @@ class Campaign(Place):
             self.diary.append("Dagster's database is deleted")
             self.faults[DELETE] += 1
             shutil.rmtree(self.folder / "home/dagster")
+            self.act([*RUN, "--until", "conversations"], [self.strike(KILL, DAGSTER, 100)])
         elif luck < 0.9:
             self.act(COLLECT, [self.strike(KILL, "", 30)])
 

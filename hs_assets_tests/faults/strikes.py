@@ -23,6 +23,7 @@ from hs_assets_tests.cluster.seaweed import Proxy, _Forward
 
 KILL, FULL, FAILED, CUT = "SIGKILL", "full disk", "failed write", "cut-off write"
 PAUSE = "pause"  # the process stops, so that its parent can do something at that very point
+DAGSTER = "dagster"  # stands for a folder, and each connection to its database for a write
 CRASHED = 70
 PATIENCE = 300
 
@@ -52,7 +53,8 @@ class Command:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.environ |= {"HS_ASSETS_HOME": str(home)} if home else {}
-            (_watch_s3 if s3 else _watch_disk)(_Tap(strikes, log), s3)
+            (_watch_s3 if s3 else _watch_disk)(tap := _Tap(strikes, log), s3)
+            sys.addaudithook(lambda event, given: event == "sqlite3.connect" and given[0] and tap.write(DAGSTER, False))
             sys.argv = ["hs-assets", *arguments]
             main()
         except SystemExit as ended:

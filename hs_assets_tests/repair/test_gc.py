@@ -15,8 +15,10 @@ from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Pointer
 from hs_assets.progress import Progress
 from hs_assets.repair.claims import claim
+from hs_assets.repair.compaction import compact
 from hs_assets.repair.garbage import Garbage
 from hs_assets.repair.layout import FOLDERS, UNLISTED, take_inventory
+from hs_assets.stages import Worker
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.leases import LAPSE_SECONDS, lease
@@ -239,3 +241,35 @@ def test_temporary_files_go_after_a_week_and_unfinished_answers_stay(project):
         age(file, 8 * 24 * 3600)
     collect()
     assert list(contents(project.store)) == [saved]
+
+
+class Stopping(Progress):
+    def __init__(self):
+        self.steps = 0
+
+    def advance(self, amount, note=""):
+        if (steps := self.steps + 1) == 3:
+            raise KeyboardInterrupt
+        self.steps = steps
+
+
+def test_training_resumes_across_a_compaction_but_not_on_other_samples(project):
+    project.data(sums(0, 16))
+    project.recipe(draft={"epochs": 1, "batch_tokens": 100, "checkpoint_seconds": 0})
+    captured(project)
+    project.data(sums(2, 16))
+    pipeline = captured(project)
+    inputs = pipeline.inputs()
+    unbroken = Worker().draft(pipeline, inputs)
+
+    def resumed_after(change):
+        pipeline.store.delete("drafts")
+        with pytest.raises(KeyboardInterrupt):
+            Worker(Stopping()).draft(pipeline, inputs)
+        change()
+        return Worker().draft(pipeline, inputs)
+
+    resumed = resumed_after(collect)
+    assert resumed.facts["resumed_tokens"] and resumed.files == unbroken.files
+    shard = pipeline.artifact("states", inputs.chunks[0].digest)
+    assert not resumed_after(lambda: compact(shard, {4, 5})).facts["resumed_tokens"]  # as if they had not fitted
