@@ -121,7 +121,7 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
                 expect(page.get_by_text(shown).first).to_be_visible()
                 page.screenshot(path=shots / f"{stage}.png")
             page.goto(f"/assets/{assets['release'].to_user_string()}")
-            reports = page.get_by_role("link", name=re.compile(r"^http://127\.0\.0\.1:\d+/demo/")).get_attribute("href")
+            reports = page.locator('a[href^="http://127.0.0.1:"][href$="/demo/"]').first.get_attribute("href")
             page.screenshot(path=shots / "release-overview.png")
             page.route(f"{reports}**", lambda route: route.continue_())
             page.goto(reports)
