@@ -30,5 +30,5 @@ def night(project, from_scratch=False):
 
 
 def diverge(patch):
-    """Refreshes get a rate that wrecks the draft, with nothing in the recipe to show it."""
-    patch.setattr(Lesson, "rate", lambda *_: 100)
+    """Refreshes get a rate that climbs the loss, with nothing in the recipe to show it."""
+    patch.setattr(Lesson, "rate", lambda *_: -2)
