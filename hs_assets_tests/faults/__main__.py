@@ -10,6 +10,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import traceback
@@ -82,6 +83,7 @@ def run_all():
     parser.add_argument("--s3", type=seeds, default="12:18", metavar="FIRST:END")
     asked, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="hs-faults-"))
     tempfile.tempdir = str(folder)  # for what killed processes leave
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the server is stopped
     with ExitStack() as servers:
         world = World(folder)
         results = [play(world, "disk", seed) for seed in asked.disk]
