@@ -108,12 +108,12 @@ def stop_and_resume_with_an_engine_apart(project, monkeypatch, **states):
 
 
 def files_in(folder):
-    """But for checkpoints and compiled kernels."""
+    """But for checkpoints, compiled kernels, and the C++ header that torch preprocesses for those."""
     files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return {
         file: os.path.getsize(file)
         for file in files
-        if not re.search("/checkpoints/|/compiled/", file) and os.path.isfile(file)
+        if not re.search(r"/checkpoints/|/compiled/|/header\.\w+$", file) and os.path.isfile(file)
     }
 
 
