@@ -27,6 +27,7 @@ DEFAULTS: dict[str, Any] = {  # its own, but for the batch, which suits no small
     "learning_rate": 1e-3,
     "optimizer": "muon",
     "weight_decay": 0.1,
+    "momentum": 0.95,
     "loss": "kl_div",
     "step_decay": 1.0,
     "warm_up": 0.01,
@@ -43,8 +44,10 @@ def import_peer() -> Any:
     return speculators
 
 
-def optimizers_of(model: Any, optimizer: str, learning_rate: float, weight_decay: float = 0.1) -> list[Any]:
-    muon = {"lr": learning_rate, "momentum": 0.95, "weight_decay": weight_decay, "ns_steps": 5}
+def optimizers_of(
+    model: Any, optimizer: str, learning_rate: float, weight_decay: float = 0.1, momentum: float = 0.95
+) -> list[Any]:
+    muon = {"lr": learning_rate, "momentum": momentum, "weight_decay": weight_decay, "ns_steps": 5}
     keys = {f"muon_{key}": value for key, value in muon.items()} | {"muon_adjust_lr_fn": "match_rms_adamw"}
     config = types.SimpleNamespace(optimizer=optimizer, lr=learning_rate, weight_decay=0.01, **keys)
     return import_peer().train.optimizers.build_optimizers(model, config)
@@ -81,7 +84,7 @@ def train_peer(own: Pipeline, keys: dict[str, Any], progress: Progress, whole_co
 
     size, epochs = keys["batch_tokens"], range(inputs.settings.epochs)
     steps = [step for epoch in epochs for step in pack(corpus.epoch(seed, epoch), corpus.lengths, size)]
-    optimizers = optimizers_of(model, keys["optimizer"], keys["learning_rate"], keys["weight_decay"])
+    optimizers = optimizers_of(model, keys["optimizer"], keys["learning_rate"], keys["weight_decay"], keys["momentum"])
     rates = [get_linear_schedule_with_warmup(o, int(keys["warm_up"] * len(steps)), len(steps)) for o in optimizers]
     loss = peer.losses.resolve_loss_config(keys["loss"], "fused" if on_gpu else "eager")
     progress.start("draft", sum(int(corpus.lengths[step].sum()) for step in steps), "tokens")

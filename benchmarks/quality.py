@@ -33,9 +33,7 @@ CHANGES: dict[str, list[Keys]] = {
     "ours": [
         {"learning_rate": 4e-3},
         *({"loss": loss, "temperature": t} for loss, t in (("lk", 1), ("kl", 0.5), ("lk", 0.5), ("dpace", 0))),
-        {"norms": ["norm_output", "norm_before_residual"]},
-        {"norms": ["norm_output", "fc_norm"]},
-        {"norms": []},
+        {"norms": ["norm_output"]},
         {"optimizer": "adamw", "learning_rate": 4e-3},
     ],
     "speculators": [

@@ -29,7 +29,7 @@ from hs_assets.target.weights import TargetParts
 STEP_DECAY = 0.8  # a step counts only when those before it were accepted
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-USUAL_NORMS = ("norm_output",)  # SGLang would ignore norm_before_residual, which adds about half a percent
+USUAL_NORMS = ("norm_before_residual", "norm_output")
 
 SERVED_NAMES = {
     "head": "lm_head",

@@ -25,8 +25,8 @@ class DraftSettings(Section):
     vocab_size: PositiveInt | None = None
     """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
     norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
-    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. Default:
-    `norm_output`."""
+    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. Default: the
+    last two. For SGLang, which ignores the first of them, write `[norm_output]`."""
     depth: int | None = Field(default=None, ge=1, le=16)
     """The layers of a `dflash` or `dspark` draft. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)

@@ -30,7 +30,7 @@ def altered(folder, copy, without=None, theta=None, speculators=False):
     if theta:
         config |= {"rope_theta": theta, "rope_parameters": {"rope_type": "default", "rope_theta": theta}}
     if speculators:
-        own = ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "norm_before_residual")
+        own = ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "norm_before_residual", "norm_output")
         layer = {k: v for k, v in config.items() if k not in (*own, "architectures", "eagle_config")}
         proposal = {"proposal_type": "greedy", "speculative_tokens": 3}
         config = {key: config[key] for key in own} | {
