@@ -68,7 +68,7 @@ def play(world, store, seed):
     except Exception:
         passed = False
         print(*campaign.diary, traceback.format_exc(), sep="\n", file=sys.stderr)
-    found = {"store": store, "seed": seed, "story": campaign.story, "passed": passed}
+    found = {"store": store, "seed": seed, "story": campaign.story, "passed": passed, "exact": campaign.exact}
     print(json.dumps(found := found | {"faults": campaign.faults, "kills": campaign.kills}), flush=True)
     return found
 

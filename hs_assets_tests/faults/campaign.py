@@ -14,7 +14,7 @@ from hs_assets.pipeline import CHUNKED
 from hs_assets.repair.claims import folders_of
 from hs_assets.repair.layout import take_inventory
 from hs_assets.states.codec import ERROR_BOUNDS
-from hs_assets.states.shards import EncodedBatch, Shard, codec_of
+from hs_assets.states.shards import CALIBRATION, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import COPIED, COPIES, Store
@@ -97,6 +97,9 @@ class Undisturbed:
             place.set_model(1)
         self.writes = Counter(path.split("/")[0] for path in place.must(RUN).writes)
         self.states, self.draft = live_states(place.project.pipeline()), place.released()
+        pipeline = place.project.pipeline()
+        shrunk = [pipeline.artifact("states", c.digest) for c in pipeline.chunks(*pipeline.sources) if c.absent]
+        self.calibrations = {artifact.path: artifact.manifest().files[CALIBRATION] for artifact in shrunk}
         self.drafts = [own.files[WEIGHTS] for path, own in place.manifests().items() if path.startswith("drafts/")]
 
 
@@ -109,6 +112,7 @@ class Campaign(Place):
         self.faults, self.kills, self.diary = Counter(), Counter(), []
         self.sound = {}  # the manifest of each costly result that is committed, and that no fault has touched
         self.harmed, self.spared, self.model, self.checked = set(), set(), 0, set()
+        self.exact = self.story != CHANGING
 
     def play(self):
         if self.story == REFRESH:
@@ -196,10 +200,15 @@ class Campaign(Place):
             elif new.writer != old.writer:
                 assert collected and new.facts.get("removed"), f"{path} was replaced"
         self.sound = {path: own for path, own in now.items() if (path, own.writer) not in self.harmed}
+        for path, calibration in self.expected.calibrations.items():
+            if self.exact and path in now and now[path].files[CALIBRATION] != calibration:
+                # It was harmed, and computed again without the rows that had left it, so it rounds in another way.
+                assert any(path == harmed for harmed, _ in self.harmed), f"{path} has another calibration"
+                self.exact = False
         for path, manifest in self.sound.items():
             if (path, manifest.writer) not in self.checked and path.startswith("states/"):
                 self.check_states(path, StateSpec(**manifest.facts["spec"]))
-            if path.startswith("drafts/") and self.story != CHANGING:
+            if path.startswith("drafts/") and self.exact:
                 assert manifest.files[WEIGHTS] in self.expected.drafts, f"{path} is another draft"
             self.checked.add((path, manifest.writer))
 
@@ -262,7 +271,7 @@ class Campaign(Place):
         assert not json.loads(self.must(["gc", "--json"]).output)["bytes"]
         pipeline = self.project.pipeline()
         states = live_states(pipeline)
-        if self.story == CHANGING:
+        if not self.exact:
             assert states.keys() == self.expected.states.keys()
             for name, (ids, mask, own) in states.items():
                 torch.testing.assert_close((ids, mask), self.expected.states[name][:2])
