@@ -8,7 +8,6 @@ figures, and the same command resumes.
 
 import argparse
 import json
-import math
 import os
 import random
 import time
@@ -20,6 +19,7 @@ from hs_assets.defs import local
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.recipe import load_recipe
+from hs_assets.status import Drafts
 
 KINDS = {
     "maths": ("gsm8k_train.jsonl", 360),
@@ -80,19 +80,13 @@ class Nights:
         (self.work / "broken.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return self.night(3, more={"broken": {"path": "broken.jsonl", "weight": 4}}, refresh={"replay": 0})
 
-    def score(self, nights: list[dict]) -> dict:
-        """Every draft on the third night's validation split, which none of them was trained on."""
-        from hs_assets.release.contest import Contest
-
-        def inputs(night: dict):
-            return self.pipeline(night["recipe"], self.datasets).releases().versions[night["version"]].inputs
-
-        scores, pipeline = {}, self.pipeline("nights", self.datasets)
-        for night in nights:
-            _, comparisons = Contest(pipeline, inputs(nights[2]), inputs(night), Progress()).run()
-            own = {c.on.removeprefix("dataset "): [c.released, c.prompts] for c in comparisons}
-            scores[f"{night['recipe']} {night['version']}"] = {kind: own.get(kind, [math.nan, 0]) for kind in KINDS}
-        return scores
+    def lengths(self, night: dict) -> list[str]:
+        """As the gate measured them on each kind's held-out rows: the released draft's, and then the night's."""
+        drafts = Drafts(Pipeline(load_recipe(self.work / f"{night['recipe']}.yaml")))
+        after = drafts.report_of(drafts.releases.versions[night["version"]]).manifest().facts["lengths"]
+        before = {own.on: f"{own.released:.2f} → " for own in drafts.releases.by_gate(night["version"]).comparisons}
+        names = [f"dataset {kind}" for kind in KINDS]
+        return [f"{before.get(name, '')}{after[name]:.2f}" if name in after else "" for name in names]
 
 
 def cpu_seconds(pipeline: Pipeline, until: str) -> float:
@@ -116,19 +110,16 @@ def main() -> None:
     nights, file = Nights(options), options.work / "figures.json"
     done = json.loads(file.read_text()) if file.exists() else {}
     trainings = {f"night {n}: {kind}": lambda n=n: nights.night(n) for n, kind in enumerate(KINDS, 1)}
-    trainings |= {"retrained on all": lambda: nights.night(3, "retrained"), "sabotaged": nights.sabotage}
+    trainings |= {"sabotaged": nights.sabotage, "retrained on all": lambda: nights.night(3, "retrained")}
     steps = {f"capture {kind}": lambda kind=kind: nights.capture(kind) for kind in KINDS} | trainings
-    steps["scores"] = lambda: nights.score([done[name] for name in trainings])
     for name in [name for name in steps if name not in done][: options.steps]:
         done[name] = steps[name]()
         file.write_text(json.dumps(done, indent=1))
         print(name, done[name], flush=True)
-    if "scores" in done:
-        print(f"\n| Draft | {' | '.join(KINDS)} | Tokens trained | CPU seconds | Released |")
-        for name, scores in zip(trainings, done["scores"].values(), strict=True):
-            own, lengths = done[name], " | ".join(f"{length:.2f}" for length, _ in scores.values())
-            seconds = "resumed" if own["seconds"] is None else round(own["seconds"])
-            print(f"| {name} | {lengths} | {own['tokens']:,} | {seconds} | {own['released']} |")
+    print(f"\n| Draft | {' | '.join(KINDS)} | Tokens trained | CPU seconds | Released |")
+    for name, own in ((name, done[name]) for name in trainings if name in done):
+        seconds = "resumed" if own["seconds"] is None else round(own["seconds"])
+        print(f"| {name} | {' | '.join(nights.lengths(own))} | {own['tokens']:,} | {seconds} | {own['released']} |")
 
 
 if __name__ == "__main__":
