@@ -9,7 +9,7 @@ from hs_assets.store.store import Record, Store
 from hs_assets.training.versions import Inputs, Refresh
 
 LEARNT = "learnt.json"
-RATE = 0.5  # of a first training's, which would shake up what the parent knows
+RATE = 0.3  # of a first training's, which would shake up what the parent knows
 FULL_RATE_STEPS = 200  # a shorter refresh has no time to settle again, and gets less
 
 
@@ -73,7 +73,16 @@ class Lesson:
         known, refresh = self.known[training], self._inputs.refresh
         if not refresh or not known.any():
             return np.ones(len(training))
-        return np.where(known, min(1, refresh.replay * sizes[~known].sum() / sizes[known].sum()), 1)
+        # Each dataset gets an equal part of the replay, or a small one would be forgotten for a large one's sake.
+        labels = np.unique([chunk.dataset for chunk in self._inputs.chunks], return_inverse=True)[1]
+        datasets = labels[self.chunk_of[training]]
+        old, left = np.bincount(datasets, sizes * known), refresh.replay * sizes[~known].sum()
+        shares = np.ones(len(old))
+        for place, dataset in enumerate(np.argsort(old)):
+            if (part := left / (len(old) - place)) < old[dataset]:
+                shares[dataset] = part / old[dataset]
+            left -= shares[dataset] * old[dataset]
+        return np.where(known, shares[datasets], 1)
 
     def rate(self, steps: int) -> float:
         """What to multiply the peak learning rate by."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,6 +121,17 @@ def test_keeping_apart_leaves_both_sides_a_sample(samples):
     apart = lesson.keep_apart(np.arange(len(known)), held, splits)
     assert 0 < apart.sum() < len(apart)
     assert known.all() or not (apart & known).any() or not known.any()
+
+
+@pytest.mark.parametrize(
+    ("replay", "tokens"), [(0, [0, 0, 0]), (1, [10, 45, 45]), (3, [10, 100, 190]), (99, [10, 100, 900])]
+)
+def test_datasets_share_the_replay_evenly_as_far_as_their_rows_go(replay, tokens):
+    lesson, sizes = Lesson.__new__(Lesson), np.array([10.0, 100, 900, 100])
+    chunks = [SimpleNamespace(dataset=label) for label in ("small", "middle", "large", "new")]
+    lesson._inputs = SimpleNamespace(chunks=chunks, refresh=SimpleNamespace(replay=replay))
+    lesson.known, lesson.chunk_of = np.arange(4) < 3, np.arange(4)
+    assert lesson.shares(np.arange(4), sizes) * sizes == pytest.approx([*tokens, 100])
 
 
 def test_a_refresh_keeps_what_each_row_of_the_head_means(project):
