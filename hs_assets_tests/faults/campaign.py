@@ -250,6 +250,8 @@ class Campaign(Place):
         manifest = found and Artifact(self.store, found[0]).committed()
         hit = manifest and path.startswith((f"{found[0]}/{manifest.writer}/", f"{found[0]}/{MANIFEST}"))
         hit = hit and not path.endswith(".tmp")
+        if found:  # its writer may be about to commit
+            self.harmed.add((found[0], path.split("/")[-2]))
         if hit:
             self.harmed.add((found[0], manifest.writer))
             self.sound.pop(found[0], None)
