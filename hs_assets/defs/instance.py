@@ -41,10 +41,29 @@ def dagster_home() -> Path:
 
 def local_instance() -> dg.DagsterInstance:
     folder = dagster_home()
-    with FileLock(folder / "tables.lock"):  # two first runs would both make them
-        instance = dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": NO_CAPTURE})
-        _ = instance.run_storage, instance.event_log_storage
-    return instance
+    with FileLock(folder / "tables.lock"):
+        if missing := [name for name in DATABASES[:2] if not (folder / name).exists()]:
+            _make_databases(folder, missing)
+    return dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": NO_CAPTURE})
+
+
+def _make_databases(folder: Path, names: list[str]) -> None:
+    """They appear whole. Dagster never finishes one that it was stopped from making."""
+    try:
+        shutil.rmtree(staged := folder / "tables.tmp", ignore_errors=True)
+        staged.mkdir()
+        with dg.DagsterInstance.local_temp(str(staged), overrides={"telemetry": {"enabled": False}}) as instance:
+            _ = instance.run_storage, instance.event_log_storage
+        for name in names:
+            with closing(sqlite3.connect(staged / name)) as database:
+                database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            for journal in ("wal", "shm"):  # of the one that was lost
+                (folder / f"{name}-{journal}").unlink(missing_ok=True)
+            (staged / name).rename(folder / name)
+        shutil.rmtree(staged)
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Point HS_ASSETS_HOME elsewhere.") from None
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import shutil
 
 import dagster as dg
 import pytest
+from dagster._core.storage.event_log.schema import DynamicPartitionsTable
+from sqlalchemy import event
 
 from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
@@ -120,3 +122,15 @@ def test_weights_that_change_while_the_target_loads_are_never_stored_as_the_old_
     project.run(until="states")
     assert not contents(project.store / old)
     assert len(live_states(project.pipeline())) == 16
+
+
+def test_a_first_run_that_is_stopped_while_dagster_makes_its_tables_leaves_none_half_made(project):
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    event.listen(DynamicPartitionsTable, "before_create", stop, once=True)
+    with pytest.raises(KeyboardInterrupt):
+        local_instance()
+    with local_instance() as instance:
+        instance.add_dynamic_partitions("chunks", ["000000"])
+        assert (instance.get_dynamic_partitions("chunks"), instance.get_runs()) == (["000000"], [])
