@@ -19,7 +19,10 @@ def main(source: str, out: str) -> None:
             "hs-assets": capture["tokens_per_s"],
             "limit": limit,
         },
-        "Training, tokens/s": {"speculators": peer["tokens_per_s"], "hs-assets": training["settled_tokens_per_s"]},
+        "Training, tokens/s": {
+            "speculators": peer["muon"]["tokens_per_s"],
+            "hs-assets": training["settled_tokens_per_s"],
+        },
         "Bytes per token": {"bfloat16": plain["bytes_per_token"], "hs-assets": capture["bytes_per_token"]},
     }
     figure, axes = plt.subplots(1, 3, figsize=(9, 3), layout="constrained")

@@ -34,6 +34,10 @@ CHANGES: dict[str, list[Keys]] = {
         {"learning_rate": 4e-3},
         *({"loss": loss, "temperature": t} for loss, t in (("lk", 1), ("kl", 0.5), ("lk", 0.5), ("dpace", 0))),
         {"norms": ["norm_output"]},
+        {"norms": ["norm_before_residual", "fc_norm", "norm_output"]},
+        *({"prompt_weight": weight} for weight in (0.2, 0.4)),
+        {"temperature": 0.7},
+        {"learning_rate": 1.6e-2},
         {"optimizer": "adamw", "learning_rate": 4e-3},
     ],
     "speculators": [
@@ -45,7 +49,7 @@ CHANGES: dict[str, list[Keys]] = {
         {"norms": ["norm_before_fc", "norm_output"]},
         {"optimizer": "adamw", "learning_rate": 2e-3},
         *({"weight_decay": decay} for decay in (0.0, 0.3)),
-        {"warm_up": 0.05},
+        {"momentum": 0.9},
     ],
 }
 METHODS: list[Keys] = [

@@ -21,6 +21,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # the first allows forks
@@ -160,7 +161,7 @@ class Bench:
             pairs, manifests = capture_pairs(self.store, inputs), []
             for manifest in capture(pairs, inputs.states, lambda: engine, meter):
                 if len(manifests) >= kept:
-                    self.store.delete(pairs[len(manifests)][1].path)
+                    Thread(target=self.store.delete, args=[pairs[len(manifests)][1].path]).start()
                 manifests.append(manifest)
         seconds, lengths = time.perf_counter() - meter.began, np.array([len(s.input_ids) for c in chunks for s in c])
         return meter.stop() | {

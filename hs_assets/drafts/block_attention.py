@@ -4,7 +4,7 @@ Queries are [blocks * slots, heads, size]. Keys and values hold the batch's rows
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -38,7 +38,8 @@ class Sight:
         if self._tiles is None:
             self._tiles = self.tiles(query.device)
         q, k, v = (tensor[None].transpose(1, 2) for tensor in (query, keys, values))
-        with shapes.patch(use_duck_shape=False):  # or a count of tiles that equals the heads' would be fixed with it
+        # Or else a count of tiles that equals the count of heads would be fixed with it.
+        with cast(Any, shapes).patch(use_duck_shape=False):
             return _flex()(q, k, v, block_mask=self._tiles, enable_gqa=True).transpose(1, 2).squeeze(0)
 
     def attend_plainly(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

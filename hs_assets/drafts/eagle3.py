@@ -5,6 +5,7 @@ step before's own output.
 """
 
 import copy
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,7 +45,7 @@ SERVED_NAMES = {
 
 class Eagle3(Draft):
     method = "eagle3"
-    tables: ClassVar = {"head.weight": 0.1}  # it starts as the target's
+    tables: ClassVar = {"head.weight": 0.5}  # it starts as the target's
     embedding: Tensor
     input_scale: Tensor
 
@@ -108,8 +109,13 @@ class Eagle3(Draft):
             even_out(self.input_scale, self.fc, batch, warm)
 
     def loss(self, batch: Batch, step: int) -> Tensor:
-        chains = find_chains(batch, self.steps, batch.states.device)
+        device, share = batch.states.device, self.settings.prompt_weight
+        taught = replace(batch, loss_mask=np.ones_like(batch.loss_mask)) if share else batch
+        chains = find_chains(taught, self.steps, device)
         teachers, places, weights = chains.lessons(STEP_DECAY)
+        if share:
+            in_answer = np.roll(batch.loss_mask, -1)[chains.host_rows, None]
+            weights = weights * upload(np.where(in_answer, 1, share).astype(np.float32), device)
         terms = [(torch.stack(self.unroll(batch, chains), 1), self.head.weight)]
         teacher = self.teacher(batch.states, teachers)
         return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]

@@ -7,7 +7,13 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text
 
 BLOCK_TYPES = ("dflash", "dspark")
-ONLY_FOR = {"norms": ("eagle3",), "depth": BLOCK_TYPES, "anchor_share": BLOCK_TYPES, "heads": ("mtp",)}
+ONLY_FOR = {
+    "norms": ("eagle3",),
+    "prompt_weight": ("eagle3",),
+    "depth": BLOCK_TYPES,
+    "anchor_share": BLOCK_TYPES,
+    "heads": ("mtp",),
+}
 
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 
@@ -27,6 +33,8 @@ class DraftSettings(Section):
     norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
     """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. Default: the
     last two. For SGLang, which ignores the first of them, write `[norm_output]`."""
+    prompt_weight: float | None = Field(default=None, ge=0, le=1)
+    """For `eagle3`: also learn to draft the prompts, at this weight. It suits a small corpus, and costs time."""
     depth: int | None = Field(default=None, ge=1, le=16)
     """The layers of a `dflash` or `dspark` draft. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hs_assets.hardware import compiled_on_cuda
 
-MOMENTUM, DECAY = 0.95, 0.1
+MOMENTUM, DECAY = 0.9, 0.1
 SIDE = 1024  # The cost grows with a block's shorter side. Whole, an 8B target's draft would train a third slower.
 QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5
 SIZE = 0.2  # the root mean square of AdamW's updates, so that one learning rate serves both

@@ -82,6 +82,12 @@ def test_the_loss_distils_each_step_from_the_right_row():
     assert draft.loss(batch, 0).item() == pytest.approx(expected, rel=1e-5)
 
 
+def test_prompts_count_at_their_weight():
+    (plain, _), (both, _), batch = make_draft(), make_draft(prompt_weight=0.25), make_batch(["0000011111"])
+    answers, everything = plain.loss(batch, 0).item(), plain.loss(make_batch(["1" * 10]), 0).item()
+    assert both.loss(batch, 0).item() == pytest.approx(answers + 0.25 * (everything - answers), rel=1e-5)
+
+
 def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
     draft, batch, other = make_draft()[0], make_batch(), make_batch(seed=1)
     start, row = 8, 15
