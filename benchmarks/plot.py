@@ -11,7 +11,9 @@ OURS, THEIRS = "#2563eb", "#9ca3af"
 
 def main(source: str, out: str) -> None:
     results = json.loads(Path(source).read_text())
-    capture, plain, training, peer = (results[name] for name in ("capture", "one_at_a_time", "training", "speculators"))
+    capture, plain, training, peer = (
+        results[name] for name in ("capture", "one_at_a_time", "training_adamw", "speculators")
+    )
     limit = capture["tokens_per_s"] * plain["matmul_flops"] / capture["flops"]
     panels = {
         "Capture, tokens/s": {
@@ -19,8 +21,8 @@ def main(source: str, out: str) -> None:
             "hs-assets": capture["tokens_per_s"],
             "limit": limit,
         },
-        "Training, tokens/s": {
-            "speculators": peer["muon"]["tokens_per_s"],
+        "Training with AdamW, tokens/s": {
+            "speculators": peer["adamw"]["tokens_per_s"],
             "hs-assets": training["settled_tokens_per_s"],
         },
         "Bytes per token": {"bfloat16": plain["bytes_per_token"], "hs-assets": capture["bytes_per_token"]},

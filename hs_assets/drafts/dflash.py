@@ -107,7 +107,7 @@ class DFlash(Draft):
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
 
     def _objective(self) -> Loss:
-        return objective(self.settings, "kl")
+        return objective(self.settings, "dpace")
 
     def begin(self, batch: Batch, warm: bool) -> None:
         even_out(self.input_scale, self.fc, batch, warm)
