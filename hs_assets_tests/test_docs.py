@@ -59,6 +59,16 @@ def test_keys_and_options_that_are_named_exist(page):
         assert set(re.findall(r"--[\w-]+", " ".join(words))) <= options | {"--help"}, (name, words)
 
 
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        file = (page.parent / path).resolve() if path else page
+        assert file.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", prose(file))
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
+
+
 def test_the_readme_lists_every_page_and_command():
     readme = PAGES[ROOT / "README.md"]
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
