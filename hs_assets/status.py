@@ -38,9 +38,8 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
     trained = store.each(lambda version: version.inputs.draft(store).committed(), versions)
     evaluated = store.each(lambda version: evaluation_of(pipeline, version.inputs)[0], versions)
     reported = [report and report.committed() for report in store.each(drafts.report_of, versions)]
-    stages |= {
-        name: _summary(own or [None]) for name, own in zip(VERSIONED, (trained, evaluated, reported), strict=True)
-    }
+    for name, manifests in zip(VERSIONED, [trained, evaluated, reported], strict=True):
+        stages[name] = _summary(manifests or [None])
     troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
     return {
         "rows": rows_of(pipeline),
