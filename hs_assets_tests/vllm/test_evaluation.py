@@ -10,8 +10,10 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from hs_assets import stages
 from hs_assets.errors import UserError
 from hs_assets.evaluation import served
+from hs_assets.evaluation.prompts import opening
 from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.evaluation.fitted import altered, write_recipes
 from hs_assets_tests.project import Project
@@ -104,6 +106,8 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
 
     write_recipes(project, "torch", concurrency=[])
     with monkeypatch.context() as patch, pytest.raises(UserError, match="failed its evaluation"):
+        # A fault shows only where much is accepted, which for a random target is on the prompts that were learnt.
+        patch.setattr(stages, "held_out", lambda rows, share, count: list(map(opening, rows)))
         serve_instead(patch, altered(draft["path"], tmp_path / "faulty", without="d2t"))
         project.run()
     assert state() == (False, True, True)
