@@ -75,7 +75,7 @@ class Bench:
         most, method, own_rope = draft.longest or math.inf, draft.method, draft.own_rope
         draft.steps = steps = int(min(self.steps, most))
         lengths = {int(min(length, most)) for length in self.effort.draft_lengths}
-        speculation, overrides = {"method": method, "model": str(folder)}, self._overrides(draft.target_overrides)
+        speculation, overrides = {"method": method, "model": str(folder)}, self._target_changes(draft.target_overrides)
         requests, categories, longest = self._requests(rows)
 
         speeds: list[Speed] = []
@@ -128,7 +128,7 @@ class Bench:
             replies = self._generate(backend, requests, backend.width, "release")
         return _generations(requests, replies), categories
 
-    def _overrides(self, needed: Config | None) -> Config | None:
+    def _target_changes(self, needed: Config | None) -> Config | None:
         """The keys that a draft needs in the target's config, with those that the recipe puts there."""
         return _merged(self.recipe.engine_args("evaluation")[0].get("hf_overrides"), needed) if needed else None
 

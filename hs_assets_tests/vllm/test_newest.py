@@ -32,6 +32,8 @@ OLDER = Path(sysconfig.get_path("platlib"))
 ON_NEWEST = Path(vllm.__file__).resolve().is_relative_to(NEWEST.resolve())
 USERS = [file for file in (ROOT / "hs_assets").rglob("*.py") if re.search(r"\bvllm[._]|_vllm\(", file.read_text())]
 FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
+TARGETS_KEYS = {"rope_scaling", "dual_chunk_attention_config"}  # read from a target's config, never given to vLLM
+SGLANGS_KEYS = {"num_target_layers"}
 RUNS = {
     "names and capture": [
         "test_newest.py",
@@ -80,7 +82,7 @@ if not ON_NEWEST:
             if isinstance(name, str) and name.isidentifier():
                 ours.add(name)
         newest = source(NEWEST)
-        shared = ours & words(source(OLDER))
+        shared = ours & words(source(OLDER)) - TARGETS_KEYS
         assert {"kv_connector_worker_meta", "per_step_accepted", "VLLM_NO_USAGE_STATS"} <= shared
         assert shared - words(newest) == set()
         assert [phrase for phrase in UNSUPPORTED if phrase not in newest] == []
@@ -94,10 +96,11 @@ if not ON_NEWEST:
         registry = source(NEWEST, "model_executor/models/registry.py")
         module = re.search(rf'"{architecture}": \(\s*"(\w+)"', registry)[1]
         readers = [f"model_executor/models/{name}.py" for name in (module, draft.config["model_type"])]
-        readers += ["v1/worker/gpu/spec_decode/**/*.py", "transformers_utils/config.py"]
+        readers += ["model_executor/models/qwen3_dflash.py"] * (method == "dspark")  # its base class
+        readers += ["v1/worker/gpu/spec_decode/**/*.py", "transformers_utils/config.py", "config/speculative.py"]
         known = words("\n".join(source(NEWEST, reader) for reader in readers))
         standard = set(transformers.AutoConfig.for_model(draft.config["model_type"]).to_dict())
-        assert set(draft.config) - standard - known == set()
+        assert set(draft.config) - standard - SGLANGS_KEYS - known == set()
         assert {part for name in draft.export() for part in name.split(".")} - known == set()
 
 
