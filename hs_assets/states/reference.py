@@ -2,6 +2,7 @@
 
 import copy
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -94,10 +95,15 @@ class Reference:
     def logits(self, last: Tensor) -> Tensor:
         """What the model's own code makes of last states, [rows, hidden]."""
 
-        def replace(module: Any, args: Any, output: Any) -> None:
-            output.last_hidden_state = last.to(output.last_hidden_state.dtype)[None]
+        forward = self._decoder.forward
 
-        with self._decoder.register_forward_hook(replace):
+        def replaced(*args: Any, **options: Any) -> Any:
+            output = forward(*args, **options)
+            output.last_hidden_state = last.to(output.last_hidden_state.dtype)[None]
+            return output
+
+        # Not a hook: once vLLM has served a model through transformers' classes, their decoder calls none.
+        with patch.object(self._decoder, "forward", replaced):
             return self._model(torch.zeros(1, len(last), dtype=torch.long), use_cache=False).logits[0].float()
 
     def scale_before_gain(self, last: Tensor) -> Tensor | None:
