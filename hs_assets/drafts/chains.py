@@ -14,6 +14,8 @@ from torch import Tensor
 from hs_assets.hardware import upload
 from hs_assets.states.shards import Batch
 
+STEP_DECAY = 0.8  # a step counts only when those before it were accepted
+
 
 @dataclass(frozen=True)
 class Chains:
@@ -29,7 +31,12 @@ class Chains:
     queries: int
     longest: int
 
-    def lessons(self, decay: float) -> tuple[Tensor, Tensor, Tensor]:
+    @property
+    def judges(self) -> np.ndarray:
+        """[chains, steps]: the row whose last state says what the target would choose."""
+        return (self.host_rows[:, None] + 1 + np.arange(self.valid.shape[1])) * self.valid
+
+    def lessons(self) -> tuple[Tensor, Tensor, Tensor]:
         """The batch's rows that teach, which of them teaches each step, and each step's weight.
 
         The teacher of step k is the teacher of step 0, k chains further on.
@@ -37,7 +44,7 @@ class Chains:
         (count, steps), device = self.valid.shape, self.rows.device
         teachers = (self.rows + 1).clamp(max=len(self.positions) - 1)
         places = (np.arange(count)[:, None] + np.arange(steps)) % count
-        return teachers, upload(places, device), upload(step_weights(self.valid, decay), device)
+        return teachers, upload(places, device), upload(step_weights(self.valid, STEP_DECAY), device)
 
 
 def step_weights(valid: np.ndarray, decay: float) -> np.ndarray:

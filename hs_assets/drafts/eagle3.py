@@ -27,8 +27,6 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 
-STEP_DECAY = 0.8  # a step counts only when those before it were accepted
-
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 USUAL_NORMS = ("norm_before_residual", "norm_output")
 
@@ -112,7 +110,7 @@ class Eagle3(Draft):
         device, share = batch.states.device, self.settings.prompt_weight
         taught = replace(batch, loss_mask=np.ones_like(batch.loss_mask)) if share else batch
         chains = find_chains(taught, self.steps, device)
-        teachers, places, weights = chains.lessons(STEP_DECAY)
+        teachers, places, weights = chains.lessons()
         if share:
             in_answer = np.roll(batch.loss_mask, -1)[chains.host_rows, None]
             weights = weights * upload(np.where(in_answer, 1, share).astype(np.float32), device)
@@ -123,8 +121,7 @@ class Eagle3(Draft):
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
         choices = choose([(torch.stack(self.unroll(batch, chains), 1), self.head.weight)])
-        judges = (chains.host_rows[:, None] + 1 + np.arange(self.steps)) * chains.valid
-        return Proposals(self.vocabulary[choices], judges, chains.valid)
+        return Proposals(self.vocabulary[choices], chains.judges, chains.valid)
 
     def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
         """Each step's input to the head, [chains, hidden]."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hs_assets.drafts.chain_attention import Pair, attend
 from hs_assets.drafts.chains import Chains, find_chains
+from hs_assets.drafts.decoder import last_state_size
 from hs_assets.drafts.distillation import Teacher, choose, distil
 from hs_assets.drafts.losses import objective
 from hs_assets.drafts.method import Config, Draft, Proposals
@@ -26,7 +27,6 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts, Weights
 
-STEP_DECAY = 0.8  # a step counts only when those before it were accepted
 FINE_TUNING_PACE = 0.1
 
 
@@ -91,9 +91,9 @@ class Mtp(Draft):
         if warm:
             return
         if not self.plan.shipped:
-            size = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), -1].float()
+            size = last_state_size(batch)
             for parts in self.around:
-                parts.get_parameter("norm.weight").copy_(size.square().mean(0).sqrt() - self.plan.layout.gain_offset)
+                parts.get_parameter("norm.weight").copy_(size - self.plan.layout.gain_offset)
             return
         names = set(self._files.names)
         for head in range(self.plan.heads):
@@ -110,7 +110,7 @@ class Mtp(Draft):
 
     def loss(self, batch: Batch, step: int) -> Tensor:
         chains = find_chains(batch, self.steps, batch.states.device)
-        teachers, places, weights = chains.lessons(STEP_DECAY)
+        teachers, places, weights = chains.lessons()
         terms = [(torch.stack(self.unroll(batch, chains), 1), self.teacher.weight)]
         teacher = self.teacher(batch.states, teachers)
         return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
@@ -118,7 +118,7 @@ class Mtp(Draft):
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
         choices = choose([(torch.stack(self.unroll(batch, chains), 1), self.teacher.weight)])
-        return Proposals(choices, (chains.host_rows[:, None] + 1 + np.arange(self.steps)) * chains.valid, chains.valid)
+        return Proposals(choices, chains.judges, chains.valid)
 
     def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
         """Each step's input to the target's head, [chains, hidden]."""

@@ -5,8 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from hs_assets.drafts.chains import find_chains
-from hs_assets.drafts.eagle3 import STEP_DECAY
+from hs_assets.drafts.chains import STEP_DECAY, find_chains
 from hs_assets.drafts.methods import new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.hardware import has_float8

@@ -8,9 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hs_assets.drafts import mtp_layer
-from hs_assets.drafts.chains import find_chains
+from hs_assets.drafts.chains import STEP_DECAY, find_chains
 from hs_assets.drafts.methods import from_export, new_draft
-from hs_assets.drafts.mtp import STEP_DECAY
 from hs_assets.drafts.mtp_layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_heads
 from hs_assets.errors import UserError
 from hs_assets.recipe.draft import DraftSettings
