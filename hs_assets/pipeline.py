@@ -1,4 +1,4 @@
-"""A recipe bound to a store: what its stages are made from, and where their results belong.
+"""A recipe bound to a store: what each stage is made from, and where its chunks belong.
 
 It knows nothing of Dagster, and imports no torch.
 """
@@ -31,7 +31,6 @@ from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
 from hs_assets.training.origin import pin_start
 from hs_assets.training.refresh import refresh_of
-from hs_assets.training.trackers import require_trackers
 from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versions, own_versions, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
@@ -143,7 +142,7 @@ class Pipeline:
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=_with(defaults, "draft", self.recipe.draft),
             validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
-            start=self._start(),
+            start=self.start(),
             recipe_file=self.recipe_file,
         )
 
@@ -175,12 +174,6 @@ class Pipeline:
                 inputs = asked.model_copy(update={"refresh": refresh})
                 return version_for(self.store, self.recipe.name, inputs, parent.name)
         return version_for(self.store, self.recipe.name, asked)
-
-    def check(self) -> None:
-        """Pin what a version takes from outside, so that a mistake in it shows before any work is spent."""
-        self.read_prompts()
-        self._start()
-        require_trackers(self.recipe)
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
@@ -217,55 +210,9 @@ class Pipeline:
             return {}
         return repeats(self.prompts, self.store, chunk.digest)
 
-    def served(self, inputs: Inputs) -> Artifact:
-        """A draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
-        keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
-        settings = self.recipe.evaluation.model_dump(include=keys, exclude_none=True)
-        arguments = public(self.recipe.engine_args("evaluation")[0])  # so a new token evaluates nothing again
-        how = fingerprint(settings, arguments, self.prompts and self.prompts.digest)
-        return Artifact(self.store, f"{inputs.evaluation(self.store).path}-{how}")
-
     def serves(self) -> bool:
+        """Whether this machine evaluates in vLLM."""
         return vllm_usable() if self.recipe.evaluation.serve is None else self.recipe.evaluation.serve
-
-    def result(self, stage: str, inputs: Inputs) -> Artifact:
-        """Where a version's draft or evaluation belongs. Where vLLM is, only a served evaluation will do."""
-        if stage == "draft":
-            return inputs.draft(self.store)
-        served = self.served(inputs)
-        return served if served.committed() or self.serves() else inputs.evaluation(self.store)
-
-    def outcome(self, stage: str, version: Version) -> Artifact:
-        """What this machine would make for a stage of a version."""
-        if stage != "release":
-            return self.result(stage, version.inputs)
-        evaluation = self.result("evaluation", version.inputs).path
-        report = self.report(version, evaluation)
-        # A report counts only with its decision, and for the folder that holds the draft now.
-        written, draft = report.committed(), version.inputs.draft(self.store).committed()
-        current = written and draft and written.facts["draft"] == draft.writer
-        if current and self.releases().by_gate(version.name, self.gate(evaluation)):
-            return report
-        return Artifact(self.store, f"{report.path}-due")  # where nothing is ever written
-
-    def outcomes(self, version: Version) -> dict[str, list[str]]:
-        """By stage, the store paths of which any one will do. Only the pod that evaluates knows if it has vLLM."""
-        evaluations = [self.served(version.inputs).path]
-        if not self.recipe.evaluation.serve:
-            evaluations.append(version.inputs.evaluation(self.store).path)
-        reports = [self.report(version, evaluation).path for evaluation in evaluations]
-        return {"draft": [version.inputs.draft(self.store).path], "evaluation": evaluations, "release": reports}
-
-    def gate(self, evaluation: str) -> str:
-        """The fingerprint of what the gate goes by. The released draft is no part of it: a rollback asks nothing."""
-        settings = self.recipe.release.model_dump(include={"samples", "tolerance"}, exclude_unset=True)
-        return fingerprint(evaluation, settings, self.prompts and self.prompts.digest)
-
-    def report(self, version: Version, evaluation: str) -> Artifact:
-        """What the release stage leaves. A new place to push to runs it again."""
-        settings = self.recipe.release
-        how = fingerprint(self.gate(evaluation), settings.push, settings.push and settings.private)
-        return Artifact(self.store, f"reports/{self.recipe.name}/{version.name}-{how}")
 
     def artifact(self, stage: str, digest: str) -> Artifact:
         if stage == "conversations":
@@ -280,7 +227,8 @@ class Pipeline:
         """The store path that holds a chunked stage's artifacts."""
         return posixpath.dirname(self.artifact(stage, "").path)
 
-    def _start(self) -> str | None:
+    def start(self) -> str | None:
+        """The store path of the draft that `draft.start` names, which is pinned if need be."""
         if not self.recipe.draft.start:
             return None
         settings = _with(self._defaults("draft", "draft", "evaluation"), "draft", self.recipe.draft)

@@ -1,20 +1,34 @@
-"""What this machine lacks for a recipe's remaining work, found before any of that work is begun."""
+"""The mistakes that can be found before work is spent: in the recipe, on this machine and in the rows."""
 
 import uuid
 from collections.abc import Collection
 
 from hs_assets.conversations.ingest import last_snapshot
+from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, unskipped
 from hs_assets.states.vllm_runtime import vllm_installed
+from hs_assets.status import REPEAT, SKIPPED, account_for
 from hs_assets.store.store import Record
 from hs_assets.tokens.samples import Sampler
+from hs_assets.training.trackers import require_trackers
 
 CPU_PARAMETERS = 2e9  # a larger target is run on a CPU only where the recipe says so
 
 
+def check_recipe(pipeline: Pipeline, stages: Collection[str]) -> None:
+    """Pin all that the recipe takes from outside, so that a mistake in it shows now. Any machine may do this."""
+    pipeline.read_prompts()
+    pipeline.start()
+    require_trackers(pipeline.recipe)
+    if "tokens" in stages or ("answers" in stages and pipeline.recipe.answers.regenerate):
+        _ = pipeline.states
+    if "draft" in stages:
+        refuse_unserved(pipeline.recipe, pipeline.target)
+
+
 def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:
-    """A stage that has nothing left to compute needs nothing, so finished work can be taken to a smaller machine."""
+    """What this machine lacks. A finished stage needs nothing, so its results can be taken to a smaller machine."""
     recipe, probe = pipeline.recipe, f"probes/{uuid.uuid4().hex}.json"
     pipeline.store.publish(probe, Record())
     pipeline.store.delete(probe)
@@ -30,6 +44,25 @@ def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:
         if stage == "states" or (stage == "answers" and not recipe.answers.url):
             _require_vllm(pipeline, stage)
             _require_gpu(pipeline, stage)
+    if "evaluation" in stages and recipe.evaluation.serve and not vllm_installed():
+        raise UserError(f"{recipe.file}: evaluation.serve is true, but vLLM is not installed. Install it.")
+
+
+def require_rows(pipeline: Pipeline) -> None:
+    """After a stage that drops rows, and before the next."""
+    for source in pipeline.sources:
+        account, _ = account_for(pipeline, source)
+        if not account.kept:
+            mend = "Raise tokens.max_length if prompts are too long, or mend what the chat template refuses."
+            if "no answer" in account.dropped and not pipeline.recipe.answers.regenerate:
+                mend = "Set `answers: {regenerate: true}` to let the target write the answers."
+            elif SKIPPED in account.dropped:
+                mend = f"Take a chunk out of datasets.{source.label}.skip_chunks."
+            elif REPEAT in account.dropped:
+                mend = "Give evaluation.prompts that are not the training data, or leave that key out."
+            raise UserError(
+                f"Dataset '{source.label}' has no usable row in {source.location}: {account.explain()}. {mend}"
+            )
 
 
 def _is_left(pipeline: Pipeline, stage: str) -> bool:

@@ -24,6 +24,7 @@ from hs_assets.evaluation.prompts import held_out
 from hs_assets.evaluation.reports import Report, conclude
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
+from hs_assets.results import wanted_evaluation
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
@@ -104,7 +105,7 @@ class Worker:
 
     def evaluation(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
         pipeline.read_prompts()
-        out = pipeline.result("evaluation", inputs)
+        out = wanted_evaluation(pipeline, inputs)
         if manifest := out.committed():
             return manifest
         if out == inputs.evaluation(pipeline.store):

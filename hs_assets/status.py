@@ -12,6 +12,7 @@ from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report, last_report
 from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
+from hs_assets.results import served_evaluation
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.ledger import explain, given_up, read_ledger
 from hs_assets.target.pin import pinned_target
@@ -141,7 +142,7 @@ def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) ->
 
 def evaluation_of(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, Report]:
     """What vLLM last said of a draft outranks a prediction made without it."""
-    if served := pipeline.served(inputs).committed():
+    if served := served_evaluation(pipeline, inputs).committed():
         return served, Report.model_validate(served.facts)
     last = last_report(pipeline.store, inputs)
     if last and last.problems:

@@ -6,7 +6,7 @@ from hs_assets_tests.tiny import ROOT
 
 ORDER = """
     __init__ errors progress hardware recipe store target conversations tokens states answers drafts training evaluation
-    pipeline status stages release repair preflight planning defs definitions api cli
+    pipeline results status stages release repair preflight planning defs definitions api cli
 """.split()  # noqa: SIM905
 
 

@@ -21,6 +21,7 @@ from hs_assets.recipe.secrets import hide
 from hs_assets.release import gate
 from hs_assets.release.documents import markdown
 from hs_assets.repair.claims import claim
+from hs_assets.results import outcome
 from hs_assets.stages import Worker
 from hs_assets.status import Drafts
 from hs_assets.store.leases import lease
@@ -164,7 +165,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
         else:
             kubernetes.spread_draft(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
-        result = pipeline.outcome(stage, version)
+        result = outcome(pipeline, stage, version)
         yield dg.MaterializeResult(
             metadata=metadata.of_artifact(result, manifest) | shown,
             data_version=dg.DataVersion(metadata.data_version(result.path)),

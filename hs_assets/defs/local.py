@@ -16,15 +16,13 @@ from hs_assets.defs.instance import dagster_home, local_instance, usable_databas
 from hs_assets.defs.planner import Holdings, Planner
 from hs_assets.defs.runs import LOCAL_RUN, QUIET, fail_dead_runs, local_lock
 from hs_assets.defs.spread import spread
-from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.errors import UserError
 from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.planning.space import require_room
+from hs_assets.preflight import check_recipe, require_rows
 from hs_assets.progress import Progress
 from hs_assets.repair.claims import claim
 from hs_assets.stages import Worker
-from hs_assets.states.vllm_runtime import vllm_installed
-from hs_assets.status import REPEAT, SKIPPED, account_for
 from hs_assets.store.leases import lease
 from hs_assets.store.ledger import ledger_path
 from hs_assets.store.store import Damaged
@@ -39,7 +37,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
     It plans again when it meets damage or a changed target, and stops when it meets the same a second time.
     """
     stages, runs, met = STAGES[: STAGES.index(until) + 1], 0, set()
-    check(pipeline, stages)
+    check_recipe(pipeline, stages)
     dagster_home()
     try:
         lock = local_lock(pipeline.recipe).acquire(timeout=1)  # the sensor takes it for a moment
@@ -59,7 +57,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
                     met.add(str(error))
                     logging.getLogger(__name__).warning("Planning again, because: %s", str(error).split(". ")[0])
                     pipeline = Pipeline(pipeline.recipe, from_scratch=pipeline.from_scratch)
-                    check(pipeline, stages)
+                    check_recipe(pipeline, stages)
     if runs:
         pipeline.store.delete(ledger_path(pipeline.recipe))  # what the sensor gave up on may be mended
     return runs
@@ -83,7 +81,7 @@ def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) ->
             if stage == "source":
                 claim(pipeline)
             if stage == "tokens" or (stage == "answers" and pipeline.recipe.answers.regenerate):
-                _require_rows(pipeline)
+                require_rows(pipeline)
         planner = Planner(pipeline, instance)
         if busy and (undone := next(filter(planner.plan, stages), None)):
             raise Damaged(f"The target, its template or the stored {undone} changed during the run. Run again.")
@@ -91,19 +89,6 @@ def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) ->
 
 def _has_changed(pipeline: Pipeline) -> bool:
     return "target" in vars(pipeline) and pinned_target(pipeline.recipe, pipeline.store) != pipeline.target
-
-
-def check(pipeline: Pipeline, stages: tuple[str, ...]) -> None:
-    """Meet the mistakes that can be known beforehand, before any work is spent."""
-    for source in pipeline.sources:
-        source.signature()
-    pipeline.check()
-    if "tokens" in stages or ("answers" in stages and pipeline.recipe.answers.regenerate):
-        _ = pipeline.states
-    if "draft" in stages:
-        refuse_unserved(pipeline.recipe, pipeline.target)
-    if "evaluation" in stages and pipeline.recipe.evaluation.serve and not vllm_installed():
-        raise UserError(f"{pipeline.recipe.file}: evaluation.serve is true, but vLLM is not installed. Install it.")
 
 
 def announce(pipeline: Pipeline, stage: str, chunks: list[Chunk], progress: Progress) -> list[str]:
@@ -119,19 +104,3 @@ def announce(pipeline: Pipeline, stage: str, chunks: list[Chunk], progress: Prog
         require_room(pipeline, tokens, len(chunks_left))
         progress.start(stage, tokens, "tokens")
     return [chunk.digest for chunk in chunks_left]
-
-
-def _require_rows(pipeline: Pipeline) -> None:
-    for source in pipeline.sources:
-        account, _ = account_for(pipeline, source)
-        if not account.kept:
-            mend = "Raise tokens.max_length if prompts are too long, or mend what the chat template refuses."
-            if "no answer" in account.dropped and not pipeline.recipe.answers.regenerate:
-                mend = "Set `answers: {regenerate: true}` to let the target write the answers."
-            elif SKIPPED in account.dropped:
-                mend = f"Take a chunk out of datasets.{source.label}.skip_chunks."
-            elif REPEAT in account.dropped:
-                mend = "Give evaluation.prompts that are not the training data, or leave that key out."
-            raise UserError(
-                f"Dataset '{source.label}' has no usable row in {source.location}: {account.explain()}. {mend}"
-            )

@@ -19,6 +19,7 @@ from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
 from hs_assets.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
 from hs_assets.recipe import Recipe
+from hs_assets.results import outcome
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import Store
 from hs_assets.training.versions import Version
@@ -95,7 +96,7 @@ class Planner:
             return [work for source in sources for work in self.chunk_work(stage, source)]
         if version := self.version():
             for step in VERSIONED[: VERSIONED.index(stage) + 1]:
-                asset, artifact = keys.asset_key(step, self._recipe), self._pipeline.outcome(step, version)
+                asset, artifact = keys.asset_key(step, self._recipe), outcome(self._pipeline, step, version)
                 if not self.holds(asset, version.name, [artifact.path]):
                     return [Work(asset, [version.name])] if step == stage else []
         return []

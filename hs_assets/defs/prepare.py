@@ -5,9 +5,10 @@ import dagster as dg
 from hs_assets.defs import keys, kubernetes, runs
 from hs_assets.defs.greens import withdraw
 from hs_assets.defs.planner import Holdings, Planner
-from hs_assets.drafts.mtp_layouts import refuse_unserved
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline import STAGES, Pipeline
+from hs_assets.preflight import check_recipe
 from hs_assets.recipe import Recipe
+from hs_assets.results import outcomes
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
 from hs_assets.store.ledger import recipe_fingerprint
@@ -42,12 +43,11 @@ def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
 def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
     """Pin the target and read the prompts. Once the states are complete, return the version for them."""
     withdraw(pipeline, instance, holdings := Holdings())
-    refuse_unserved(pipeline.recipe, pipeline.target)
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
-    pipeline.check()
+    check_recipe(pipeline, STAGES)
     if not (version := Planner(pipeline, instance, holdings).version()):
         return None
-    record = Prepared(settings=settings, data=data, version=version.name, results=pipeline.outcomes(version))
+    record = Prepared(settings=settings, data=data, version=version.name, results=outcomes(pipeline, version))
     pipeline.store.replace(_path(pipeline.recipe), record)
     return version.name
 

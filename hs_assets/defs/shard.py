@@ -7,10 +7,11 @@ from filelock import FileLock
 
 from hs_assets.conversations.ingest import ingest
 from hs_assets.defs.instance import dagster_home
-from hs_assets.defs.local import announce, check
+from hs_assets.defs.local import announce
 from hs_assets.defs.spread import spread
 from hs_assets.errors import UserError
 from hs_assets.pipeline import CHUNKED, Pipeline, chunked_stages
+from hs_assets.preflight import check_recipe
 from hs_assets.progress import Progress
 from hs_assets.repair.claims import claim
 from hs_assets.stages import Worker
@@ -31,7 +32,7 @@ def run_shard(pipeline: Pipeline, until: str, index: int, count: int, progress: 
         raise UserError("--shard needs --until states: one draft is trained on all shards, by a later run.")
     stages = CHUNKED[: CHUNKED.index(until) + 1]
     with FileLock(dagster_home() / "shards.lock"):  # the first task reads for all
-        check(pipeline, stages)
+        check_recipe(pipeline, stages)
         for source in pipeline.sources:
             ingest(source, pipeline.store, progress)
         claim(pipeline)

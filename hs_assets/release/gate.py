@@ -8,6 +8,7 @@ from hs_assets.evaluation.reports import last_report
 from hs_assets.pipeline import Pipeline
 from hs_assets.release import documents, hub
 from hs_assets.release.findings import FINDINGS, Cost, Findings, facts_of, with_accounts
+from hs_assets.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
 from hs_assets.stages import Worker
 from hs_assets.status import CARD, REPORT, evaluation_of
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
@@ -18,10 +19,11 @@ from hs_assets.training.versions import Inputs, Version, natural
 def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, Pointer]:
     """A version is judged once for each evaluation of it, so to come here again undoes no rollback."""
     pipeline.read_prompts()
-    evaluation = pipeline.result("evaluation", version.inputs)
+    evaluation = wanted_evaluation(pipeline, version.inputs)
     evaluation.manifest()
-    out, gate, releases = pipeline.report(version, evaluation.path), pipeline.gate(evaluation.path), pipeline.releases()
-    if pipeline.outcome("release", version) == out and (decision := releases.by_gate(version.name, gate)):
+    out, gate = report_artifact(pipeline, version, evaluation), gate_fingerprint(pipeline, evaluation)
+    releases = pipeline.releases()
+    if outcome(pipeline, "release", version) == out and (decision := releases.by_gate(version.name, gate)):
         return out.manifest(), decision
     if out.committed():
         pipeline.store.delete(out.path)

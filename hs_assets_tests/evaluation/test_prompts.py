@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.errors import UserError
 from hs_assets.evaluation.prompts import held_out, in_turns
+from hs_assets.results import served_evaluation
 from hs_assets.training.corpus import validation_split
 from hs_assets_tests.tiny import sums
 
@@ -52,7 +53,7 @@ def test_evaluation_settings_train_nothing_and_a_weight_does(project):
     def identity(**recipe):
         project.recipe(**recipe)
         pipeline = project.tokenize()
-        return pipeline.inputs().fingerprint, pipeline.served(pipeline.inputs()).path
+        return pipeline.inputs().fingerprint, served_evaluation(pipeline, pipeline.inputs()).path
 
     project.data(sums(0, 4))
     plain, longer = identity(), identity(evaluation={"max_tokens": 9})
