@@ -20,7 +20,7 @@ import dagster as dg
 from dagster._core.events import StepMaterializationData
 from dagster._core.storage.event_log.schema import SqlEventLogStorageTable
 
-from hs_assets.conversations import ingest
+from hs_assets.conversations import catalog
 from hs_assets.conversations.conversation import Account
 from hs_assets.defs import keys, metadata, runs
 from hs_assets.defs.instance import local_instance
@@ -42,16 +42,16 @@ def make_project(folder: Path, count: int, instance: dg.DagsterInstance) -> Pipe
     (source,), store = pipeline.sources, pipeline.store
     pinned = pin.Pin(commit="0" * 40, tokenizer="t", weights="w", num_layers=32, hidden_size=4096, positions=8192)
     store.publish(pin._locate(pipeline.recipe)[1], pinned)
-    chunks = [ingest.Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=2048, absent=[]) for n in range(count)]
-    snapshot = ingest.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
-    store.replace(ingest.snapshot_path(source), snapshot)
+    chunks = [catalog.Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=2048, absent=[]) for n in range(count)]
+    snapshot = catalog.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
+    store.replace(catalog.snapshot_path(source), snapshot)
     instance.add_dynamic_partitions(keys.chunk_partitions(source), [chunk.key for chunk in chunks])
     tags = {runs.DATA_VERSION: metadata.snapshot_fingerprint(snapshot)}
     record(instance, [dg.AssetMaterialization(keys.asset_key("source", pipeline.recipe, source), tags=tags)])
     return pipeline
 
 
-def finish(pipeline: Pipeline, stage: str, chunks: list[ingest.Chunk], instance: dg.DagsterInstance) -> None:
+def finish(pipeline: Pipeline, stage: str, chunks: list[catalog.Chunk], instance: dg.DagsterInstance) -> None:
     asset, events = keys.asset_key(stage, pipeline.recipe, *pipeline.sources), []
     for chunk in chunks:
         artifact = pipeline.artifact(stage, chunk.digest)

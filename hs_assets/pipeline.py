@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hs_assets.answers.spec import AnswerSpec, answers_artifact
+from hs_assets.conversations.catalog import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.chunks import conversations_artifact
-from hs_assets.conversations.ingest import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Collection
 
-from hs_assets.conversations.ingest import last_snapshot
+from hs_assets.conversations.catalog import last_snapshot
 from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, unskipped

@@ -6,8 +6,8 @@ from itertools import compress
 from threading import Thread
 from typing import Any
 
+from hs_assets.conversations.catalog import Chunk, last_snapshot
 from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.ingest import Chunk, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report, last_report

@@ -12,9 +12,8 @@ from pydantic import BaseModel
 
 from hs_assets.answers.backend import Backend, Reply, Request
 from hs_assets.answers.turns import Rewriter, Rewritten
-from hs_assets.conversations.chunks import FILE, SCHEMA, read_conversations, to_row
+from hs_assets.conversations.chunks import FILE, HOLE, SCHEMA, is_hole, read_conversations, to_row
 from hs_assets.conversations.conversation import Conversation, Message, Unusable
-from hs_assets.conversations.ingest import HOLE, is_hole
 from hs_assets.progress import Progress
 from hs_assets.store.artifacts import SAVED, Artifact, Manifest, Writer
 from hs_assets.store.store import Record

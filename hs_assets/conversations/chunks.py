@@ -40,6 +40,13 @@ def to_row(conversation: Conversation) -> dict[str, Any]:
     }
 
 
+HOLE = to_row(Conversation("", [])) | {"key": ""}  # keeps the place of a row that was removed for good
+
+
+def is_hole(row: Conversation) -> bool:
+    return not row.messages and row.input_ids is None
+
+
 def write_conversations(artifact: Artifact, rows: list[dict[str, Any]]) -> None:
     with Writer(artifact) as writer:
         write_table(writer, FILE, SCHEMA, rows)

@@ -9,7 +9,8 @@ from typing import Any
 
 import dagster as dg
 
-from hs_assets.conversations.ingest import digest_of, ingest
+from hs_assets.conversations.catalog import digest_of
+from hs_assets.conversations.ingest import ingest
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, kubernetes, metadata, report_server, runs
 from hs_assets.defs.logged import LoggedProgress

@@ -8,7 +8,7 @@ from itertools import groupby
 import dagster as dg
 
 from hs_assets.conversations import chunks as conversations
-from hs_assets.conversations.ingest import last_snapshot, seals_of
+from hs_assets.conversations.catalog import last_snapshot, seals_of
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version

@@ -8,7 +8,7 @@ import dagster as dg
 from dagster._core.errors import DagsterExecutionInterruptedError
 from filelock import Timeout
 
-from hs_assets.conversations.ingest import Chunk
+from hs_assets.conversations.catalog import Chunk
 from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.greens import withdraw

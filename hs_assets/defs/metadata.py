@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 import numpy as np
 
-from hs_assets.conversations.ingest import Snapshot
+from hs_assets.conversations.catalog import Snapshot
 from hs_assets.evaluation.pointer import Pointer
 from hs_assets.recipe.secrets import hide
 from hs_assets.release.documents import markdown

@@ -13,7 +13,8 @@ from itertools import compress, groupby
 
 import dagster as dg
 
-from hs_assets.conversations.ingest import Chunk, current_snapshot, last_snapshot
+from hs_assets.conversations.catalog import Chunk, last_snapshot
+from hs_assets.conversations.ingest import current_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint

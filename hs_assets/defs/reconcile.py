@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import dagster as dg
 
 from hs_assets.conversations import hub
-from hs_assets.conversations.ingest import Chunk
+from hs_assets.conversations.catalog import Chunk
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.attempts import MARK, Attempts

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from hs_assets.conversations.ingest import last_snapshot, snapshot_path
+from hs_assets.conversations.catalog import last_snapshot, snapshot_path
 from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Damaged, Record, Store

@@ -4,7 +4,6 @@ from itertools import groupby
 from typing import Any
 
 from hs_assets.conversations import chunks as conversations
-from hs_assets.conversations.ingest import HOLE
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.tables import read_table, write_table
 from hs_assets.tokens import chunks as tokens
@@ -41,7 +40,7 @@ def _conversations(writer: Writer, old: Manifest, rows: set[int]) -> dict[str, A
     gone = rows & {number for number, (key, _) in enumerate(conversations.read_identities(writer.artifact)) if key}
     gone -= {drop["row"] for drop in old.facts.get("drops", ())}
     stored = (row for batch in read_table(writer.artifact, conversations.FILE) for row in batch.to_pylist())
-    kept = (HOLE if number in rows else row for number, row in enumerate(stored))
+    kept = (conversations.HOLE if number in rows else row for number, row in enumerate(stored))
     write_table(writer, conversations.FILE, conversations.SCHEMA, kept)
     return {"rows": old.facts["rows"] - len(gone)}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hs_assets.conversations.ingest import Seal, roster_path, strike_off
+from hs_assets.conversations.catalog import Seal, roster_path, strike_off
 from hs_assets.evaluation.prompts import Prompts
 from hs_assets.pipeline import CHUNKED
 from hs_assets.progress import Progress

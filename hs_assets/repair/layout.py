@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from hs_assets.store import leases
 from hs_assets.store.artifacts import LEFT, MANIFEST, Artifact
-from hs_assets.store.store import COPIES, PROBE, Store
+from hs_assets.store.objects import PROBE
+from hs_assets.store.store import COPIES, Store
 
 ID = "(?:[0-9a-f]{20}|rehearsal)"
 NAME = "[^/]+"

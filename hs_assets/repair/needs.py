@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hs_assets.conversations.ingest import Chunk, all_snapshots, seal_path, seals_of, snapshot_path
+from hs_assets.conversations.catalog import Chunk, all_snapshots, seal_path, seals_of, snapshot_path
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.pipeline import Pipeline

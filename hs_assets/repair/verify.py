@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from hs_assets.conversations.ingest import roster_of
+from hs_assets.conversations.catalog import roster_of
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.repair.claims import folders_of
 from hs_assets.repair.layout import Inventory, take_inventory
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.leases import live
-from hs_assets.store.store import REQUESTS
+from hs_assets.store.objects import REQUESTS
 
 
 def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]:

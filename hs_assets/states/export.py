@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hs_assets.conversations.ingest import Chunk
+from hs_assets.conversations.catalog import Chunk
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
 from hs_assets.states.reference import Reference

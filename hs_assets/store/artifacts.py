@@ -19,8 +19,9 @@ from pydantic import BaseModel
 
 from hs_assets.errors import UserError
 from hs_assets.store import leases
+from hs_assets.store.files import BLOCK_BYTES
 from hs_assets.store.fingerprints import checksum_of, new_checksum
-from hs_assets.store.store import BLOCK_BYTES, Damaged, Record, Store
+from hs_assets.store.store import Damaged, Record, Store
 
 MANIFEST = "manifest.json"
 SAVED = "saved"  # the subfolder of work that a later writer may take up

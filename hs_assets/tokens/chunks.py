@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from hs_assets.conversations.chunks import is_hole
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.conversations.ingest import is_hole
 from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.store import Store

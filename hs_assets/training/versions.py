@@ -4,7 +4,7 @@ import os
 
 from pydantic import BaseModel, ConfigDict
 
-from hs_assets.conversations.ingest import Chunk
+from hs_assets.conversations.catalog import Chunk
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_assets.conversations import catalog, pool
 from hs_assets.conversations import ingest as ingesting
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.source import Source
@@ -68,7 +69,7 @@ def test_a_large_loss_stops_ingest_and_changes_nothing(tmp_path):
 
 
 def test_a_chunk_closes_early_at_the_cap_on_its_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(ingesting, "MAX_CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(pool, "MAX_CHUNK_CHARACTERS", 1000)
     rows = [{"question": str(n), "answer": "a" * 600} for n in range(5)]
     assert [chunk.rows for chunk in ingest(tmp_path, rows).chunks] == [2, 2, 1]
 
@@ -124,6 +125,6 @@ def test_a_lost_chunk_is_not_cut_down_to_one_recipes_limit(tmp_path):
 
 def test_rows_that_were_struck_off_never_get_their_old_chunks_holes(tmp_path):
     [old] = ingest(tmp_path, sums(0, 4)).chunks
-    ingesting.strike_off(Store(tmp_path / "store"), old.digest, {0, 1, 2, 3})
+    catalog.strike_off(Store(tmp_path / "store"), old.digest, {0, 1, 2, 3})
     [new] = ingest(tmp_path, sums(0, 4), "other.jsonl").chunks
     assert (new.digest != old.digest, new.absent) == (True, [])

@@ -1,3 +1,4 @@
+import errno
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -157,3 +158,21 @@ def test_a_record_that_cannot_be_made_again_outlives_either_of_its_copies(artifa
         store.mend("releases/a/1.json")
     store.delete("releases/a/1.json")
     assert (store.names("releases/a"), store.read("releases/a/1.json", Note)) == ([], None)
+
+
+def test_a_broken_link_in_a_records_place_is_named(store, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    store.touch("prompts/other")
+    Path(store.url("prompts/a.json")).symlink_to("gone")
+    with pytest.raises(UserError, match=r"a\.json cannot be written.*broken link"):
+        store.publish("prompts/a.json", Record())
+
+
+def test_a_disk_without_hard_links_is_named(store, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr("os.link", refuse)
+    with pytest.raises(UserError, match="has no hard links"):
+        store.publish("prompts/a.json", Record())
+    assert store.names("prompts") == []
