@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from hs_assets.store.store import Store
 from hs_assets_tests import tiny
-from hs_assets_tests.project import Project
+from hs_assets_tests.project import project_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -39,9 +39,7 @@ def store(tmp_path):
 def project(tmp_path, target, monkeypatch):
     folder = tmp_path / "project"
     folder.mkdir()
-    monkeypatch.setenv("HS_ASSETS_HOME", str(folder / ".hs-assets"))
-    monkeypatch.delenv("HS_ASSETS_STORE", raising=False)
-    return Project(folder, target)
+    return project_in(folder, target, monkeypatch)
 
 
 @pytest.fixture

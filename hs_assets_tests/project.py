@@ -20,6 +20,13 @@ from hs_assets.status import status
 COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
 
 
+def project_in(folder, target, patch):
+    """With its own home, and no store from outside, for as long as the MonkeyPatch lasts."""
+    patch.setenv("HS_ASSETS_HOME", str(folder / ".hs-assets"))
+    patch.delenv("HS_ASSETS_STORE", raising=False)
+    return Project(folder, target)
+
+
 class Project:
     def __init__(self, folder, target):
         self.folder, self.target = Path(folder), target
