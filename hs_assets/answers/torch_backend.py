@@ -1,13 +1,12 @@
 """Answers from transformers, a padded batch at a time. It needs nothing else, and is the slowest."""
 
-import gc
-
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from hs_assets.answers.backend import Reply, Request
+from hs_assets.states.memory import free_memory
 from hs_assets.target.model import load_model
 from hs_assets.target.pin import Target
 
@@ -41,9 +40,7 @@ class TorchBackend:
 
     def close(self) -> None:
         del self._model
-        gc.collect()
-        if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()
+        free_memory()
 
 
 class _Draw:

@@ -4,7 +4,6 @@ A dump does not say which layers it holds, and its writers disagree on their num
 So the target runs on the first tokens of every file, and each of the file's states is named by what it equals.
 """
 
-import gc
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -21,6 +20,7 @@ from hs_assets.conversations.source import Source
 from hs_assets.errors import CheckFailed
 from hs_assets.states.check import LAYER_BOUND, CaptureCheck
 from hs_assets.states.engine import Request, Result
+from hs_assets.states.memory import free_memory
 from hs_assets.states.reference import find_decoder
 from hs_assets.states.spec import StateSpec
 from hs_assets.states.torch_engine import TorchEngine
@@ -61,9 +61,7 @@ class DumpEngine:
     def close(self) -> None:
         vars(self).pop("_model", None)
         vars(self).pop("_target", None)
-        gc.collect()  # a model and its hooks refer to each other
-        if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()
+        free_memory()
 
     @torch.no_grad()
     def _states(self, sample: np.ndarray, given_id: str, expected: Tensor) -> Tensor:

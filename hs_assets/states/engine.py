@@ -1,15 +1,14 @@
 """What `capture` asks of an engine."""
 
-import gc
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hs_assets.states.check import CaptureCheck
+from hs_assets.states.memory import free_memory
 
 
 @dataclass(frozen=True)
@@ -62,19 +61,10 @@ class Stepwise:
 
     def close(self) -> None:
         vars(self).pop("forward", None)
-        gc.collect()  # a model and its hooks refer to each other
-        if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()
+        free_memory()
 
 
 def states_of(engine: Engine, samples: Sequence[np.ndarray]) -> Tensor:
     """One batch, unencoded."""
     (result,) = engine.stream([Request(samples)], 0)
     return result.states
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(own in str(error) for own in words)
-    )

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from hs_assets.errors import UserError, first_line
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
-from hs_assets.states.engine import Engine, is_out_of_memory
+from hs_assets.states.engine import Engine
 from hs_assets.states.engines import load_engine
+from hs_assets.states.memory import is_out_of_memory
 from hs_assets.states.vllm_runtime import LOOPBACK, vllm_installed
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target

@@ -10,7 +10,7 @@ from torch import Tensor
 from hs_assets.drafts.method import Draft
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
-from hs_assets.states.engine import is_out_of_memory
+from hs_assets.states.memory import is_out_of_memory
 from hs_assets.states.shards import Batch
 from hs_assets.training.corpus import Corpus, pack
 from hs_assets.training.ranks import Ranks

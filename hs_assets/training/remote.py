@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from hs_assets.errors import UserError, first_line
-from hs_assets.states.engine import Engine, is_out_of_memory
+from hs_assets.states.engine import Engine
+from hs_assets.states.memory import is_out_of_memory
 from hs_assets.states.shards import Batch
 from hs_assets.states.transfer import Transfer
 from hs_assets.training.feeds import uploaded_ahead
