@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from hs_assets.answers.backend import Backend
 from hs_assets.answers.server import Server
-from hs_assets.answers.vllm_backend import VllmBackend, vllm_dtype
+from hs_assets.answers.vllm_backend import VllmBackend
 from hs_assets.recipe import Recipe
 from hs_assets.states.vllm_runtime import running_vllm, vllm_usable
 from hs_assets.target.pin import Target
@@ -20,7 +20,7 @@ def open_backend(recipe: Recipe, target: Target, context: int) -> Iterator[Backe
             yield server
     elif settings.engine == "vllm" or (settings.engine == "auto" and vllm_usable()):
         arguments, key = recipe.engine_args("answers")
-        with running_vllm(target, vllm_dtype(recipe.target.dtype), context, arguments, key) as llm:
+        with running_vllm(target, recipe.target.dtype, context, arguments, key) as llm:
             yield VllmBackend(llm, settings.concurrency)
     else:
         from hs_assets.answers.torch_backend import TorchBackend

@@ -4,18 +4,7 @@ from typing import Any
 
 from hs_assets.answers.backend import Reply, Request
 from hs_assets.errors import UserError, first_line
-from hs_assets.states.vllm_runtime import import_vllm
-
-
-def vllm_dtype(dtype: str) -> str:
-    """On a CPU, `auto` is what it is for capture: vLLM's own choice would be emulated on most of them."""
-    if dtype != "auto" or not import_vllm().platforms.current_platform.is_cpu():
-        return dtype
-    import torch
-
-    from hs_assets.hardware import fast_dtype
-
-    return str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")
+from hs_assets.states.vllm_runtime import step_vllm
 
 
 class VllmBackend:
@@ -41,9 +30,7 @@ class VllmBackend:
             raise UserError(f"vLLM refused the prompt of row {request.row_id!r:.80}: {first_line(error)}") from None
 
     def collect(self) -> list[tuple[int, Reply]]:
-        return [
-            (int(done.request_id), _reply(done.outputs[0])) for done in self._llm.llm_engine.step() if done.finished
-        ]
+        return [(int(done.request_id), _reply(done.outputs[0])) for done in step_vllm(self._llm) if done.finished]
 
 
 def _reply(output: Any) -> Reply:

@@ -1,6 +1,5 @@
 """Measure a draft in vLLM, and compare it with the trainer's forward pass on the same generations."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +15,7 @@ import torch
 
 from hs_assets.answers.backend import Backend, Reply, Request, generate
 from hs_assets.answers.torch_backend import TorchBackend
-from hs_assets.answers.vllm_backend import VllmBackend, vllm_dtype
+from hs_assets.answers.vllm_backend import VllmBackend
 from hs_assets.conversations.conversation import Conversation, Unusable
 from hs_assets.drafts.method import Config
 from hs_assets.drafts.methods import load_draft
@@ -164,9 +163,6 @@ class Bench:
             with closing(TorchBackend(self.target, dtype)) as backend:
                 yield backend
             return
-        gc.collect()
-        if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()  # vLLM sizes its cache by what is free
         arguments, key = self.recipe.engine_args("evaluation")
         arguments = {**arguments, "enable_prefix_caching": False}  # timings repeat their prompts
         if overrides:
@@ -175,7 +171,7 @@ class Bench:
             "speculative_config": speculation | {"num_speculative_tokens": length} if length else None,
             "per_request_spec_decode_metrics": "detailed" if length else "none",
         }
-        with running_vllm(self.target, vllm_dtype(dtype), longest, arguments, key, **fixed) as llm:
+        with running_vllm(self.target, dtype, longest, arguments, key, **fixed) as llm:
             yield VllmBackend(llm)
 
     def _generate(self, backend: Backend, requests: list[Request], width: int, label: str) -> list[Reply]:

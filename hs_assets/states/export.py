@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from hs_assets.conversations.catalog import Chunk
-from hs_assets.errors import UserError
+from hs_assets.errors import UserError, first_line
 from hs_assets.progress import Progress
 from hs_assets.states.reference import Reference
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
@@ -86,7 +86,14 @@ class Speculators(Format):
 
     def __init__(self, spec: StateSpec, target: Target) -> None:
         super().__init__(spec, target)
-        if not (affine := Reference(target, 0).affine):
+        try:
+            affine = Reference(target, 0).affine
+        except Exception as error:  # any model's code may fail in any way on a CPU
+            raise UserError(
+                f"speculators needs the final norm of {target.model} undone, and transformers cannot run it here: "
+                f"{first_line(error)} Choose another format."
+            ) from None
+        if not affine:
             raise UserError(
                 f"speculators applies the final norm itself, and that of {target.model} cannot be undone. "
                 "Choose another format."

@@ -88,7 +88,7 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
                 self._block_size = getattr(group, "kv_cache_spec", group).block_size  # on the group from 0.34 on
                 break
         else:
-            raise ValueError("its cache has no place for hidden states. Capture cannot use pipeline parallelism.")
+            raise ValueError("its cache has no place for hidden states.")
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str:

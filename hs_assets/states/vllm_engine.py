@@ -12,15 +12,16 @@ import numpy as np
 import torch
 
 from hs_assets.errors import UserError, first_line
-from hs_assets.hardware import fast_dtype
 from hs_assets.states.check import TOP, CaptureCheck
 from hs_assets.states.engine import Request, Result
 from hs_assets.states.spec import StateSpec
-from hs_assets.states.vllm_runtime import environment, import_vllm, start_vllm, stop_vllm
+from hs_assets.states.vllm_runtime import environment, import_vllm, start_vllm, step_vllm, stop_vllm
 from hs_assets.target.pin import Target
 
 STEPS_AHEAD = 4  # of tokens in vLLM's queue: two steps in flight, and two more before their states are gathered
 IDLE_STEPS = 1000  # in a row, after which a result is missing
+# They leave part of a request's states with other workers than the first.
+SPLITTING = ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class VllmEngine:
         max_length: int,
         check: CaptureCheck | None = None,
     ) -> None:
+        for name in SPLITTING:
+            if engine_args.get(name, 1) != 1:
+                raise UserError(
+                    f"vLLM cannot give states with '{name}'. In states.engine_args, use tensor_parallel_size instead. "
+                    "answers.engine_args and evaluation.engine_args may keep it."
+                )
         vllm = import_vllm()
         from hs_assets.states import vllm_connector
 
@@ -60,12 +67,11 @@ class VllmEngine:
         }
         # Encoding shares the device. On a CPU, states and cache are sized by vllm_runtime.
         defaults = {} if platform.is_cpu() else {"gpu_memory_utilization": 0.85}
-        dtype = str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")
         # vLLM wants room for one token after the longest prompt, even past the target's last position.
         with environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}):
             self._llm = llm = start_vllm(
                 target,
-                dtype if spec.dtype == "auto" and platform.is_cpu() else spec.dtype,
+                spec.dtype,
                 max_length + 1,
                 {**defaults, **engine_args},
                 "states.engine_args",
@@ -139,13 +145,7 @@ class VllmEngine:
                     "not committed. Run again with VLLM_LOGGING_LEVEL=INFO to see why, or set states.engine: torch."
                 )
             before = inbox.activity
-            try:
-                outputs = self._llm.llm_engine.step()
-            except Exception as error:
-                raise UserError(
-                    f"vLLM failed while capturing: {first_line(error)} (If it ran out of memory, lower "
-                    "gpu_memory_utilization or max_num_batched_tokens in states.engine_args.)"
-                ) from None
+            outputs = step_vllm(self._llm)
             idle = idle + 1 if inbox.activity == before else 0
             for output in outputs:
                 if own := output.outputs[0].logprobs:

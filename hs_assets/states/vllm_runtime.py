@@ -71,6 +71,11 @@ def start_vllm(
     `engine_args` are the recipe's, under the key `key`. They may replace our defaults, but not the caller's `fixed`.
     """
     vllm = import_vllm()
+    import torch
+
+    from hs_assets.hardware import fast_dtype
+    from hs_assets.states.memory import free_memory
+
     platform = vllm.platforms.current_platform
     if platform.is_unspecified():
         raise UserError("The installed vLLM was not built for any device of this machine. Install a build that is.")
@@ -80,11 +85,13 @@ def start_vllm(
         # Unasked, vLLM compiles for minutes and takes most of the machine's memory as its cache.
         sequence = 2 * 4 * target.pin.num_layers * target.pin.hidden_size * max_length  # float32 keys and values
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": max(256 << 20, 2 * sequence)}
+        if dtype == "auto":  # the checkpoint's would be emulated on most CPUs
+            dtype = str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")
     pinned: dict[str, Any] = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
-    pinned |= {"model": target.model, "dtype": dtype}
-    pinned["trust_remote_code"] = target.trust_remote_code
+    pinned |= {"model": target.model, "dtype": dtype, "trust_remote_code": target.trust_remote_code}
     for earlier in list(_running):
         stop_vllm(earlier)
+    free_memory()  # workers in other processes cannot use what this one has cached
     try:
         with environment(LOOPBACK), _own_configs_kept():
             llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned)
@@ -114,6 +121,17 @@ def running_vllm(
         yield llm
     finally:
         stop_vllm(llm)
+
+
+def step_vllm(llm: Any) -> list[Any]:
+    """One step's outputs."""
+    try:
+        return list(llm.llm_engine.step())
+    except Exception as error:  # a full device or a dead worker raises anything
+        raise UserError(
+            f"vLLM failed while it ran the target: {first_line(error)} (If it ran out of memory, lower "
+            "gpu_memory_utilization or max_num_batched_tokens in engine_args.)"
+        ) from None
 
 
 @contextmanager
@@ -160,7 +178,11 @@ def _explain(error: Exception, target: Target, key: str) -> str:
 
 
 def _release() -> None:
+    from torch._dynamo.convert_frame import _bytecode_hooks
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    # Each compiled model leaves a hook with torch that holds its weights. vLLM 0.33 looks for them too late.
+    for key in [key for key, hook in _bytecode_hooks.items() if hook.__module__.startswith("vllm.")]:
+        del _bytecode_hooks[key]
     gc.collect()
     cleanup_dist_env_and_memory()

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.convert_frame import _bytecode_hooks
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
@@ -41,7 +42,10 @@ def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd)
     ):
         pass
     prompt = [0, 40, 41, 42]
-    with running_vllm(pinned, "float32", 64, {}, KEY) as llm:
+    # Traced as on a GPU, which leaves hooks that hold the weights. No kernels are built.
+    compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
+    with running_vllm(pinned, "float32", 64, compiled, KEY) as llm:
+        assert _bytecode_hooks
         greedy = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
         (output,) = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
         (weights,) = llm.apply_model(lambda model: [weakref.ref(weight) for weight in model.parameters()])
