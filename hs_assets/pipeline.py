@@ -16,7 +16,8 @@ from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
-from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts, repeats
+from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts
+from hs_assets.evaluation.repeats import repeats
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import public
 from hs_assets.recipe.section import Section
@@ -208,7 +209,7 @@ class Pipeline:
         """The ids of the chunk's rows that repeat an evaluation prompt, by row number."""
         if not self.prompts or not self.artifact("conversations", chunk.digest).committed():
             return {}
-        return repeats(self.prompts, self.store, chunk.digest)
+        return repeats(self.prompts, self.store, chunk.digest, lambda: (self.target, self._templating))
 
     def serves(self) -> bool:
         """Whether this machine evaluates in vLLM."""

@@ -1,12 +1,11 @@
-"""The prompts that a draft is measured on, and the training rows that repeat them. Importing this loads no torch."""
+"""The prompts that a draft is measured on. Importing this loads no torch."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
 
-from hs_assets.conversations.chunks import conversations_artifact, read_conversations
-from hs_assets.conversations.conversation import Account, Conversation, Message
+from hs_assets.conversations.conversation import Account, Conversation
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import fingerprint
@@ -22,10 +21,6 @@ class Prompts(Record):
     signature: str
     digest: str
     rows: list[Conversation]
-
-
-class Repeats(Record):
-    ids: dict[int, str]  # by row number
 
 
 def pinned_prompts(source: Source, store: Store) -> Prompts | None:
@@ -51,17 +46,6 @@ def pin_prompts(source: Source, store: Store) -> Prompts:
     prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
     store.replace(_path(source), prompts)
     return prompts
-
-
-def repeats(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
-    """A chunk's rows in which a user says what an evaluation prompt says, letter case and spacing aside."""
-    path = f"prompts/{prompts.digest}/{digest}.json"
-    if not (found := store.read(path, Repeats)):
-        asked = {text for row in prompts.rows for text in _user_texts(row.messages)}
-        rows = enumerate(read_conversations(conversations_artifact(store, digest)))
-        ids = {number: row.id[:80] for number, row in rows if not asked.isdisjoint(_user_texts(row.messages))}
-        found = store.publish(path, Repeats(ids=ids))
-    return found.ids
 
 
 def opening(row: Conversation) -> Conversation:
@@ -91,10 +75,6 @@ def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
     for row in rows:
         groups.setdefault(row.category, []).append(row)
     return filter(None, chain.from_iterable(zip_longest(*groups.values())))
-
-
-def _user_texts(messages: list[Message]) -> set[str]:
-    return {" ".join(m["content"].casefold().split()) for m in messages if m["role"] == "user"} - {""}
 
 
 def _path(source: Source) -> str:

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.errors import UserError
 from hs_assets.evaluation.prompts import held_out, in_turns
+from hs_assets.evaluation.repeats import TurnReader
 from hs_assets.results import served_evaluation
 from hs_assets.training.corpus import validation_split
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.tiny import make_tokenizer, sums
+from hs_assets_tests.tokens.published import NAMES, published, sampler
 
 
 def prompt(text, **more):
@@ -47,6 +49,32 @@ def test_rows_that_repeat_a_prompt_are_filtered_by_the_version_and_cost_no_state
     assert status["stages"]["states"]["done"] == 2
     with pytest.raises(UserError, match=r"evaluation\.prompts.*eval\.jsonl does not exist"):
         project.run()
+
+
+@pytest.mark.parametrize(("rows_as_tokens", "prompts_as_tokens"), [(False, True), (True, False), (True, True)])
+def test_a_repeat_is_found_whichever_side_came_tokenized(project, rows_as_tokens, prompts_as_tokens):
+    reader = sampler(make_tokenizer())
+
+    def row(question, as_tokens):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
+        if not as_tokens:
+            return {"messages": [*messages, {"role": "assistant", "content": "It is a sum."}]}
+        return {"prompt_ids": reader.prompt_ids(messages), "completion_ids": [40, 41, 2]}
+
+    project.data([row(own["question"], rows_as_tokens) for own in sums(0, 6)])
+    project.data([row(text, prompts_as_tokens) for text in (" what is 3  PLUS 3?", "What is 4")], "eval.jsonl")
+    project.recipe(evaluation={"prompts": "eval.jsonl"})
+    assert [chunk.absent for chunk in project.tokenize().inputs().chunks] == [[3]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_users_words_are_found_in_the_tokens_of_a_published_template(shared, name):
+    own = sampler(published(name))
+    turns = [("user", "First,\n\nthis."), ("assistant", "Yes."), ("user", "What is 3 plus 3?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    reader = TurnReader(own, name)
+    assert reader.turns(own.prompt_ids(messages[:1]))[-1] == "first, this."
+    assert {"first, this.", "what is 3 plus 3?"} <= set(reader.turns(own.prompt_ids(messages)))
 
 
 def test_evaluation_settings_train_nothing_and_a_weight_does(project):
