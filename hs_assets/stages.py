@@ -129,15 +129,9 @@ class Worker:
     def measure(self, pipeline: Pipeline, inputs: Inputs, folder: Path, serve: bool) -> Report:
         """Evaluate the draft in a local folder. `inputs` give the validation split and the draft length."""
         from hs_assets.evaluation.served import Bench
-        from hs_assets.states.engines import load_engine
-
-        def engine(layers: list[int], longest: int) -> "Engine":
-            spec = inputs.states.model_copy(update={"layers": layers})
-            return load_engine(pipeline.target, spec, pipeline.recipe.states, longest)
 
         self.close()
-        sampler, length = Sampler.load(pipeline.target, inputs.tokens), inputs.tokens.max_length
-        bench = Bench(pipeline.recipe, pipeline.target, sampler, length, inputs.settings.steps, engine, self.progress)
+        bench = Bench(pipeline.recipe, pipeline.target, inputs, self.progress)
         if pipeline.prompts:
             return bench.measure(folder, pipeline.prompts.rows, serve)
         spare = 2 * bench.effort.samples  # some may be too long

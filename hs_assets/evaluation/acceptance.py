@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hs_assets.drafts.method import Draft
+from hs_assets.drafts.method import Draft, Proposals
 from hs_assets.drafts.methods import WEIGHTS, load_draft
 from hs_assets.hardware import default_device, draft_dtype, upload
 from hs_assets.progress import Progress
@@ -48,13 +48,27 @@ def predict(draft: Draft, head: Head, batches: Iterable[Batch], progress: Progre
     """
     accepted, started = [], []
     for batch in batches:
-        proposals, device = draft.propose(batch), batch.states.device
-        rows, places = np.unique(proposals.judges, return_inverse=True)
-        blocks = upload(rows, device).split(ROWS_AT_ONCE)
-        choices = torch.cat([head(batch.states[block, -1]).argmax(-1) for block in blocks]).cpu().numpy()
-        right = (proposals.tokens.cpu().numpy() == choices[places]) & proposals.valid
+        proposals = draft.propose(batch)
+        choices = first_choices(head, batch, proposals.judges)
+        right = (proposals.tokens.cpu().numpy() == choices[proposals.judges]) & proposals.valid
         accepted.append(np.logical_and.accumulate(right, 1).sum(0))
         started.append(proposals.valid.sum(0))
         progress.advance(len(batch.input_ids))
     shares = np.sum(accepted, 0) / np.sum(started, 0).clip(1)
     return {"length": 1 + float(shares.sum()), "per_position": shares.tolist()}
+
+
+def first_choices(head: Head, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    """[tokens]: the token that the target would choose after each of these rows, and -1 after the others."""
+    rows, choices = np.unique(rows), np.full(len(batch.input_ids), -1)
+    blocks = upload(rows, batch.states.device).split(ROWS_AT_ONCE)
+    choices[rows] = torch.cat([head(batch.states[block, -1]).argmax(-1) for block in blocks]).cpu().numpy()
+    return choices
+
+
+def accepted_runs(proposals: Proposals, due: np.ndarray) -> np.ndarray:
+    """[tokens]: how many are accepted of the draft made after each, or -1. `due[t]` is the right token after t."""
+    right = (proposals.tokens.cpu().numpy() == due[proposals.judges]) & proposals.valid
+    started, runs = proposals.valid[:, 0], np.full(len(due), -1)
+    runs[proposals.judges[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
+    return runs

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -21,17 +21,19 @@ from hs_assets.drafts.method import Config
 from hs_assets.drafts.methods import load_draft
 from hs_assets.errors import UserError
 from hs_assets.evaluation.counts import by_category, disagreement, served_tally
-from hs_assets.evaluation.prediction import Generation, Predictor, rope_fault
+from hs_assets.evaluation.generations import Generation
+from hs_assets.evaluation.prediction import Predictor, rope_fault
 from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns
 from hs_assets.evaluation.reports import Report, Speed
 from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
-from hs_assets.states.engine import Engine
+from hs_assets.states.engines import load_engine
 from hs_assets.states.vllm_runtime import import_vllm, running_vllm
 from hs_assets.target.pin import Target
 from hs_assets.target.weights import read_parts
 from hs_assets.tokens.samples import Sampler
+from hs_assets.training.versions import Inputs
 
 WARM_UP_TOKENS = 8
 
@@ -53,18 +55,13 @@ class Effort:
         return replace(usual, **recipe.evaluation.model_dump(include=set(vars(usual)), exclude_none=True))
 
 
-@dataclass
 class Bench:
-    recipe: Recipe
-    target: Target
-    sampler: Sampler
-    max_length: int
-    steps: int
-    engine: Callable[[list[int], int], Engine]  # for these layers, and sequences up to this length
-    progress: Progress
-
-    def __post_init__(self) -> None:
-        self.effort = Effort.of(self.recipe, self.steps)
+    def __init__(self, recipe: Recipe, target: Target, inputs: Inputs, progress: Progress) -> None:
+        """`inputs` give the template, the lengths and how states are captured."""
+        self.recipe, self.target, self.progress, self._states = recipe, target, progress, inputs.states
+        self.sampler, self.max_length = Sampler.load(target, inputs.tokens), inputs.tokens.max_length
+        self.steps = inputs.settings.steps
+        self.effort = Effort.of(recipe, self.steps)
         self._margin = 2 * max([self.steps, *self.effort.draft_lengths]) + 2  # near its limit, vLLM stops drafting
 
     def measure(self, folder: Path, rows: Iterable[Conversation], serve: bool) -> Report:
@@ -93,8 +90,9 @@ class Bench:
 
         with TemporaryDirectory() as spool:
             dtype = draft_dtype(self.recipe.target.dtype, default_device())
-            with closing(self.engine(draft.layers, longest)) as engine:
-                predictor = Predictor(generations, engine, Path(spool), dtype)
+            spec = self._states.model_copy(update={"layers": draft.layers})
+            with closing(load_engine(self.target, spec, self.recipe.states, longest)) as engine:
+                predictor = Predictor(generations, engine, spool, dtype)
             predicted = predictor.tallies(draft)
             del draft
             mismatch = None if served is None else disagreement(served, predicted, exact)

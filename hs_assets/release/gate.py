@@ -15,6 +15,8 @@ from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.training.origin import FILES, find_version
 from hs_assets.training.versions import Inputs, Version, natural
 
+SHIPPED = "the target's own head"
+
 
 def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, Pointer]:
     """A version is judged once for each evaluation of it, so to come here again undoes no rollback."""
@@ -38,12 +40,12 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
         nonlocal findings
         made, bar = releases.by_gate(version.name, gate), _bar(pipeline, releases, version)
         rival, unopposed = (None, "") if made or bar else _rival(pipeline, releases, version.inputs)
-        findings, comparisons = Contest(
-            pipeline, version.inputs, rival.inputs if rival else None, worker.progress
-        ).run()
+        fresh = version.inputs.draft(pipeline.store).path != releases.pointer.draft and not (made or bar)
+        contest = Contest(pipeline, version.inputs, rival.inputs if rival else None, fresh, worker.progress)
+        findings, comparisons = contest.run()
         if made:
             return made
-        line, against = releases.pointer.line, rival and rival.name
+        line, against = releases.pointer.line, rival.name if rival else SHIPPED if comparisons else None
         if losses := sorted((own for own in comparisons if own.worse), key=lambda own: own.candidate / own.released):
             others = f" It also loses on {', '.join(own.on for own in losses[1:])}." if losses[1:] else ""
             bar = f"It is worse than {against} on {losses[0].on}: {_figures(losses[0])}.{others}"

@@ -6,12 +6,14 @@ from pathlib import Path
 import dagster as dg
 import pytest
 import yaml
+from safetensors.torch import load_file, save_file
 
 from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report
 from hs_assets.release import gate
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
+from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.release.hub import hub
 from hs_assets_tests.release.nights import diverge, finish, night, planned, write_recipe
 from hs_assets_tests.tiny import sums
@@ -107,6 +109,25 @@ def test_every_kind_of_draft_is_refreshed_and_compared(project, draft, states):
         decision = finish(project, version := pipeline.version())
     assert (version.parent, decision.released, decision.against) == ("v0001", "v0002", "v0001")
     assert decision.comparisons[0].prompts == project.status()["drafts"][1]["gate"]["comparisons"][1]["prompts"] > 1
+
+
+def test_a_first_fine_tuned_head_must_be_no_worse_than_the_one_that_the_target_ships(project, tmp_path):
+    project.target = save_with_head(tmp_path / "mimo", "mimo")
+    project.data(sums(0, 32))
+    mtp = {"type": "mtp", "vocab_size": None, "steps": 1}
+    write_recipe(project, mtp | {"epochs": 8})
+    first = night(project)
+    assert (first.released, first.against) == ("v0001", gate.SHIPPED)
+
+    # A target that ships that good head, and a training that wrecks it.
+    weights = project.target / "model.safetensors"
+    good = load_file(Path(gate.released_folder(project.pipeline()), "model.safetensors"))
+    save_file(load_file(weights) | good, weights, {"format": "pt"})
+    project.pipeline().store.delete("releases")
+    write_recipe(project, mtp | {"epochs": 1, "learning_rate": 3})
+    second = night(project)
+    assert second.released is None and second.why.startswith("It is worse than the target's own head on ")
+    assert second.comparisons[0].released == pytest.approx(first.comparisons[0].candidate)
 
 
 def test_a_draft_is_withdrawn_if_vllm_refutes_it_but_not_if_vllm_fails_to_start(released):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from vllm import EngineArgs
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 
@@ -17,6 +18,7 @@ from hs_assets.states.check import Probe, excerpt
 from hs_assets.states.engine import Request, states_of
 from hs_assets.states.engines import load_engine
 from hs_assets.states.torch_engine import TorchEngine
+from hs_assets.states.vllm_engine import SPLITTING
 from hs_assets_tests.states.test_torch_engine import samples
 from hs_assets_tests.tiny import QUICKSTART, SIZES, save_target
 from hs_assets_tests.vllm.targets import pinned, relative_error, spec_of
@@ -105,6 +107,13 @@ def test_tensor_parallel_workers_in_other_processes(target):
     engine.close()
     assert error < 1e-4
     assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+@pytest.mark.parametrize("name", SPLITTING)
+def test_parallelism_that_splits_a_requests_states_is_refused_before_the_target_loads(target, name):
+    assert hasattr(EngineArgs, name)
+    with pytest.raises(UserError, match=f"cannot give states with '{name}'"):
+        compare(target, [1], [], **{name: 2})
 
 
 def test_dropping_the_engine_frees_the_model_and_the_cache(target):

@@ -1,0 +1,43 @@
+"""The target's own answers, and their states."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from hs_assets.errors import UserError, first_line
+from hs_assets.hardware import default_device
+from hs_assets.states.engine import Engine, states_of
+from hs_assets.states.shards import Batch
+from hs_assets.training.corpus import pack
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: list[int]
+    answer: list[int]
+
+
+def captured(generations: list[Generation], engine: Engine, batch_tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
+    """In batches, each with the numbers of its generations."""
+    ids = [np.array(one.prompt + one.answer, np.int32) for one in generations]
+    lengths = np.array([len(own) for own in ids], np.int64)
+    for group in pack(np.arange(len(ids)), lengths, batch_tokens):
+        samples = [ids[number] for number in group]
+        mask = np.concatenate([np.arange(lengths[number]) >= len(generations[number].prompt) for number in group])
+        yield group, Batch(lengths[group], np.concatenate(samples), mask, states_of(engine, samples))
+
+
+def put_aside(batch: Batch, folder: str, dtype: torch.dtype) -> Callable[[], Batch]:
+    """Its states wait on disk until the result is called, so that the target and a draft need not share a device."""
+    file, bare = Path(folder, f"{uuid.uuid4().hex}.safetensors"), replace(batch, states=torch.empty(0))
+    try:
+        save_file({"states": batch.states.cpu().contiguous()}, file)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot keep states in {folder}: {first_line(error)} Set TMPDIR to a larger disk.") from None
+    return lambda: replace(bare, states=load_file(file)["states"].to(default_device(), dtype))
