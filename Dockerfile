@@ -12,6 +12,8 @@ RUN --mount=type=bind,target=/source,rw \
 
 USER 1000:1000
 ENV USER=hs-assets HOME=/hs-assets/home
+# CUDA's images say `all`, which shows a pod that asked for no GPU those of every other. The device plugin sets its own.
+ENV NVIDIA_VISIBLE_DEVICES=void
 WORKDIR /hs-assets/home
 # Dagster gives a Job's whole command as its arguments.
 ENTRYPOINT []

@@ -38,5 +38,6 @@ data:
   {{- if regexMatch "(^|_)(TOKEN|SECRET|PASSWORD|KEY)$|^PGPASSWORD$" $name }}
   {{- fail (printf "env.%s looks like a credential. Put it in a Secret, and name that under `secrets`." $name) }}
   {{- end }}
-  {{ quote $name }}: {{ quote $value }}
+  {{- /* Helm reads every number as a float, and would print 8388608 as 8.388608e+06. */}}
+  {{ quote $name }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
   {{- end }}

@@ -9,6 +9,7 @@ from hs_assets.errors import suggestion
 from hs_assets.recipe.section import AnyCase, Section
 
 GPU_STAGES = ("answers", "states", "draft", "evaluation", "release")
+ALL_STAGES = ("source", "conversations", "tokens", *GPU_STAGES)
 
 
 def _by_stage(stages: tuple[str, ...], nested: bool = False) -> BeforeValidator:
@@ -31,15 +32,17 @@ def _size(value: Any) -> str:
     return value
 
 
-def _toleration(value: dict[str, str | int]) -> dict[str, str | int]:
+def _toleration(value: dict[str, Any]) -> dict[str, Any]:
     if not set(value) <= {"key", "operator", "value", "effect", "tolerationSeconds"}:
         raise ValueError("write only key, operator, value, effect and tolerationSeconds")
-    return {key: own if key == "tolerationSeconds" else str(own) for key, own in value.items()}
+    # Kubernetes takes only text, and YAML reads `value: true` or `value: 1` as something else.
+    texts = {key: str(own).lower() for key, own in value.items() if isinstance(own, int) and key != "tolerationSeconds"}
+    return value | texts
 
 
-ByStage = _by_stage(("source", "conversations", "tokens", *GPU_STAGES))
+ByStage = _by_stage(ALL_STAGES)
 Size = Annotated[str, BeforeValidator(_size)]
-Toleration = Annotated[dict[str, str | int], AfterValidator(_toleration)]
+Toleration = Annotated[dict[str, str | bool | int], AfterValidator(_toleration)]
 
 
 class ClusterSettings(Section):
@@ -63,9 +66,7 @@ class ClusterSettings(Section):
     """By stage: the size of `/dev/shm`. Default: `8Gi` on GPU stages."""
     max_hours: Annotated[dict[str, Annotated[float, Field(gt=0, le=10**5)]], ByStage] = {}
     """By stage: when a Job is ended. Default: 24, or 168 for `draft`."""
-    node_selector: Annotated[
-        dict[str, dict[str, str]], _by_stage(("source", "conversations", "tokens", *GPU_STAGES), nested=True)
-    ] = {}
+    node_selector: Annotated[dict[str, dict[str, str]], _by_stage(ALL_STAGES, nested=True)] = {}
     """By stage: as in a pod's spec."""
     tolerations: Annotated[dict[str, list[Toleration]], ByStage] = {}
     """By stage: as in a pod's spec."""

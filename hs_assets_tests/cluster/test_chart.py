@@ -58,6 +58,11 @@ def test_a_recipe_arrives_as_it_was_written():
     assert data == {f"{name}.yaml": text for name, text in texts.items()}
 
 
+def test_a_variable_arrives_as_it_was_written():
+    data = render(env={"NCCL_BUFFSIZE": 8388608, "ON": True, "TEXT": 'a "b"'})["ConfigMap", "hs-env"]["data"]
+    assert [data[name] for name in ("NCCL_BUFFSIZE", "ON", "TEXT")] == ["8388608", "true", 'a "b"']
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -20,11 +20,12 @@ def job(op):
 
 
 def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
-    toleration = {"key": "npu", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
+    toleration = {"key": "npu", "value": True, "effect": "NoExecute", "tolerationSeconds": 30}
     cluster = {
         "gpus": {"states": 4, "draft": 8},
         "gpu_resource": "huawei.com/Ascend910",
         "memory": {"states": "64Gi", "tokens": "2Gi"},
+        "cpus": 0.5,
         "shared_memory": {"draft": "32Gi"},
         "node_selector": {"pool": "npu"},
         "tolerations": [toleration],
@@ -39,7 +40,8 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     assert {stage for stage, op in stages.items() if op.pool == "gpu"} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.node_selector == {"pool": "npu"}} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.tolerations} == set(gpus)
-    assert pods["states"].tolerations[0].toleration_seconds == 30
+    assert [(own.value, own.toleration_seconds) for own in pods["states"].tolerations] == [("true", 30)]
+    assert str(pods["states"].containers[0].resources.requests["cpu"]) == "0.5"
     assert (limits["states"]["memory"], limits["tokens"]) == ("64Gi", {"memory": "2Gi"})
     assert [pods[stage].volumes[0].empty_dir.size_limit for stage in ("states", "draft")] == ["8Gi", "32Gi"]
     assert (job(stages["states"]).backoff_limit, job(stages["states"]).active_deadline_seconds) == (0, 7200)
