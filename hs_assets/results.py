@@ -4,6 +4,7 @@ from hs_assets.pipeline import Pipeline
 from hs_assets.recipe.secrets import public
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Store
 from hs_assets.training.versions import Inputs, Version
 
 
@@ -33,6 +34,15 @@ def report_artifact(pipeline: Pipeline, version: Version, evaluation: Artifact) 
     settings = pipeline.recipe.release
     how = fingerprint(gate_fingerprint(pipeline, evaluation), settings.push, settings.push and settings.private)
     return Artifact(pipeline.store, f"reports/{pipeline.recipe.name}/{version.name}-{how}")
+
+
+def last_reports(store: Store, recipe: str) -> dict[str, Artifact]:
+    """By version, what the release stage last wrote, under whatever settings."""
+    names = store.names(f"reports/{recipe}")
+    reports = {name: Artifact(store, f"reports/{recipe}/{name}") for name in names}
+    manifests = zip(names, store.each(Artifact.committed, reports.values()), strict=True)
+    written = sorted((manifest.facts["time"], name) for name, manifest in manifests if manifest)
+    return {name.partition("-")[0]: reports[name] for _, name in written}
 
 
 def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact:

@@ -44,9 +44,15 @@ class Worker:
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
         self._loaded: dict[str, Any] = {}  # one engine or back end, by the fingerprint of what it makes
+        self._samplers: dict[str, Sampler] = {}
         self._cleanup = ExitStack()
-        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # pods that share a home share compiled kernels
+        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that compiled kernels outlast a run
             os.environ.setdefault(name, str(home() / "compiled"))
+
+    def sampler(self, pipeline: Pipeline) -> Sampler:
+        if (key := pipeline.tokens.fingerprint) not in self._samplers:
+            self._samplers[key] = Sampler.load(pipeline.target, pipeline.tokens)
+        return self._samplers[key]
 
     def conversations(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Ingest has written them. This only reports them."""
@@ -58,9 +64,7 @@ class Worker:
         for digest in digests:
             out = pipeline.artifact("answers", digest)
             if not (manifest := out.committed()):
-                rewriter = rewriter or Rewriter(
-                    Sampler.load(pipeline.target, pipeline.tokens), pipeline.answers, context
-                )
+                rewriter = rewriter or Rewriter(self.sampler(pipeline), pipeline.answers, context)
                 rows, backend = pipeline.artifact("conversations", digest), partial(self._backend, pipeline, context)
                 try:
                     manifest = regenerate(rows, out, rewriter, cache(backend), self.progress)
@@ -70,15 +74,13 @@ class Worker:
             yield manifest
 
     def tokens(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
-        sampler = None
         for digest in digests:
             out = pipeline.artifact("tokens", digest)
             if not (manifest := out.committed()):
-                sampler = sampler or Sampler.load(pipeline.target, pipeline.tokens)
                 rows: Iterator[Conversation | None] = read_conversations(pipeline.artifact("conversations", digest))
                 if pipeline.recipe.answers.regenerate:
                     rows = read_answers(pipeline.artifact("answers", digest))
-                manifest = tokenize(rows, sampler, out, self.progress)
+                manifest = tokenize(rows, self.sampler(pipeline), out, self.progress)
             yield manifest
 
     def states(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:

@@ -1,6 +1,6 @@
 """What the store holds for a recipe. It is read from manifests and listings alone: no model and no data."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from itertools import compress
 from threading import Thread
@@ -12,7 +12,7 @@ from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report, last_report
 from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
-from hs_assets.results import served_evaluation
+from hs_assets.results import last_reports, served_evaluation
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.ledger import explain, given_up, read_ledger
 from hs_assets.target.pin import pinned_target
@@ -38,7 +38,7 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
     versions = list(drafts.releases.versions.values())
     trained = store.each(lambda version: version.inputs.draft(store).committed(), versions)
     evaluated = store.each(lambda version: evaluation_of(pipeline, version.inputs)[0], versions)
-    reported = [report and report.committed() for report in store.each(drafts.report_of, versions)]
+    reported = store.each(lambda report: report and report.committed(), map(drafts.report_of, versions))
     for name, manifests in zip(VERSIONED, [trained, evaluated, reported], strict=True):
         stages[name] = _summary(manifests or [None])
     troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
@@ -57,9 +57,7 @@ class Drafts:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._store, self.releases = pipeline, pipeline.store, pipeline.releases()
         self.target = pinned_target(pipeline.recipe, pipeline.store)
-        self._reports: dict[str, list[Artifact]] = defaultdict(list)
-        for name in self._store.names(folder := f"reports/{pipeline.recipe.name}"):
-            self._reports[name.partition("-")[0]].append(Artifact(self._store, f"{folder}/{name}"))
+        self._reports = last_reports(pipeline.store, pipeline.recipe.name)
 
     def describe(self, version: Version) -> dict[str, Any]:
         """For a version whose draft is committed."""
@@ -83,9 +81,7 @@ class Drafts:
         }
 
     def report_of(self, version: Version) -> Artifact | None:
-        """What the release stage last wrote."""
-        done = [(m.facts["time"], own) for own in self._reports.get(version.name, ()) if (m := own.committed())]
-        return max(done, key=lambda pair: pair[0])[1] if done else None
+        return self._reports.get(version.name)
 
 
 def rows_of(pipeline: Pipeline) -> dict[str, Any]:

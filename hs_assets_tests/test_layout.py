@@ -1,26 +1,40 @@
-"""Imports point one way, and the stages stand without Dagster."""
+"""Imports point one way, in the order of docs/architecture.md, and only the last packages know Dagster."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
 
 from hs_assets_tests.tiny import ROOT
 
-ORDER = """
-    __init__ errors progress hardware recipe store target conversations tokens states answers drafts training evaluation
-    pipeline results status stages release repair preflight planning defs definitions api cli
-""".split()  # noqa: SIM905
+TABLE = re.findall(r"^\| (`.+?) \|", (ROOT / "docs/architecture.md").read_text().partition("## The code")[2], re.M)
+ORDER = ["", *re.findall(r"`(\w+)", " ".join(TABLE))]
+FILES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in (ROOT / "hs_assets").rglob("*.py")
+}
 
 
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+def place(module):
+    return ORDER.index([*module.split("."), ""][1])
+
+
+def imports(module):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
 def test_imports_point_up_the_list():
-    for file in (ROOT / "hs_assets").rglob("*.py"):
-        place = ORDER.index(file.relative_to(ROOT / "hs_assets").parts[0].removesuffix(".py"))
-        for name in imports(file):
-            assert name[0] != "hs_assets" or ORDER.index(name[1]) <= place, (file, name)
-            assert name[0] != "dagster" or place >= ORDER.index("defs"), (file, name)
+    assert {place(module) for module in FILES} == set(range(len(ORDER)))
+    graph = {module: set(imports(module)) for module in FILES}
+    for module, names in graph.items():
+        for name in names:
+            assert name not in FILES or place(name) <= place(module), (module, name)
+            assert not name.startswith(("dagster", "kubernetes")) or place(module) >= ORDER.index("defs"), module
+            assert not name.startswith(("datasets", "hs_assets_tests", "benchmarks")), (module, name)
+    TopologicalSorter(graph).prepare()  # raises on a cycle inside a package

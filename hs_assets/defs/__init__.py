@@ -1,1 +1,1 @@
-"""The Dagster side: assets, the planner and local runs."""
+"""The Dagster side: assets, the planner, local runs, automation and Kubernetes."""

@@ -1,10 +1,9 @@
 """Assets generated from recipes, with no network and no look at the data."""
 
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import dagster as dg
@@ -12,8 +11,8 @@ import dagster as dg
 from hs_assets.conversations.catalog import digest_of
 from hs_assets.conversations.ingest import ingest
 from hs_assets.conversations.source import Source
-from hs_assets.defs import keys, kubernetes, metadata, report_server, runs
-from hs_assets.defs.logged import LoggedProgress
+from hs_assets.defs import executors, keys, kubernetes, metadata, report_server, runs
+from hs_assets.defs.logged import LoggedProgress, discreet
 from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
@@ -27,7 +26,6 @@ from hs_assets.stages import Worker
 from hs_assets.status import Drafts
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
-from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import list_versions
 
 Context = dg.AssetExecutionContext
@@ -85,10 +83,19 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
         kinds={KINDS.get(stage, "pytorch")},
         required_resource_keys={"worker"},
         op_tags=kubernetes.op_tags(recipe, stage),
-        pool=kubernetes.pool(recipe, stage),
+        pool=kubernetes.POOL if recipe.gpus(stage) else None,
         **options,
     )
-    return lambda body: asset(_discreet(body))
+
+    def decorate(body: Callable[[Context], Iterator[Any]]) -> dg.AssetsDefinition:
+        @wraps(body)
+        def guarded(context: Context) -> Iterator[Any]:
+            with discreet():
+                yield from body(context)
+
+        return asset(guarded)
+
+    return decorate
 
 
 def _source(recipe: Recipe, source: Source) -> dg.AssetsDefinition:
@@ -113,17 +120,17 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
 
     @_asset(stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, **options)
     def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult | dg.AssetCheckResult]:
-        pipeline, chunks = Pipeline(recipe), context.partition_keys
+        pipeline, worker, chunks = Pipeline(recipe), context.resources.worker, context.partition_keys
         claim(pipeline, alone=False)  # so that gc spares what a backfill computes with the sensor off
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
-        manifests = getattr(context.resources.worker, stage)(pipeline, digests)
+        manifests = getattr(worker, stage)(pipeline, digests)
         done, version = {}, metadata.data_version(pipeline.folder(stage))
-        tokenizer = cache(lambda: Sampler.load(pipeline.target, pipeline.tokens).tokenizer)
         try:
             for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):
-                shown, done[chunk] = metadata.of_artifact(pipeline.artifact(stage, digest), manifest), manifest
+                artifact, done[chunk] = pipeline.artifact(stage, digest), manifest
+                shown = metadata.of_artifact(artifact, manifest)
                 if stage == "tokens":
-                    shown |= metadata.masked_sample(pipeline.artifact(stage, digest), tokenizer)
+                    shown |= metadata.masked_sample(artifact, worker.sampler(pipeline).tokenizer)
                 if streams:
                     tags = {runs.DATA_VERSION: version}
                     yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown, tags=tags)
@@ -164,7 +171,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
             check = metadata.served_check(name, served, passed=True)
         else:
-            kubernetes.spread_draft(context, pipeline, version.inputs)
+            executors.spread_draft(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
         result = outcome(pipeline, stage, version)
         yield dg.MaterializeResult(
@@ -176,28 +183,10 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
     return body
 
 
-def _discreet(body: Callable[[Context], Iterator[Any]]) -> Callable[[Context], Iterator[Any]]:
-    """Dagster keeps an error with all its causes, and a library's may quote a credential."""
-
-    @wraps(body)
-    def guarded(context: Context) -> Iterator[Any]:
-        try:
-            yield from body(context)
-        except Exception as error:
-            if hide(told := "".join(traceback.format_exception(error))) == told:
-                raise
-            if isinstance(error, UserError):
-                error.args = (hide(str(error)),)
-                raise error from None
-            raise RuntimeError(hide(told)) from None
-
-    return guarded
-
-
 def worker_resource(worker: Worker | None = None) -> dict[str, dg.ResourceDefinition]:
     @dg.resource(description="Runs the stages.")
     def own(context: dg.InitResourceContext) -> Iterator[Worker]:
-        with lease(Store()), closing(Worker(LoggedProgress(context.log))) as fresh:
+        with discreet(), lease(Store()), closing(Worker(LoggedProgress(context.log))) as fresh:
             yield fresh
 
     return {"worker": dg.ResourceDefinition.hardcoded_resource(worker) if worker else own}

@@ -29,13 +29,11 @@ DATABASES = ("history/runs.db", "history/runs/index.db", "schedules/schedules.db
 
 def dagster_home() -> Path:
     folder = home() / "dagster"
-    try:
+    with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if not (settings := folder / "dagster.yaml").exists():
             (staged := folder / f"{uuid.uuid4().hex}.tmp").write_text(SETTINGS)
             staged.replace(settings)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Point HS_ASSETS_HOME elsewhere.") from None
     return folder
 
 
@@ -49,7 +47,7 @@ def local_instance() -> dg.DagsterInstance:
 
 def _make_databases(folder: Path, names: list[str]) -> None:
     """They appear whole. Dagster never finishes one that it was stopped from making."""
-    try:
+    with _writing_to(folder):
         shutil.rmtree(staged := folder / "tables.tmp", ignore_errors=True)
         staged.mkdir()
         with dg.DagsterInstance.local_temp(str(staged), overrides={"telemetry": {"enabled": False}}) as instance:
@@ -62,6 +60,12 @@ def _make_databases(folder: Path, names: list[str]) -> None:
                 (folder / f"{name}-{journal}").unlink(missing_ok=True)
             (staged / name).rename(folder / name)
         shutil.rmtree(staged)
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Point HS_ASSETS_HOME elsewhere.") from None
 

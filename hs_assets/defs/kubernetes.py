@@ -1,14 +1,10 @@
-"""What a stage asks of Kubernetes, and the choice of executor. It imports no Kubernetes client."""
+"""What a stage asks of Kubernetes, in the terms of dagster-k8s."""
 
 from typing import Any
 
-import dagster as dg
-
-from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.cluster import GPU_STAGES
 from hs_assets.training.children import STOP_SECONDS
-from hs_assets.training.versions import Inputs
 
 POOL = "gpu"
 CONFIG = "dagster-k8s/config"
@@ -18,40 +14,12 @@ MAX_HOURS = {"draft": 168.0}
 DEFAULT_MAX_HOURS = 24.0
 
 
-def on_kubernetes(instance: dg.DagsterInstance) -> bool:
-    return any(kind.__name__ == "K8sRunLauncher" for kind in type(instance.run_launcher).__mro__)
-
-
-@dg.executor(name="pods_or_process")
-def executor(context: dg.InitExecutorContext) -> dg.Executor:
-    """A pod for each step where runs are pods, and else the run's own process."""
-    if on_kubernetes(context.instance):
-        from hs_assets.defs.pods import pod_executor
-
-        return pod_executor(context.instance)
-    create: Any = dg.in_process_executor.executor_creation_fn
-    return create(context._replace(executor_config={"retries": {"disabled": {}}}))
-
-
-def pool(recipe: Recipe, stage: str) -> str | None:
-    return POOL if recipe.gpus(stage) else None
-
-
 def node_gpus(recipe: Recipe) -> int:
     """For one pod that trains: its ranks' and, where no states are kept, its engines'."""
     ranks = recipe.gpus("draft") // recipe.cluster.nodes
     if not ranks or recipe.states.keep:
         return ranks
     return max(ranks, max(recipe.states.gpus) + 1 if recipe.states.gpus else recipe.gpus("states"))
-
-
-def spread_draft(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: Inputs) -> None:
-    """Does nothing unless the draft needs several nodes. They only fill the store: the caller reports."""
-    several = pipeline.recipe.cluster.nodes > 1 and on_kubernetes(context.instance)
-    if several and not inputs.draft(pipeline.store).committed():
-        from hs_assets.defs.indexed_job import train_on_nodes
-
-        train_on_nodes(context, pipeline, inputs)
 
 
 def op_tags(recipe: Recipe, stage: str) -> dict[str, Any]:
@@ -83,13 +51,6 @@ def pod_config(recipe: Recipe, stage: str, gpus: int) -> dict[str, Any]:
         # Kubernetes must not retry: its second pod would find the step started, and exit without a word.
         "job_spec_config": {"backoff_limit": 0, "active_deadline_seconds": max(1, round(hours * 3600))},
     }
-
-
-def job_options(recipe: Recipe, stage: str) -> dict[str, Any]:
-    """For a job of one stage. One that needs no GPU works in the run's own pod, which saves starting a second."""
-    if stage in GPU_STAGES:
-        return {"executor_def": executor}
-    return {"executor_def": dg.in_process_executor, "tags": {CONFIG: op_tags(recipe, stage)[CONFIG]}}
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

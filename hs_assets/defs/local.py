@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import dagster as dg
-from dagster._core.errors import DagsterExecutionInterruptedError
 from filelock import Timeout
 
 from hs_assets.conversations.catalog import Chunk
@@ -28,7 +27,7 @@ from hs_assets.store.ledger import ledger_path
 from hs_assets.store.store import Damaged
 from hs_assets.target.pin import pinned_target
 
-INTERRUPTS = (KeyboardInterrupt, DagsterExecutionInterruptedError)
+INTERRUPTS = (KeyboardInterrupt, dg.DagsterExecutionInterruptedError)
 
 
 def run(pipeline: Pipeline, until: str, progress: Progress) -> int:

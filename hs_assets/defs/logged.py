@@ -1,9 +1,14 @@
-"""Progress in a run's log, for steps that no terminal watches."""
+"""What a step writes to its run's log: its progress and its error, without credentials."""
 
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from hs_assets.errors import UserError
 from hs_assets.progress import Progress
+from hs_assets.recipe.secrets import hide
 
 INTERVAL_SECONDS = 60
 
@@ -14,7 +19,7 @@ class LoggedProgress(Progress):
         self.start("tokens or rows", None, "done")
 
     def say(self, message: str) -> None:
-        self._log.info(message)
+        self._log.info(hide(message))
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit, self._done, self._shown = label, total, unit, done, time.monotonic()
@@ -24,3 +29,17 @@ class LoggedProgress(Progress):
         if time.monotonic() - self._shown >= INTERVAL_SECONDS:
             self._shown, total = time.monotonic(), f"/{self._total:,}" if self._total else ""
             self.say(f"{self._label}: {self._done:,}{total} {self._unit} {note}".strip())
+
+
+@contextmanager
+def discreet() -> Iterator[None]:
+    """Dagster keeps an error with all its causes, and a library's may quote a credential."""
+    try:
+        yield
+    except Exception as error:
+        if hide(told := "".join(traceback.format_exception(error))) == told:
+            raise
+        if isinstance(error, UserError):
+            error.args = (hide(str(error)),)
+            raise error from None
+        raise RuntimeError(hide(told)) from None

@@ -1,7 +1,7 @@
-"""What a materialization shows in the UI."""
+"""What a materialization shows in the UI. It holds no text of a row, since Dagster's log outlives a removed row."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
 from itertools import groupby, islice
 from typing import Any
 
@@ -20,7 +20,7 @@ from hs_assets.training.versions import Version
 
 BARS = "▁▂▃▄▅▆▇█"
 CURVE_WIDTH = 50
-SAMPLE_TOKENS = 512
+SAMPLE_CHARACTERS = 2000
 CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
 COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps", "ranks", "gradient_norm")
 
@@ -36,13 +36,15 @@ def snapshot_fingerprint(snapshot: Snapshot) -> str:
 
 def of_snapshot(snapshot: Snapshot) -> dict[str, Any]:
     account = snapshot.account
+    # An example is a place, such as "a.csv, line 3", and then in brackets what may quote the row.
+    places = {reason: [re.sub(r"(?s)(?<=\d) \(.*", "", e) for e in own] for reason, own in account.examples.items()}
     return {
         "rows_read": account.read,
         "rows": account.kept,
         "chunks": len(snapshot.chunks),
         "dropped": account.read - account.kept,
         "drops": dg.MetadataValue.json(account.dropped),
-        "drop_examples": dg.MetadataValue.json(account.examples),
+        "drop_examples": dg.MetadataValue.json(places),
     }
 
 
@@ -104,17 +106,16 @@ def gate_check(decision: Pointer) -> dg.AssetCheckResult:
     )
 
 
-def masked_sample(artifact: Artifact, tokenizer: Callable[[], Any]) -> dict[str, Any]:
-    """A chunk's first sample, with the trained tokens in ⟦ ⟧. It is shown as text, never as Markdown."""
+def masked_sample(artifact: Artifact, tokenizer: Any) -> dict[str, Any]:
+    """A chunk's first sample in outline: its special tokens, the number of others, and ⟦ ⟧ around what is trained."""
     for sample in islice(read_samples(artifact), 1):
-        start = max(0, int(sample.loss_mask.argmax()) - SAMPLE_TOKENS // 2)
-        pairs = islice(zip(sample.input_ids.tolist(), sample.loss_mask, strict=True), start, start + SAMPLE_TOKENS)
-        text = "".join(
-            ("⟦{}⟧" if trained else "{}").format(tokenizer().decode([token for token, _ in own]))
-            for trained, own in groupby(pairs, lambda pair: pair[1])
-        )
-        before, after = "…" * bool(start), "…" * (start + SAMPLE_TOKENS < len(sample.input_ids))
-        return {"sample": dg.MetadataValue.text(before + text + after)}
+        ids, text = sample.input_ids.tolist(), ""
+        special = {token for token in set(ids) if not tokenizer.decode([token], skip_special_tokens=True)}
+        for trained, pairs in groupby(zip(ids, sample.loss_mask, strict=True), lambda pair: pair[1]):
+            stretches = groupby((token for token, _ in pairs), special.__contains__)
+            words = (tokenizer.decode(list(own)) if shown else f"({len(list(own))})" for shown, own in stretches)
+            text += ("⟦{}⟧" if trained else "{}").format("".join(words))
+        return {"sample": dg.MetadataValue.text(text[:SAMPLE_CHARACTERS] + "…" * (len(text) > SAMPLE_CHARACTERS))}
     return {}
 
 

@@ -14,6 +14,7 @@ from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.recipe import load_recipe
+from hs_assets.recipe.secrets import hide
 from hs_assets.stages import Worker
 from hs_assets.store.store import Record, Store
 from hs_assets.training.children import STOPPED, Lost
@@ -52,7 +53,7 @@ class _Posted(Progress):
         self.bulletin.total, self.bulletin.done = total, done
 
     def say(self, message: str) -> None:
-        print(message, file=sys.stderr)
+        print(message := hide(message), file=sys.stderr)
         said = self.bulletin.said
         said[number := max(said, default=0) + 1] = message
         said.pop(number - LAST_WORDS, None)
@@ -89,8 +90,8 @@ def main(recipe: str, version: str, job: str, nodes: str, ranks: str) -> int:
     except KeyboardInterrupt:
         return STOPPED
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        posted.bulletin.error = None if isinstance(error, Lost) else str(error)
+        print(f"Error: {(problem := hide(str(error)))}", file=sys.stderr)
+        posted.bulletin.error = None if isinstance(error, Lost) else problem
         return 1
     finally:
         posted.post()

@@ -6,7 +6,7 @@ hold already is only reported, so a lost Dagster database costs no computing.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress, groupby
@@ -64,13 +64,13 @@ class Holdings:
         self._known: dict[str, set[str]] = defaultdict(set)
 
     def among(self, store: Store, folder: str, digests: set[str]) -> set[str]:
-        known, listed, url = self._known[store.url(folder)], set(store.names(folder)), store.url(folder)
+        known, listed = self._known[store.url(folder)], set(store.names(folder))
         known &= listed
         unknown = list((digests & listed) - known)
         if self.thorough:
             found = store.each(lambda digest: Artifact(store, f"{folder}/{digest}").intact(), unknown)
         else:
-            found = store.each(lambda digest: store.fs.exists(f"{url}/{digest}/{MANIFEST}"), unknown)
+            found = store.each(lambda digest: store.age(f"{folder}/{digest}/{MANIFEST}") is not None, unknown)
         known.update(compress(unknown, found))
         return known & digests
 
@@ -118,6 +118,11 @@ class Planner:
             and held == digests
         )
 
+    def between(self, source: Source, first: str, last: str) -> Sequence[str]:
+        """The chunks of a run's range. Dagster takes keys in the order in which they were added, not as they sort."""
+        order = self._order(source)
+        return order[order.index(first) : order.index(last) + 1] if first in order and last in order else []
+
     def blocked(self, stage: str, source: Source) -> Container[str]:
         """The chunks whose input to the stage is missing."""
         stages = chunked_stages(self._recipe)
@@ -127,7 +132,6 @@ class Planner:
         if stage not in chunked_stages(self._recipe) or not (missing := self.missing(stage, source)):
             return []
         asset, blocked = keys.asset_key(stage, self._recipe, source), self.blocked(stage, source)
-        # A range in Dagster follows the order in which keys were added.
         groups = groupby(self._order(source), lambda key: key in missing and key not in blocked and key not in without)
         stretches = [list(stretch) for wanted, stretch in groups if wanted]
         return [Work(asset, stretch, [missing[key] for key in stretch]) for stretch in stretches]

@@ -2,8 +2,9 @@
 
 import dagster as dg
 
-from hs_assets.defs import keys, kubernetes, runs
+from hs_assets.defs import executors, keys, runs
 from hs_assets.defs.greens import withdraw
+from hs_assets.defs.logged import discreet
 from hs_assets.defs.planner import Holdings, Planner
 from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.preflight import check_recipe
@@ -55,14 +56,14 @@ def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
 def prepare_job(recipe: Recipe) -> dg.JobDefinition:
     @dg.op(name=f"pin_{keys.recipe_name(recipe)}", out=dg.Out(dg.Nothing))
     def pin(context: dg.OpExecutionContext) -> None:
-        with lease((pipeline := Pipeline(recipe)).store):
+        with discreet(), lease((pipeline := Pipeline(recipe)).store):
             version = prepare(pipeline, context.instance)
         context.log.info(f"The version is {version}." if version else "No version yet: states are missing.")
 
     @dg.job(
         name=keys.prepare_job_name(recipe),
         description="Pins the target. Once the states are complete, makes a draft version if its inputs have changed.",
-        **kubernetes.job_options(recipe, "source"),
+        **executors.job_options(recipe, "source"),
     )
     def job() -> None:
         pin()

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from hs_assets.defs import keys, kubernetes
+from hs_assets.defs import executors, keys
 from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.prepare import prepare_job
 from hs_assets.defs.schedule import nightly_schedule
@@ -43,7 +43,7 @@ def definitions_for(folder: Path) -> dg.Definitions:
         schedules,
         [reconcile_sensor(list(recipes.values()), problems, jobs, changed), reap_sensor()],
         resources=worker_resource(),
-        executor=kubernetes.executor,
+        executor=executors.executor,
         metadata=problems,
     )
 
@@ -67,7 +67,5 @@ def _jobs(recipes: list[Recipe]) -> list[Any]:
         chunked = [(stage, source) for source in sources_of(recipe) for stage in ("source", *chunked_stages(recipe))]
         for stage, source in [*chunked, *((stage, None) for stage in VERSIONED)]:
             if (asset := keys.asset_key(stage, recipe, source)) not in jobs:
-                jobs[asset] = dg.define_asset_job(
-                    keys.job_name(asset), [asset], **kubernetes.job_options(recipe, stage)
-                )
+                jobs[asset] = dg.define_asset_job(keys.job_name(asset), [asset], **executors.job_options(recipe, stage))
     return [*jobs.values(), *map(prepare_job, recipes)]

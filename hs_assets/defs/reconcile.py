@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import dagster as dg
 
 from hs_assets.conversations import hub
-from hs_assets.conversations.catalog import Chunk
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.attempts import MARK, Attempts
@@ -89,7 +88,7 @@ class Reconciler:
         asset, missing = keys.asset_key(stage, self._recipe, source), self._planner.missing(stage, source)
         blamed = defaultdict(list)
         for run in self._ended(asset):
-            blamed[self._culprit(stage, missing, *runs.span(run))].append(run)
+            blamed[self._culprit(stage, source, run)].append(run)
         attempts, resting = {}, set()
         for chunk in missing:
             if chunk in blamed or self._attempts.failed_before(f"{asset} {chunk}"):
@@ -103,7 +102,7 @@ class Reconciler:
         if asset in self._in_hand.backfilled:
             return
         spans, size = self._in_hand.of(asset), chunks_per_run(self._recipe, stage)
-        taken = {chunk for chunk in missing for first, last in spans if first <= chunk <= last}
+        taken = {chunk for span in spans for chunk in self._planner.between(source, *span)}
         # A chunk's last attempt is its own, so that it is not given up on for a neighbour's fault.
         alone = {chunk for chunk, count in attempts.items() if count + 1 >= most}
         ready = self._planner.chunk_work(stage, source, without=taken | resting)
@@ -117,9 +116,10 @@ class Reconciler:
         for _, work in zip(range(MAX_RUNS - len(spans)), full, strict=False):
             yield self._request(work)
 
-    def _culprit(self, stage: str, missing: dict[str, Chunk], first: str, last: str) -> str | None:
+    def _culprit(self, stage: str, source: Source, run: dg.DagsterRun) -> str | None:
         """A run takes its chunks in order, so it stopped at the first that it did not commit."""
-        left = [chunk for key, chunk in missing.items() if first <= key <= last]
+        missing = self._planner.missing(stage, source)
+        left = [missing[key] for key in self._planner.between(source, *runs.span(run)) if key in missing]
         undone = (chunk for chunk in left if not self._pipeline.artifact(stage, chunk.digest).committed())
         return next(undone, left[0]).key if left else None
 

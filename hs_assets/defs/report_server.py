@@ -11,8 +11,8 @@ from threading import Thread
 from urllib.parse import quote, unquote, urlsplit
 
 from hs_assets.errors import UserError
+from hs_assets.results import last_reports
 from hs_assets.status import REPORT
-from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Store
 
 HOST = "127.0.0.1"
@@ -35,13 +35,11 @@ def link(recipe: str) -> str | None:
 
 def page(store: Store, path: str) -> bytes | None:
     """`/RECIPE/` lists its reports, newest first. A name is looked for in a listing, and never made into a path."""
-    recipe, _, name = map(unquote, path.strip("/").partition("/"))
-    names = store.names(f"reports/{recipe}") if recipe in store.names("reports") else []
-    if name:
-        return Artifact(store, f"reports/{recipe}/{name}").read(REPORT) if name in names else None
-    written = [(m.facts["time"], own) for own in names if (m := Artifact(store, f"reports/{recipe}/{own}").committed())]
-    newest = {own.partition("-")[0]: own for _, own in sorted(written)}
-    items = "".join(f'<li><a href="{quote(newest[v])}">{escape(v)}</a>' for v in sorted(newest, reverse=True))
+    recipe, _, version = map(unquote, path.strip("/").partition("/"))
+    reports = last_reports(store, recipe) if recipe in store.names("reports") else {}
+    if version:
+        return reports[version].read(REPORT) if version in reports else None
+    items = "".join(f'<li><a href="{quote(own)}">{escape(own)}</a>' for own in sorted(reports, reverse=True))
     head = '<!doctype html><title>Reports</title><body style="font: 16px/1.8 system-ui; margin: 3em">'
     return f"{head}<h1>Reports of {escape(recipe)}</h1><ul>{items or 'None yet.'}</ul>".encode()
 

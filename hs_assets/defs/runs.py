@@ -1,9 +1,11 @@
-"""What Dagster's database says of materializations and runs. The calls that Dagster does not mark public are here."""
+"""What Dagster's database says of materializations and runs. The queries that Dagster does not mark public are here."""
 
 import os
+import re
 from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import dagster as dg
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
@@ -37,7 +39,7 @@ def green(
 ) -> set[str]:
     """Those that the UI shows as materialized."""
     statuses = instance.get_status_by_partition(asset, sorted(partitions), definition) or {}
-    return {partition for partition, status in statuses.items() if status and status.name == "MATERIALIZED"}
+    return {partition for partition, status in statuses.items() if status == dg.AssetPartitionStatus.MATERIALIZED}
 
 
 def latest(instance: dg.DagsterInstance, asset: dg.AssetKey) -> tuple[int, str | None]:
@@ -57,7 +59,7 @@ def span(run: dg.DagsterRun | dg.RunRequest) -> tuple[str, str]:
 def ended_since(instance: dg.DagsterInstance, recipe: Recipe, since: float) -> list[dg.DagsterRun]:
     """The runs that automation launched for a recipe. One that was cancelled is no attempt."""
     after, statuses = datetime.fromtimestamp(since, UTC), [Status.SUCCESS, Status.FAILURE]
-    return list(instance.get_runs(dg.RunsFilter(statuses=statuses, tags={RECIPE: recipe.name}, updated_after=after)))
+    return _runs(instance, statuses=statuses, tags={RECIPE: recipe.name}, updated_after=after)
 
 
 def why_it_failed(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
@@ -66,7 +68,7 @@ def why_it_failed(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
         error = getattr(entry.get_dagster_event().event_specific_data, "error", None)
         if error and error.cls_name == "DagsterExecutionStepExecutionError":
             error = error.cause
-        message = error.message.removeprefix("hs_assets.errors.UserError: ") if error else entry.message
+        message = re.sub(r"^hs_assets\.[\w.]+: ", "", error.message) if error else entry.message
         return f"{message.strip()[:1000]} (run {run.run_id[:8]})"
     return f"Run {run.run_id[:8]} succeeded, but its result is not seen here. Do all pods share one store and files?"
 
@@ -80,7 +82,7 @@ class InHand:
         self.backfilled = {asset for backfill in backfills for asset in backfill.asset_selection or ()}
         self.spans: dict[dg.AssetKey, list[tuple[str, str]]] = defaultdict(list)
         self.jobs: set[str] = set()
-        for run in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED)):
+        for run in _runs(instance, statuses=UNFINISHED):
             self.jobs.add(run.job_name)
             for asset in run.asset_selection or ():
                 self.spans[asset].append(span(run))
@@ -100,7 +102,7 @@ def local_lock(recipe: Recipe) -> FileLock:
 
 def fail_dead_runs(instance: dg.DagsterInstance, recipe: Recipe) -> None:
     """For the holder of the recipe's lock, who knows that a local run of it that seems unfinished was killed."""
-    for dead in instance.get_runs(dg.RunsFilter(statuses=UNFINISHED, tags={LOCAL_RUN: keys.recipe_name(recipe)})):
+    for dead in _runs(instance, statuses=UNFINISHED, tags={LOCAL_RUN: keys.recipe_name(recipe)}):
         instance.report_run_failed(dead, "Its process ended before it did.")
 
 
@@ -112,3 +114,8 @@ def is_run_locally(instance: dg.DagsterInstance, recipe: Recipe) -> bool:
         fail_dead_runs(instance, recipe)
         return False
     return True
+
+
+def _runs(instance: dg.DagsterInstance, **filters: Any) -> list[dg.DagsterRun]:
+    """Newest first."""
+    return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(**filters))]

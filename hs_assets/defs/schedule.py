@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from hs_assets.defs import keys, kubernetes, runs
+from hs_assets.defs import executors, keys, runs
 from hs_assets.defs.sensors import automated
 from hs_assets.errors import UserError
 from hs_assets.pipeline import sources_of
@@ -26,7 +26,7 @@ def nightly_schedule(recipe: Recipe) -> dg.ScheduleDefinition | None:
     try:
         return dg.ScheduleDefinition(
             name=f"nightly_{name}",
-            job=dg.define_asset_job(f"ingest_{name}", sources, **kubernetes.job_options(recipe, "source")),
+            job=dg.define_asset_job(f"ingest_{name}", sources, **executors.job_options(recipe, "source")),
             execution_fn=nightly,
             cron_schedule=settings.cron,
             execution_timezone=settings.timezone,

@@ -7,12 +7,13 @@ from typing import Any
 import dagster as dg
 import requests
 
-from hs_assets.defs import kubernetes, runs
+from hs_assets.defs import executors, runs
 from hs_assets.defs.planner import Holdings
 from hs_assets.defs.reconcile import Reconciler
 from hs_assets.errors import UserError, first_line
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import hide
 
 RELOAD = "mutation($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
 RELOAD_SECONDS = 3  # the reload goes on without us
@@ -49,6 +50,7 @@ def reconcile_sensor(
                     notes += [f"{recipe.name}: {note}" for note in reconciler.notes]
                 except Exception as error:  # one recipe's store or files must not stop the others
                     notes.append(f"{recipe.name}: {error if isinstance(error, UserError) else repr(error)}")
+        notes = list(map(hide, notes))  # Dagster keeps them with the tick
         for note in notes:
             context.log.warning(note)
         return dg.SensorResult(wanted, None if wanted else "\n".join(notes) or "Nothing to start.")
@@ -63,7 +65,7 @@ def reap_sensor() -> dg.SensorDefinition:
         description="On Kubernetes, deletes the pods of runs that were cancelled or have died.",
     )
     def reap(context: dg.SensorEvaluationContext) -> dg.SkipReason:
-        if not kubernetes.on_kubernetes(context.instance):
+        if not executors.on_kubernetes(context.instance):
             return dg.SkipReason("Runs are not pods here.")
         from hs_assets.defs import pods
 

@@ -14,6 +14,7 @@ from hs_assets.errors import first_line
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import hide
 from hs_assets.stages import Worker
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -89,7 +90,7 @@ def _work(recipe: Recipe, stage: str, digests: list[str], gpus: str, pipe: Conne
             for _ in getattr(worker, stage)(Pipeline(recipe), digests):
                 pass
     except Exception as error:
-        print(f"GPU {gpus} stopped, and its chunks will be tried again: {first_line(error)}", file=sys.stderr)
+        print(f"GPU {gpus} stopped, and its chunks will be tried again: {hide(first_line(error))}", file=sys.stderr)
 
 
 def _end_with_parent() -> None:

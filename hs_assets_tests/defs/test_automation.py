@@ -1,6 +1,7 @@
 """The sensor and the schedule, on a real instance with the real stages."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -204,6 +205,35 @@ def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monk
     Path(runs.local_lock(project.pipeline().recipe).lock_file).touch()  # it and its run are left by a kill
     daemon.queue(first.with_replaced_attrs(tags={**first.tags, runs.LOCAL_RUN: "demo", runs.RECIPE: ""}))
     assert len(ticked(daemon)) == 3
+
+
+def test_a_range_is_in_hand_and_blamed_in_dagsters_order_of_keys(project, start):
+    """A chunk is added late if it had no rows when Dagster's database was rebuilt, and they come back."""
+    project.data(sums(0, 16))
+    daemon = start({"max_attempts": 1})
+    daemon.instance.add_dynamic_partitions(keys.chunk_partitions(*project.pipeline().sources), ["000001"])
+    daemon.execute(*daemon.tick())
+    assert ticked(daemon) == ["conversations 1-0", "prepare"]
+    run = daemon.queue(daemon.tick()[0])
+    assert ticked(daemon) == ["prepare"]
+    daemon.instance.report_run_failed(run)
+    assert ticked(daemon) == ["conversations 0", "prepare"]
+    assert [stuck["partition"] for stuck in project.status()["given_up"]] == ["000001"]
+
+
+def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_run_that_prepares(project, start, monkeypatch):
+    def fail(*_):
+        raise OSError(f"refused {os.environ['HF_TOKEN']}")
+
+    project.data(sums(0, 8))
+    daemon = start()
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    monkeypatch.setattr("hs_assets.defs.reconcile.claim", fail)
+    monkeypatch.setattr("hs_assets.defs.prepare.withdraw", fail)
+    assert not daemon.tick() and "refused ***" in daemon.said
+    assert not daemon.execute(dg.RunRequest(job_name="prepare_demo"))
+    events = str(daemon.instance.all_logs(daemon.instance.get_runs()[0].run_id))
+    assert "refused ***" in events and "hf_0123456789" not in events
 
 
 def test_a_fault_that_is_not_in_the_chunks_stops_the_stage(project, start):

@@ -1,5 +1,6 @@
 """What a run computes, and what it leaves alone."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -190,6 +191,18 @@ def test_every_partition_is_green_with_its_own_metadata(finished):
         predicted = finished.status()["drafts"][0]["predicted"]
         assert metadata("evaluation")["v0001"]["predicted_length"] == predicted["length"]
         assert {run.status for run in instance.get_runs()} == {dg.DagsterRunStatus.SUCCESS}
+
+
+def test_dagster_shows_a_samples_mask_and_keeps_no_text_of_a_row(project):
+    """Its log cannot be purged, so it would outlive a row that is removed."""
+    project.data([*sums(0, 20), {"messages": [{"role": "confidential", "content": "a"}]}])
+    project.recipe(dataset={"max_dropped": 0.5})
+    project.run(until="tokens")
+    with local_instance() as instance:
+        events = "".join(str(instance.all_logs(run.run_id)) for run in instance.get_runs())
+    assert re.search(r"<s><turn>\(\d+\)<end>\(1\)<turn>\(\d+\)⟦\(\d+\)<end>⟧", events)
+    assert "data.jsonl, line 21" in events and "confidential" in str(project.status()["rows"]["examples"])
+    assert not re.search("What is|of the sum|confidential", events)
 
 
 def test_a_recipe_is_run_by_one_process_at_a_time(project):
