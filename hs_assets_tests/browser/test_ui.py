@@ -13,7 +13,7 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import local_instance
+from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.pipeline import VERSIONED
 from hs_assets_tests.project import COMMAND
 from hs_assets_tests.tiny import sums
@@ -47,7 +47,9 @@ def green(url):
 def ui(project):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    environment = os.environ | {"HS_ASSETS_RECIPES": str(project.folder), "HS_ASSETS_TICK_SECONDS": "10"}
+    environment = os.environ | {"HS_ASSETS_RECIPES": str(project.folder), "HS_ASSETS_TICK_SECONDS": "4"}
+    with open(dagster_home() / "dagster.yaml", "a") as settings:
+        settings.write("run_queue: {dequeue_interval_seconds: 1}\n")
     with subprocess.Popen([*COMMAND, "ui", "--port", str(port)], cwd=project.folder, env=environment) as process:
         try:
             url = f"http://127.0.0.1:{port}"
@@ -80,7 +82,8 @@ def open_graph(page):
     page.get_by_text("evaluation", exact=True).wait_for()
 
 
-def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
+def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(project, tmp_path):
+    """One story, because the UI takes long to start."""
     shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
     project.data(sums(0, 24), "support.jsonl")
     project.recipe(dataset={"path": "support.jsonl"}, cluster={"chunks_per_op": 4})
@@ -112,7 +115,7 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
             page.screenshot(path=shots / "asset-graph.png")
             page.set_viewport_size({"width": 1400, "height": 1100})
             for stage, partition, shown in (
-                ("tokens", "000000", re.compile("⟦The value of the sum is 0")),
+                ("tokens", "000000", re.compile(r"⟦\(\d+\)<end>⟧")),
                 ("draft", "v0001", "loss_plot"),
                 ("evaluation", "v0001", "Accepted"),
                 ("release", "v0001", "report.html"),
@@ -128,12 +131,7 @@ def test_a_backfill_of_all_stages_turns_the_graph_green(project, tmp_path):
             page.get_by_role("link", name="v0001").click()
             expect(page.locator(".badge")).to_have_text("Released")
 
-
-def test_a_sensor_that_is_switched_on_finds_a_new_recipe_beside_a_broken_one(project):
-    project.data(sums(0, 8))
-    project.recipe()
-    project.run()
-    with ui(project) as url:
+        # The sensor, once it is switched on, finds a new recipe beside a broken one.
         with browse(url) as page:
             page.goto("/automation")
             page.get_by_role("link", name="reconcile").click()
@@ -143,6 +141,6 @@ def test_a_sensor_that_is_switched_on_finds_a_new_recipe_beside_a_broken_one(pro
             switch.dispatch_event("click")  # the input lies hidden behind its picture
             expect(switch).to_be_checked()
         project.recipe("broken", drft={})
-        project.recipe("second", draft={"epochs": 1, "batch_tokens": 256, "seed": 1})
+        project.recipe("second", {"path": "support.jsonl"}, draft={"epochs": 1, "batch_tokens": 256, "seed": 1})
         wait_for(lambda: project.status("second")["stages"]["evaluation"]["done"])
-        assert (project.count("states"), project.count("drafts")) == (1, 2)
+        assert (project.count("states"), project.count("drafts")) == (3, 2)

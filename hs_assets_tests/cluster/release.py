@@ -36,12 +36,16 @@ class Release:
             "data": {"existingClaim": "data"},
             "secrets": ["s3"],
             "env": {**s3.settings, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-            "runs": {"maxOnGpus": 3, "tickSeconds": 5},
+            # The daemon looks every 5 s, and at 5 would find a sensor not quite due every other time.
+            "runs": {"maxOnGpus": 3, "tickSeconds": 4},
             **{part: {"port": free_port()} for part in ("webserver", "codeServer", "postgresql")},
             # The rest is for the stand-in node.
             "mountPath": str(node.mounts),
             "listenAddress": LOOPBACK,
-            "instance": {"run_launcher": {"config": {"load_incluster_config": False}}},
+            "instance": {
+                "run_launcher": {"config": {"load_incluster_config": False}},
+                "run_queue": {"dequeue_interval_seconds": 1},  # some fifty runs follow one another
+            },
         }
 
     def install(self):

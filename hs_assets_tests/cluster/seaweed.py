@@ -7,6 +7,7 @@ import secrets
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import s3fs
 from botocore.exceptions import BotoCoreError
@@ -24,11 +25,13 @@ def seaweed(folder):
     key, secret, port = secrets.token_hex(8), secrets.token_hex(), free_port()
     user = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    grpc = {part: free_port() for part in ("master", "volume", "filer", "s3")}
+    ports = [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
+    ports += [f"-{part}.port.grpc={own}" for part, own in grpc.items()]
     command = (
         f"weed server -dir=. -ip={LOOPBACK} -ip.bind={LOOPBACK} -master.telemetry=false -master.volumeSizeLimitMB=256 "
         f"-volume.max=32 -volume.minFreeSpace=100MiB -filer.localSocket=filer.sock -s3 -s3.config=users.json "
-        f"-s3.ip.bind={LOOPBACK} -s3.port={port} -s3.port.grpc={free_port()} -s3.port.iceberg=0 -s3.localSocket=s3.sock"
+        f"-s3.ip.bind={LOOPBACK} -s3.port={port} -s3.port.iceberg=0 -s3.localSocket=s3.sock"
     )
     fs = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=f"http://{LOOPBACK}:{port}", use_listings_cache=False)
 
@@ -44,6 +47,8 @@ def seaweed(folder):
             yield proxy
         finally:
             proxy.shutdown()
+            for part, own in grpc.items():  # it puts these in /tmp, whatever TMPDIR says
+                Path(f"/tmp/seaweedfs-{part}-grpc-{own}.sock").unlink(missing_ok=True)
 
 
 class Proxy(ThreadingHTTPServer):

@@ -82,3 +82,25 @@ def test_a_wrong_key_is_named_and_not_shown(store, monkeypatch, act):
     with pytest.raises(UserError, match="the credentials") as refusal:
         act(Store())
     assert "not-the-key" not in str(refusal.value)
+
+
+def test_an_object_that_was_cut_off_is_damage_and_no_error_of_the_store(store):
+    store.replace("targets/a.json", Record())
+    store.touch("targets/a.json")
+    assert store.read("targets/a.json", Record) == Record()
+    assert "restored" in store.mend("targets/a.json")
+    assert not store.read_into("targets/a.json", 1000, [memoryview(bytearray(4))])
+
+
+@pytest.mark.parametrize("act", [lambda s: s.read("a", Record), lambda s: s.names("a"), lambda s: s.files("a")])
+def test_a_misspelt_bucket_is_no_empty_store(store, act):
+    with pytest.raises(UserError, match="bucket does not exist"):
+        act(Store("s3://misspelt/store"))
+
+
+def test_a_record_whose_write_was_sent_twice_gets_its_copy(store, monkeypatch):
+    store.publish("first.json", Record())
+    put = store.fs.pipe_file
+    monkeypatch.setattr(store.fs, "pipe_file", lambda *given, **mode: [put(*given, **mode) for _ in range(2)])
+    store.publish("targets/a.json", Record())
+    assert store.names("copies/targets") == ["a.json"]
