@@ -44,7 +44,7 @@ def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
     problem = Unusable(TOO_LARGE)
     if _fits(batch):
         try:
-            columns = [[_plain(value, column.type) for value in column.to_pylist()] for column in batch.columns]
+            columns = list(map(_values, batch.columns))
         except UnicodeDecodeError:
             problem = Unusable("not UTF-8")
         except (ValueError, OverflowError, RecursionError) as error:
@@ -69,6 +69,20 @@ def _fits(batch: pa.RecordBatch) -> bool:
     with suppress(ValueError, OverflowError):
         return shares and len(str(batch.to_pylist())) <= MAX_ROW_SIZE
     return True  # and converting it again names the fault
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if "[ns" in str(column.type):  # without pandas, pyarrow refuses a time that has nanoseconds
+        column = column.cast(_in_microseconds(column.type), safe=False)
+    return [_plain(value, column.type) for value in column.to_pylist()]
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(_in_microseconds(field.type)) for field in kind])
+    if isinstance(kind, pa.ListType | pa.LargeListType):
+        return pa.large_list(_in_microseconds(kind.value_type))
+    return {pa.TimestampType: pa.timestamp("us"), pa.DurationType: pa.duration("us")}.get(type(kind), kind)
 
 
 def _plain(value: Any, kind: pa.DataType) -> Any:

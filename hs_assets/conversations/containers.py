@@ -4,13 +4,18 @@ import bz2
 import gzip
 import io
 import lzma
+import shutil
 import tarfile
+import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import IO, Any
 
 import pyarrow as pa
+from fsspec.spec import AbstractBufferedFile
 
+from hs_assets.conversations import hub
 from hs_assets.conversations.arrow_rows import read_arrow, read_parquet
 from hs_assets.conversations.conversation import Rows
 from hs_assets.conversations.csv_rows import read_csv
@@ -30,17 +35,24 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 def read_rows(stream: IO[bytes], name: str, shapes: Shapes) -> Rows:
     """Closes the stream."""
     try:
-        with stream:
+        with stream, ExitStack() as stack:
             kind, compression = suffixes(name)
             packed = compression and not _is_parquet(stream)  # x.parquet.gzip names the codec inside the file
             plain = DECOMPRESSORS[compression](stream) if packed else stream
+            if READERS[kind] not in (read_json, read_csv) and not plain.seekable():
+                unpacked = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(plain, unpacked)
+                unpacked.seek(0)
+                plain = unpacked
             yield from ((f"{name}, {place}", row) for place, row in READERS[kind](plain, shapes))
     except UserError as error:  # of an archive's member
         raise UserError(f"{name}: {error}") from None
     except Exception as error:  # every codec, parser and file system has errors of its own
-        remote = hasattr(error, "response")
-        mend = "Check the network and your access to it" if remote else "Mend or replace the file"
-        raise UserError(f"cannot read {name}: {first_line(error).rstrip('.')}. {mend}.") from None
+        if refusal := hub.refusal(error):
+            raise UserError(f"{name} {refusal}") from None
+        remote = ", or check the network and your access to it" if isinstance(stream, AbstractBufferedFile) else ""
+        cause = first_line(error).rstrip(".")
+        raise UserError(f"cannot read {name}: {cause}. Mend or replace the file{remote}.") from None
 
 
 def suffixes(name: str) -> tuple[str, str]:
@@ -54,9 +66,9 @@ def is_readable(name: str) -> bool:
 
 
 def is_hidden(path: str) -> bool:
-    """What editors, Spark and macOS leave in a folder."""
+    """What editors, Spark, macOS and a volume's file system leave in a folder."""
     *folders, name = path.removeprefix("./").split("/")
-    return name.startswith((".", "~$")) or any(folder.startswith((".", "_")) for folder in folders)
+    return name.startswith((".", "~$")) or any(folder.startswith((".", "_", "lost+found")) for folder in folders)
 
 
 def _is_parquet(stream: IO[bytes]) -> bool:
@@ -77,7 +89,7 @@ def _zip(stream: IO[bytes], shapes: Shapes) -> Rows:
 
 
 def _tar(stream: IO[bytes], shapes: Shapes) -> Rows:
-    with tarfile.open(fileobj=stream, mode="r:*" if stream.seekable() else "r|") as archive:
+    with tarfile.open(fileobj=stream) as archive:
         for member in archive:
             if member.isfile() and _is_member(member.name) and (file := archive.extractfile(member)):
                 yield from read_rows(file, member.name, shapes)

@@ -32,7 +32,7 @@ def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
     number, header = next(records)
     if isinstance(header, Unusable):
         raise ValueError(f"its header on line {number} is {header}")
-    for name, count in Counter(map(name_of, header)).items():
+    for name, count in (names := Counter(map(name_of, header))).items():
         if count > 1 and shapes.knows(name):
             raise ValueError(f"its header on line {number} has the column '{name}' twice")
     for number, cells in records:
@@ -42,8 +42,12 @@ def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
             if _width(cells):
                 hint = f"it has {len(cells)} cells for {len(header)} columns; quote text that holds {delimiter!r}"
                 yield f"line {number}", Unusable(MALFORMED_ROW, hint)
-        elif _width(cells) and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:  # joined files repeat it
-            yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+        elif _width(cells):
+            again = [cells[0].lstrip("\ufeff"), *cells[1:]]
+            if name_of(again[0]) in names and Counter(map(name_of, again)) == names:
+                header = again  # joined files repeat it, perhaps in another order
+            else:
+                yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
 
 
 def _headers(sample: list[str], delimiter: str, shapes: Shapes) -> Iterator[tuple[tuple[int, ...], str, int]]:
@@ -54,12 +58,17 @@ def _headers(sample: list[str], delimiter: str, shapes: Shapes) -> Iterator[tupl
             if _width(cells):
                 records.append((above, cells))
             above = reader.line_num
-    lengths, widest = Counter(len(cells) for _, cells in records), 0
-    for above, cells in records[:MAX_TITLE_ROWS]:
-        known = sum(map(shapes.knows, cells))
-        if _width(cells) > widest or known > 1:  # a title is narrower than its table
-            yield (known, known or len(cells) > 1, lengths[len(cells)], _width(cells)), delimiter, above
-        widest = max(widest, _width(cells))
+    widest = 0
+    for number, (above, cells) in enumerate(records[:MAX_TITLE_ROWS]):
+        known, width, below = sum(map(shapes.knows, cells)), _width(cells), records[number + 1 :]
+        # A title is narrower than its table. One such as "Questions" stands a blank line above a column's name.
+        is_title = width == 1 and any(line > above + 1 and shapes.knows(first[0]) for line, first in below[:1])
+        if (width > widest or known > 1 or known == width) and not is_title:
+            needed = 2 if known > 1 else width  # cells in most rows. Prompts of one column may hold commas.
+            is_table = len(cells) > 1 and 2 * sum(len(row) >= needed for _, row in below) > len(below)
+            alike = sum(len(row) == len(cells) for _, row in below)
+            yield (known > 0 and (is_table or len(cells) == 1), known, is_table, alike, width), delimiter, above
+        widest = max(widest, width)
 
 
 def _records(lines: Iterator[str | None], number: int, delimiter: str, spaced: bool) -> Iterator[tuple[int, Any]]:

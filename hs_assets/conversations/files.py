@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from hs_assets.conversations import hub
 from hs_assets.conversations.containers import DECOMPRESSORS, READERS, is_hidden, is_readable
@@ -42,17 +43,30 @@ def list_files(location: str, settings: DatasetSettings) -> Files:
             files = _one_file(fs, path, settings)
         else:
             files = _many_files(fs, path.rstrip("/"), settings, on_hub)
-        problem = None if files.infos else f"holds no file of {KINDS}" if fs.exists(path) else "does not exist"
+        problem = None if files.infos else f"holds no file of {KINDS}" if _exists(fs, path) else "does not exist"
     except UserError as error:
         raise UserError(f"{location}: {error}") from None
     except Exception as error:  # every file system has errors of its own
-        raise UserError(f"cannot list {location}: {first_line(error)}") from None
+        refusal = hub.refusal(error)
+        raise UserError(
+            f"{location} {refusal}" if refusal else f"cannot list {location}: {first_line(error)}"
+        ) from None
     if problem:
         raise UserError(
             f"{location} {problem}. Mend its `path`, which is relative to the recipe or starts with "
             f"{hub.PREFIX}, or mount its volume."
         )
     return files
+
+
+def _exists(fs: Any, path: str) -> bool:
+    """fsspec's `exists` says no at any error, such as a refused permission."""
+    try:
+        return bool(fs.info(path))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if hub.refusal(error):
+            raise
+        return False
 
 
 def _one_file(fs: Any, path: str, settings: DatasetSettings) -> Files:
@@ -84,7 +98,8 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
 
 def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:
     for path, info in found.items():
-        if is_hidden(name := path.removeprefix(root)) and path + "/" != root:
+        name = path.removeprefix(root)
+        if is_hidden(name + "/" if info["type"] == "directory" else name) and path + "/" != root:
             continue
         if info.get("islink") and (is_readable(name) or fs.exists(path)):
             info = fs.info(path)  # of what it leads to. Data behind a broken link is an error.
@@ -92,4 +107,10 @@ def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterato
             yield name, info
         elif info["type"] == "directory" and (real := os.path.realpath(path)) not in seen:
             seen.add(real)
-            yield from _walk(fs, root, fs.find(path, detail=True), seen)
+            yield from _walk(fs, root, _below(fs, path), seen)
+
+
+def _below(fs: Any, folder: str) -> dict[str, Info]:
+    if isinstance(fs, LocalFileSystem):  # whose `find` takes a folder that cannot be read for an empty one
+        return dict(sorted((info["name"], info) for info in fs.ls(folder, detail=True)))
+    return fs.find(folder, detail=True)

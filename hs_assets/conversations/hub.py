@@ -1,4 +1,4 @@
-"""Hold a hub dataset to one commit."""
+"""A hub dataset's commit, and why the hub refuses it."""
 
 import re
 from urllib.parse import unquote
@@ -26,3 +26,11 @@ def at_commit(location: str, revision: str | None) -> str:
         except Exception as error:  # the HTTP client's own errors share no base with the hub's
             raise UserError(f"{repository} {hub_problem(error)}") from None
     return f"{PREFIX}{repository}@{commit}{path}"
+
+
+def refusal(error: Exception) -> str | None:
+    """If the hub gave this error. Its file system turns a missing repository or revision into a missing file."""
+    for cause in (error, error.__cause__):
+        if isinstance(cause, Exception) and type(cause).__module__.startswith("huggingface_hub"):
+            return hub_problem(cause)
+    return None

@@ -15,7 +15,7 @@ from hs_assets.errors import UserError, first_line, suggestion
 Read = Callable[[str], bytes]
 Splits = dict[str, list[str]]
 
-BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "dummy_data.zip")
 FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---", re.S)
 SHARD = re.compile(r"(?:data/)?(?!data-)(\w+)-\d{5}-of-\d{5}[^/]*")
 SPLIT_WORDS = {
@@ -108,7 +108,7 @@ def _by_name(files: list[str], folder: str, wanted: str | None) -> Splits:
     words = SPLIT_WORDS | ({wanted: re.escape(wanted)} if wanted and wanted not in SPLIT_WORDS else {})
     for part in (posixpath.dirname, posixpath.basename) if not splits else ():
         for split, word in words.items():
-            pattern = re.compile(rf"(^|[-._ 0-9/])({word})($|[-._ 0-9/])")
+            pattern = re.compile(rf"(^|[-._ 0-9/])({word})($|[-._ 0-9/])", re.I)
             if found := [name for name in files if pattern.search(part(name.removeprefix(folder)))]:
                 splits[split] = found
         if splits:

@@ -23,6 +23,8 @@ from hs_assets.store.fingerprints import fingerprint
 DUPLICATE = "duplicate"
 ROWS_TO_RECOGNISE = 10_000
 MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
+# Parquet's columns are read in turn. A remote file's default cache holds one stretch, and would fetch each many times.
+BLOCKS = {"cache_type": "background", "block_size": 4 << 20}
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Source:
                     yield path, folder, dump_row(files.fs, path)
                     continue
                 try:
-                    stream = files.fs.open(path, "rb")
+                    stream = files.fs.open(path, "rb", **BLOCKS)
                 except Exception as error:  # every file system has errors of its own
                     raise UserError(f"cannot open {path}: {first_line(error)}") from None
                 for place, row in read_rows(stream, path, shapes):

@@ -98,7 +98,7 @@ class Dialect:
             _give_short_ids(shown)
         try:
             return self._tokenizer.apply_chat_template(
-                shown, tools or None, tokenize=False, add_generation_prompt=prompt, **self._options
+                shown, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self._options
             )
         except Exception as error:  # a template is a program: it may raise anything at a row it dislikes
             raise Unusable("template error", first_line(error)) from None

@@ -6,15 +6,20 @@ import json
 import lzma
 import shutil
 import tempfile
+from datetime import datetime
 from pathlib import Path
+from random import Random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather
 
+from hs_assets.conversations import arrow_rows
 from hs_assets.conversations.conversation import MAX_ROW_SIZE
 from hs_assets.errors import UserError
 from hs_assets_tests.conversations.reading import assistant, ids, jsonl, lines, read, user
@@ -59,6 +64,8 @@ FILES = {
     "excel.csv": "\ufeffsep=;\r\n" + (table(";") + ";;\n").replace("\n", "\r\n"),
     "titled.csv": "Questions,,\nExported, 1 May,\n,,\n" + table(),
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
+    "turned.csv": table(rows=ROWS[:1]) + table(rows=[{key.title(): ROWS[1][key] for key in reversed(ROWS[1])}]),
+    "a.parquet.zst": pa.compress(written(pq.write_table), "zstd", asbytes=True),
     "a.parquet": written(pq.write_table),
     "a.parquet.gzip": written(pq.write_table, compression="gzip"),
     "packed.parquet.gz": gzip.compress(written(pq.write_table)),
@@ -83,12 +90,15 @@ def test_every_container_gives_the_same_rows(tmp_path, name):
     assert account.read == 2
 
 
-@pytest.mark.parametrize("kind", ["zip", "gztar"])
+@pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])
 def test_every_member_of_an_archive_is_read(tmp_path, kind):
     jsonl(tmp_path, ROWS[:1], "in/a.jsonl")
     jsonl(tmp_path, sums(0, 1), "in/__MACOSX/a.jsonl")
     save(tmp_path, "in/b.csv", table(rows=ROWS[1:]))
-    assert ids(shutil.make_archive(str(tmp_path / "out"), kind, tmp_path / "in")) == ["007", "2"]
+    archive = Path(shutil.make_archive(str(tmp_path / "out"), kind, tmp_path / "in"))
+    packed = save(tmp_path, archive.name + ".zst", pa.compress(archive.read_bytes(), "zstd", asbytes=True))
+    assert ids(archive) == ["007", "2"]
+    assert kind == "gztar" or ids(packed) == ["007", "2"]
 
 
 @given(
@@ -141,9 +151,15 @@ def test_bad_csv_rows_are_counted_by_line(tmp_path):
     [
         ("a.tsv", 'prompt\tid\n"Hi" she said\t1\n', ['"Hi" she said']),
         ("a.csv", "prompt\nOne, two\nSix\n", ["One, two", "Six"]),
+        ("a.csv", "prompt\nOne\ninput, output\nSix\n", ["One", "input, output", "Six"]),
+        ("a.csv", "My list\n\nprompt\nOne, two\nSix\n", ["One, two", "Six"]),
+        ("a.csv", "sep=,\nprompt\nOne\n", ["One"]),
+        ("a.csv", "Questions\n\nprompt\nOne\nSix\n", ["One", "Six"]),
+        ("a.csv", "Questions\nprompt,notes\nOne,x\nSix,y\n", ["One", "Six"]),
+        ("a.csv", "Questions\nid,prompt,notes\n1,One\n2,Six,,\n", ["One", "Six"]),
     ],
 )
-def test_tables_written_without_quoting(tmp_path, name, content, prompts):
+def test_tables_typed_by_hand(tmp_path, name, content, prompts):
     assert [row.messages[0]["content"] for row in read(save(tmp_path, name, content))[0]] == prompts
 
 
@@ -159,6 +175,31 @@ def test_the_padding_of_a_table_changes_no_row(tmp_path):
     files = (jsonl(tmp_path, rows), tmp_path / "a.parquet", jsonl(tmp_path, padded.to_pylist(), "exported.jsonl"))
     first, *others = ([row.key for row in read(file)[0]] for file in files)
     assert others == [first, first]
+
+
+def test_times_in_nanoseconds_need_no_pandas():
+    time = pa.timestamp("ns", "UTC")
+    turns = pa.array([[{"role": "user", "at": 1_001}]], pa.list_(pa.struct({"role": pa.string(), "at": time})))
+    [[turn]] = arrow_rows._values(turns)
+    assert (type(turn["at"]), turn["at"].microsecond, turn["role"]) == (datetime, 1, "user")
+
+
+def test_a_remote_parquet_file_is_fetched_once(monkeypatch):
+    sink, fetched, random = io.BytesIO(), [], Random(0)
+    texts = {name: [random.randbytes(2000).hex() for _ in range(1500)] for name in ("question", "answer")}
+    pq.write_table(pa.table(texts), sink, compression="none", use_dictionary=False, write_batch_size=16)
+    data = sink.getvalue()
+
+    class Remote(AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(len(data[start:end]))
+            return data[start:end]
+
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *_: {"type": "file", "size": len(data)})
+    monkeypatch.setattr(MemoryFileSystem, "isfile", lambda *_: True)
+    monkeypatch.setattr(MemoryFileSystem, "_open", lambda *given, **options: Remote(*given, **options))
+    assert read("memory://a.parquet")[1].kept == 1500
+    assert sum(fetched) < 1.5 * len(data)
 
 
 def test_bad_parquet_rows_do_not_stop_the_others(tmp_path):

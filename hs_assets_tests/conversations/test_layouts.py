@@ -27,6 +27,7 @@ LAYOUTS = {
     "shards": [f"data/{split}-0000{n}-of-00002.jsonl" for split in ("train", "test_sft") for n in (0, 1)],
     "folders": ["train/a.jsonl", "train/test.jsonl", "dev/a.jsonl"],
     "files": ["my_train.jsonl", "eval1.jsonl", "contest.jsonl"],
+    "with a config": ["train/a.jsonl", "train/config.json", "test/a.jsonl"],
 }
 
 
@@ -58,6 +59,12 @@ def test_each_split_has_the_rows_that_datasets_gives_it(tmp_path, datasets, layo
 @pytest.mark.parametrize(("layout", "count"), [("card", 2), ("shards", 2), ("folders", 3), ("files", 3)])
 def test_a_folder_that_declares_splits_gives_train_and_any_other_gives_all(tmp_path, layout, count):
     assert sorted(ids(lay_out(tmp_path, layout))) == [f"sum-{n}" for n in range(count)]
+
+
+def test_a_split_is_found_in_any_letter_case(tmp_path):
+    jsonl(tmp_path, sums(0, 1), "Train.jsonl")
+    jsonl(tmp_path, sums(1, 2), "TEST.jsonl")
+    assert (ids(tmp_path, split="train"), ids(tmp_path, split="test")) == (["sum-0"], ["sum-1"])
 
 
 def test_saved_datasets(tmp_path, datasets):
@@ -108,6 +115,10 @@ class Hub(BaseHTTPRequestHandler):
         commit = self.server.branches.get(revision or "main", revision)
         if prefix not in ("", "/api") or commit not in COMMITS:
             return self.send_error(404)
+        if code := self.server.refusals.get(action):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            return self.end_headers()
         if action == "resolve":
             body = COMMITS[commit][name]
         elif action == "tree":
@@ -128,7 +139,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with serving(Hub, tmp_path) as server:
-        server.branches, server.paths = {"main": OLD, "v1": OLD}, []
+        server.branches, server.paths, server.refusals = {"main": OLD, "v1": OLD}, [], {}
         yield server
 
 
@@ -144,3 +155,13 @@ def test_a_hub_dataset_follows_its_commit(hub):
     assert ids(path, split="test") == ["sum-5"]
     with pytest.raises(UserError, match="owner/name cannot be fetched from the hub"):
         read(path, revision="v2")
+
+
+@pytest.mark.parametrize(
+    ("refusals", "message"),
+    [({"resolve": "GatedRepo"}, "is gated.*HF_TOKEN"), ({"revision": "RepoNotFound"}, "if it is private.*HF_TOKEN")],
+)
+def test_a_refusal_of_the_hub_says_how_to_log_in(hub, refusals, message):
+    hub.refusals = refusals
+    with pytest.raises(UserError, match=message):
+        read("hf://datasets/owner/name", revision=OLD)

@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -64,6 +65,21 @@ def test_linked_folders_are_followed_once(tmp_path):
     (tmp_path / "drop/linked").symlink_to(tmp_path / "volume")
     (tmp_path / "volume/back").symlink_to(tmp_path / "drop")
     assert read(tmp_path / "drop")[1].read == 2
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, monkeypatch):
+    def scandir(path, scan=os.scandir):
+        if path.endswith(("locked", "lost+found", ".git")):
+            raise PermissionError(13, "Permission denied", path)
+        return scan(path)
+
+    for number, folder in enumerate(("open", "lost+found", ".git")):
+        jsonl(tmp_path, sums(number, number + 1), f"{folder}/a.jsonl")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert ids(tmp_path) == ["sum-0"]
+    (tmp_path / "open/locked").mkdir()
+    with pytest.raises(UserError, match=r"Permission denied.*open/locked"):
+        read(tmp_path)
 
 
 def test_a_category_comes_from_a_column_or_else_the_subfolder(tmp_path):
