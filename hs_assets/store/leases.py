@@ -50,14 +50,20 @@ class Lease:
         return os.path.join(tempfile.gettempdir(), f"hs-assets-{self.name}")
 
     def is_live(self, store: Store) -> bool:
+        if (locked := self.is_locked()) is not None:
+            return locked
+        return (age := store.age(self.path)) is not None and age < LAPSE_SECONDS
+
+    def is_locked(self) -> bool | None:
+        """None if it is another machine's."""
         try:
             with open(self.lock_file) as stream:
                 fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return False
         except BlockingIOError:
             return True
-        except OSError:  # it is another machine's
-            return (age := store.age(self.path)) is not None and age < LAPSE_SECONDS
+        except OSError:
+            return None
 
     def remove(self, store: Store) -> None:
         store.delete_files([self.path])
@@ -81,7 +87,11 @@ def lease(store: Store) -> Iterator[None]:
         if not _users[key]:
             with ExitStack() as stack:
                 stack.enter_context(_hold(store, "work"))
-                if live(store, "gc"):
+                others = _listed(store)
+                for killed in (other for other in others if other.is_locked() is False):
+                    with suppress(UserError):
+                        killed.remove(store)
+                if any(other.name.endswith("gc") and other.is_live(store) for other in others):
                     logging.getLogger(__name__).warning("Waiting for `hs-assets gc` to finish.")
                     while live(store, "gc"):
                         time.sleep(0.5)

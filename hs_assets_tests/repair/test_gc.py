@@ -21,7 +21,7 @@ from hs_assets.repair.layout import FOLDERS, UNLISTED, take_inventory
 from hs_assets.stages import Worker
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.leases import LAPSE_SECONDS, lease
+from hs_assets.store.leases import LAPSE_SECONDS, Lease, lease
 from hs_assets.store.store import Store
 from hs_assets.training.versions import version_for
 from hs_assets_tests.project import Project
@@ -186,6 +186,8 @@ def test_a_writers_files_stay_while_it_lives_here_or_on_another_machine(project)
         assert (collect().items, collect().busy) == ([], True)
         writer.kill()
     (own,) = (project.store / "leases").iterdir()
+    with lease(Store()):
+        assert not own.exists() and not os.path.exists(Lease(own.name).lock_file)
     (remote := own.with_name(own.name[:8] + "0" * 8 + ".work")).touch()
     assert collect().items == []
     age(remote, LAPSE_SECONDS + 1)
