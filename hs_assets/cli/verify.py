@@ -26,7 +26,7 @@ def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
     if (home() / "dagster").is_dir():
         damage |= dict.fromkeys(set_aside_damaged(), "It was damaged, and is set aside. The next run rebuilds it.")
         with usable_database(), local_instance() as instance:
-            damage = withdraw(pipeline, instance, Holdings()) | damage
+            damage |= withdraw(pipeline, instance, Holdings()) | damage  # ours come first, and say more
     if as_json:
         found = [{"path": path, "problem": problem} for path, problem in damage.items()]
         print(json.dumps({"bytes": size, "damage": found}, indent=2))

@@ -1,5 +1,6 @@
 """Read all that a recipe has in the store, and discard what is not as it was written."""
 
+import shlex
 from collections.abc import Iterator
 from functools import partial
 
@@ -48,9 +49,27 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         if not manifest:
             findings.setdefault(artifact.path, "It is no longer in the store.")
     if (released := pipeline.releases().pointer.draft) and not Artifact(store, released).committed():
-        mend = "A run trains the newest version's again. If this is an older one, roll back or release another."
-        findings[released] = f"The released draft is not whole. {mend}"
+        findings.pop(released, None)
+        findings = {released: f"The released draft is not whole. {_mend_for_release(pipeline)}"} | findings
     return findings, total
+
+
+def _mend_for_release(pipeline: Pipeline) -> str:
+    """A run trains only the newest version again. Which other one is served is for a person to say."""
+    releases, file = pipeline.releases(), shlex.quote(str(pipeline.recipe.file))
+    names = list(releases.versions)
+    if releases.draft_of(names[-1]) == releases.pointer.draft:
+        return f"`hs-assets run {file}` trains it again."
+    whole = [name for name in names if Artifact(pipeline.store, releases.draft_of(name)).committed()]
+    if earlier := [name for name in releases.pointer.earlier if name in whole]:
+        return (
+            f"No run trains it again. To return to the release before: `hs-assets release {file} --set {earlier[-1]}`."
+        )
+    version, first = (whole[-1], "") if whole else (names[-1], f"`hs-assets run {file}`, then ")
+    return (
+        f"No run trains it again, and no earlier release is whole. To serve {version}, whatever the gate said of it: "
+        f"{first}`hs-assets release {file} --set {version}`."
+    )
 
 
 def _digests(pipeline: Pipeline) -> list[str]:

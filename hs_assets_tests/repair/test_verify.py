@@ -10,7 +10,11 @@ from sqlalchemy import event
 
 from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
+from hs_assets.progress import Progress
+from hs_assets.repair.verify import verify
 from hs_assets.stages import Worker
+from hs_assets.store.artifacts import Writer
+from hs_assets.training.versions import version_for
 from hs_assets_tests import tiny
 from hs_assets_tests.repair.stores import contents, flip, live_states, writers
 from hs_assets_tests.tiny import sums
@@ -86,6 +90,33 @@ def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_mends_both(finished, 
         finished.pipeline().versions()[0].inputs.draft(finished.pipeline().store).path,
     }
     assert draft["released"] and contents(finished.store / draft["path"]) == contents(finished.folder / "deployed")
+
+
+@pytest.mark.parametrize(
+    ("line", "whole", "commands"),
+    [
+        ([1, 3], [1, 2], ["run"]),
+        ([1, 2], [1, 3], ["release --set v0001"]),
+        ([1, 2], [3], ["release --set v0003"]),
+        ([1, 2], [], ["run", "release --set v0003"]),
+    ],
+)
+def test_a_lost_released_draft_comes_first_with_the_commands_that_mend_it(project, line, whole, commands):
+    project.data(sums(0, 2))
+    file, pipeline = project.recipe(), project.tokenize()
+    asked, store = pipeline.inputs(), pipeline.store
+    for seed in (1, 2, 3):
+        inputs = asked.model_copy(update={"settings": asked.settings.model_copy(update={"seed": seed})})
+        version_for(store, "demo", inputs)
+        if seed in whole:
+            Writer(inputs.draft(store)).commit()
+    releases, names = pipeline.releases(), [f"v{number:04d}" for number in line]
+    pointer = releases.after(names, version=names[-1])
+    releases.decide(lambda: pointer)
+    store.delete("conversations")
+    (path, problem), _ = verify(project.pipeline(), Progress())[0].items()
+    assert path == pointer.draft
+    assert [own.replace(f" {file}", "") for own in problem.split("`")[1::2]] == [f"hs-assets {c}" for c in commands]
 
 
 def test_a_damaged_database_costs_no_work_and_a_lost_store_leaves_nothing_green(finished, cli, monkeypatch):
