@@ -38,14 +38,19 @@ def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:
     left = [stage for stage in chunked if stage in stages and stage != "conversations" and _is_left(pipeline, stage)]
     if "answers" in left or "tokens" in left:
         Sampler.load(pipeline.target, pipeline.tokens)
-        if "states" not in chunked and "draft" in stages:  # the trainer will run the engine
-            left.append("states")
+    if "states" not in chunked and "draft" in stages and (left or not _is_trained(pipeline)):
+        left.append("states")  # the trainer will run the engine
     for stage in left:
-        if stage == "states" or (stage == "answers" and not recipe.answers.url):
-            _require_vllm(pipeline, stage)
-            _require_gpu(pipeline, stage)
+        require_engine(pipeline, stage)
     if "evaluation" in stages and recipe.evaluation.serve and not vllm_installed():
         raise UserError(f"{recipe.file}: evaluation.serve is true, but vLLM is not installed. Install it.")
+
+
+def require_engine(pipeline: Pipeline, stage: str) -> None:
+    """Refuse a machine on which the stage cannot run the target."""
+    if stage == "states" or (stage == "answers" and not pipeline.recipe.answers.url):
+        _require_vllm(pipeline, stage)
+        _require_gpu(pipeline, stage)
 
 
 def require_rows(pipeline: Pipeline) -> None:
@@ -71,6 +76,10 @@ def _is_left(pipeline: Pipeline, stage: str) -> bool:
         or not all(pipeline.artifact(stage, chunk.digest).committed() for chunk in unskipped(source, snapshot))
         for source in pipeline.sources
     )
+
+
+def _is_trained(pipeline: Pipeline) -> bool:
+    return any(newest.inputs.draft(pipeline.store).committed() for newest in pipeline.versions()[-1:])
 
 
 def _require_vllm(pipeline: Pipeline, stage: str) -> None:

@@ -46,6 +46,7 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         "rows": rows_of(pipeline),
         "stages": stages,
         "drafts": store.each(drafts.describe, compress(versions, trained)),
+        "released": drafts.releases.pointer.released,
         "given_up": [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles],
         "changed": _changed(pipeline),
     }

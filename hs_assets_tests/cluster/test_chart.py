@@ -68,6 +68,7 @@ def test_a_variable_arrives_as_it_was_written():
     [
         ({"image": {}}, "image.repository"),
         ({"image": {"repository": "x", "tag": "latest"}}, "/image/tag"),
+        ({"recipes": {"kimi-k2": {"5": "as --set-file splits a name"}}}, "target"),
         ({"recipe": {}}, "'recipe' not allowed"),
         ({"store": {"url": "s3://key:hunter2@bucket"}}, "holds a password"),
         ({"env": {"HF_TOKEN": "hunter2"}}, "looks like a credential"),

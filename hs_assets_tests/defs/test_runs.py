@@ -12,6 +12,8 @@ from filelock import FileLock
 from hs_assets.defs import keys
 from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.errors import UserError
+from hs_assets.preflight import preflight
+from hs_assets.states.vllm_runtime import vllm_installed
 from hs_assets_tests import tiny
 from hs_assets_tests.project import Project
 from hs_assets_tests.tiny import sums
@@ -210,3 +212,12 @@ def test_a_recipe_is_run_by_one_process_at_a_time(project):
     project.recipe()
     with FileLock(dagster_home() / "demo.lock"), pytest.raises(UserError, match="another process"):
         project.run()
+
+
+@pytest.mark.skipif(vllm_installed(), reason="vLLM is installed")
+def test_a_draft_that_keeps_no_states_needs_its_engine_though_the_tokens_are_done(project):
+    project.data(sums(0, 4))
+    project.recipe(states={"engine": "vllm", "keep": False})
+    preflight(pipeline := project.tokenize(), ["tokens"])
+    with pytest.raises(UserError, match="needs vLLM"):
+        preflight(pipeline, ["tokens", "states", "draft"])
