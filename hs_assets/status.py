@@ -145,7 +145,7 @@ def evaluation_of(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, 
     if last and last.problems:
         return None, last
     offline = inputs.evaluation(pipeline.store).committed()
-    return offline, last or Report(predicted=offline.facts["predicted"] if offline else None)
+    return offline, last or Report.model_validate(offline.facts if offline else {})
 
 
 def _summary(manifests: list[Manifest | None]) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Predict acceptance with the trainer's own forward pass, on the exported weights."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from hs_assets.drafts.method import Draft, Proposals
 from hs_assets.drafts.methods import WEIGHTS, load_draft
+from hs_assets.evaluation.reports import Report, commit_report
 from hs_assets.hardware import default_device, draft_dtype, upload
 from hs_assets.progress import Progress
 from hs_assets.states.shards import Batch
@@ -36,8 +36,8 @@ def evaluate(
             pack(corpus.validation, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, dtype
         )
         predicted = predict(draft, target.head.select(slice(None), device, dtype), batches, progress)
-        writer.write("evaluation.json", json.dumps({"format": 1, "predicted": predicted}, indent=2).encode())
-        return writer.commit(samples=len(corpus.validation), tokens=tokens, predicted=predicted)
+        report = Report(method=draft.method, hf_overrides=draft.target_overrides, tokens=tokens, predicted=predicted)
+        return commit_report(report, writer, samples=len(corpus.validation))
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""What a served evaluation found, and where that is kept. Importing this loads no torch."""
+"""What an evaluation found, and where that is kept. Importing this loads no torch."""
 
 import json
 import shlex
@@ -30,15 +30,15 @@ class Report(Record):
     same_text: float | None = None  # the share of greedy answers that the draft left as they were
     problems: list[str] = Field(default_factory=list)
     vllm: str | None = None
-    hf_overrides: dict[str, Any] | None = None  # what vLLM needed in the target's config
+    hf_overrides: dict[str, Any] | None = None  # what the draft needs in the target's config
 
     def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
         """With each speed's gain, and the command that serves the draft at its best length."""
         alone = {speed.concurrency: speed.tokens_per_second for speed in self.speeds if not speed.draft_length}
         speeds = [dict(s) | {"speedup": s.tokens_per_second / alone[s.concurrency]} for s in self.speeds]
         command = None
-        if target and self.served and not self.problems:
-            untimed = {"draft_length": len(self.served["per_position"])}
+        if target and self.predicted and not self.problems:
+            untimed = {"draft_length": len(self.predicted["per_position"])}
             best = max((s for s in speeds if s["draft_length"]), key=lambda s: s["speedup"], default=untimed)
             command = serve_command(recipe, target, self.method, folder, int(best["draft_length"]), self.hf_overrides)
         return self.model_dump(exclude={"format"}) | {"speeds": speeds, "command": command}
@@ -51,16 +51,32 @@ def last_report(store: Store, inputs: Inputs) -> Report | None:
 
 def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
     """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
-    report.problems, report.hf_overrides = list(map(hide, report.problems)), public(report.hf_overrides)
+    report.problems = list(map(hide, report.problems))
     writer.artifact.store.replace(_last_path(inputs), report)
     if report.problems:
         raise CheckFailed(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
+    return commit_report(report, writer)
+
+
+def commit_report(report: Report, writer: Writer, **facts: Any) -> Manifest:
     writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
-    return writer.commit(**report.model_dump())
+    return writer.commit(**report.model_dump(), **facts)
 
 
 def _last_path(inputs: Inputs) -> str:
     return f"evaluations/{inputs.fingerprint}-last.json"
+
+
+def serving_arguments(recipe: Recipe, overrides: dict[str, Any] | None) -> tuple[dict[str, Any], str]:
+    """The recipe's arguments for vLLM, with the keys that a draft needs in the target's config. And their key."""
+    arguments, key = recipe.engine_args("evaluation")
+    return _merged(arguments, {"hf_overrides": overrides} if overrides else {}), key
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 def serve_command(
@@ -75,7 +91,7 @@ def serve_command(
         "trust_remote_code": own.trust_remote_code or None,
         "chat_template": own.chat_template and recipe.locate(own.chat_template),
         "default_chat_template_kwargs": own.template_options or None,
-        **public(recipe.engine_args("evaluation")[0] | ({"hf_overrides": overrides} if overrides else {})),
+        **public(serving_arguments(recipe, overrides)[0]),
         "speculative_config": {"method": method, "model": folder, "num_speculative_tokens": length},
     }
     words = ["vllm", "serve", target.model]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from hs_assets.evaluation.counts import by_category, disagreement, served_tally
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.prediction import Predictor, rope_fault
 from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns
-from hs_assets.evaluation.reports import Report, Speed
+from hs_assets.evaluation.reports import Report, Speed, serving_arguments
 from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
@@ -71,7 +70,7 @@ class Bench:
         most, method, own_rope = draft.longest or math.inf, draft.method, draft.own_rope
         draft.steps = steps = int(min(self.steps, most))
         lengths = {int(min(length, most)) for length in self.effort.draft_lengths}
-        speculation, overrides = {"method": method, "model": str(folder)}, self._target_changes(draft.target_overrides)
+        speculation, overrides = {"method": method, "model": str(folder)}, draft.target_overrides
         requests, categories, longest = self._requests(rows)
 
         speeds: list[Speed] = []
@@ -125,10 +124,6 @@ class Bench:
             replies = self._generate(backend, requests, backend.width, "release")
         return _generations(requests, replies), categories
 
-    def _target_changes(self, needed: Config | None) -> Config | None:
-        """The keys that a draft needs in the target's config, with those that the recipe puts there."""
-        return _merged(self.recipe.engine_args("evaluation")[0].get("hf_overrides"), needed) if needed else None
-
     def _requests(self, rows: Iterable[Conversation]) -> tuple[list[Request], list[str], int]:
         """With their categories, and the positions that the longest needs.
 
@@ -161,10 +156,8 @@ class Bench:
             with closing(TorchBackend(self.target, dtype)) as backend:
                 yield backend
             return
-        arguments, key = self.recipe.engine_args("evaluation")
-        arguments = {**arguments, "enable_prefix_caching": False}  # timings repeat their prompts
-        if overrides:
-            arguments["hf_overrides"] = overrides
+        arguments, key = serving_arguments(self.recipe, overrides)
+        arguments["enable_prefix_caching"] = False  # timings repeat their prompts
         fixed = {
             "speculative_config": speculation | {"num_speculative_tokens": length} if length else None,
             "per_request_spec_decode_metrics": "detailed" if length else "none",
@@ -195,9 +188,3 @@ class Bench:
 
 def _generations(requests: list[Request], replies: list[Reply]) -> list[Generation]:
     return [Generation(q.prompt_ids, r.token_ids or []) for q, r in zip(requests, replies, strict=True)]
-
-
-def _merged(under: Any, over: Any) -> Any:
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: _merged(under.get(key), value) for key, value in over.items()}

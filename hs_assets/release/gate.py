@@ -137,7 +137,7 @@ def move(pipeline: Pipeline, name: str | None) -> Pointer:
             [*line, version.name],
             version=version.name,
             withdrawn=sorted({*pointer.withdrawn, *left} - {releases.draft_of(version.name)}),
-            why=f"It replaced {pointer.released}, which was rolled back." if back else "It was released by hand.",
+            why=f"It replaced {pointer.released}, which was rolled back." if back else "It was chosen by hand.",
         )
 
     pointer = releases.decide(decision)
@@ -176,7 +176,7 @@ def _require_sound(version: Version, draft: Artifact) -> None:
     if not _whole(draft):
         raise UserError(
             f"The draft of {version.name} is not whole in the store: it was never trained, or is lost. "
-            "`hs-assets run` trains the newest version again, and `hs-assets release RECIPE --set VERSION` chooses one."
+            "`hs-assets run` trains the newest version again, and `hs-assets release` with `--set VERSION` chooses one."
         )
     for name in () if "://" in draft.store.url(draft.path) else FILES:
         draft.open(name).close()

@@ -103,7 +103,7 @@ def test_tools_reasoning_options_and_length_stops_cross_the_wire(project):
     )
     project.data([{"id": "t", "messages": messages, "tools": tools}])
     with chat(project, lambda body, _: bodies.append(body) or next(replies)) as url:
-        (project.folder / "tools.jinja").write_text(TEMPLATE)
+        (project.folder / "tools.jinja").write_text(TEMPLATE + "{% if enable_thinking %}{% endif %}")
         recipe(project, url, {"chat_template": "tools.jinja", "template_options": {"enable_thinking": True}})
         project.tokenize()
     assert (bodies[1]["messages"], bodies[1]["tools"]) == (messages, tools)

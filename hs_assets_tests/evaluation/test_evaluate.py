@@ -15,7 +15,8 @@ def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_
 
     status, output, _ = evaluate("speculators", speculators=True)
     found = json.loads(output)
-    assert (status, found["served"], found["command"], found["problems"]) == (0, None, None, [])
+    assert (status, found["served"], found["problems"]) == (0, None, [])
+    assert found["command"].startswith("vllm serve ")
     assert found["predicted"]["length"] > 1.3
     assert {name: own["prompts"] for name, own in found["predicted"]["categories"].items()} == {"even": 8, "odd": 8}
     assert project.status("seen")["drafts"] == []

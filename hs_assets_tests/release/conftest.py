@@ -2,17 +2,15 @@ import shutil
 
 import pytest
 
-from hs_assets_tests.project import Project
+from hs_assets_tests.project import project_in
 from hs_assets_tests.release.nights import night, write_recipe
 from hs_assets_tests.tiny import sums
 
 
 @pytest.fixture(scope="package")
 def first_night(tmp_path_factory, target):
-    project = Project(tmp_path_factory.mktemp("first-night"), target)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HS_ASSETS_HOME", str(project.folder / ".hs-assets"))
-        patch.delenv("HS_ASSETS_STORE", raising=False)
+        project = project_in(tmp_path_factory.mktemp("first-night"), target, patch)
         project.data(sums(0, 64))
         write_recipe(project)
         night(project)

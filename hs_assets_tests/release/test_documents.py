@@ -12,6 +12,7 @@ from hs_assets.defs.instance import local_instance
 from hs_assets.recipe.secrets import hide, public
 from hs_assets.release.documents import markdown
 from hs_assets.stages import Worker
+from hs_assets_tests import tiny
 from hs_assets_tests.release.nights import write_recipe
 from hs_assets_tests.tiny import sums
 
@@ -64,13 +65,14 @@ def test_no_secret_is_written_anywhere_and_a_datasets_text_stays_text(project, c
     rows = [{"id": HOSTILE, "question": f"{HOSTILE} {n}", "answer": HOSTILE * (n > 0)} for n in range(12)]
     project.data(rows)
     project.data([{"question": f"{HOSTILE}? {n}", "category": HOSTILE[6 * (n % 2) :]} for n in range(4)], "asked.jsonl")
+    (project.folder / "own.jinja").write_text(tiny.TEMPLATE + "{% if enable_thinking %}{% endif %}")
     write_recipe(
         project,
         {"epochs": 1},
         {"prompts": "asked.jsonl", "max_tokens": 8},
         datasets={"<img src=x>": {"path": "data.jsonl"}},
         states={"engine": "torch", "engine_args": ARGUMENTS},
-        target={"template_options": {"enable_thinking": False}},
+        target={"chat_template": "own.jinja", "template_options": {"enable_thinking": False}},
     )
     with monkeypatch.context() as patch:  # a library's error that quotes what it was given
 

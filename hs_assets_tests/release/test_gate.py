@@ -109,6 +109,9 @@ def test_every_kind_of_draft_is_refreshed_and_compared(project, draft, states):
         decision = finish(project, version := pipeline.version())
     assert (version.parent, decision.released, decision.against) == ("v0001", "v0002", "v0001")
     assert decision.comparisons[0].prompts == project.status()["drafts"][1]["gate"]["comparisons"][1]["prompts"] > 1
+    newest = project.status()["drafts"][1]
+    assert newest["command"] in Path(newest["card"]).read_text()
+    assert ("--hf-overrides" in newest["command"]) == (draft.get("type") == "mtp")  # though vLLM never ran
 
 
 def test_a_first_fine_tuned_head_must_be_no_worse_than_the_one_that_the_target_ships(project, tmp_path):

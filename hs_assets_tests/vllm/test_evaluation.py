@@ -16,16 +16,14 @@ from hs_assets.evaluation import served
 from hs_assets.evaluation.prompts import opening
 from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.evaluation.fitted import altered, write_recipes
-from hs_assets_tests.project import Project
+from hs_assets_tests.project import project_in
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, target):
     """The folder that one `run` leaves."""
-    project = Project(tmp_path_factory.mktemp("finished"), target)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HS_ASSETS_HOME", str(project.folder / ".hs-assets"))
-        patch.delenv("HS_ASSETS_STORE", raising=False)
+        project = project_in(tmp_path_factory.mktemp("finished"), target, patch)
         write_recipes(project, "vllm", concurrency=[1, 2], draft_lengths=[2, 3])
         project.run()
     return project.folder
