@@ -19,6 +19,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "hs.metadata" (list . "env") | nindent 2 }}
 data:
+  {{- /* Without PGTZ Dagster stores a run's times in the server's zone and looks for them in UTC. */}}
   {{- $own := dict
     "USER" "hs-assets"
     "HOME" (printf "%s/home" $root)
@@ -32,6 +33,7 @@ data:
     "HF_HUB_CACHE" (printf "%s/%s" $root (ternary "models" "home/models" .Values.modelCache.enabled))
     "HF_HUB_DISABLE_TELEMETRY" "1"
     "DAGSTER_DISABLE_TELEMETRY" "1"
+    "PGTZ" "UTC"
     "PYTHONUNBUFFERED" "1"
   }}
   {{- range $name, $value := mustMergeOverwrite $own .Values.env }}

@@ -49,6 +49,7 @@ def test_an_external_database_replaces_the_embedded_one():
     objects = render(postgresql={"host": "db.internal", "existingSecret": "db"})
     assert not of_kind(objects, "StatefulSet", "Secret")
     assert "dagster@db.internal:5432/dagster" in objects["ConfigMap", "hs-instance"]["data"]["dagster.yaml"]
+    assert objects["ConfigMap", "hs-env"]["data"]["PGTZ"] == "UTC"  # or, west of it, no failed run would be counted
 
 
 def test_a_recipe_arrives_as_it_was_written():
