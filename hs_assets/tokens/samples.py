@@ -1,9 +1,12 @@
 """Turn a conversation into samples in which each answer is trained once, after the prompt it is served with."""
 
+import inspect
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel
@@ -54,6 +57,7 @@ class Sampler:
                 f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned twin, "
                 "or name a Jinja file in target.chat_template."
             )
+        _refuse_unread(spec.template_options, source, tokenizer)
         known = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocabulary)}
         try:
             dialect = Dialect(tokenizer, spec.chat_template, spec.template_options, spec.today)
@@ -152,6 +156,20 @@ class Sampler:
         if not 0 <= min(ids) <= max(ids) < self._vocabulary:
             raise Unusable("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
         return ids
+
+
+def _refuse_unread(options: dict[str, Any], source: str | dict[str, str], tokenizer: Any) -> None:
+    """transformers would ignore it, and the draft would learn another mode than the one that was asked for."""
+    text = " ".join(source.values()) if isinstance(source, dict) else source  # it may have one for tools
+    words = {*re.findall(r"\w+", text), *inspect.signature(tokenizer.apply_chat_template).parameters}
+    if unread := options.keys() - words:
+        key = min(unread)
+        nearest = get_close_matches(key, sorted(words), n=1)
+        mend = f"Did you mean '{nearest[0]}'? Otherwise remove it" if nearest else "Remove it"
+        raise UserError(
+            f"The chat template of {tokenizer.name_or_path} has no variable '{key}'. "
+            f"{mend} from target.template_options."
+        )
 
 
 def _trained_turns(messages: list[Message]) -> list[int]:

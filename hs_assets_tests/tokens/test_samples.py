@@ -65,6 +65,12 @@ def test_the_template_gets_its_options_and_a_fixed_date(tokenizer):
     assert text.startswith("calm 2020-02-03<s>")
 
 
+@pytest.mark.parametrize(("key", "mend"), [("enable_thinking", "Did you mean 'thinking'"), ("xyz", "Remove it")])
+def test_an_option_that_the_template_never_reads_is_refused(tokenizer, key, mend):
+    with pytest.raises(UserError, match=f"no variable '{key}'. {mend}"):
+        sampler(tokenizer, "{% if thinking %}Think.{% endif %}" + tiny.TEMPLATE, **{key: False})
+
+
 def test_a_long_row_is_truncated_and_gets_no_end_of_turn(tokenizer):
     [whole] = sampler(tokenizer).samples(chat("Hi", "word " * 40))
     [cut] = sampler(tokenizer, max_length=30).samples(chat("Hi", "word " * 40))
