@@ -64,7 +64,8 @@ class Drafts:
         """For a version whose draft is committed."""
         draft, pointer, inputs = version.inputs.draft(self._store), self.releases.pointer, version.inputs
         folder, lost, report = self._store.url(draft.folder()), draft.losses(), self.report_of(version)
-        found = evaluation_of(self._pipeline, inputs)[1].describe(self._pipeline.recipe, self.target, folder)
+        own_target = self.target if self.target and self.target.pin.weights == inputs.states.weights else None
+        found = evaluation_of(self._pipeline, inputs)[1].describe(self._pipeline.recipe, own_target, folder)
         found["problems"] += [str(damage) for damage in lost[:1]]
         gate, written = self.releases.by_gate(version.name), report and self._store.url(report.folder())
         return {
