@@ -49,7 +49,7 @@ KINDS = {"source": "python", "conversations": "parquet", "tokens": "huggingface"
 
 
 def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
-    """Recipes that agree on a stage get one asset for it."""
+    """Recipes that agree on a stage get one asset for it, whose pod the first of them decides."""
     pairs = [(recipe, source) for recipe in recipes for source in sources_of(recipe)]
     assets: dict[dg.AssetKey, dg.AssetsDefinition] = {}
 

@@ -3,13 +3,13 @@
 The Kubernetes client is an extra, so it is imported only where runs are pods.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import dagster as dg
 
-from hs_assets.defs.kubernetes import CONFIG, op_tags
+from hs_assets.defs.kubernetes import CONFIG
 from hs_assets.pipeline import Pipeline
-from hs_assets.recipe import Recipe
 from hs_assets.recipe.cluster import GPU_STAGES
 from hs_assets.training.versions import Inputs
 
@@ -29,11 +29,11 @@ def executor(context: dg.InitExecutorContext) -> dg.Executor:
     return create(context._replace(executor_config={"retries": {"disabled": {}}}))
 
 
-def job_options(recipe: Recipe, stage: str) -> dict[str, Any]:
-    """For a job of one stage. One that needs no GPU works in the run's own pod, which saves starting a second."""
+def job_options(stage: str, tags: Mapping[str, Any]) -> dict[str, Any]:
+    """For a job of one stage, from its op's tags. One that needs no GPU works in the run's own pod."""
     if stage in GPU_STAGES:
         return {"executor_def": executor}
-    return {"executor_def": dg.in_process_executor, "tags": {CONFIG: op_tags(recipe, stage)[CONFIG]}}
+    return {"executor_def": dg.in_process_executor, "tags": {CONFIG: tags[CONFIG]}}
 
 
 def spread_draft(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: Inputs) -> None:

@@ -4,6 +4,7 @@ import dagster as dg
 
 from hs_assets.defs import executors, keys, runs
 from hs_assets.defs.greens import withdraw
+from hs_assets.defs.kubernetes import op_tags
 from hs_assets.defs.logged import discreet
 from hs_assets.defs.planner import Holdings, Planner
 from hs_assets.pipeline import STAGES, Pipeline
@@ -63,7 +64,7 @@ def prepare_job(recipe: Recipe) -> dg.JobDefinition:
     @dg.job(
         name=keys.prepare_job_name(recipe),
         description="Pins the target. Once the states are complete, makes a draft version if its inputs have changed.",
-        **executors.job_options(recipe, "source"),
+        **executors.job_options("source", op_tags(recipe, "source")),
     )
     def job() -> None:
         pin()

@@ -12,7 +12,7 @@ from hs_assets.defs.prepare import prepare_job
 from hs_assets.defs.schedule import nightly_schedule
 from hs_assets.defs.sensors import reap_sensor, reconcile_sensor
 from hs_assets.errors import UserError
-from hs_assets.pipeline import VERSIONED, chunked_stages, sources_of
+from hs_assets.pipeline import sources_of
 from hs_assets.recipe import Recipe, load_recipe
 
 
@@ -33,13 +33,14 @@ def definitions_for(folder: Path) -> dg.Definitions:
         except UserError as error:
             logging.getLogger("hs_assets").error("Recipe left out: %s", error)
             problems[name] = str(error)
-    jobs = _jobs(list(recipes.values()))
+    assets = build_assets(recipes.values())
+    jobs = [*map(_job, assets), *map(prepare_job, recipes.values())]
 
     def changed() -> set[str]:
         return {name for name, _ in loaded.items() ^ _listing(folder).items()}
 
     return dg.Definitions(
-        build_assets(recipes.values()),
+        assets,
         schedules,
         [reconcile_sensor(list(recipes.values()), problems, jobs, changed), reap_sensor()],
         resources=worker_resource(),
@@ -60,12 +61,7 @@ def _listing(folder: Path) -> dict[str, object]:
     return listing
 
 
-def _jobs(recipes: list[Recipe]) -> list[Any]:
-    """What the sensor launches. As with assets, the first recipe to need a job decides its pod."""
-    jobs: dict[dg.AssetKey, Any] = {}
-    for recipe in recipes:
-        chunked = [(stage, source) for source in sources_of(recipe) for stage in ("source", *chunked_stages(recipe))]
-        for stage, source in [*chunked, *((stage, None) for stage in VERSIONED)]:
-            if (asset := keys.asset_key(stage, recipe, source)) not in jobs:
-                jobs[asset] = dg.define_asset_job(keys.job_name(asset), [asset], **executors.job_options(recipe, stage))
-    return [*jobs.values(), *map(prepare_job, recipes)]
+def _job(asset: dg.AssetsDefinition) -> Any:
+    """What the sensor launches."""
+    options = executors.job_options(asset.key.path[-1], asset.op.tags)
+    return dg.define_asset_job(keys.job_name(asset.key), [asset.key], **options)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import dagster as dg
 
 from hs_assets.defs import executors, keys, runs
+from hs_assets.defs.kubernetes import op_tags
 from hs_assets.defs.sensors import automated
 from hs_assets.errors import UserError
 from hs_assets.pipeline import sources_of
@@ -16,6 +17,7 @@ def nightly_schedule(recipe: Recipe) -> dg.ScheduleDefinition | None:
     if not settings.enabled or not settings.cron:
         return None
     sources = [keys.asset_key("source", recipe, source) for source in sources_of(recipe)]
+    options = executors.job_options("source", op_tags(recipe, "source"))
 
     def nightly(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
         in_hand = runs.InHand(context.instance)
@@ -26,7 +28,7 @@ def nightly_schedule(recipe: Recipe) -> dg.ScheduleDefinition | None:
     try:
         return dg.ScheduleDefinition(
             name=f"nightly_{name}",
-            job=dg.define_asset_job(f"ingest_{name}", sources, **executors.job_options(recipe, "source")),
+            job=dg.define_asset_job(f"ingest_{name}", sources, **options),
             execution_fn=nightly,
             cron_schedule=settings.cron,
             execution_timezone=settings.timezone,

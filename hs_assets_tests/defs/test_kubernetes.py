@@ -46,6 +46,8 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     assert [pods[stage].volumes[0].empty_dir.size_limit for stage in ("states", "draft")] == ["8Gi", "32Gi"]
     assert (job(stages["states"]).backoff_limit, job(stages["states"]).active_deadline_seconds) == (0, 7200)
     assert not any(op.retry_policy for op in stages.values())
+    runs = {own.name.split("__")[0]: own for own in repository(project.folder).get_all_jobs()}
+    assert job(runs["tokens"]).template.spec == pods["tokens"] and not runs["states"].tags  # its run has no GPU
 
 
 def test_gpus_follow_vllms_parallelism_and_a_server_needs_none(project):
