@@ -5,7 +5,6 @@ step before's own output.
 """
 
 import copy
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,12 +13,11 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 from hs_assets.drafts.chain_attention import Pair, attend
-from hs_assets.drafts.chains import Chains, find_chains
+from hs_assets.drafts.chain_draft import ChainDraft
+from hs_assets.drafts.chains import Chains
 from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, linear, rotate
-from hs_assets.drafts.distillation import Teacher, choose, distil
 from hs_assets.drafts.formats import kind_of, require_fit
-from hs_assets.drafts.losses import objective
-from hs_assets.drafts.method import Config, Draft, Proposals
+from hs_assets.drafts.method import Config
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.errors import UserError
 from hs_assets.hardware import compiled_on_cuda, upload
@@ -41,7 +39,7 @@ SERVED_NAMES = {
 }
 
 
-class Eagle3(Draft):
+class Eagle3(ChainDraft):
     method = "eagle3"
     tables: ClassVar = {"head.weight": 0.5}  # it starts as the target's
     embedding: Tensor
@@ -97,8 +95,6 @@ class Eagle3(Draft):
         self.norm_output = bool(config.get("norm_output"))
 
         self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
-        self.objective = objective(settings, "kl")
-        self.teacher = Teacher(target.head, vocabulary, self.objective)
         self.register_buffer("embedding", target.embedding, persistent=False)
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
 
@@ -106,25 +102,10 @@ class Eagle3(Draft):
         if not (self.fc_norm or self.config.get("norm_before_fc")):  # no scale can be folded through a norm
             even_out(self.input_scale, self.fc, batch, warm)
 
-    def loss(self, batch: Batch, step: int) -> Tensor:
-        device, share = batch.states.device, self.settings.prompt_weight
-        taught = replace(batch, loss_mask=np.ones_like(batch.loss_mask)) if share else batch
-        chains = find_chains(taught, self.steps, device)
-        teachers, places, weights = chains.lessons()
-        if share:
-            in_answer = np.roll(batch.loss_mask, -1)[chains.host_rows, None]
-            weights = weights * upload(np.where(in_answer, 1, share).astype(np.float32), device)
-        terms = [(torch.stack(self.unroll(batch, chains), 1), self.head.weight)]
-        teacher = self.teacher(batch.states, teachers)
-        return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
-
-    def propose(self, batch: Batch) -> Proposals:
-        chains = find_chains(batch, self.steps, batch.states.device)
-        choices = choose([(torch.stack(self.unroll(batch, chains), 1), self.head.weight)])
-        return Proposals(self.vocabulary[choices], chains.judges, chains.valid)
+    def head_weight(self) -> Tensor:
+        return self.head.weight
 
     def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
-        """Each step's input to the head, [chains, hidden]."""
         next_ids = upload(np.roll(batch.input_ids, -1), batch.states.device)
         context, hidden, token_q, token_kv = self._read(
             batch.states, next_ids, self.rope(chains.positions), chains.rows

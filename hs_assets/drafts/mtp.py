@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from hs_assets.drafts.chain_attention import Pair, attend
+from hs_assets.drafts.chain_draft import ChainDraft
 from hs_assets.drafts.chains import Chains, find_chains
 from hs_assets.drafts.decoder import last_state_size
-from hs_assets.drafts.distillation import Teacher, choose, distil
-from hs_assets.drafts.losses import objective
-from hs_assets.drafts.method import Config, Draft, Proposals
+from hs_assets.drafts.method import Config
 from hs_assets.drafts.mtp_layer import Attention, Family, apart
 from hs_assets.drafts.mtp_layouts import MIMO, MIMO_MODEL, PARTS, SHIPPING, Plan, plan_for, plan_heads
 from hs_assets.errors import UserError
@@ -30,7 +29,7 @@ from hs_assets.target.weights import TargetParts, Weights
 FINE_TUNING_PACE = 0.1
 
 
-class Mtp(Draft):
+class Mtp(ChainDraft):
     method, whole_vocabulary, own_rope = "mtp", True, False
     embedding: Tensor
     undo_gain: Tensor | None
@@ -57,7 +56,7 @@ class Mtp(Draft):
         self.longest = plan.heads if plan.heads > 1 else None
         self.steps = min(self.steps, self.longest or self.steps)
         self.pace = FINE_TUNING_PACE if plan.shipped else 1.0
-        self.family, self.objective = Family(plan.layer), objective(settings, "kl")
+        self.family = Family(plan.layer)
         sets = len({plan.prefix(plan.layout.around, head) for head in range(plan.heads)})
         with torch.device("meta"):
             self.blocks = nn.ModuleList(self.family.layer() for _ in range(plan.heads))
@@ -70,7 +69,6 @@ class Mtp(Draft):
             else:
                 nn.init.normal_(weight, std=0.5 * weight.shape[-1] ** -0.5)
 
-        self.teacher = Teacher(target.head, vocabulary, self.objective)
         self.register_buffer("embedding", target.embedding, persistent=False)
         # MiMo hands its head the state before the final norm. The head norms it again, so only the gain matters.
         early = self._files.config().get("architectures") == [MIMO_MODEL]
@@ -108,20 +106,7 @@ class Mtp(Draft):
         # Routers use only the differences between these biases, which bfloat16 would lose beside their common part.
         return tensor - tensor.min() if name.endswith("e_score_correction_bias") else tensor
 
-    def loss(self, batch: Batch, step: int) -> Tensor:
-        chains = find_chains(batch, self.steps, batch.states.device)
-        teachers, places, weights = chains.lessons()
-        terms = [(torch.stack(self.unroll(batch, chains), 1), self.teacher.weight)]
-        teacher = self.teacher(batch.states, teachers)
-        return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
-
-    def propose(self, batch: Batch) -> Proposals:
-        chains = find_chains(batch, self.steps, batch.states.device)
-        choices = choose([(torch.stack(self.unroll(batch, chains), 1), self.teacher.weight)])
-        return Proposals(choices, chains.judges, chains.valid)
-
     def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
-        """Each step's input to the target's head, [chains, hidden]."""
         device = batch.states.device
         ids, rows = upload(batch.input_ids.astype(np.int64), device), chains.rows
         hidden = batch.states[:, -1] if self.undo_gain is None else batch.states[:, -1] * self.undo_gain

@@ -1,0 +1,50 @@
+"""What the methods that draft one token after another share: their loss and their proposals."""
+
+from abc import abstractmethod
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hs_assets.drafts.chains import Chains, find_chains
+from hs_assets.drafts.distillation import Teacher, Term, choose, distil
+from hs_assets.drafts.losses import objective
+from hs_assets.drafts.method import Config, Draft, Proposals
+from hs_assets.hardware import upload
+from hs_assets.recipe.draft import DraftSettings
+from hs_assets.states.shards import Batch
+from hs_assets.target.weights import TargetParts
+
+
+class ChainDraft(Draft):
+    def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
+        super().__init__(target, config, vocabulary, settings)
+        self.objective = objective(settings, "kl")
+        self.teacher = Teacher(target.head, vocabulary, self.objective)
+
+    @abstractmethod
+    def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
+        """Each step's input to the head, [chains, hidden]."""
+
+    def head_weight(self) -> Tensor:
+        """The target's, unless the method has its own."""
+        return self.teacher.weight
+
+    def loss(self, batch: Batch, step: int) -> Tensor:
+        device, share = batch.states.device, self.settings.prompt_weight
+        taught = replace(batch, loss_mask=np.ones_like(batch.loss_mask)) if share else batch
+        chains = find_chains(taught, self.steps, device)
+        teachers, places, weights = chains.lessons()
+        if share:
+            in_answer = np.roll(batch.loss_mask, -1)[chains.host_rows, None]
+            weights = weights * upload(np.where(in_answer, 1, share).astype(np.float32), device)
+        terms, teacher = self._terms(batch, chains), self.teacher(batch.states, teachers)
+        return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
+
+    def propose(self, batch: Batch) -> Proposals:
+        chains = find_chains(batch, self.steps, batch.states.device)
+        return Proposals(self.vocabulary[choose(self._terms(batch, chains))], chains.judges, chains.valid)
+
+    def _terms(self, batch: Batch, chains: Chains) -> list[Term]:
+        return [(torch.stack(self.unroll(batch, chains), 1), self.head_weight())]
