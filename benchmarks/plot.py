@@ -11,9 +11,7 @@ OURS, THEIRS = "#2563eb", "#9ca3af"
 
 def main(source: str, out: str) -> None:
     results = json.loads(Path(source).read_text())
-    capture, plain, training, peer = (
-        results[name] for name in ("capture", "one_at_a_time", "training_adamw", "speculators")
-    )
+    capture, plain, peer = (results[name] for name in ("capture", "one_at_a_time", "speculators"))
     limit = capture["tokens_per_s"] * plain["matmul_flops"] / capture["flops"]
     panels = {
         "Capture, tokens/s": {
@@ -21,13 +19,16 @@ def main(source: str, out: str) -> None:
             "hs-assets": capture["tokens_per_s"],
             "limit": limit,
         },
-        "Training with AdamW, tokens/s": {
-            "speculators": peer["adamw"]["tokens_per_s"],
-            "hs-assets": training["settled_tokens_per_s"],
+        **{
+            f"Training with {name}, tokens/s": {
+                "speculators": peer[name.lower()]["tokens_per_s"],
+                "hs-assets": results[job]["settled_tokens_per_s"],
+            }
+            for name, job in (("Muon", "training"), ("AdamW", "training_adamw"))
         },
         "Bytes per token": {"bfloat16": plain["bytes_per_token"], "hs-assets": capture["bytes_per_token"]},
     }
-    figure, axes = plt.subplots(1, 3, figsize=(9, 3), layout="constrained")
+    figure, axes = plt.subplots(1, len(panels), figsize=(12, 3), layout="constrained")
     for axis, (title, bars) in zip(axes, panels.items(), strict=True):
         drawn = axis.bar(bars.keys(), bars.values(), color=[OURS if name == "hs-assets" else THEIRS for name in bars])
         axis.bar_label(drawn, fmt="{:,.0f}")
