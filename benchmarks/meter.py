@@ -45,3 +45,22 @@ class Meter(Progress):
             "host_gib": max(self.resident, default=0),
             "gpu_busy": sum(busy) / max(1, len(busy)) / 100,
         }
+
+
+class TrainingMeter(Meter):
+    """Takes its `result` at the last step, before the draft is exported."""
+
+    def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        self.left = total
+
+    def say(self, message: str) -> None:
+        """Such as that memory ran out, after which the figures would be of other work."""
+        raise AssertionError(message)
+
+    def advance(self, amount: int, note: str = "") -> None:
+        super().advance(amount)
+        self.left -= amount
+        if not self.left:  # the loop has just read the last loss, so the device is done
+            self.result = self.stop() | {"steps": len(self.reports), "tokens": sum(n for _, n in self.reports)}
+            if torch.cuda.is_available():
+                self.result["gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30

@@ -8,8 +8,6 @@ Each row has a process of its own. All compile at once, and then each is measure
 It takes about three minutes, and 20 GB under --scratch.
 """
 
-import argparse
-import gc
 import json
 import multiprocessing
 import os
@@ -29,7 +27,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, (os.cpu_count(
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.meter import Meter
+from benchmarks.meter import TrainingMeter
+from benchmarks.options import read_options
 from benchmarks.workload import SHAPES, capture_pairs, mixed_lengths, random_model, random_samples, store_tokens
 from hs_assets.hardware import default_device
 from hs_assets.progress import Progress
@@ -38,6 +37,7 @@ from hs_assets.recipe.draft import BLOCK_TYPES
 from hs_assets.states.capture import capture
 from hs_assets.states.engine import Stepwise
 from hs_assets.states.layers import layer_ids
+from hs_assets.states.memory import free_memory
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.store.store import Store
 from hs_assets.target.pin import pin_target
@@ -133,7 +133,7 @@ class Bench:
     def _train(self, inputs: Any, settled: int, live: bool = False) -> dict[str, float]:
         """Up to the last step: the draft is not exported."""
         _free()
-        meter, buffer = _TrainingMeter(settled), self.recipe.states.buffer_gib * 2**30
+        meter, buffer = _WithoutExport(settled), self.recipe.states.buffer_gib * 2**30
         feed = Live(self.store, inputs, InProcess(self.engine), buffer) if live else None
         with suppress(_Trained):
             train(self.store, inputs, read_parts(pin_target(self.recipe, self.store)), meter, feed)
@@ -154,30 +154,17 @@ class _Trained(Exception):
     pass
 
 
-class _TrainingMeter(Meter):
-    def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
-        self.left = total
-
-    def say(self, message: str) -> None:
-        """Such as that memory ran out, after which the figures would be of other work."""
-        raise AssertionError(message)
-
+class _WithoutExport(TrainingMeter):
     def advance(self, amount: int, note: str = "") -> None:
         super().advance(amount)
-        self.left -= amount
-        if not self.left:  # the loop has just read the last loss, so the device is done
-            self.result = self.stop() | {"steps": len(self.reports)}
+        if not self.left:
             self.result["tokens_per_s"] = self.result.pop("settled_tokens_per_s")
-            if torch.cuda.is_available():
-                self.result["gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
-                self.result["gpu_reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
             raise _Trained
 
 
 def _free() -> None:
-    gc.collect()
+    free_memory()
     if torch.cuda.is_available():
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
 
@@ -201,12 +188,7 @@ def _call(scratch: Path, shape: str, method: str, *arguments: Any) -> dict[str, 
 
 def main() -> None:
     rows = {"not_stored": ("not_stored",)} | {method: ("long", method) for method in METHODS}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--scratch", help="a folder on the disk to be measured")
-    parser.add_argument("--shape", choices=SIZES, default="qwen3-8b")
-    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
-    options = parser.parse_args()
+    options = read_options(__doc__, SIZES, rows)
     results: dict[str, Any] = {"torch": torch.__version__}
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):

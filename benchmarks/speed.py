@@ -8,7 +8,6 @@ folder, commits synced shards, trains from them, exports the draft and evaluates
 six minutes, and 50 GB under --scratch.
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -30,7 +29,8 @@ import numpy as np
 import torch
 
 from benchmarks import baselines
-from benchmarks.meter import Meter
+from benchmarks.meter import Meter, TrainingMeter
+from benchmarks.options import read_options
 from benchmarks.workload import (
     SHAPES,
     capture_flops,
@@ -122,7 +122,7 @@ class Bench:
         for file in (self.scratch / "store/states").rglob("part-*"):  # read from the disk, not the page cache
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        parts, meter = read_parts(pin_target(self.recipe, self.store)), _TrainingMeter()
+        parts, meter = read_parts(pin_target(self.recipe, self.store)), _CompiledOnce(settled=20)
         train(self.store, inputs, parts, meter)
         if chunks > 1 and not keys:
             evaluate(self.store, inputs, parts, Progress())
@@ -173,22 +173,12 @@ class Bench:
         }
 
 
-class _TrainingMeter(Meter):
-    """From step 20 to the last step. Compiling again after the first step is an error."""
-
-    def __init__(self) -> None:
-        super().__init__(settled=20)
-
-    def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
-        self.left = total
+class _CompiledOnce(TrainingMeter):
+    """Compiling again after the first step is an error."""
 
     def advance(self, amount: int, note: str = "") -> None:
         super().advance(amount)
-        self.left -= amount
         torch.compiler.set_stance("fail_on_recompile" if self.left else "default")
-        if not self.left:
-            peak = torch.cuda.max_memory_allocated() / 2**30
-            self.result = self.stop() | {"tokens": sum(n for _, n in self.reports), "gpu_gib": peak}
 
 
 def _call(scratch: Path, shape: str, method: str, *arguments: Any) -> dict[str, Any]:
@@ -210,12 +200,7 @@ JOBS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--scratch", help="a folder on the disk to be measured")
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
-    options = parser.parse_args()
+    options = read_options(__doc__, SHAPES, JOBS)
     results: dict[str, Any] = {"torch": torch.__version__}
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = f"{scratch}/compiled"
