@@ -22,8 +22,8 @@ NOTES = {
     "refresh": "See [Release](release.md#refresh).",
     "release": "See [Release](release.md#the-gate).",
     "cluster": 'See [Automation](automation.md#pods). A key marked "by stage" takes a mapping from stages to values,\n'
-    "or one value for the four GPU stages: `answers`, `states`, `draft` and `evaluation`. The others are `source`,\n"
-    "`conversations` and `tokens`.",
+    "or one value for the five GPU stages: `answers`, `states`, `draft`, `evaluation` and `release`. The others are\n"
+    "`source`, `conversations` and `tokens`.",
     "automation": "See [Automation](automation.md).",
 }
 SCHEMA = Settings.model_json_schema()

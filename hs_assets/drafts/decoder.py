@@ -20,15 +20,19 @@ def decoder_like(config: Any) -> dict[str, Any]:
     The draft has its own plain RoPE. It is trained with it, so the target's scaling is no concern.
     """
     hidden, wanted = config.hidden_size, getattr(config, "num_attention_heads", None) or 8
-    heads = max(count for count in range(1, wanted + 1) if hidden % count == 0)
-    size = getattr(config, "head_dim", None) or hidden // heads
+    # vLLM splits the heads over the target's GPUs, so their number keeps the target's factors of two.
+    heads = max((n for n in range(1, wanted + 1) if hidden % n == 0), key=lambda n: (math.gcd(n, wanted, 8), n))
+    kv_heads, size = getattr(config, "num_key_value_heads", None), getattr(config, "head_dim", None)
+    if getattr(config, "kv_lora_rank", None):  # latent attention's cache is small, whatever its config counts
+        kv_heads, size = 8, None
+    size = size or hidden // heads
     mlp = getattr(config, "intermediate_size", None)
     rope = getattr(config, "rope_parameters", None) or {}
     theta = float((rope.get("full_attention") or rope).get("rope_theta", 1e6))
     return {
         "hidden_size": hidden,
         "num_attention_heads": heads,
-        "num_key_value_heads": math.gcd(heads, getattr(config, "num_key_value_heads", None) or heads),
+        "num_key_value_heads": math.gcd(heads, kv_heads or heads),
         "head_dim": min(128, max(32, 1 << (size - 1).bit_length())),
         "intermediate_size": mlp if isinstance(mlp, int) and mlp >= 2 * hidden else 3 * hidden,  # else an expert's
         "hidden_act": "silu",

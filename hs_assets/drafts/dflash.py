@@ -50,8 +50,8 @@ class DFlash(Draft):
             "draft_vocab_size": len(vocabulary),
             "num_target_layers": target.config.num_hidden_layers,
             "block_size": settings.steps + (not cls.from_anchor),
-            # The last row is a spare or a rare one. The draft also tells a mask from an anchor by its place.
-            **cls._own_keys(layers, len(target.embedding) - 1, cls.from_anchor),
+            # The last row is a spare or a rare one. A row of zeros would give every mask the same query, of zeros.
+            **cls._own_keys(layers, int(target.embedding.any(1).nonzero()[-1]), cls.from_anchor),
         }
 
     @classmethod

@@ -31,8 +31,8 @@ class DraftSettings(Section):
     vocab_size: PositiveInt | None = None
     """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
     norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
-    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. Default: the
-    last two. For SGLang, which ignores the first of them, write `[norm_output]`."""
+    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. SGLang ignores the
+    third, so for it write `[norm_output]`. Default: the last two."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
     """For `eagle3`: also learn to draft the prompts, at this weight. It suits a small corpus, and costs time."""
     depth: int | None = Field(default=None, ge=1, le=16)

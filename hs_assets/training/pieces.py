@@ -1,6 +1,5 @@
 """A rank's share of each step, taken in pieces that fit its device."""
 
-import gc
 from collections.abc import Generator
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from hs_assets.drafts.method import Draft
 from hs_assets.errors import UserError
 from hs_assets.progress import Progress
-from hs_assets.states.memory import is_out_of_memory
+from hs_assets.states.memory import free_memory, is_out_of_memory
 from hs_assets.states.shards import Batch
 from hs_assets.training.corpus import Corpus, pack
 from hs_assets.training.ranks import Ranks
@@ -55,8 +54,7 @@ class Pieces:
                 return total
             self.close()
             draft.zero_grad()  # a backward pass that failed has added to some gradients and not to others
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_memory()
             self._retreat(failed, step)
 
     def pool_drops(self, step: int) -> None:

@@ -3,7 +3,9 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from transformers import DeepseekV3Config, GptOssConfig, Qwen3Config
 
+from hs_assets.drafts.decoder import decoder_like
 from hs_assets.drafts.eagle3 import Eagle3
 from hs_assets.drafts.methods import load_draft, new_draft, save_draft
 from hs_assets.errors import UserError
@@ -77,3 +79,24 @@ def test_a_targets_partial_rope_is_not_inherited(kind):
     draft = new_draft(target, DraftSettings(type=kind), [1, 3, 4], torch.arange(64))
     assert "partial_rotary_factor" not in json.dumps(draft.config)
     assert draft.rope(torch.arange(2)).shape[-1] == draft.config["head_dim"] // 2
+
+
+@pytest.mark.parametrize(
+    ("config", "shape"),
+    [
+        (Qwen3Config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8), (32, 8, 128)),
+        (Qwen3Config(hidden_size=5120, num_attention_heads=24, num_key_value_heads=8), (16, 8, 128)),
+        (GptOssConfig(), (64, 8, 64)),
+        (DeepseekV3Config(hidden_size=7168, num_attention_heads=64, num_key_value_heads=64), (64, 8, 128)),
+    ],
+)
+def test_a_drafts_heads_split_over_eight_gpus_and_keep_a_small_cache(config, shape):
+    keys = decoder_like(config)
+    assert (keys["num_attention_heads"], keys["num_key_value_heads"], keys["head_dim"]) == shape
+
+
+def test_a_blocks_mask_is_no_row_of_zeros():
+    target = make_draft()[1]
+    target.embedding[-2:] = 0
+    draft = new_draft(target, DraftSettings(type="dflash"), [1, 3, 4], torch.arange(64))
+    assert draft.config["dflash_config"]["mask_token_id"] == len(target.embedding) - 3
