@@ -42,6 +42,11 @@ def test_values_as_people_type_them(tmp_path):
         (BASE.replace("path", "pth"), "unknown key 'datasets.chat.pth'. Did you mean 'path'?"),
         (BASE.replace("datasets", "dataset"), "unknown key 'dataset'. Did you mean 'datasets'?"),
         (BASE.replace("l}}", "l, columns: {usr: Q}}}"), "Did you mean 'user'?"),
+        (BASE + "epochs: 2", "unknown key 'epochs'. Did you mean 'draft.epochs'?"),
+        (BASE + "tokens: {limit: 2}", "Did you mean 'datasets.NAME.limit'?"),
+        (BASE.replace("{chat: {path: data/chat.jsonl}}", "{path: a}"), "each dataset needs a name"),
+        (BASE.replace("{chat: {path: data/chat.jsonl}}", "[{path: a}]"), "each dataset needs a name"),
+        (BASE + "draft: {depth: 2}", "in 'draft', write 'depth' only with the type dflash or dspark."),
         ("target: {model: m}", "'datasets' is missing"),
         (BASE.replace("{model: some/model}", "some/model"), "'target' must hold keys, such as {model: ...}"),
         (BASE + "draft: {epochs: 0}", "'draft.epochs' cannot be 0"),
@@ -131,6 +136,6 @@ def test_a_dataset_path_with_a_secret_is_refused_and_not_shown(tmp_path, url):
     ],
 )
 def test_a_value_that_may_hold_a_token_is_not_shown(tmp_path, text):
-    with pytest.raises(UserError, match=r"cannot be that|must hold keys") as raised:
+    with pytest.raises(UserError, match=r"cannot be that|must hold keys|in 'draft', write") as raised:
         load(tmp_path, BASE + text)
     assert "hunter2" not in str(raised.value)

@@ -29,7 +29,8 @@ def load_recipe(file: str | Path) -> Recipe:
         raise UserError(f"Cannot read the recipe {file}: {error.strerror}. Give the path of a YAML file.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{file}{line} is not valid YAML: {error.problem}.") from None
+        hint = "" if Path(file).suffix in (".yaml", ".yml") else " Is it a recipe? `hs-assets init` writes one."
+        raise UserError(f"{file}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
@@ -75,7 +76,11 @@ def _explain(problem: dict[str, Any]) -> str:
     place = ".".join([*parents, key])
     match problem["type"]:
         case "extra_forbidden":
-            return f"unknown key '{place}'. {suggestion(key, _keys_under(parents))}"
+            return f"unknown key '{place}'. {_where_else(key) or suggestion(key, _keys_under(parents))}"
+        case "dict_type" | "model_type" if place == "datasets" or (parents == ["datasets"] and key == "path"):
+            return "each dataset needs a name of your choice, as in `datasets: {main: {path: chats.jsonl}}`."
+        case "value_error" if problem["input"] and isinstance(problem["input"], dict):  # a rule between keys
+            return f"in '{place}', {problem['msg'].removeprefix('Value error, ')}."
         case "missing":
             return f"the key '{place}' is missing. Add it."
         case "model_type":
@@ -86,6 +91,13 @@ def _explain(problem: dict[str, Any]) -> str:
             # A URL may hold a password, and vLLM's arguments a token. So may a section that holds either.
             private = key == "url" or "engine_args" in place or has_secret(str(given)) or "{" in str(given)
             return f"'{place}' cannot be {'that' if private else f'{given!r:.60}'}. {reason}."
+
+
+def _where_else(key: str) -> str:
+    """For a key that is known, and stands in the wrong section."""
+    paths = (["datasets", "NAME"] if name == "datasets" else [name] for name in Settings.model_fields)
+    places = [f"'{'.'.join([*path, key])}'" for path in paths if key in _keys_under(path)]
+    return f"Did you mean {' or '.join(places)}?" if places else ""
 
 
 def _keys_under(path: list[str]) -> list[str]:
