@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from hs_assets.cli.text import printable
+from hs_assets.cli.text import counted, printable
 from hs_assets.progress import Progress
 
 
@@ -50,22 +50,18 @@ class _Meter(Progress):
         self.done, self.note, self._latest = self.done + amount, note, time.monotonic()
         # The rate counts from the first report: before it, a model loads or compiles.
         self._base = self._base or (self._latest, self.done)
-        if self._latest - self._shown >= self.interval and self._latest > self._base[0]:
-            self._shown = self._latest
-            rate = (self.done - self._base[1]) / (self._latest - self._base[0])
-            parts = [f"{self.done:,}{f'/{self.total:,}' if self.total else ''} {self.unit}", f"{rate:,.0f}/s"]
-            if self.total and rate:
-                parts.append(f"{_clock(max(0, self.total - self.done) / rate)} left")
-            self._show(", ".join([*parts, note] if note else parts))
+        if self._latest - self._shown >= self.interval:
+            self._shown, seconds = self._latest, self._latest - self._base[0]
+            rate = (self.done - self._base[1]) / seconds if seconds >= 1 else 0  # a batch's rows end all at once
+            count = f"{self.done:,}{f'/{self.total:,}' if self.total else ''} {self.unit}"
+            left = self.total and rate and f"{_clock(max(0, self.total - self.done) / rate)} left"
+            self._show(", ".join(part for part in (count, rate and _rate(rate), left, note) if part))
 
     def _finish(self) -> None:
         if self.label:
             seconds, self.total = max(self._latest - self._began, 1e-3), self.done
-            parts = [
-                f"{self.done:,} {self.unit} in {_clock(seconds)}",
-                f"{(self.done - self._first_done) / seconds:,.0f}/s",
-            ]
-            self._show(", ".join([*parts, self.note] if self.note else parts))
+            count, rate = counted(self.done, self.unit), _rate((self.done - self._first_done) / seconds)
+            self._show(", ".join(part for part in (f"{count} in {_clock(seconds)}", rate, self.note) if part))
 
     def _show(self, text: str, new: bool = False) -> None:
         raise NotImplementedError
@@ -97,6 +93,10 @@ class _Bars(_Meter):
         if new:
             self._task = self._live.add_task(self.label, total=self.total, text=text)
         self._live.update(self._task, total=self.total, completed=self.done, text=text)
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
 
 
 def _clock(seconds: float) -> str:

@@ -20,7 +20,7 @@ TEMPLATE = """\
 # Paths are relative to this file. An editor that reads the line above completes and explains every key.
 target:
   model: {model}
-  # template_options: {{enable_thinking: false}}  # as you will serve it
+  # template_options: {{enable_thinking: false}}  # the chat template's variables, as you will serve it
   # trust_remote_code: true  # only for a model whose code you have read
 datasets:
   main:
@@ -60,6 +60,8 @@ def init(
     if os.path.lexists(file):
         raise UserError(f"{file} exists already. Edit it, or choose another --out.")
     is_folder = os.path.isdir(model := os.path.expanduser(model))
+    if os.path.isfile(model):
+        raise UserError(f"{model} is a file. Give a model's folder or a hub id first, and then the data.")
     if not is_folder and model.startswith((".", "/")):
         raise UserError(f"There is no folder {model}. Give a model's folder, or a hub id such as Qwen/Qwen3-8B.")
     regenerate, note = (False, "") if "://" in data else _look_at(data := os.path.expanduser(data))

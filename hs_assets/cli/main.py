@@ -16,7 +16,7 @@ from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
 from hs_assets.cli.gc import gc
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
-from hs_assets.cli.text import printable
+from hs_assets.cli.text import counted, printable
 from hs_assets.cli.verify import verify
 from hs_assets.errors import UserError
 
@@ -38,6 +38,21 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hs-assets {version('hs-assets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None: ...
+
+
 app.command()(init)
 app.command()(run)
 
@@ -49,15 +64,13 @@ def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
     from hs_assets.planning.plan import plan
-    from hs_assets.preflight import preflight
 
-    preflight(pipeline, ("answers", "tokens", "states", "draft"))
     with display() as progress:
         planned = plan(pipeline, progress)
     if as_json:
         print(json.dumps(planned, indent=2))
     else:
-        print_plan(planned)
+        print_plan(planned, pipeline.recipe)
 
 
 @app.command()
@@ -69,8 +82,10 @@ def evaluate(
     """Score anyone's draft on the recipe's target and prompts. No version is made or released."""
     pipeline, folder = pipeline_of(recipe), Path(draft).expanduser().absolute()
     if not os.path.isdir(folder):
-        raise UserError(f"--draft {draft} is not a folder. Give a local one: `hf download` fetches one from the hub.")
-    from hs_assets.cli import report
+        raise UserError(
+            f"--draft {draft} is not a folder. `hs-assets status` lists ours, and `hf download` gets others."
+        )
+    from hs_assets.cli import summary
     from hs_assets.cli.display import display
     from hs_assets.conversations.ingest import ingest
     from hs_assets.stages import Worker
@@ -85,7 +100,8 @@ def evaluate(
         print(json.dumps({"path": str(folder), **found}, indent=2))
     else:
         print(printable(f"Draft {folder}" + ("" if found["served"] else " (not run in vLLM)")))
-        report.print_evaluation(found)
+        summary.print_evaluation(found)
+        summary.print_command(found)
     if measured.problems:
         raise UserError(f"The draft failed its evaluation. {' '.join(measured.problems)}")
 
@@ -93,20 +109,14 @@ def evaluate(
 @app.command()
 def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     """Show progress, the fate of every row, sizes and drafts."""
-    from hs_assets.cli import report
+    from hs_assets.cli.summary import print_status
     from hs_assets.status import status
 
     state = status(pipeline_of(recipe))
     if as_json:
         print(json.dumps(state, indent=2))
-        return
-    report.print_rows(state["rows"])
-    report.print_stages(state["stages"])
-    report.print_notes(state)
-    for draft in state["drafts"]:
-        report.print_draft(draft)
-    for trouble in state["given_up"]:
-        print(printable(f"\n{trouble['message']}"))
+    else:
+        print_status(state)
 
 
 @app.command()
@@ -148,7 +158,7 @@ def export(
 
     with display() as progress:
         count = export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress)
-    print(printable(f"{count:,} samples in {out}"))
+    print(printable(f"{counted(count, 'samples')} in {out}"))
 
 
 @app.command()

@@ -41,7 +41,7 @@ def report(
     version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help="Default: the newest.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: RECIPE-VERSION.html, here.")] = None,
 ) -> None:
-    """Write a version's report as one HTML page, and print its address."""
+    """Write a version's report as one HTML page."""
     from hs_assets.release.documents import page
     from hs_assets.release.findings import facts_of
     from hs_assets.training.origin import find_version

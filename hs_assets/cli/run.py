@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from hs_assets.cli.arguments import RecipeFile, pipeline_of
+from hs_assets.cli.text import counted
 from hs_assets.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,11 +51,11 @@ def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
 
     with display() as progress:
         count = run_shard(pipeline, until, *parse_shard(shard), progress)
-    print(f"Shard {shard} is done: {count:,} chunks. `hs-assets run` adopts them.")
+    print(f"Shard {shard} is done: {counted(count, 'chunks')}. `hs-assets run` adopts them.")
 
 
 def _run(pipeline: "Pipeline", until: str) -> None:
-    from hs_assets.cli import report
+    from hs_assets.cli import summary
     from hs_assets.cli.display import display
     from hs_assets.defs import local
     from hs_assets.pipeline import CHUNKED, Pipeline
@@ -68,6 +69,7 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     if not runs:
         print("Nothing to do: everything is up to date.")
     state = status(Pipeline(pipeline.recipe))  # the target may have changed on the way
-    report.print_rows(state["rows"])
-    if until not in CHUNKED:
-        report.print_draft(state["drafts"][-1])
+    summary.print_rows(state["rows"])
+    for draft in () if until in CHUNKED else state["drafts"]:
+        if draft["released"] or draft is state["drafts"][-1]:
+            summary.print_draft(draft)

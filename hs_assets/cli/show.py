@@ -12,6 +12,7 @@ from rich.text import Text
 
 from hs_assets.answers.chunks import read_answers
 from hs_assets.cli.text import printable
+from hs_assets.conversations.catalog import Chunk
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
@@ -47,8 +48,11 @@ def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
 
 
 def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    sampler = Sampler.load(pipeline.target, pipeline.tokens)
-    with _with_drops(as_json) as account, closing(_samples(pipeline, sampler, account)) as samples:
+    sampler, answered = Sampler.load(pipeline.target, pipeline.tokens), pipeline.recipe.answers.regenerate
+    if answered and not as_json and not _answered_chunks(pipeline):  # the template and the mask can still be checked
+        answered = False
+        print("The target has written no answers yet, so the recorded ones stand in for them.", file=sys.stderr)
+    with _with_drops(as_json) as account, closing(_samples(pipeline, sampler, account, answered)) as samples:
         _show_samples(islice(samples, limit), sampler, as_json)
 
 
@@ -82,11 +86,15 @@ def _conversations(pipeline: Pipeline, account: Account) -> Generator[Conversati
         yield from source.conversations(account)
 
 
+def _answered_chunks(pipeline: Pipeline) -> list[Chunk]:
+    chunks = (chunk for source in pipeline.sources for chunk in pipeline.chunks(source))
+    return [chunk for chunk in chunks if pipeline.artifact("answers", chunk.digest).committed()]
+
+
 def _answered(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:
     """The rows whose chunks have their answers, in the order in which they were first read."""
-    chunks = [chunk for source in pipeline.sources for chunk in pipeline.chunks(source)]
-    if not (done := [chunk for chunk in chunks if pipeline.artifact("answers", chunk.digest).committed()]):
-        raise UserError(f"There are no answers yet. First run: hs-assets run {pipeline.recipe.file} --until answers")
+    if not (done := _answered_chunks(pipeline)):
+        raise _unanswered(pipeline)
     for chunk in done:
         artifact, absent = pipeline.artifact("answers", chunk.digest), set(chunk.absent)
         drops = {drop["row"]: drop for drop in artifact.manifest().facts["drops"]}
@@ -99,14 +107,22 @@ def _answered(pipeline: Pipeline, account: Account) -> Generator[Conversation, N
                     account.drop(drops[number]["reason"], drops[number]["example"])
 
 
-def _samples(pipeline: Pipeline, sampler: Sampler, account: Account) -> Generator[dict[str, Any], None, None]:
-    with closing((_answered if pipeline.recipe.answers.regenerate else _conversations)(pipeline, account)) as rows:
+def _unanswered(pipeline: Pipeline) -> UserError:
+    return UserError(f"There are no answers yet. First run: hs-assets run {pipeline.recipe.file} --until answers")
+
+
+def _samples(
+    pipeline: Pipeline, sampler: Sampler, account: Account, answered: bool
+) -> Generator[dict[str, Any], None, None]:
+    with closing((_answered if answered else _conversations)(pipeline, account)) as rows:
         for row in rows:
             try:
                 for sample in sampler.samples(row):
                     yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
             except Unusable as problem:
                 account.drop(problem.reason, problem.at(f"id {row.id:.80}"))
+    if not account.kept and pipeline.recipe.answers.regenerate and not answered and "no answer" in account.dropped:
+        raise _unanswered(pipeline)
     if not account.kept:
         mend = " Set `answers: {regenerate: true}` to let the target answer." if "no answer" in account.dropped else ""
         raise UserError(f"{pipeline.recipe.file}: no row gives a sample: {account.explain()}.{mend}")

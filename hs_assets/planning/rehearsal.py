@@ -44,12 +44,12 @@ class Rates:
 
 
 def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress: Progress) -> Rates:
-    """`settings` must fix the batch size and the vocabulary, which a few rows would otherwise shrink."""
+    """On one rank, with stored states and no tracker told, whatever the recipe says."""
     device, place = default_device(), f"rehearsals/{uuid.uuid4().hex}"
     _ = real.states  # pinned in the real store, and then shared by the copy
     pipeline = copy.copy(real)
     pipeline.store = Store(real.store.url(place))
-    stored = real.recipe.states.model_copy(update={"keep": True})  # and on one rank, with no tracker told
+    stored = real.recipe.states.model_copy(update={"keep": True})
     alone = {"states": stored, "cluster": ClusterSettings(), "metrics": MetricSettings()}
     pipeline.recipe = real.recipe.model_copy(update=alone)
     rows, clock = list(_first_rows(real, sampler, *SIZES[device.type])), _Clock(progress)

@@ -1,4 +1,4 @@
-"""Bytes on the disk."""
+"""The bytes that states take, and the room for them."""
 
 import shutil
 from pathlib import Path
@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.states.spec import StateSpec
+from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Store
 
 
@@ -16,6 +17,11 @@ def state_bytes(spec: StateSpec, tokens: float, chunks: int) -> int:
 
     ids_and_mask, calibration = 8, 2 * 4 * spec.shape[0] * spec.shape[1]
     return round(tokens * (codec_of(spec).bytes_per_token + ids_and_mask) + chunks * calibration)
+
+
+def stored_bytes(pipeline: Pipeline) -> int:
+    own = [pipeline.artifact("states", c.digest) for source in pipeline.sources for c in pipeline.chunks(source)]
+    return sum(manifest.bytes for manifest in pipeline.store.each(Artifact.committed, own) if manifest)
 
 
 def free_bytes(store: Store) -> int | None:
@@ -29,8 +35,9 @@ def require_room(pipeline: Pipeline, tokens: int, chunks: int) -> None:
     """Refuse to begin capturing that many tokens if the disk would fill on the way."""
     needed, free = state_bytes(pipeline.states, tokens, chunks), free_bytes(pipeline.store)
     if free is not None and needed > free:
-        smaller = "" if pipeline.states.codec == "int4" else "set states.codec: int4, "
+        smaller = "states.keep: false" + ("" if pipeline.states.codec == "int4" else " or states.codec: int4")
         raise UserError(
             f"The states still to be captured take {decimal(needed)}, and {pipeline.store.url('')} has "
-            f"{decimal(free)} free. Make room, point HS_ASSETS_STORE elsewhere, {smaller}or set a dataset's limit."
+            f"{decimal(free)} free. Make room, point HS_ASSETS_STORE elsewhere, lower a dataset's limit, "
+            f"or set {smaller}."
         )

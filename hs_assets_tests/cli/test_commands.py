@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hs_assets.cli import display
+from hs_assets.cli.summary import print_status
 from hs_assets.tokens.chunks import read_samples
 from hs_assets_tests.project import COMMAND
 from hs_assets_tests.tiny import sums
@@ -38,6 +39,42 @@ def test_plan_foresees_the_tokens_of_a_run(project, cli):
     assert json.loads(output)["tokens"] == project.status()["stages"]["tokens"]["tokens"]
 
 
+def test_plan_gives_tokens_and_bytes_where_the_target_cannot_run(project, cli, monkeypatch):
+    monkeypatch.setattr("hs_assets.preflight.vllm_installed", lambda: False)
+    project.data(sums(0, 5))
+    project.recipe(states={"engine": "vllm"}, answers={"regenerate": True})
+    status, output, _ = cli("plan", "demo.yaml")
+    assert status == 0
+    assert all(text in output for text in ("in 1 chunk,", "recorded answers", "States: ", "not measured", "needs vLLM"))
+    project.recipe("recorded")
+    project.tokenize("recorded")
+    assert f"about {project.status('recorded')['stages']['tokens']['tokens']:,} tokens" in output
+    project.data([{"question": "Why?"}])
+    assert "only the target can size it" in cli("plan", "demo.yaml")[2]
+
+
+def test_status_gives_old_drafts_a_line_and_a_serving_line_only_to_the_released(capsys):
+    blank = dict.fromkeys(["new_rows", "parent", "predicted", "served", "speeds", "report", "rolled_back"])
+    drafts = [
+        blank
+        | {"version": f"v{n}", "path": "p", "released": n == 2, "command": f"serve {n}", "problems": []}
+        | {"gate": {"passed": n <= 2, "why": f"why {n}"}}
+        for n in range(1, 7)
+    ]
+    rows = {"read": 0, "kept": 0, "truncated": 0, "answers_cut": 0, "dropped": {}}
+    state = {"rows": rows, "stages": {}, "changed": {}, "drafts": drafts, "released": "v2", "given_up": []}
+    print_status(state)
+    output = capsys.readouterr().out
+    assert re.findall(r"(?:why|serve) \d", output) == ["why 2", "serve 2", "why 4", "why 5", "why 6"]
+    assert (output.count("Draft v"), "is lost" in output) == (6, False)
+    print_status(state | {"drafts": drafts[:1]})
+    assert "The released draft, v2, is lost" in capsys.readouterr().out
+
+
+def test_the_version(cli):
+    assert re.fullmatch(r"hs-assets \d+\.\d+\S*\n", cli("--version")[1])
+
+
 def test_progress_gives_the_rate_and_the_time_left(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(display.time, "monotonic", lambda: now[0])
@@ -45,7 +82,16 @@ def test_progress_gives_the_rate_and_the_time_left(monkeypatch, capsys):
         progress.start("states", 10_000, "tokens")
         for now[0] in (10.0, 20.0):
             progress.advance(1000)
-    assert "states: 2,000/10,000 tokens, 100/s, 0:01:20 left\n" in capsys.readouterr().err
+        progress.start("answers", 8, "rows")
+        for now[0] in (34.999, 35.0):
+            progress.advance(1)
+    assert capsys.readouterr().err.splitlines()[1:] == [
+        "states: 2,000/10,000 tokens, 100/s, 0:01:20 left",
+        "states: 2,000 tokens in 0:00:20, 100/s",
+        "answers: 0/8 rows",
+        "answers: 2/8 rows",
+        "answers: 2 rows in 0:00:15, 0.13/s",
+    ]
 
 
 def test_status_accounts_for_every_row_before_and_after_a_run(project, cli):
@@ -66,7 +112,8 @@ def test_status_accounts_for_every_row_before_and_after_a_run(project, cli):
     assert (draft["version"], draft["released"], draft["served"]) == ("v0001", True, None)
     assert len(draft["predicted"]["per_position"]) == 3
     assert {file.name for file in Path(draft["path"]).iterdir()} >= {"config.json", "model.safetensors"}
-    assert "1 dropped, duplicate" in cli("status", "demo.yaml")[1]
+    assert "1 dropped, duplicate" in (output := cli("status", "demo.yaml")[1])
+    assert f"(it has not been run in vLLM yet):\n    vllm serve {project.target} " in output
 
 
 def test_show_keeps_the_sources_order_and_shows_what_is_stored(project, cli):
@@ -79,6 +126,16 @@ def test_show_keeps_the_sources_order_and_shows_what_is_stored(project, cli):
     pipeline = project.tokenize()
     stored = read_samples(pipeline.artifact("tokens", pipeline.inputs().chunks[0].digest))
     assert shown == [{"id": s.id, "input_ids": s.input_ids.tolist(), "loss_mask": s.loss_mask.tolist()} for s in stored]
+
+
+def test_show_checks_the_mask_before_the_target_has_answered(project, cli):
+    project.data(sums(0, 2))
+    project.recipe(answers={"regenerate": True})
+    _, output, error = cli("show", "demo.yaml", "tokens")
+    assert "⟦The value of the sum is 0.<end>⟧" in output and "the recorded ones stand in" in error
+    assert "no answers yet. First run" in cli("show", "demo.yaml", "tokens", "--json")[2]
+    project.data([{"question": "Why?"}])
+    assert "no answers yet. First run" in cli("show", "demo.yaml", "tokens")[2]
 
 
 @pytest.mark.parametrize("what", ["conversations", "tokens"])

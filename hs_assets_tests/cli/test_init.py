@@ -44,6 +44,7 @@ def test_unknown_columns_are_named_at_once(project, cli):
     [
         (["a/b", "gone.jsonl"], "There is no gone.jsonl"),
         (["./gone", "data.jsonl"], "There is no folder ./gone"),
+        (["data.jsonl", "a/b"], "data.jsonl is a file"),
         (["a/b", ""], "cannot be empty"),
         (["a/b", "s3://me:hunter2@bucket/data"], "holds a password"),
         (["a/b", "data.jsonl", "--out", "data.jsonl"], "exists already"),

@@ -5,7 +5,25 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from hs_assets.cli.text import printable
+from hs_assets.cli.text import counted, printable
+
+IN_FULL = 3  # of the newest drafts. Older ones get a line, unless released.
+
+
+def print_status(state: dict[str, Any]) -> None:
+    print_rows(state["rows"])
+    _print_stages(state["stages"])
+    for label in (label for label, changed in state["changed"].items() if changed):
+        print(printable(f"\nDataset '{label}' has changed since it was read. `hs-assets run` reads it again."))
+    for draft in state["drafts"]:
+        if draft["released"] or draft in state["drafts"][-IN_FULL:]:
+            print_draft(draft)
+        else:
+            print(_heading(draft))
+    if (released := state["released"]) and all(draft["version"] != released for draft in state["drafts"]):
+        print(f"\nThe released draft, {released}, is lost. `hs-assets release` says how to mend that.")
+    for trouble in state["given_up"]:
+        print(printable(f"\n{trouble['message']}"))
 
 
 def print_rows(rows: dict[str, Any]) -> None:
@@ -19,23 +37,22 @@ def print_rows(rows: dict[str, Any]) -> None:
         print("  The target can write missing answers: set `answers: {regenerate: true}`.")
 
 
-def print_stages(stages: dict[str, dict[str, int]]) -> None:
+def _print_stages(stages: dict[str, dict[str, int]]) -> None:
     print(f"\n{'Stage':<14}{'Done':>12}{'Tokens':>16}{'Size':>12}")
     for name, stage in stages.items():
         done, tokens = f"{stage['done']}/{stage['total']}", f"{stage['tokens']:,}" if stage["tokens"] else ""
         print(f"{name:<14}{done:>12}{tokens:>16}{decimal(stage['bytes']) if stage['bytes'] else '':>12}")
 
 
-def print_notes(state: dict[str, Any]) -> None:
-    for label in (label for label, changed in state["changed"].items() if changed):
-        print(printable(f"\nDataset '{label}' has changed since it was read. `hs-assets run` reads it again."))
+def _heading(draft: dict[str, Any]) -> str:
+    state = " (released)" if draft["released"] else " (rolled back)" if draft["rolled_back"] else ""
+    return printable(f"\nDraft {draft['version']}{state}: {draft['path']}")
 
 
 def print_draft(draft: dict[str, Any]) -> None:
-    state = " (released)" if draft["released"] else " (rolled back)" if draft["rolled_back"] else ""
-    print(printable(f"\nDraft {draft['version']}{state}: {draft['path']}"))
+    print(_heading(draft))
     if draft["new_rows"]:
-        print(f"  It is {draft['parent']}, refreshed with {draft['new_rows']:,} new rows.")
+        print(f"  It is {draft['parent']}, refreshed with {counted(draft['new_rows'], 'new rows')}.")
     elif draft["parent"]:
         print(f"  No row is new, so it is the draft of {draft['parent']}. `run --from-scratch` forgets removed rows.")
     print_evaluation(draft)
@@ -45,6 +62,14 @@ def print_draft(draft: dict[str, Any]) -> None:
         print(printable(f"  {label}: {draft[name] if '://' in draft[name] else Path(draft[name]).as_uri()}"))
     for problem in draft["problems"]:
         print(printable(f"  FAILED: {problem}"))
+    if draft["released"] or not gate:  # one that was refused or replaced is not for serving
+        print_command(draft)
+
+
+def print_command(found: dict[str, Any]) -> None:
+    if found["command"]:
+        untried = "" if found["served"] else " (it has not been run in vLLM yet)"
+        print(printable(f"  To serve it{untried}:\n    {found['command']}"))
 
 
 def print_evaluation(found: dict[str, Any]) -> None:
@@ -62,8 +87,6 @@ def print_evaluation(found: dict[str, Any]) -> None:
         print(f"  {found['same_text']:.0%} of greedy answers are the same without the draft.")
         if all(speed["speedup"] <= 1 for speed in found["speeds"]):
             print("  On this machine, the target is faster without the draft.")
-    if found["command"]:
-        print(printable(f"  {found['command']}"))
 
 
 def _acceptance(figures: dict[str, Any]) -> str:
