@@ -1,4 +1,5 @@
-# An EAGLE3 draft for Qwen3-8B on one GPU of 80 GB. It has not been run: start with `plan`, then `run --trial`.
+# An EAGLE3 draft for Qwen3-8B on one GPU of 80 GB.
+# It has been run only on a tiny stand-in for the model: start with `plan`, then `run --trial`.
 target:
   model: Qwen/Qwen3-8B
   template_options: {enable_thinking: false}  # as you will serve it
@@ -6,7 +7,9 @@ datasets:
   chat:
     path: hf://datasets/HuggingFaceH4/ultrachat_200k
     split: train_sft
-    limit: 50000  # states take about 16 kB a token
+    # This template makes each answer a sample, with its history. At 17 kB of states a token, and a guessed 4,000
+    # tokens a row, these take 1.7 TB.
+    limit: 25000
 answers:
   regenerate: true
 draft:
