@@ -42,7 +42,7 @@ def run(
     with trial_of(pipeline) as small:
         preflight(small, stages)
         _run(small, last)
-    print(f"\nThe trial passed. It says that the recipe works as far as its {last}, not how good its draft will be.")
+    print(f"\nThe trial passed. It shows that the recipe works up to `{last}`, not how good its draft will be.")
 
 
 def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:

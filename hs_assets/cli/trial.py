@@ -1,7 +1,6 @@
 """A recipe in small, with a store and a Dagster instance of its own."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -19,6 +18,7 @@ from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.store import home
 from hs_assets.tokens.samples import Sampler
+from hs_assets.training.origin import VERSION
 
 ROWS, FEWEST_ROWS = 48, 12  # in all, and of each dataset
 MOST_TRIED = 10_000  # conversations of a dataset, in the search for some that give samples
@@ -56,7 +56,7 @@ def _in_small(whole: Pipeline) -> Recipe:
         for name, limits in MOST.items()
     }
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
-    if re.fullmatch(r"v\d{4,}", recipe.draft.start or ""):  # its store has no versions
+    if VERSION.fullmatch(recipe.draft.start or ""):  # its store has no versions
         changes["draft"]["start"] = None
     changes["release"] = {"push": None}
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}

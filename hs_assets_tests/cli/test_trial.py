@@ -1,3 +1,4 @@
+from hs_assets.cli.trial import trial_of
 from hs_assets.defs.instance import local_instance
 from hs_assets_tests.tiny import sums
 
@@ -29,3 +30,10 @@ def test_a_trial_reads_past_a_bad_head_and_fails_only_where_a_run_would(project,
     assert "70 of the 130 rows" in cli("run", "demo.yaml", "--trial")[2]
     project.recipe(dataset={"max_dropped": 0.6})
     assert "130 read, 60 kept" in cli("run", "demo.yaml", "--until", "conversations")[1]
+
+
+def test_a_trial_has_no_version_to_start_from(project):
+    project.data(sums(0, 2))
+    project.recipe(draft={"start": "v3"})
+    with trial_of(project.pipeline()) as small:
+        assert small.start() is None
