@@ -27,6 +27,7 @@ from hs_assets.target.weights import TargetParts
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 USUAL_NORMS = ("norm_before_residual", "norm_output")
+OWN_ROW_SCORE = 6.0  # in a new draft: see `_attend_to_own_row`
 
 SERVED_NAMES = {
     "head": "lm_head",
@@ -88,6 +89,7 @@ class Eagle3(ChainDraft):
         self.out = linear(self.heads * shape.head_dim, hidden)
         self.mlp = MLP(hidden, shape.intermediate_size)
         self.head = linear(hidden, len(vocabulary))
+        self._attend_to_own_row(shape.head_dim)
 
         self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, eps) for _ in self.layers if config.get("fc_norm"))
         self.input_norm = nn.RMSNorm(len(self.layers) * hidden, eps) if config.get("norm_before_fc") else nn.Identity()
@@ -97,6 +99,16 @@ class Eagle3(ChainDraft):
         self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
         self.register_buffer("embedding", target.embedding, persistent=False)
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
+
+    @torch.no_grad()
+    def _attend_to_own_row(self, size: int) -> None:
+        """The newest token reaches the residual only through attention, which takes long to learn to look at it.
+
+        So the first head of each group starts with its queries along its keys, and a row scores highest with itself.
+        """
+        for query, pair in ((self.token_q, self.token_kv), (self.hidden_q, self.hidden_kv)):
+            keys = pair.weight.view(2, self.kv_heads, size, -1)[0].mul_(2)  # both halves add up to a variance of 1
+            query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * OWN_ROW_SCORE / size**0.5
 
     def begin(self, batch: Batch, warm: bool) -> None:
         if not (self.fc_norm or self.config.get("norm_before_fc")):  # no scale can be folded through a norm

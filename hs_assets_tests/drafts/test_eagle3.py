@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from hs_assets.drafts import eagle3
 from hs_assets.drafts.chains import STEP_DECAY, find_chains
 from hs_assets.drafts.methods import new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
@@ -99,6 +100,20 @@ def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
         assert chains.valid[chain].all()
         assert torch.equal(logits[chain, : step + 1], expected[chain, : step + 1])
         assert not torch.equal(logits[chain + 1, step], expected[chain + 1, step])
+
+
+@torch.no_grad()
+def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(monkeypatch):
+    (other, target), batch, seen = make_draft(), make_batch(["1" * 40]), []
+    draft = new_draft(target, DraftSettings(steps=1), [1, 3, 4], other.vocabulary)
+    draft.begin(batch, warm=False)
+    monkeypatch.setattr(eagle3, "attend", lambda query, context, *_: seen.append((query, context[0])) or query)
+    draft.unroll(batch, find_chains(batch, 1, CPU))
+    [(queries, keys)] = seen
+    scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(2, 1))
+    own = (scores.argmax(-1) == torch.arange(40)).float().mean(1)
+    assert own[::2].min() > 0.8
+    assert own[1::2].max() < 0.2
 
 
 def test_prompt_rows_get_no_chain():
