@@ -108,6 +108,11 @@ def tune(options: Any, side: str, many: Executor) -> Keys:
     return [*trials, *together][np.argmax([*found, *lengths(together)])]
 
 
+def report(name: str, runs: list[Keys], peers: list[Keys]) -> None:
+    own, base = ([round(result["lengths"][TEST], 4) for result in results] for results in (runs, peers))
+    print(f"== {name}: {own}, mean {np.mean(own):.4f}, {change(own, base)}", flush=True)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--batch-tokens", type=int, default=8192)
@@ -119,34 +124,44 @@ def main() -> None:
     prepare(options, [{"type": kind} for kind in ("eagle3", "dflash", "mtp")[: 3 if methods else 1]])
     timers = {side: pool() for side in BASES if torch.cuda.is_available()}  # the others share the card
 
-    def timed(side: str, seed: int) -> Future[Keys]:
-        return timers[side].submit(run, options, side, size | {"epochs": 1}, seed, True)
+    def timed(side: str, keys: Keys, seed: int) -> Future[Keys]:
+        return timers[side].submit(run, options, side, keys | {"epochs": 1}, seed, True)
 
     with pool(options.workers) as many:
         many.submit(int).result()  # forks, before there are threads
-        compiling = [timed(side, 0) for side in timers]
+
+        def seeds(side: str, keys: Keys) -> list[Keys]:
+            futures = [many.submit(run, options, side, keys, seed) for seed in range(1, options.seeds + 1)]
+            return [future.result() for future in futures]
+
+        def at_its_best(side: str) -> tuple[Keys, list[Keys]]:
+            keys = tune(options, side, many)
+            print(f"== {side}, tuned: {json.dumps(keys)}", flush=True)
+            return keys, seeds(side, keys)
+
+        def rate(side: str, keys: Keys, runs: list[Keys]) -> float:
+            runs = [timed(side, keys, 1).result()] if timers else runs
+            return float(np.median([result["tokens_per_s"] for result in runs]))
+
+        compiling = [timed(side, size, 0) for side in timers]
         others = [many.submit(run, options, "ours", size | keys, 1) for keys in methods]
         with ThreadPoolExecutor() as sides:
-            best = dict(zip(BASES, sides.map(lambda side: tune(options, side, many), BASES), strict=True))
-        print(f"== tuned: {json.dumps(best)}", flush=True)
-
-        def seeds(side: str, keys: Keys) -> list[Future[Keys]]:
-            return [many.submit(run, options, side, keys, seed) for seed in range(1, options.seeds + 1)]
-
-        futures = {side: seeds(side, keys) for side, keys in best.items()}
-        results = {side: [future.result() for future in own] for side, own in futures.items()}
+            peer = sides.submit(at_its_best, "speculators")
+            ours = {"by default": (size, seeds("ours", size)), "tuned": at_its_best("ours")}
+        peers = peer.result()[1]
+        report("speculators, tuned", peers, peers)
+        for name, (_, runs) in ours.items():
+            report(f"ours, {name}", runs, peers)
         wait(compiling)
         for keys, future in zip(methods, others, strict=True):
             print(f"== {json.dumps(keys)}: {future.exception() or future.result()}", flush=True)
-        rates = {side: np.median([result["tokens_per_s"] for result in own]) for side, own in results.items()}
-        rates |= {side: timed(side, 1).result()["tokens_per_s"] for side in timers}
-        print(f"== tokens/s: {rates}", flush=True)
-        epochs = int(options.epochs * rates["ours"] / rates["speculators"])
-        longer = seeds("ours", best["ours"] | {"epochs": epochs}) if epochs != options.epochs else futures["ours"]
-        results[f"ours, in the same time ({epochs} epochs)"] = [future.result() for future in longer]
-    lengths = {name: [round(result["lengths"][TEST], 4) for result in own] for name, own in results.items()}
-    for name, own in lengths.items():
-        print(f"== {name}: {own}, mean {np.mean(own):.4f}, {change(own, lengths['speculators'])}")
+        peer_rate = rate("speculators", size, peers)  # on a GPU, with its defaults, which are its fastest
+        rates = {name: rate("ours", keys, runs) for name, (keys, runs) in ours.items()}
+        print(f"== tokens/s: speculators {peer_rate:,.0f}, ours {rates}", flush=True)
+        for name, (keys, runs) in ours.items():
+            epochs = max(1, int(options.epochs * rates[name] / peer_rate))
+            longer = runs if epochs == options.epochs else seeds("ours", keys | {"epochs": epochs})
+            report(f"ours, {name}, in the same time ({epochs} epochs)", longer, peers)
 
 
 if __name__ == "__main__":
