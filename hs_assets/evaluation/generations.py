@@ -29,7 +29,7 @@ def captured(generations: list[Generation], engine: Engine, batch_tokens: int) -
     lengths = np.array([len(own) for own in ids], np.int64)
     for group in pack(np.arange(len(ids)), lengths, batch_tokens):
         samples = [ids[number] for number in group]
-        mask = np.concatenate([np.arange(lengths[number]) >= len(generations[number].prompt) for number in group])
+        mask = np.concatenate([np.arange(len(ids[number])) >= len(generations[number].prompt) for number in group])
         yield group, Batch(lengths[group], np.concatenate(samples), mask, states_of(engine, samples))
 
 
