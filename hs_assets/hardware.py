@@ -1,6 +1,7 @@
 """Which device and precision to compute in, and how data reaches that device."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,11 +9,19 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def visible_gpus() -> list[str]:
+    """By the names that a child process needs in `VISIBLE`."""
+    count = torch.cuda.device_count()
+    return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

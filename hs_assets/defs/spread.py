@@ -17,15 +17,7 @@ from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide
 from hs_assets.stages import Worker
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 STOP_SECONDS = 20
-
-
-def visible_gpus() -> list[str]:
-    import torch
-
-    count = torch.cuda.device_count()
-    return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
 
 
 def spread(pipeline: Pipeline, stage: str, digests: list[str], progress: Progress, free: Callable[[], None]) -> None:
@@ -36,6 +28,8 @@ def spread(pipeline: Pipeline, stage: str, digests: list[str], progress: Progres
     size = pipeline.recipe.gpus(stage)
     if not size or len(digests) < 2:
         return
+    from hs_assets.hardware import visible_gpus
+
     gpus = visible_gpus()
     if (count := min(len(gpus) // size, len(digests))) < 2:
         return
@@ -82,7 +76,7 @@ class _Forwarded(Progress):
 
 
 def _work(recipe: Recipe, stage: str, digests: list[str], gpus: str, pipe: Connection) -> None:
-    os.environ[VISIBLE] = gpus
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # before CUDA starts
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hs_assets.errors import UserError, first_line
+from hs_assets.hardware import VISIBLE, visible_gpus
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
 from hs_assets.states.engine import Engine
@@ -30,7 +31,6 @@ from hs_assets.training.remote import Remote, serve
 from hs_assets.training.signals import on_sigterm
 from hs_assets.training.versions import Inputs
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
 SHARED_CARD = {"gpu_memory_utilization": 0.5}  # vLLM would take the trainer's room for its cache
 
@@ -114,7 +114,7 @@ def launch(job: Job, node: Node, progress: Progress) -> None:
     groups = engine_gpus(job.recipe, node) if job.live else []
     if node.ranks * node.count == 1 and not groups:
         return _train(job, ALONE, 1, None, progress)
-    gpus = _visible_gpus()
+    gpus = visible_gpus()
     if gpus and (last := max([node.ranks - 1, *map(max, groups)])) >= len(gpus):
         raise UserError(f"{job.recipe.file}: training needs GPU {last}, but there are {len(gpus)}. Mend states.gpus.")
 
@@ -150,11 +150,6 @@ def engine_gpus(recipe: Recipe, node: Node) -> list[list[int]]:
         return []
     gpus = gpus or list(range(max(node.ranks, size)))
     return [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
-
-
-def _visible_gpus() -> list[str]:
-    count = torch.cuda.device_count()
-    return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
 
 
 def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from hs_assets.defs import spread
 from hs_assets.progress import Progress
 from hs_assets.stages import Worker
 from hs_assets_tests.tiny import sums
@@ -48,7 +47,7 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
 
     project.data(sums(0, 24))
     project.recipe(cluster={"gpus": {"states": 2}})
-    monkeypatch.setattr(spread, "visible_gpus", lambda: ["90", "91", "92", "93", "94"])
+    monkeypatch.setattr("hs_assets.hardware.visible_gpus", lambda: ["90", "91", "92", "93", "94"])
     monkeypatch.setattr(Worker, "_engine", lambda *_: pytest.fail("the first process loaded the target"))
     run(project.pipeline(), "states", progress := Counted())
     assert project.count("states") == 3
