@@ -34,6 +34,8 @@ class Attempts:
     def count(self, key: str, work: Trouble, blamed: list[dg.DagsterRun]) -> int:
         """Say that work is missing, and which of the newly ended runs should have done it. Returns its attempts."""
         trouble = self._before.troubles.get(key, work)
+        if work.reached > trouble.reached:  # a draft that trains for days may be preempted any number of times
+            trouble = work
         if blamed:
             error = runs.why_it_failed(self._instance, blamed[-1])
             trouble = trouble.model_copy(

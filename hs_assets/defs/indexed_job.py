@@ -18,7 +18,7 @@ from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
 from hs_assets.training.children import STOP_SECONDS
-from hs_assets.training.versions import Inputs
+from hs_assets.training.versions import Inputs, saved_steps
 
 POLL_SECONDS = 3
 ATTEMPTS = 3  # in a row that save no checkpoint
@@ -28,7 +28,7 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs
     launcher: Any = context.instance.run_launcher  # which loads the credentials
     store, progress, idle = pipeline.store, context.resources.worker.progress, 0
     while True:
-        name, saved = f"draft-{uuid.uuid4().hex[:16]}", store.names(f"checkpoints/{inputs.fingerprint}")
+        name, saved = f"draft-{uuid.uuid4().hex[:16]}", saved_steps(store, inputs.fingerprint)
         body = indexed_job(name, pipeline.recipe, context.partition_key, context.run, launcher)
         job = _Attempt(name, launcher.job_namespace, pipeline, progress)
         try:
@@ -45,7 +45,7 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs
             store.delete(bulletins(name))
         if inputs.draft(store).committed():
             return
-        idle = idle + 1 if store.names(f"checkpoints/{inputs.fingerprint}") == saved else 0
+        idle = idle + 1 if saved_steps(store, inputs.fingerprint) == saved else 0
         if job.error or idle == ATTEMPTS or not job.lost_a_pod:
             raise UserError(job.error or f"Job {name} {problem or 'ended without a draft.'}")
         progress.say(f"Job {name} {problem} Another will go on from the last checkpoint")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from posixpath import basename
 
 import dagster as dg
 
@@ -17,6 +18,7 @@ from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
 from hs_assets.repair.claims import claim
 from hs_assets.store.ledger import Trouble, explain, given_up
 from hs_assets.target.pin import pinned_target
+from hs_assets.training.versions import saved_steps
 
 MAX_RUNS = 64  # of one asset, queued or running
 MAX_GIVEN_UP = 5  # chunks of one asset. More say that the fault is not in the chunks.
@@ -134,6 +136,8 @@ class Reconciler:
                 record = None
             elif not self._planner.holds(asset, record.version, record.results[stage]):
                 key, work = f"{stage} {record.version}", Trouble(stage=stage, partition=record.version)
+                if stage == "draft":
+                    work.reached = max(saved_steps(pipeline.store, basename(record.results[stage][0])), default=0)
                 blamed = [run for run in self._ended(asset) if runs.span(run)[0] == record.version]
                 if self._attempts.count(key, work, blamed) >= self._recipe.automation.max_attempts:
                     break

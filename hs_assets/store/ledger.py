@@ -13,6 +13,7 @@ class Trouble(BaseModel):
     stage: str
     dataset: str | None = None
     partition: str | None = None
+    reached: int = 0  # the step of a draft's latest checkpoint
     attempts: int = 0
     at: float = 0  # when the last one was noticed
     error: str = ""

@@ -15,6 +15,7 @@ from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Store
 from hs_assets.store.tensors import write_tensors
 from hs_assets.training.ranks import Ranks
+from hs_assets.training.versions import saved_steps
 
 SHORTEST_INTERVAL = 30.0
 COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving
@@ -23,7 +24,7 @@ COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving
 class Checkpoints:
     def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks, samples: str) -> None:
         """A checkpoint that was saved for other `samples` is passed over."""
-        self._samples = samples
+        self._draft, self._samples = fingerprint, samples
         self._store, self._folder, self._interval, self._ranks = store, f"checkpoints/{fingerprint}", interval, ranks
         self._step = 0  # of the last one that is known to be sound
         self._schedule(0.0)
@@ -40,7 +41,7 @@ class Checkpoints:
                 for key, tensor in state:
                     write_tensors(writer, f"{key}.safetensors", {key: tensor})
                 writer.commit(step=step, samples=self._samples)
-            for older in self._steps():
+            for older in saved_steps(self._store, self._draft):
                 if older < step and older != self._step:
                     self._store.delete(self._at(older).path)
         for _ in () if self._ranks.leads else state:
@@ -51,7 +52,8 @@ class Checkpoints:
 
     def find(self, progress: Progress) -> int:
         """The steps taken before the newest sound checkpoint, which `fill` then reads. 0 if there is none."""
-        sound = (step for step in self._steps() if self._is_sound(step, progress)) if self._ranks.leads else iter(())
+        steps = saved_steps(self._store, self._draft) if self._ranks.leads else []
+        sound = (step for step in steps if self._is_sound(step, progress))
         self._step = int(self._ranks.leaders(torch.tensor(next(sound, 0))))
         return self._step
 
@@ -65,9 +67,6 @@ class Checkpoints:
 
     def _at(self, step: int) -> Artifact:
         return Artifact(self._store, f"{self._folder}/{step:09d}")
-
-    def _steps(self) -> list[int]:
-        return sorted((int(name) for name in self._store.names(self._folder) if name.isdecimal()), reverse=True)
 
     def _is_sound(self, step: int, progress: Progress) -> bool:
         try:

@@ -98,5 +98,10 @@ def version_for(store: Store, recipe: str, inputs: Inputs, parent: str | None = 
     return version_for(store, recipe, inputs, parent)  # another planner may have taken the name
 
 
+def saved_steps(store: Store, draft: str) -> list[int]:
+    """After which the draft of this fingerprint has a checkpoint, the latest first."""
+    return sorted((int(name) for name in store.names(f"checkpoints/{draft}") if name.isdecimal()), reverse=True)
+
+
 def natural(name: str) -> tuple[int, str]:
     return len(name), name

@@ -16,6 +16,7 @@ from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
 from hs_assets.errors import UserError
 from hs_assets.store.artifacts import Artifact
+from hs_assets.training.checkpoints import Checkpoints
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
 from hs_assets_tests.tiny import ROOT, sums
 
@@ -110,6 +111,19 @@ def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
 
     daemon.queue(*daemon.night())
     assert daemon.night() == []
+
+
+def test_a_draft_is_given_up_on_only_when_its_attempts_save_no_checkpoint(project, start, monkeypatch):
+    def preempted(self, step, state, real=Checkpoints.save):
+        if step <= 4:
+            real(self, step, state)
+        raise UserError("The node is gone.")
+
+    project.data(sums(0, 8))
+    monkeypatch.setattr(Checkpoints, "save", preempted)
+    daemon = start(draft={"epochs": 2, "batch_tokens": 1, "checkpoint_seconds": 0})
+    assert daemon.settle().count("draft v0001!") == 4 + 2
+    assert "Gave up on draft of version v0001 after 3 attempts" in daemon.said
 
 
 def poison(monkeypatch, poisoned):
@@ -290,6 +304,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 from hs_assets.defs.instance import local_instance
+from hs_assets.training.checkpoints import Checkpoints
 from hs_assets_tests.defs.daemon import Daemon, describe
 def refuse(event, arguments):
     name = str(arguments[0]) if event == "open" else ""
