@@ -304,7 +304,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 from hs_assets.defs.instance import local_instance
-from hs_assets.training.checkpoints import Checkpoints
 from hs_assets_tests.defs.daemon import Daemon, describe
 def refuse(event, arguments):
     name = str(arguments[0]) if event == "open" else ""
