@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from hs_assets.conversations.text import BLOCK, Text
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 30
 MALFORMED_ROW = "malformed CSV"
+FENCE = re.compile(r"\s*(?:`{3,}|~{3,})\w*\s*")  # Markdown's, around a pasted table
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
 
@@ -29,6 +31,8 @@ def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
     _, delimiter, skipped = max(candidates, key=lambda candidate: candidate[0])
     spaced = 0 < sample[skipped].count(delimiter) == sample[skipped].count(delimiter + " ")
     records = _records(islice(text.lines(), skipped, None), skipped + 1, delimiter, spaced)
+    if any(map(FENCE.fullmatch, sample[:skipped])):
+        records = _between_fences(records)
     number, header = next(records)
     if isinstance(header, Unusable):
         raise ValueError(f"its header on line {number} is {header}")
@@ -55,7 +59,7 @@ def _headers(sample: list[str], delimiter: str, shapes: Shapes) -> Iterator[tupl
     reader, records, above = csv.reader(sample, delimiter=delimiter, skipinitialspace=True), [], 0
     with suppress(csv.Error):
         for cells in islice(reader, 200):
-            if _width(cells):
+            if _width(cells) and not _is_fence(cells):
                 records.append((above, cells))
             above = reader.line_num
     widest = 0
@@ -99,6 +103,22 @@ def _records(lines: Iterator[str | None], number: int, delimiter: str, spaced: b
                     yield number + offset, Unusable(MALFORMED_ROW, f"a quote on line {number}: {error}")
         number, size = number + len(taken), 0
         taken.clear()
+
+
+def _between_fences(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """For records that begin below an opening fence. What follows the closing one is prose."""
+    inside = True
+    for number, cells in records:
+        if isinstance(cells, list) and _is_fence(cells):
+            inside = not inside
+        elif inside or isinstance(cells, Unusable):
+            yield number, cells
+        elif _width(cells):
+            yield number, Unusable(MALFORMED_ROW, "it stands outside the Markdown fence; remove the fence's lines")
+
+
+def _is_fence(cells: list[str]) -> bool:
+    return len(cells) == 1 and bool(FENCE.fullmatch(cells[0]))
 
 
 def _width(cells: list[str]) -> int:
