@@ -83,6 +83,7 @@ def facts_of(
     length = best["draft_length"] if best else inputs.settings.steps
     method, folder = draft["method"] or inputs.settings.type, served_from or draft["path"]
     same_target = target.pin.weights == inputs.states.weights
+    command = serve_command(pipeline.recipe, target, method, folder, length, draft["hf_overrides"])
     settings = {f"draft.{key}": value for key, value in inputs.settings.model_dump(exclude_none=True).items()}
     settings |= {"states.layers": inputs.states.layers, "states.codec": inputs.states.codec}
     settings |= {"tokens.max_length": inputs.tokens.max_length, "answers.regenerate": bool(inputs.tokens.answers)}
@@ -101,9 +102,10 @@ def facts_of(
         "best": best,
         "training": inputs.draft(pipeline.store).manifest().facts,
         "findings": findings,
+        "first_group": int(len(findings.groups) == 2),  # in tables: "all prompts" would only repeat a lone dataset
         "history": history,
         "ever_released": {decision.released for decision in drafts.releases.decisions},
         "datasets": dict(sorted(datasets.items())),
         "settings": settings,
-        "command": serve_command(pipeline.recipe, target, method, folder, length, draft["hf_overrides"]),
+        "command": command if same_target else None,
     }

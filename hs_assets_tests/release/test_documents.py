@@ -45,11 +45,22 @@ def test_the_card_and_the_report_give_the_versions_figures(released, cli):
         words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", Path(draft["path"]).name)
     )
     assert all(words in page.text for words in (length, "Released", "The value of the sum is"))
+    assert all("dataset main" in text and "all prompts" not in text for text in (card, page.text))  # they are the same
     assert "svg" in page.tags and not page.attributes & {"src", "href"}
     assert Path(draft["report"]).as_uri() in cli("status", "demo.yaml")[1]
     assert cli("report", "demo.yaml")[1] == f"{(released.folder / 'demo-v0001.html').as_uri()}\n"
     assert draft["path"] in (released.folder / "demo-v0001.html").read_text()
     assert "has no version 'v9'" in cli("report", "demo.yaml", "v9")[2]
+
+
+def test_a_draft_for_other_weights_gets_no_line_that_serves_it_with_the_present_ones(released, cli, tmp_path):
+    assert "vllm serve" in cli("status", "demo.yaml")[1]
+    released.target = tiny.save_target(tmp_path / "other", seed=1)
+    write_recipe(released)
+    assert cli("report", "demo.yaml")[0] == 0  # which pins the new target
+    output, page = cli("status", "demo.yaml")[1], (released.folder / "demo-v0001.html").read_text()
+    assert "Draft v0001 (released)" in output and "made for other weights" in page
+    assert "vllm serve" not in output + page
 
 
 def test_status_says_when_a_source_has_changed(released, cli):
