@@ -21,6 +21,8 @@ from hs_assets.training.versions import Version
 BARS = "▁▂▃▄▅▆▇█"
 CURVE_WIDTH = 50
 SAMPLE_CHARACTERS = 2000
+# An example is a place, such as "a.csv, line 3" or a dump's file, and then in brackets what may quote the row.
+DETAIL = re.compile(r"(, (?:line|row) \d+|\.pt) \(.*", re.S)
 CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
 COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps", "ranks", "gradient_norm")
 
@@ -36,8 +38,7 @@ def snapshot_fingerprint(snapshot: Snapshot) -> str:
 
 def of_snapshot(snapshot: Snapshot) -> dict[str, Any]:
     account = snapshot.account
-    # An example is a place, such as "a.csv, line 3", and then in brackets what may quote the row.
-    places = {reason: [re.sub(r"(?s)(?<=\d) \(.*", "", e) for e in own] for reason, own in account.examples.items()}
+    places = {reason: [DETAIL.sub(r"\1", e) for e in own] for reason, own in account.examples.items()}
     return {
         "rows_read": account.read,
         "rows": account.kept,

@@ -197,13 +197,13 @@ def test_every_partition_is_green_with_its_own_metadata(finished):
 
 def test_dagster_shows_a_samples_mask_and_keeps_no_text_of_a_row(project):
     """Its log cannot be purged, so it would outlive a row that is removed."""
-    project.data([*sums(0, 20), {"messages": [{"role": "confidential", "content": "a"}]}])
-    project.recipe(dataset={"max_dropped": 0.5})
+    project.data([*sums(0, 20), {"messages": [{"role": "confidential", "content": "a"}]}], "chats2 (1).jsonl")
+    project.recipe(dataset={"path": "chats2 (1).jsonl", "max_dropped": 0.5})
     project.run(until="tokens")
     with local_instance() as instance:
         events = "".join(str(instance.all_logs(run.run_id)) for run in instance.get_runs())
     assert re.search(r"<s><turn>\(\d+\)<end>\(1\)<turn>\(\d+\)⟦\(\d+\)<end>⟧", events)
-    assert "data.jsonl, line 21" in events and "confidential" in str(project.status()["rows"]["examples"])
+    assert "chats2 (1).jsonl, line 21" in events and "confidential" in str(project.status()["rows"]["examples"])
     assert not re.search("What is|of the sum|confidential", events)
 
 
