@@ -19,6 +19,8 @@ def decoder_like(config: Any) -> dict[str, Any]:
 
     The draft has its own plain RoPE. It is trained with it, so the target's scaling is no concern.
     """
+    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4: sizes differ by layer, and the whole has none
+        config = config.per_layer_config[0]
     hidden, wanted = config.hidden_size, getattr(config, "num_attention_heads", None) or 8
     # vLLM splits the heads over the target's GPUs, so their number keeps the target's factors of two.
     heads = max((n for n in range(1, wanted + 1) if hidden % n == 0), key=lambda n: (math.gcd(n, wanted, 8), n))

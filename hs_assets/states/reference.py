@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from hs_assets.errors import UserError
-from hs_assets.target.model import auto_class
+from hs_assets.target.model import as_served, auto_class
 from hs_assets.target.pin import Target
 
 MAX_PARAMETERS = 8 * 10**9  # in the layers that are loaded
@@ -51,7 +51,7 @@ class Reference:
         )
         if report["missing_keys"]:
             raise UserError(f"transformers finds no {min(report['missing_keys'])} among its weights.")
-        self._decoder, self._layers, norm = find_decoder(self._model, self.depth)
+        self._decoder, self._layers, norm = find_decoder(as_served(self._model), self.depth)
         self.affine = self._read_norm(norm)
 
     def passes(self, input_ids: np.ndarray, length: int) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from hs_assets.errors import UserError
 from hs_assets.hardware import upload
@@ -19,7 +20,7 @@ from hs_assets.target.pin import Target
 
 class TorchEngine:
     def __init__(self, model: Any, layers: list[int]) -> None:
-        """`model` is a decoder without its head."""
+        """`model` is a decoder without its head, set up `as_served`."""
         self._model = model.eval()
         self._layers = layers
         self._states = torch.empty(0)
@@ -28,8 +29,6 @@ class TorchEngine:
         blocks = _decoder_layers(model, config.num_hidden_layers)
         self._shape = len(layers) + 1, config.hidden_size
         self.device: torch.device = model.device
-        if getattr(config, "attn_logit_softcapping", None):  # the default implementation ignores the cap
-            model.set_attn_implementation("eager")
         spread = len({weight.device for weight in model.parameters()}) > 1  # the layout lives on one device
         self.packs = not spread and enable_packing(model, len(blocks))
         # Large enough to fill the device; small enough for a CPU's cache, and for 1 GiB of states.
@@ -91,7 +90,8 @@ def _compiled_layer(forward: Any) -> Any:
     compiled = torch.compile(forward)
 
     def run(hidden: Tensor, *args: Any, **options: Any) -> Any:
-        for tensor in (hidden, options.get("position_ids"), *(options.get("position_embeddings") or ())):
+        # RoPE is a pair of tensors in most families, and one complex tensor in DeepSeek-V2.
+        for tensor in tree_leaves([hidden, options.get("position_ids"), options.get("position_embeddings")]):
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, max(1, tensor.dim() - 2))
         for tensor in options["hs_layout"]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -19,6 +20,8 @@ WORKING_BYTES = 6 << 30  # of each GPU, kept free of weights
 
 
 def auto_class(config: Any) -> Any:
+    if getattr(config, "quantization_config", None) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText  # it lists the modules left in floats by their names in the whole model
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     return AutoModelForCausalLM if causal else AutoModelForImageTextToText
 
@@ -28,6 +31,19 @@ def decoder_of(model: Any) -> Any:
     embedding = model.get_input_embeddings()
     models = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     return [part for part in models if any(module is embedding for module in part.modules())][-1]
+
+
+@torch.no_grad()
+def as_served(model: Any) -> Any:
+    """The same model, made to compute what a server does, whether it is called whole or by its parts."""
+    config = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):  # the default implementation ignores the cap
+        model.set_attn_implementation("eager")
+    if getattr(config, "output_router_logits", False):  # left on by fine-tuning, for a loss that fails outside it
+        config.output_router_logits = False
+    if getattr(model, "hf_quantizer", None):  # compressed-tensors unpacks itself when the whole model is first called
+        model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    return model
 
 
 def load_model(target: Target, dtype: Any = "auto") -> Any:
@@ -53,7 +69,7 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
-    if not _is_causal(decoder_of(model)):
+    if not _is_causal(decoder_of(as_served(model))):
         raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
     return model
 

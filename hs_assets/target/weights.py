@@ -148,7 +148,6 @@ def _from_loaded_model(target: Target, name: str) -> tuple[Tensor, Tensor]:
     except UserError as error:
         raise UserError(f"{name} has a packed head or embedding, which needs the whole model loaded. {error}") from None
     embed, head = model.get_input_embeddings(), model.get_output_embeddings()
-    model(torch.ones(1, 2, dtype=torch.long, device=model.device))  # some unpack themselves when first called
     identity = torch.eye(embed.embedding_dim + 1, embed.embedding_dim, dtype=model.dtype, device=model.device)
     products = head(identity).cpu()  # its last row is the bias
     floats = embed.weight.dtype in FLOATS  # else through the module, which may also scale

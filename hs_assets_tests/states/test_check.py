@@ -148,3 +148,8 @@ def test_a_failure_stops_its_chunk_and_keeps_the_one_before(project):
         list(capture(pairs, pipeline.states, lambda: faulty, Progress()))
     assert [bool(out.committed()) for _, out in pairs] == [True, False]
     assert not pipeline.store.names(pairs[1][1].path)
+
+
+def test_a_target_saved_with_its_router_logits_on_is_checked_without_layers(tmp_path):
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, output_router_logits=True)
+    assert Dump(tmp_path, config, layers=()).run(own=False)["logprob_error"] < 1e-4

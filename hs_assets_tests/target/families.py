@@ -13,6 +13,14 @@ SMALL = SIZES | {"num_hidden_layers": 4, "tie_word_embeddings": False}
 TIED = {"tie_word_embeddings": True}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+CHUNKS = {"attention_chunk_size": 8, "intermediate_size_mlp": 64}
+UNEVEN = {  # Gemma 4's layers differ in their heads, and have embeddings of their own or another's keys
+    "global_head_dim": 64,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 512,
+}
 LINEAR = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 16),
@@ -34,13 +42,17 @@ SECTIONS = rope("default", mrope_section=[4, 6, 6])
 
 FAMILIES = {  # its config, and whether it packs
     "llama": (SMALL | SCALED, True),
+    "llama4_text": (SMALL | LOCAL_EXPERTS | CHUNKS | {"floor_scale": 32, "attn_scale": 2.0}, False),
     "qwen2": (SMALL | TIED | WINDOWS | {"use_sliding_window": True}, True),
     "qwen3": (SMALL, True),
     "qwen3_moe": (SMALL | EXPERTS | {"num_experts": 4}, True),
     "mistral": (SMALL | {"sliding_window": 8}, True),
+    "mixtral": (SMALL | LOCAL_EXPERTS | {"output_router_logits": True}, True),  # as fine-tuning leaves it
     "gemma2": (SMALL | TIED | WINDOWS | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, False),
     "gemma3_text": (SMALL | TIED | WINDOWS, True),
-    "gpt_oss": (SMALL | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2}, False),
+    "gemma4_text": (SMALL | TIED | WINDOWS | UNEVEN | {"final_logit_softcapping": 2.0}, True),
+    "gpt_oss": (SMALL | WINDOWS | LOCAL_EXPERTS, False),
+    "deepseek_v2": (SMALL | LATENT | {"head_dim": 8, "num_key_value_heads": 2, "first_k_dense_replace": 4}, True),
     "deepseek_v3": (
         SMALL
         | EXPERTS

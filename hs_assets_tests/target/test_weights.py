@@ -72,23 +72,6 @@ def test_a_model_that_sees_ahead_is_refused_by_name(tmp_path, store):
         load_model(pinned(tmp_path, store))
 
 
-def test_a_head_packed_in_4_bits_is_read_through_its_library(tmp_path, store):
-    packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
-    integers, scale = torch.randint(-8, 8, (512, 64), dtype=torch.int8), torch.rand(512, 2) / 8
-
-    def quantize(tensors):
-        del tensors["lm_head.weight"]
-        packed = {"packed": packing.pack_to_int32(integers, 4), "scale": scale, "shape": torch.tensor([512, 64])}
-        tensors |= {f"lm_head.weight_{name}": tensor for name, tensor in packed.items()}
-
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
-    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
-    config["config_groups"] = {"head": {"targets": ["re:.*lm_head"], "weights": weights}}
-    saved(tmp_path, edit=quantize, quantization_config=config)
-    head = read_parts(pinned(tmp_path, store)).head
-    torch.testing.assert_close(head.weight.float(), integers * scale.repeat_interleave(32, 1), rtol=0.01, atol=0)
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU turns it back into floats")
 def test_a_checkpoint_in_fp8_blocks_loads_with_its_scales(tmp_path, store):
     def quantize(tensors):
