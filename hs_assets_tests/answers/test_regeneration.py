@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hs_assets.answers.backend import Request
-from hs_assets.answers.torch_backend import _Draw
+from hs_assets.answers.torch_backend import _Draw, _Row
 from hs_assets.defs import keys
 from hs_assets.tokens.chunks import read_samples
 from hs_assets_tests.answers.endpoint import answered, questions
@@ -57,7 +57,7 @@ def test_an_answer_follows_from_the_seed_and_its_row_alone(project):
 
 
 def test_sampling_follows_the_temperature_and_the_nucleus():
-    draw = _Draw([Request([], 1, [], temperature=0.5, top_p=0.9, seed=seed) for seed in range(4000)])
+    draw = _Draw([_Row(Request([], 1, [], temperature=0.5, top_p=0.9, seed=seed)) for seed in range(4000)])
     chosen = draw(None, torch.tensor([0.05, 0.6, 0.02, 0.33]).sqrt().log().repeat(4000, 1)).argmax(-1)
     shares = chosen.bincount(minlength=4) / 4000
     assert shares[0] == shares[2] == 0
