@@ -38,10 +38,14 @@ class Report(Record):
         speeds = [dict(s) | {"speedup": s.tokens_per_second / alone[s.concurrency]} for s in self.speeds]
         command = None
         if target and self.predicted and not self.problems:
-            untimed = {"draft_length": len(self.predicted["per_position"])}
-            best = max((s for s in speeds if s["draft_length"]), key=lambda s: s["speedup"], default=untimed)
-            command = serve_command(recipe, target, self.method, folder, int(best["draft_length"]), self.hf_overrides)
+            length = best["draft_length"] if (best := fastest(speeds)) else len(self.predicted["per_position"])
+            command = serve_command(recipe, target, self.method, folder, length, self.hf_overrides)
         return self.model_dump(exclude={"format"}) | {"speeds": speeds, "command": command}
+
+
+def fastest(speeds: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Of the speeds that `Report.describe` gives, the one with a draft that gains most."""
+    return max((own for own in speeds if own["draft_length"]), key=lambda own: own["speedup"], default=None)
 
 
 def last_report(store: Store, inputs: Inputs) -> Report | None:

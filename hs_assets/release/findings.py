@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.evaluation.reports import serve_command
+from hs_assets.evaluation.reports import fastest, serve_command
 from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.recipe.secrets import hide, public
 from hs_assets.status import Drafts, evaluation_of, rows_of
@@ -79,7 +79,7 @@ def facts_of(
     for chunk in inputs.chunks:
         own = datasets.setdefault(chunk.dataset, {"rows": 0, "weight": chunk.weight})
         own["rows"] += chunk.rows - len(chunk.absent)
-    best = max((s for s in draft["speeds"] if s["draft_length"]), key=lambda s: s["speedup"], default=None)
+    best = fastest(draft["speeds"])
     length = best["draft_length"] if best else inputs.settings.steps
     method, folder = draft["method"] or inputs.settings.type, served_from or draft["path"]
     same_target = target.pin.weights == inputs.states.weights
