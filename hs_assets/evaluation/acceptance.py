@@ -49,9 +49,8 @@ def predict(draft: Draft, head: Head, batches: Iterable[Batch], progress: Progre
     accepted, started = [], []
     for batch in batches:
         proposals = draft.propose(batch)
-        choices = first_choices(head, batch, proposals.judges)
-        right = (proposals.tokens.cpu().numpy() == choices[proposals.judges]) & proposals.valid
-        accepted.append(np.logical_and.accumulate(right, 1).sum(0))
+        runs = accepted_runs(proposals, first_choices(head, batch, proposals.judges))
+        accepted.append((runs[:, None] > np.arange(proposals.valid.shape[1])).sum(0))
         started.append(proposals.valid.sum(0))
         progress.advance(len(batch.input_ids))
     shares = np.sum(accepted, 0) / np.sum(started, 0).clip(1)
