@@ -83,16 +83,21 @@ class Mtp(ChainDraft):
 
     @torch.no_grad()
     def begin(self, batch: Batch, warm: bool) -> None:
-        """Heads beyond those that the target ships start as its last. New ones give states of the target's size."""
+        """New heads give states of the target's size."""
         if self.plan.heads > self.steps:
             raise UserError(f"draft.start has {self.plan.heads} MTP heads. Set draft.steps: {self.plan.heads}.")
         if warm:
             return
-        if not self.plan.shipped:
-            size = last_state_size(batch)
-            for parts in self.around:
-                parts.get_parameter("norm.weight").copy_(size - self.plan.layout.gain_offset)
+        if self.plan.shipped:
+            self.load_shipped()
             return
+        size = last_state_size(batch)
+        for parts in self.around:
+            parts.get_parameter("norm.weight").copy_(size - self.plan.layout.gain_offset)
+
+    @torch.no_grad()
+    def load_shipped(self) -> None:
+        """Heads beyond those that the target ships start as its last."""
         names = set(self._files.names)
         for head in range(self.plan.heads):
             for name, whole in self._tensors(head, min(head, self.plan.shipped - 1)).items():

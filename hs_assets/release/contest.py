@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -212,5 +212,5 @@ def _shipped_head(candidate: Draft, target: TargetParts) -> Draft | None:
         return None
     config = plan_heads(target.files.config(), target.files.names, None).config
     head = Mtp(target, config, candidate.vocabulary, candidate.settings)
-    head.begin(cast(Batch, None), warm=False)  # loads the target's weights, and looks at no data
+    head.load_shipped()
     return head
