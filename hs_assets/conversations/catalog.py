@@ -1,6 +1,5 @@
 """The records that say which chunks a dataset has, which rows each holds, and which of those its source still has."""
 
-import os
 import re
 
 from pydantic import BaseModel
@@ -9,7 +8,7 @@ from hs_assets.conversations import chunks
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.source import Source
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Damaged, Record, Store, home
+from hs_assets.store.store import Damaged, Record, Store
 
 
 class Seal(Record):
@@ -99,5 +98,4 @@ def roster_path(digest: str) -> str:
 
 def snapshot_path(source: Source) -> str:
     # Recipes in two folders may write one relative path for different files. They share the pool, not this.
-    place = source.location if "://" in source.location else os.path.relpath(source.location, home())
-    return f"datasets/{source.id}/snapshots/{fingerprint(place, source.settings.limit)}.json"
+    return f"datasets/{source.id}/snapshots/{fingerprint(source.place, source.settings.limit)}.json"

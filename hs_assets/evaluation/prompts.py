@@ -1,6 +1,5 @@
 """The prompts that a draft is measured on. Importing this loads no torch."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -9,7 +8,7 @@ from hs_assets.conversations.conversation import Account, Conversation
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store, home
+from hs_assets.store.store import Record, Store
 
 MAX_PROMPT_CHARACTERS = 32 << 20
 NO_CATEGORY = "other"
@@ -78,5 +77,4 @@ def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
 
 
 def _path(source: Source) -> str:
-    place = source.location if "://" in source.location else os.path.relpath(source.location, home())
-    return f"prompts/{fingerprint(place, source.settings.model_dump(exclude_defaults=True))}.json"
+    return f"prompts/{fingerprint(source.place, source.settings.model_dump(exclude_defaults=True))}.json"
