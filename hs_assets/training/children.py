@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -62,6 +62,13 @@ class Children:
         self._follow(lambda: not any(process in self._workers for process in self._running.values()))
         if self._stopping or any(process.exitcode for process in self._workers):
             raise KeyboardInterrupt
+
+    def failures(self) -> Iterator[tuple[str, Exception]]:
+        """Wait for all, though some fail. Yields each of those as it does, with its name."""
+        while self._running:
+            for pipe in wait(list(self._running)):
+                name = self._running[pipe].name
+                yield from ((name, failure) for failure in self._hear([pipe]))
 
     def stop(self) -> None:
         self._stopping = True

@@ -1,5 +1,7 @@
 """Several processes filling one store: the GPUs of a machine, and the tasks of a job array."""
 
+import multiprocessing
+
 import pytest
 
 from hs_assets.progress import Progress
@@ -52,3 +54,22 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
     run(project.pipeline(), "states", progress := Counted())
     assert project.count("states") == 3
     assert progress.done == progress.total == project.status()["stages"]["states"]["tokens"]
+
+
+def test_a_killed_process_leaves_its_chunks_and_stops_no_other(project, monkeypatch, capsys):
+    from hs_assets.defs.spread import spread
+
+    class Killer(Progress):
+        def say(self, message):
+            for process in multiprocessing.active_children():
+                if process.name == "GPU 90":
+                    process.kill()
+
+    project.data(sums(0, 32))
+    project.recipe()
+    pipeline = project.tokenize()
+    digests = [chunk.digest for chunk in pipeline.inputs().chunks]
+    monkeypatch.setattr("hs_assets.hardware.visible_gpus", lambda: ["90", "91"])
+    spread(pipeline, "states", digests, Killer(), lambda: None)
+    assert [bool(pipeline.artifact("states", digest).committed()) for digest in digests] == [False, True] * 2
+    assert "GPU 90 stopped, and its chunks will be tried again: GPU 90 ended with signal 9\n" in capsys.readouterr().err
