@@ -7,7 +7,7 @@ from hs_assets.evaluation.pointer import Comparison, Pointer, Releases
 from hs_assets.evaluation.reports import last_report
 from hs_assets.pipeline import Pipeline
 from hs_assets.release import documents, hub
-from hs_assets.release.findings import FINDINGS, Cost, Findings, facts_of, with_accounts
+from hs_assets.release.findings import FINDINGS, OVERALL, Cost, Findings, facts_of, with_accounts
 from hs_assets.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
 from hs_assets.stages import Worker
 from hs_assets.status import CARD, REPORT, evaluation_of
@@ -16,6 +16,7 @@ from hs_assets.training.origin import FILES, find_version
 from hs_assets.training.versions import Inputs, Version, natural
 
 SHIPPED = "the target's own head"
+PAYS = 1.2  # tokens a step. Under that, drafting costs about as much time as it saves.
 
 
 def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, Pointer]:
@@ -51,6 +52,8 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
             bar = f"It is worse than {against} on {losses[0].on}: {_figures(losses[0])}.{others}"
         elif comparisons:
             unopposed = f"It is nowhere clearly worse than {against}, and yields {_figures(comparisons[0])}."
+        if (length := findings.groups[OVERALL]["length"]) < PAYS:
+            unopposed += f" At {length:.2f} tokens a step it will hardly speed the target up: see Troubleshooting."
         return releases.after(
             line if bar or version.name in line else [*line, version.name],
             version=version.name,

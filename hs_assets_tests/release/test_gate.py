@@ -12,6 +12,7 @@ from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report
 from hs_assets.release import gate
+from hs_assets.stages import Worker
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.release.hub import hub
@@ -39,6 +40,17 @@ def test_a_wrecked_night_is_not_released_and_its_rows_are_still_new_the_next(rel
     assert finish(released, version).released == "v0003"
     assert cli("release", "demo.yaml", "--set", "v2")[0] == 0
     assert [draft["released"] for draft in released.status()["drafts"]] == [False, True, False]
+
+
+def test_a_draft_that_cannot_pay_is_said_to(released):
+    assert released.pipeline().releases().pointer.why == "No draft was released before it."
+    write_recipe(released, {"learning_rate": 1e-9, "epochs": 1}, name="untrained")
+    pipeline = released.capture("untrained")
+    worker, version = Worker(), pipeline.version()
+    worker.draft(pipeline, version.inputs)
+    worker.evaluation(pipeline, version.inputs)
+    decision = gate.release(worker, pipeline, version)[1]
+    assert decision.passed and "it will hardly speed the target up" in decision.why
 
 
 def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(released, cli):
