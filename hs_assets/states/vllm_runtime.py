@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hs_assets.errors import UserError, first_line, suggestion
@@ -36,7 +36,10 @@ RECIPE_KEYS = {
     "trust_remote_code": "target.trust_remote_code",
 }
 
-_running: weakref.WeakSet[Any] = weakref.WeakSet()
+COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
+THREADS = (COMPILE_THREADS, "OMP_NUM_THREADS", "VLLM_OMP_NUM_THREADS_SET_BY_VLLM")
+
+_running: weakref.WeakKeyDictionary[Any, ExitStack] = weakref.WeakKeyDictionary()  # with what its end undoes
 
 
 def vllm_installed() -> bool:
@@ -51,8 +54,9 @@ def import_vllm() -> Any:
     # The scheduler stays in this process, so that its errors arrive whole and states need not leave the device.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     try:
-        import vllm
-        import vllm.platforms
+        with _vllms_threads():
+            import vllm
+            import vllm.platforms
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(f"vLLM is installed but does not load: {first_line(error)}") from None
     return vllm
@@ -93,9 +97,10 @@ def start_vllm(
         stop_vllm(earlier)
     free_memory()  # workers in other processes cannot use what this one has cached
     try:
-        with environment(LOOPBACK), _own_configs_kept():
+        with environment(LOOPBACK), _own_configs_kept(), ExitStack() as undo:
+            undo.enter_context(_vllms_threads())
             llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned)
-        _running.add(llm)
+            _running[llm] = undo.pop_all()
         return llm
     except Exception as error:  # vLLM has no exception of its own for this
         problem = _explain(error, target, key)
@@ -106,8 +111,9 @@ def start_vllm(
 def stop_vllm(llm: Any) -> None:
     """End its workers and free its device memory, whoever still refers to it."""
     if engine := vars(llm).get("llm_engine"):
-        engine.engine_core.shutdown()
-        vars(llm).clear()
+        with _running.pop(llm):
+            engine.engine_core.shutdown()
+            vars(llm).clear()
         del engine
         _release()
 
@@ -143,6 +149,26 @@ def environment(defaults: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             del os.environ[name]
+
+
+@contextmanager
+def _vllms_threads() -> Iterator[None]:
+    """vLLM takes the process down to one thread to compile and, on a GPU, one to compute. Training wants them back."""
+    import torch
+    from torch._inductor import config
+
+    given = {name: os.environ[name] for name in THREADS if name in os.environ}
+    compiling, computing, set_threads = config.compile_threads, torch.get_num_threads(), torch.set_num_threads
+    os.environ[COMPILE_THREADS], config.compile_threads = "1", 1
+    try:
+        yield
+    finally:
+        for name in THREADS:
+            os.environ.pop(name, None)
+        os.environ.update(given)
+        config.compile_threads, torch.set_num_threads = compiling, set_threads  # on a CPU, vLLM disables the setter
+        if torch.get_num_threads() != computing:
+            set_threads(computing)
 
 
 @contextmanager

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
 from hs_assets.errors import UserError
-from hs_assets.states.vllm_runtime import running_vllm
+from hs_assets.states.vllm_runtime import THREADS, running_vllm
 from hs_assets.target.pin import pin_target
 
 KEY = "states.engine_args"
@@ -56,3 +58,28 @@ def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd)
     assert not torch.distributed.is_initialized()
     assert "GLOO_SOCKET_IFNAME" not in os.environ
     assert capfd.readouterr().out == ""
+
+
+def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request):
+    from torch._inductor import config
+
+    for name in THREADS:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(config, "compile_threads", 3)
+    set_threads, before = torch.set_num_threads, torch.get_num_threads()
+    request.addfinalizer(lambda: set_threads(before))
+    set_threads(2)
+    with running_vllm(pinned, "float32", 64, {}, KEY):
+        set_threads(1)  # as its worker does on a GPU
+        assert config.compile_threads == 1
+    assert (torch.get_num_threads(), config.compile_threads, torch.set_num_threads) == (2, 3, set_threads)
+    assert not set(THREADS) & set(os.environ)
+
+
+def test_to_ask_whether_it_is_usable_takes_no_threads():
+    script = (
+        "import os; from hs_assets.states.vllm_runtime import COMPILE_THREADS, vllm_usable; assert vllm_usable(); "
+        "from torch._inductor import config; print(config.compile_threads, os.environ[COMPILE_THREADS])"
+    )
+    variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "3"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True) == "3 3\n"
