@@ -151,7 +151,8 @@ def _download_small_files(recipe: Recipe) -> Path:
     try:
         patterns = [*TOKENIZER_FILES, "config.json"]
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-        return Path(snapshot_download(model, revision=folder.name, allow_patterns=NAMED_TEMPLATES))
+        patterns = [NAMED_TEMPLATES, "config.json"]  # the hub warns where nothing matches
+        return Path(snapshot_download(model, revision=folder.name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise UserError(f"{recipe.file}: target.model '{model}' is no folder, and {hub_problem(error)}") from None
 
