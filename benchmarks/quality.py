@@ -36,7 +36,7 @@ CHANGES: dict[str, list[Keys]] = {
         {"norms": ["norm_output"]},
         {"norms": ["norm_before_residual", "fc_norm", "norm_output"]},
         *({"prompt_weight": weight} for weight in (0.2, 0.4)),
-        {"temperature": 0.7},
+        {"state_weight": 16},
         {"learning_rate": 1.6e-2},
         {"optimizer": "adamw", "learning_rate": 4e-3},
     ],

@@ -11,6 +11,7 @@ from hs_assets.drafts.chains import Chains, find_chains
 from hs_assets.drafts.distillation import Teacher, Term, choose, distil
 from hs_assets.drafts.losses import objective
 from hs_assets.drafts.method import Config, Draft, Proposals
+from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.hardware import upload
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
@@ -22,6 +23,7 @@ class ChainDraft(Draft):
         super().__init__(target, config, vocabulary, settings)
         self.objective = objective(settings, "kl")
         self.teacher = Teacher(target.head, vocabulary, self.objective)
+        self.probe: StateProbe | None = None
 
     @abstractmethod
     def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
@@ -39,12 +41,17 @@ class ChainDraft(Draft):
         if share:
             in_answer = np.roll(batch.loss_mask, -1)[chains.host_rows, None]
             weights = weights * upload(np.where(in_answer, 1, share).astype(np.float32), device)
-        terms, teacher = self._terms(batch, chains), self.teacher(batch.states, teachers)
-        return distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
+        outputs = self.unroll(batch, chains)
+        terms, teacher = self._terms(outputs), self.teacher(batch.states, teachers)
+        total = distil(terms, teacher, places, weights, self.objective, self.settings.float8)[0]
+        if self.probe and (worth := self.settings.state_weight):
+            return total + worth * (weights.sum(1) * self.probe(outputs[0], batch.states[teachers])).sum()
+        return total
 
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
-        return Proposals(self.vocabulary[choose(self._terms(batch, chains))], chains.judges, chains.valid)
+        choices = choose(self._terms(self.unroll(batch, chains)))
+        return Proposals(self.vocabulary[choices], chains.judges, chains.valid)
 
-    def _terms(self, batch: Batch, chains: Chains) -> list[Term]:
-        return [(torch.stack(self.unroll(batch, chains), 1), self.head_weight())]
+    def _terms(self, outputs: list[Tensor]) -> list[Term]:
+        return [(torch.stack(outputs, 1), self.head_weight())]

@@ -18,6 +18,7 @@ from hs_assets.drafts.chains import Chains
 from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, linear, rotate
 from hs_assets.drafts.formats import kind_of, require_fit
 from hs_assets.drafts.method import Config
+from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.errors import UserError
 from hs_assets.hardware import compiled_on_cuda, upload
@@ -113,6 +114,8 @@ class Eagle3(ChainDraft):
     def begin(self, batch: Batch, warm: bool) -> None:
         if not (self.fc_norm or self.config.get("norm_before_fc")):  # no scale can be folded through a norm
             even_out(self.input_scale, self.fc, batch, warm)
+        if self.settings.state_weight and not warm:  # an untrained probe would shake up what a warm draft knows
+            self.probe = StateProbe(batch)
 
     def head_weight(self) -> Tensor:
         return self.head.weight
@@ -164,7 +167,7 @@ class Eagle3(ChainDraft):
         return hidden, self.output_norm(hidden)
 
     def export(self) -> dict[str, Tensor]:
-        own = {name.removesuffix(".weight"): tensor for name, tensor in self.state_dict().items()}
+        own = {name.removesuffix(".weight"): t for name, t in self.state_dict().items() if "probe." not in name}
         own["fc"] = own["fc"] * own.pop("input_scale").flatten()
         q, kv = (torch.cat([own.pop(f"token_{x}"), own.pop(f"hidden_{x}")], 1) for x in ("q", "kv"))
         own |= dict(zip(_projections("self_attn", "q", "k", "v"), [q, *kv.chunk(2)], strict=True))

@@ -10,6 +10,7 @@ BLOCK_TYPES = ("dflash", "dspark")
 ONLY_FOR = {
     "norms": ("eagle3",),
     "prompt_weight": ("eagle3",),
+    "state_weight": ("eagle3",),
     "depth": BLOCK_TYPES,
     "anchor_share": BLOCK_TYPES,
     "heads": ("mtp",),
@@ -35,6 +36,9 @@ class DraftSettings(Section):
     third, so for it write `[norm_output]`. Default: the last two."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
     """For `eagle3`: also learn to draft the prompts, at this weight. It suits a small corpus, and costs time."""
+    state_weight: float | None = Field(default=None, ge=0, le=100)
+    """For `eagle3`: also [learn the target's states](methods.md#eagle3), at this weight, such as 16. It suits a small
+    corpus, and costs time. A refresh, or training from `draft.start`, goes without it."""
     depth: int | None = Field(default=None, ge=1, le=16)
     """The layers of a `dflash` or `dspark` draft. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)

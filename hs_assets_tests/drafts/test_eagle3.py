@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 
 from hs_assets.drafts import eagle3
 from hs_assets.drafts.chains import STEP_DECAY, find_chains
-from hs_assets.drafts.methods import new_draft
+from hs_assets.drafts.methods import from_export, new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.hardware import has_float8
 from hs_assets.recipe.draft import DraftSettings
@@ -86,6 +86,30 @@ def test_prompts_count_at_their_weight():
     (plain, _), (both, _), batch = make_draft(), make_draft(prompt_weight=0.25), make_batch(["0000011111"])
     answers, everything = plain.loss(batch, 0).item(), plain.loss(make_batch(["1" * 10]), 0).item()
     assert both.loss(batch, 0).item() == pytest.approx(answers + 0.25 * (everything - answers), rel=1e-5)
+
+
+def test_the_first_step_also_learns_the_states_of_the_token_that_it_read():
+    (plain, _), (both, _), batch = make_draft(), make_draft(state_weight=3), make_batch(seed=1)
+    batch.states[5, 0, 0] = 1e4
+    plain.load_export(both.export())
+    sample = make_batch()
+    answers = sample.states[sample.loss_mask]
+    spread = answers.std(0, correction=0)
+    wanted = ((batch.states - answers.mean(0)) / spread.maximum(spread.mean(-1, keepdim=True) / 16)).clamp(-10, 10)
+    chains, decay = find_chains(batch, 3, CPU), STEP_DECAY ** np.arange(3)
+    guesses, errors = both.probe.guess(both.unroll(batch, chains)[0]), 0
+    for chain, step in np.argwhere(chains.valid):
+        error = guesses[chain] - wanted[chains.host_rows[chain] + 1].flatten()
+        errors += error.square().mean().item() * decay[step] / decay.sum()
+    assert both.loss(batch, 0).item() == pytest.approx(plain.loss(batch, 0).item() + 3 * errors, rel=1e-5)
+    assert both.export().keys() == plain.export().keys()
+
+
+def test_a_warm_draft_is_not_taught_the_states():
+    (draft, target), batch = make_draft(), make_batch()
+    warm = from_export(draft.config, draft.export(), target, "warm", DraftSettings(state_weight=16))
+    warm.begin(batch, warm=True)
+    assert warm.loss(batch, 0).item() == pytest.approx(draft.loss(batch, 0).item(), rel=1e-5)
 
 
 def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():

@@ -32,6 +32,7 @@ from hs_assets_tests.training.helpers import DRAFT, Watcher, assert_same, take, 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would share one GPU")
 CASES = {name: {"type": name, "optimizer": "adamw"} for name in METHODS} | {"muon": {"optimizer": "muon"}}
 CASES |= {name: CASES[name] | {"depth": 2} for name in ("dflash", "dspark")}
+CASES["eagle3"] |= {"state_weight": 16}
 
 
 def as_a_rank(rank, folder, recipes, progress):
