@@ -65,7 +65,8 @@ def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request
 
     for name in THREADS:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(config, "compile_threads", 3)
+    compiling, config.compile_threads = config.compile_threads, 3  # monkeypatch would delete the key as it ends
+    request.addfinalizer(lambda: setattr(config, "compile_threads", compiling))
     set_threads, before = torch.set_num_threads, torch.get_num_threads()
     request.addfinalizer(lambda: set_threads(before))
     set_threads(2)
