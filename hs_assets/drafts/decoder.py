@@ -74,12 +74,19 @@ def linear(inputs: int, outputs: int, gain: float = 0.5) -> nn.Linear:
     return layer
 
 
+def answer_states(batch: Batch) -> Tensor:
+    return batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device)]
+
+
+def floored(sizes: Tensor) -> Tensor:
+    """Of each layer's channels, so that dividing by them does not blow up one that is nearly silent."""
+    return torch.maximum(sizes, sizes.mean(-1, keepdim=True) / 16)
+
+
 @torch.no_grad()
 def even_out(scale: Tensor, fc: nn.Linear, batch: Batch, warm: bool) -> None:
     """Set the scale of the states' channels, whose sizes differ a thousandfold. The export folds it into `fc`."""
-    size = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), :-1].float()
-    size = size.square().mean(0).sqrt()
-    size = torch.maximum(size, size.mean(-1, keepdim=True) / 16)
+    size = floored(answer_states(batch)[:, :-1].float().square().mean(0).sqrt())
     scale.copy_((1 / size).bfloat16())  # so that it is the same number in every precision
     if warm:
         fc.weight /= scale.flatten()
@@ -87,8 +94,7 @@ def even_out(scale: Tensor, fc: nn.Linear, batch: Batch, warm: bool) -> None:
 
 def last_state_size(batch: Batch) -> Tensor:
     """Of each channel that the target's head reads, in answers. A draft's last norm starts there."""
-    last = batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device), -1]
-    return last.float().square().mean(0).sqrt()
+    return answer_states(batch)[:, -1].float().square().mean(0).sqrt()
 
 
 class MLP(nn.Module):

@@ -3,12 +3,10 @@
 The target's distribution says little of how it got there. The probe serves only in training, and is not exported.
 """
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hs_assets.drafts.decoder import linear
-from hs_assets.hardware import upload
+from hs_assets.drafts.decoder import answer_states, floored, linear
 from hs_assets.states.shards import Batch
 
 FARTHEST = 10.0  # spreads from the centre. A few tokens have states that are thousands away.
@@ -20,11 +18,10 @@ class StateProbe(nn.Module):
 
     def __init__(self, sample: Batch) -> None:
         super().__init__()
-        states = sample.states[upload(np.flatnonzero(sample.loss_mask), sample.states.device)].float()
-        spread, centre = torch.std_mean(states, 0, correction=0)
+        spread, centre = torch.std_mean(answer_states(sample).float(), 0, correction=0)
         self.register_buffer("centre", centre)
-        self.register_buffer("spread", torch.maximum(spread, spread.mean(-1, keepdim=True) / 16).clamp(min=1e-6))
-        self.guess = linear(centre.shape[1], centre.numel(), 0.1).to(states.device)
+        self.register_buffer("spread", floored(spread).clamp(min=1e-6))
+        self.guess = linear(centre.shape[1], centre.numel(), 0.1).to(centre.device)
 
     def forward(self, outputs: Tensor, states: Tensor) -> Tensor:
         """Each output's mean squared error on its row of the states, in spreads."""

@@ -18,8 +18,8 @@ def planned(project, from_scratch=False):
     return Pipeline(project.capture().recipe, from_scratch=from_scratch).version()
 
 
-def finish(project, version):
-    pipeline, worker = project.pipeline(), Worker()
+def finish(project, version, name="demo"):
+    pipeline, worker = project.pipeline(name), Worker()
     worker.draft(pipeline, version.inputs)
     worker.evaluation(pipeline, version.inputs)
     return gate.release(worker, pipeline, version)[1]

@@ -12,7 +12,6 @@ from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report
 from hs_assets.release import gate
-from hs_assets.stages import Worker
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.release.hub import hub
@@ -45,11 +44,7 @@ def test_a_wrecked_night_is_not_released_and_its_rows_are_still_new_the_next(rel
 def test_a_draft_that_cannot_pay_is_said_to(released):
     assert released.pipeline().releases().pointer.why == "No draft was released before it."
     write_recipe(released, {"learning_rate": 1e-9, "epochs": 1}, name="untrained")
-    pipeline = released.capture("untrained")
-    worker, version = Worker(), pipeline.version()
-    worker.draft(pipeline, version.inputs)
-    worker.evaluation(pipeline, version.inputs)
-    decision = gate.release(worker, pipeline, version)[1]
+    decision = finish(released, released.capture("untrained").version(), "untrained")
     assert decision.passed and "it will hardly speed the target up" in decision.why
 
 
