@@ -70,6 +70,10 @@ def print_command(found: dict[str, Any]) -> None:
     if found["command"]:
         untried = "" if found["served"] else " (it has not been run in vLLM yet)"
         print(printable(f"  To serve it{untried}:\n    {found['command']}"))
+    if found["sglang_command"]:
+        print(printable(f"  Or in SGLang, where it has not been measured:\n    {found['sglang_command']}"))
+    elif found["sglang_problem"]:
+        print(printable(f"  {found['sglang_problem']}"))
 
 
 def print_evaluation(found: dict[str, Any]) -> None:
@@ -80,16 +84,18 @@ def print_evaluation(found: dict[str, Any]) -> None:
     for name, figures in categories.items() if len(categories) > 1 else ():
         print(printable(f"    {name:.40}: {_acceptance(figures)}"))
     if found["speeds"]:
-        print(f"  {'At once':>8}{'Drafted':>9}{'Tokens/s':>11}{'Speed-up':>10}")
+        print(f"  {'Requests':>8}{'Drafted':>9}{'Tokens/s':>11}{'Speed-up':>10}")
         for speed in found["speeds"]:
-            rate, gain = speed["tokens_per_second"], speed["speedup"]
-            print(f"  {speed['concurrency']:>8}{speed['draft_length'] or 'none':>9}{rate:>11,.1f}{gain:>9.2f}x")
-        print(f"  {found['same_text']:.0%} of greedy answers are the same without the draft.")
+            row = f"{speed['concurrency']:>8}{speed['draft_length'] or 'none':>9}{speed['tokens_per_second']:>11,.1f}"
+            print(f"  {row}{speed['speedup']:>9.2f}x{_interval(speed)}")
         if all(speed["speedup"] <= 1 for speed in found["speeds"]):
             print("  On this machine, the target is faster without the draft.")
 
 
+def _interval(figures: dict[str, Any]) -> str:
+    return " (95%: {:.2f} to {:.2f})".format(*figures["interval"]) if figures.get("interval") else ""
+
+
 def _acceptance(figures: dict[str, Any]) -> str:
-    interval = " (95%: {:.2f} to {:.2f})".format(*figures["interval"]) if figures.get("interval") else ""
     positions = ", ".join(f"{share:.0%}" for share in figures["per_position"])
-    return f"{figures['length']:.2f} tokens a step{interval}; accepted by position: {positions}"
+    return f"{figures['length']:.2f} tokens a step{_interval(figures)}; accepted by position: {positions}"

@@ -1,11 +1,9 @@
 """Measure a draft in vLLM, and compare it with the trainer's forward pass on the same generations."""
 
 import math
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,7 +21,9 @@ from hs_assets.evaluation.counts import by_category, disagreement, served_tally
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.prediction import Predictor, rope_fault
 from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns
-from hs_assets.evaluation.reports import Report, Speed, serving_arguments
+from hs_assets.evaluation.reports import Report
+from hs_assets.evaluation.serving_lines import serving_arguments
+from hs_assets.evaluation.timing import Speed, time_generation
 from hs_assets.hardware import default_device, draft_dtype
 from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
@@ -34,8 +34,6 @@ from hs_assets.target.weights import read_parts
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import Inputs
 
-WARM_UP_TOKENS = 8
-
 
 @dataclass(frozen=True)
 class Effort:
@@ -43,14 +41,14 @@ class Effort:
     max_tokens: int
     concurrency: list[int]
     draft_lengths: list[int]
-    rounds: int  # requests that a timing sends, for each one in flight
+    rounds: int  # requests that one repeat of a timing sends, for each one in flight
 
     @classmethod
     def of(cls, recipe: Recipe, steps: int) -> "Effort":
         """The recipe's settings, over defaults that suit the device."""
-        usual = cls(16, 64, [1, 4], [steps], 2)
+        usual = cls(16, 64, [1, 4], [steps], 1)
         if torch.accelerator.is_available():
-            usual = cls(256, 512, [1, 8, 32], sorted({max(1, steps - 1), steps, steps + 2}), 4)
+            usual = cls(256, 512, [1, 8, 32], sorted({max(1, steps - 1), steps, steps + 2}), 2)
         return replace(usual, **recipe.evaluation.model_dump(include=set(vars(usual)), exclude_none=True))
 
 
@@ -76,7 +74,7 @@ class Bench:
         speeds: list[Speed] = []
         with self._backend(serve, longest, speculation, steps, overrides) as backend:
             replies = self._generate(backend, requests, backend.width, "evaluation")
-            if serve and steps in lengths:
+            if serve and self.effort.concurrency and steps in lengths:
                 speeds += self._time(backend, requests, steps)[0]
         generations = _generations(requests, replies)
         if all(len(generation.answer) <= steps for generation in generations):
@@ -110,10 +108,10 @@ class Bench:
         if serve and self.effort.concurrency and not report.problems:
             for length in [0, *sorted(lengths - {steps})]:
                 with self._backend(serve, longest, speculation, length, overrides) as backend:
-                    own, texts = self._time(backend, requests, length)
-                speeds += own
+                    timed, answers = self._time(backend, requests, length)
+                speeds += timed
                 if not length:
-                    report.same_text = float(np.mean([a == b.answer for a, b in zip(texts, cycle(generations))]))
+                    report.same_text = float(np.mean([generations[n].answer == ids for n, ids in answers.items()]))
             report.speeds = sorted(speeds, key=lambda speed: (speed.concurrency, speed.draft_length))
         return report
 
@@ -173,17 +171,8 @@ class Bench:
             self.progress.advance(1)
         return [replies[number] for number in range(len(requests))]
 
-    def _time(self, backend: Backend, requests: list[Request], length: int) -> tuple[list[Speed], list[list[int]]]:
-        """Also gives the tokens that the widest timing generated."""
-        speeds, texts = [], []
-        for width in sorted(set(self.effort.concurrency)):
-            batch = list(islice(cycle(requests), width * self.effort.rounds))
-            list(generate(backend, [replace(r, max_tokens=min(r.max_tokens, WARM_UP_TOKENS)) for r in batch], width))
-            label, began = f"timing {width} at once, {length or 'none'} drafted", time.perf_counter()
-            texts = [reply.token_ids or [] for reply in self._generate(backend, batch, width, label)]
-            rate = sum(map(len, texts)) / (time.perf_counter() - began)
-            speeds.append(Speed(concurrency=width, draft_length=length, tokens_per_second=rate))
-        return speeds, texts
+    def _time(self, backend: Backend, requests: list[Request], length: int) -> tuple[list[Speed], dict[int, list[int]]]:
+        return time_generation(backend, requests, self.effort.concurrency, self.effort.rounds, length, self.progress)
 
 
 def _generations(requests: list[Request], replies: list[Reply]) -> list[Generation]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.evaluation.reports import fastest, serve_command
+from hs_assets.evaluation.serving_lines import NO_LINES, serving_lines
+from hs_assets.evaluation.timing import fastest
 from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.recipe.secrets import hide, public
 from hs_assets.status import Drafts, evaluation_of, rows_of
@@ -83,7 +84,7 @@ def facts_of(
     length = best["draft_length"] if best else inputs.settings.steps
     method, folder = draft["method"] or inputs.settings.type, served_from or draft["path"]
     same_target = target.pin.weights == inputs.states.weights
-    command = serve_command(pipeline.recipe, target, method, folder, length, draft["hf_overrides"])
+    lines = serving_lines(pipeline.recipe, target, method, folder, length, draft["hf_overrides"])
     settings = {f"draft.{key}": value for key, value in inputs.settings.model_dump(exclude_none=True).items()}
     settings |= {"states.layers": inputs.states.layers, "states.codec": inputs.states.codec}
     settings |= {"tokens.max_length": inputs.tokens.max_length, "answers.regenerate": bool(inputs.tokens.answers)}
@@ -107,5 +108,5 @@ def facts_of(
         "ever_released": {decision.released for decision in drafts.releases.decisions},
         "datasets": dict(sorted(datasets.items())),
         "settings": settings,
-        "command": command if same_target else None,
+        **(lines if same_target else NO_LINES),
     }
