@@ -9,6 +9,7 @@ from typing import Any
 
 from hs_assets.conversations.conversation import Message, Unusable
 from hs_assets.errors import first_line
+from hs_assets.tokens.preamble import NULL_CONTENT, fixed_date
 
 Tools = list[dict[str, Any]] | None
 
@@ -36,8 +37,9 @@ class Dialect:
 
     def __init__(self, tokenizer: Any, text: str | None, options: dict[str, Any], today: date) -> None:
         self._tokenizer = tokenizer
-        # A variable hides the global of the same name, so templates that print the date print `today`.
-        self._options = {"chat_template": text, "strftime_now": today.strftime, **options}
+        self._text, self._options = text, options
+        source = str(text or tokenizer.chat_template)  # a tokenizer may have several templates
+        self._date = fixed_date(today, f"{source} {options}") if "strftime_now" in source else ""
         self._parts = self._text_arguments = self._short_ids = False
         self._no_content: str | None = ""
         self._text_beside_reasoning = True
@@ -97,8 +99,9 @@ class Dialect:
         if self._short_ids:
             _give_short_ids(shown)
         try:
+            options = {"chat_template": self._template_for(shown, tools), **self._options}
             return self._tokenizer.apply_chat_template(
-                shown, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self._options
+                shown, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **options
             )
         except Exception as error:  # a template is a program: it may raise anything at a row it dislikes
             raise Unusable("template error", first_line(error)) from None
@@ -109,6 +112,14 @@ class Dialect:
             return self.render(messages, tools, prompt)
         except Unusable:
             return ""
+
+    def _template_for(self, shown: list[Message], tools: Tools) -> str | None:
+        """Return the template's text with the preambles that it needs. None stands for the tokenizer's own."""
+        has_null = any(message["content"] is None for message in shown)
+        preamble = self._date + (NULL_CONTENT if has_null else "")
+        if not preamble:
+            return self._text
+        return preamble + self._tokenizer.get_chat_template(self._text, tools or None)
 
     def _shows(self, messages: list[Message], *wanted: str, tools: Tools = None, prompt: bool = False) -> bool:
         text = self.attempt(messages, tools, prompt)

@@ -65,6 +65,34 @@ def test_the_template_gets_its_options_and_a_fixed_date(tokenizer):
     assert text.startswith("calm 2020-02-03<s>")
 
 
+@pytest.mark.parametrize(
+    ("start", "printed"),
+    [
+        ("{{ strftime_now('%A, %B %-d, %Y at %H:%M: 100%%d') }}", "Monday, February 3, 2020 at 00:00: 100%d"),
+        ("{{ strftime_now('%F')[8:] | int - 1 }}", "2"),
+        ("{{ strftime_now(style) }}", "03 Feb"),
+        ("{% macro day() %}{{ strftime_now('%j') }}{% endmacro %}{{ day() }}", "034"),
+        ("\n{{ strftime_now is defined }}", "\nTrue"),
+        ("  {% if true %}{{ strftime_now('%y') }}{% endif %}", "20"),
+    ],
+)
+def test_every_way_to_print_the_date_gives_the_fixed_one(tokenizer, start, printed):
+    template = start + "{{ style[:0] }}" + tiny.TEMPLATE
+    [text] = shown(tokenizer, sampler(tokenizer, template, style="%d %b").samples(chat("a", "b")))
+    assert text.startswith(f"{printed}<s>")
+
+
+def test_a_template_that_tests_for_null_content_sees_it(tokenizer):
+    template = (
+        "{% for m in messages %}"
+        "{% if m.tool_calls %}assistant: {{ m.tool_calls[0].function.arguments.key }}</s>{% endif %}"
+        "{% if m.content is not none %}{{ m.role + ': ' + m.content }}</s>{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    prompt = sampler(tokenizer, template).prompt_ids([said("user", "a"), calling("b"), said("tool", "c")])
+    assert tokenizer.decode(prompt) == "user: a</s>assistant: b</s>tool: c</s>assistant: "
+
+
 @pytest.mark.parametrize(("key", "mend"), [("enable_thinking", "Did you mean 'thinking'"), ("xyz", "Remove it")])
 def test_an_option_that_the_template_never_reads_is_refused(tokenizer, key, mend):
     with pytest.raises(UserError, match=f"no variable '{key}'. {mend}"):

@@ -3,6 +3,8 @@
 import functools
 import json
 import random
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -68,14 +70,12 @@ def served(name, messages, tools=None, prompt=True, **options):
             message = message | {"tool_calls": [call | {"function": function}]}
         return message | {"content": None} if not message["content"] and "distill" in name else message
 
-    return published(name).apply_chat_template(
-        list(map(shown, messages)),
-        tools,
-        tokenize=False,
-        add_generation_prompt=prompt,
-        strftime_now=TODAY.strftime,
-        **options,
-    )
+    if "distill" in name:  # newer releases of transformers leave out a null content, which this template tests for
+        options["chat_template"] = published(name).chat_template.replace("is not none", "is string")
+    with mock.patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TODAY)):
+        return published(name).apply_chat_template(
+            list(map(shown, messages)), tools, tokenize=False, add_generation_prompt=prompt, **options
+        )
 
 
 def conversation(seed, exchanges, words=WORDS, tools=False, system=False):
