@@ -84,9 +84,9 @@ def floored(sizes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def even_out(scale: Tensor, fc: nn.Linear, batch: Batch, warm: bool) -> None:
-    """Set the scale of the states' channels, whose sizes differ a thousandfold. The export folds it into `fc`."""
-    size = floored(answer_states(batch)[:, :-1].float().square().mean(0).sqrt())
+def even_out(scale: Tensor, fc: nn.Linear, inputs: Tensor, warm: bool) -> None:
+    """Set the scale of the channels of `fc`'s inputs, whose sizes differ a thousandfold. The export folds it in."""
+    size = floored(inputs.float().square().mean(0).sqrt())
     scale.copy_((1 / size).bfloat16())  # so that it is the same number in every precision
     if warm:
         fc.weight /= scale.flatten()

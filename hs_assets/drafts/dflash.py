@@ -13,7 +13,7 @@ from transformers import Qwen3Config
 from hs_assets.drafts.block_attention import TILE, Sight
 from hs_assets.drafts.blocks import Blocks, all_blocks, sample_blocks
 from hs_assets.drafts.chains import step_weights
-from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, last_state_size, linear, rotate
+from hs_assets.drafts.decoder import MLP, Rope, answer_states, decoder_like, even_out, last_state_size, linear, rotate
 from hs_assets.drafts.distillation import Teacher, Term, choose, distil
 from hs_assets.drafts.formats import kind_of, require_fit
 from hs_assets.drafts.losses import Loss, objective
@@ -110,7 +110,7 @@ class DFlash(Draft):
         return objective(self.settings, "dpace")
 
     def begin(self, batch: Batch, warm: bool) -> None:
-        even_out(self.input_scale, self.fc, batch, warm)
+        even_out(self.input_scale, self.fc, answer_states(batch)[:, :-1], warm)
         self.config["block_size"], self.longest = self.steps + self._idle, self.steps
         if not warm:
             self.norm.weight.data.copy_(last_state_size(batch) * self._logit_scale)

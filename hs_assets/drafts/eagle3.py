@@ -15,9 +15,10 @@ from transformers import LlamaConfig
 from hs_assets.drafts.chain_attention import Pair, attend
 from hs_assets.drafts.chain_draft import ChainDraft
 from hs_assets.drafts.chains import Chains
-from hs_assets.drafts.decoder import MLP, Rope, decoder_like, even_out, linear, rotate
+from hs_assets.drafts.decoder import MLP, Rope, answer_states, decoder_like, even_out, linear, rotate
 from hs_assets.drafts.formats import kind_of, require_fit
 from hs_assets.drafts.method import Config
+from hs_assets.drafts.sglang import eagle3_layer_list
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.errors import UserError
@@ -27,7 +28,8 @@ from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-USUAL_NORMS = ("norm_before_residual", "norm_output")
+# Release 0.1's default. Its stored settings and defaults name no norms, and must go on meaning the same draft.
+UNNAMED_NORMS = ("norm_before_residual", "norm_output")
 OWN_ROW_SCORE = 6.0  # in a new draft: see `_attend_to_own_row`
 
 SERVED_NAMES = {
@@ -56,8 +58,8 @@ class Eagle3(ChainDraft):
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
             "draft_vocab_size": len(vocabulary),
-            **{norm: norm in (USUAL_NORMS if settings.norms is None else settings.norms) for norm in NORMS},
-            **_layer_keys(layers),
+            **{norm: norm in (UNNAMED_NORMS if settings.norms is None else settings.norms) for norm in NORMS},
+            **_layer_keys(layers, target),
         }
 
     @staticmethod
@@ -72,8 +74,9 @@ class Eagle3(ChainDraft):
             raise UserError(f"{name} is an EAGLE3 draft of several layers, which cannot be trained or scored.")
         depth = target.config.num_hidden_layers
         indices = config.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
-        require_fit(config, [index - 1 for index in indices], target, name)
-        return config | _layer_keys([index - 1 for index in indices])
+        layers = [index - 1 for index in indices]
+        require_fit(config, layers, target, name)
+        return config | _layer_keys(layers, target)
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
@@ -111,9 +114,10 @@ class Eagle3(ChainDraft):
             keys = pair.weight.view(2, self.kv_heads, size, -1)[0].mul_(2)  # both halves add up to a variance of 1
             query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * OWN_ROW_SCORE / size**0.5
 
+    @torch.no_grad()
     def begin(self, batch: Batch, warm: bool) -> None:
-        if not (self.fc_norm or self.config.get("norm_before_fc")):  # no scale can be folded through a norm
-            even_out(self.input_scale, self.fc, batch, warm)
+        inputs = self._normed_inputs(answer_states(batch).to(self.fc.weight.dtype))
+        even_out(self.input_scale, self.fc, inputs, warm)
         if self.settings.state_weight and not warm:  # an untrained probe would shake up what a warm draft knows
             self.probe = StateProbe(batch)
 
@@ -139,12 +143,18 @@ class Eagle3(ChainDraft):
             outputs.append(output)
         return outputs
 
+    def _normed_inputs(self, states: Tensor) -> Tensor:
+        """Return the auxiliary states, [rows, layers, hidden], after whichever norms come before `fc`."""
+        aux = states[:, :-1]
+        aux = self.input_norm(aux.flatten(1)).view_as(aux)
+        if self.fc_norm:
+            aux = torch.stack([norm(state) for norm, state in zip(self.fc_norm, aux.unbind(1), strict=True)], 1)
+        return aux
+
     @compiled_on_cuda
     def _read(self, states: Tensor, ids: Tensor, rotation: Tensor, rows: Tensor) -> tuple[Pair, Tensor, Tensor, Tensor]:
         """The only work done for every row: step 0's keys and values."""
-        aux = self.input_norm((states[:, :-1] * self.input_scale).flatten(1))
-        if self.fc_norm:
-            aux = torch.cat([norm(x) for norm, x in zip(self.fc_norm, aux.chunk(len(self.fc_norm), 1), strict=True)], 1)
+        aux = (self._normed_inputs(states) * self.input_scale).flatten(1)
         hidden, token = self.fc(aux), self.token_norm(self.embedding[ids])
         token_kv = self.token_kv(token)
         context = self._remember(self.hidden_norm(hidden), token_kv, rotation)
@@ -192,12 +202,13 @@ class Eagle3(ChainDraft):
         return lent | {key.removeprefix("model.").replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
 
 
-def _layer_keys(layers: list[int]) -> Config:
-    """vLLM counts the embedding as layer 0, and SGLang does not. Each reads its own list."""
+def _layer_keys(layers: list[int], target: TargetParts) -> Config:
+    """Return the config keys that name the target's layers. vLLM and SGLang count them differently."""
+    for_sglang = eagle3_layer_list(layers, target.config.model_type)
     return {
         "num_aux_hidden_states": len(layers),
         "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers],
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers, "use_aux_hidden_state": True},
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": for_sglang, "use_aux_hidden_state": True},
     }
 
 

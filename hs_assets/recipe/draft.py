@@ -17,6 +17,7 @@ ONLY_FOR = {
 }
 
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
+Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class DraftSettings(Section):
@@ -31,9 +32,9 @@ class DraftSettings(Section):
     `dspark`."""
     vocab_size: PositiveInt | None = None
     """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
-    norms: Annotated[list[Norm], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] | None = None
-    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_before_residual` and `norm_output`. SGLang ignores the
-    third, so for it write `[norm_output]`. Default: the last two."""
+    norms: Norms | None = Field(default=["norm_output"])
+    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_output` and `norm_before_residual`. SGLang cannot serve
+    the last."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
     """For `eagle3`: also learn to draft the prompts, at this weight. It suits a small corpus, and costs time."""
     state_weight: float | None = Field(default=None, ge=0, le=100)
@@ -58,8 +59,8 @@ class DraftSettings(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """For the first weights and the order of samples."""
     float8: bool = False
-    """Train the MLP and the head with float8 products, on an Ada, Hopper or later GPU:
-    [faster](performance.md#float8)."""
+    """Train with float8 products, on an Ada, Hopper or later GPU: [faster](performance.md#float8). It covers the MLP
+    and the head of `eagle3`, the MLPs of `dflash` and `dspark`, and the head of `mtp`."""
     checkpoint_seconds: float | None = Field(default=None, ge=0)
     """Time between checkpoints. Default: 30, or more if saving is slow."""
 
@@ -72,4 +73,16 @@ class DraftSettings(Section):
         for key, kinds in ONLY_FOR.items():
             if keys.get(key) is not None and kind not in kinds:
                 raise ValueError(f"write '{key}' only with the type {' or '.join(kinds)}")
+        if kind != "eagle3" or keys.get("start"):  # the default norms are those of a new EAGLE3 draft
+            keys = {"norms": None, **keys}
         return {"steps": 7, **keys} if kind in BLOCK_TYPES else keys
+
+
+def _without_blank_norms(keys: Any) -> Any:
+    """Return a recipe's keys without a blank `norms`, which there means the default. In a store it means 0.1's."""
+    if isinstance(keys, dict) and keys.get("norms") is None:
+        return {key: value for key, value in keys.items() if key != "norms"}
+    return keys
+
+
+WrittenDraftSettings = Annotated[DraftSettings, BeforeValidator(_without_blank_norms)]

@@ -149,7 +149,7 @@ def test_the_export_has_what_vllm_and_sglang_read():
     config, tensors = draft.config, draft.export()
     assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
-    assert (config["vocab_size"], config["draft_vocab_size"], config["norm_before_residual"]) == (512, 128, True)
+    assert (config["vocab_size"], config["draft_vocab_size"], config["norm_before_residual"]) == (512, 128, False)
     assert tensors["d2t"][:3].tolist() == [1, 4, 7]
     assert tensors["t2d"].nonzero().flatten().tolist() == draft.vocabulary.tolist()
 
