@@ -17,6 +17,8 @@ class ReleaseSettings(Section):
     """The most held-out samples of each dataset that the gate compares on."""
     tolerance: float = Field(default=0.01, ge=0, le=1)
     """The share of acceptance length that a draft may lose, however sure the loss. 1 lets any draft through."""
+    min_length: float = Field(default=1.0, ge=1)
+    """The least acceptance length that is released."""
     push: str | None = Field(default=None, pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=193)
     """A hub repository, as `owner/name`, that gets each released draft. Default: none."""
     private: bool = True

@@ -87,6 +87,9 @@ def _bar(pipeline: Pipeline, releases: Releases, version: Version) -> str | None
     pointer, inputs = releases.pointer, version.inputs
     if problems := evaluation_of(pipeline, inputs)[1].problems:
         return f"It failed in vLLM. {' '.join(problems)}"
+    report, least = evaluation_of(pipeline, inputs)[1], pipeline.recipe.release.min_length
+    if (figures := report.served or report.predicted) and figures["length"] < least:
+        return f"Its acceptance length is {figures['length']:.2f}, and release.min_length is {least:g}."
     if inputs.draft(pipeline.store).path in pointer.withdrawn:
         return "Its draft was rolled back."
     if inputs.refresh and inputs.refresh.parent in pointer.withdrawn and pointer.released != version.name:
