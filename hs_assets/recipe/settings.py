@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue, ValidationError, model_validator
 from hs_assets.recipe.automation import AutomationSettings
 from hs_assets.recipe.cluster import GPU_STAGES, ClusterSettings
 from hs_assets.recipe.data import AnswerSettings, DatasetSettings, TargetSettings, TokenSettings
-from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings
+from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings, WrittenDraftSettings
 from hs_assets.recipe.evaluation import EvaluationSettings
 from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
@@ -27,7 +27,7 @@ class Settings(Section):
     answers: AnswerSettings = AnswerSettings()
     tokens: TokenSettings = TokenSettings()
     states: StateSettings = StateSettings()
-    draft: DraftSettings = DraftSettings()
+    draft: WrittenDraftSettings = DraftSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     metrics: MetricSettings = MetricSettings()
     refresh: RefreshSettings = RefreshSettings()
