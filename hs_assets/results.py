@@ -17,15 +17,26 @@ def served_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
     return Artifact(pipeline.store, f"{inputs.evaluation(pipeline.store).path}-{how}")
 
 
+def predicted_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
+    """Return a draft's evaluation without vLLM. One that scored the dataset's answers, as format 1 did, stands."""
+    plain = inputs.evaluation(pipeline.store)
+    settings = pipeline.recipe.evaluation.model_dump(include={"samples", "max_tokens"}, exclude_none=True)
+    manifest = plain.committed()
+    if not (settings or pipeline.prompts) or (manifest and "measured_on" not in manifest.facts):
+        return plain
+    how = fingerprint("predicted", settings, pipeline.prompts and pipeline.prompts.digest)
+    return Artifact(pipeline.store, f"{plain.path}-{how}")
+
+
 def wanted_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
     """Where vLLM is, only a served evaluation will do."""
     served = served_evaluation(pipeline, inputs)
-    return served if served.committed() or pipeline.serves() else inputs.evaluation(pipeline.store)
+    return served if served.committed() or pipeline.serves() else predicted_evaluation(pipeline, inputs)
 
 
 def gate_fingerprint(pipeline: Pipeline, evaluation: Artifact) -> str:
     """Of what the gate goes by. The released draft is no part of it: a rollback asks nothing."""
-    settings = pipeline.recipe.release.model_dump(include={"samples", "tolerance"}, exclude_unset=True)
+    settings = pipeline.recipe.release.model_dump(include={"samples", "tolerance", "min_length"}, exclude_unset=True)
     return fingerprint(evaluation.path, settings, pipeline.prompts and pipeline.prompts.digest)
 
 
@@ -66,7 +77,7 @@ def outcomes(pipeline: Pipeline, version: Version) -> dict[str, list[str]]:
     """By stage, the store paths of which any one will do. Only the pod that evaluates knows if it has vLLM."""
     evaluations = [served_evaluation(pipeline, version.inputs)]
     if not pipeline.recipe.evaluation.serve:
-        evaluations.append(version.inputs.evaluation(pipeline.store))
+        evaluations.append(predicted_evaluation(pipeline, version.inputs))
     return {
         "draft": [version.inputs.draft(pipeline.store).path],
         "evaluation": [evaluation.path for evaluation in evaluations],

@@ -24,7 +24,7 @@ from hs_assets.evaluation.prompts import held_out
 from hs_assets.evaluation.reports import Report, conclude
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
-from hs_assets.results import wanted_evaluation
+from hs_assets.results import served_evaluation, wanted_evaluation
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
@@ -110,7 +110,7 @@ class Worker:
         out = wanted_evaluation(pipeline, inputs)
         if manifest := out.committed():
             return manifest
-        if out == inputs.evaluation(pipeline.store):
+        if out != served_evaluation(pipeline, inputs):
             from hs_assets.evaluation.acceptance import evaluate
             from hs_assets.target.weights import read_parts
 

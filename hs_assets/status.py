@@ -12,7 +12,7 @@ from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
 from hs_assets.evaluation.reports import Report, last_report
 from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
-from hs_assets.results import last_reports, served_evaluation
+from hs_assets.results import last_reports, predicted_evaluation, served_evaluation
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.ledger import explain, given_up, read_ledger
 from hs_assets.target.pin import pinned_target
@@ -145,7 +145,7 @@ def evaluation_of(pipeline: Pipeline, inputs: Inputs) -> tuple[Manifest | None, 
     last = last_report(pipeline.store, inputs)
     if last and last.problems:
         return None, last
-    offline = inputs.evaluation(pipeline.store).committed()
+    offline = predicted_evaluation(pipeline, inputs).committed()
     return offline, last or Report.model_validate(offline.facts if offline else {})
 
 

@@ -58,7 +58,7 @@ def _in_small(whole: Pipeline) -> Recipe:
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
     if VERSION.fullmatch(recipe.draft.start or ""):  # its store has no versions
         changes["draft"]["start"] = None
-    changes["release"] = {"push": None}
+    changes["release"] = {"push": None, "min_length": 1.0}  # a trial's draft is poor on purpose
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
     sampler = None if recipe.answers.regenerate else Sampler.load(whole.target, whole.tokens)
     datasets = {source.label: _head(source, rows, sampler) for source in whole.sources}

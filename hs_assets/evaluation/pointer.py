@@ -26,6 +26,10 @@ class Comparison(BaseModel):
     released: float
     p: float  # the chance of such a loss between equal drafts, times the number of comparisons
     worse: bool
+    against: str | None = None  # the version that `released` is the figure of. None in older records: `Pointer.against`
+    answers: int | None = None  # that the target wrote to those prompts. None where the dataset's answers were scored
+    interval: list[float] | None = None  # the one-sided 95% bounds of candidate / released - 1
+    unproven: bool = False  # neither shown to be worse, nor shown to be no worse
 
 
 class Pointer(Record):
@@ -41,6 +45,7 @@ class Pointer(Record):
     why: str = ""
     against: str | None = None
     comparisons: list[Comparison] = Field(default=[])
+    best: dict[str, str] = Field(default={})  # if it passed: by dataset, the released version with the best figure
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @property
@@ -74,6 +79,8 @@ class Releases:
         line = dict.fromkeys(self.draft_of(name) for name in reversed(self.pointer.line) if name in self.versions)
         paths: set[str | None] = {*list(served)[:KEPT], *list(line)[:KEPT]}
         paths |= {self.draft_of(name) for name in self.versions if name.lstrip("v0") == (start or "").lstrip("v0")}
+        for decision in filter(None, map(self.by_gate, self.pointer.line[-KEPT:])):  # the gate scores these again
+            paths |= {self.draft_of(name) for name in decision.best.values() if name in self.versions}
         for newest in list(self.versions.values())[-1:]:
             refresh = newest.inputs.refresh
             paths |= {self.draft_of(newest.name), newest.inputs.start, refresh.parent if refresh else None}
