@@ -80,18 +80,21 @@ class Artifact:
             return stream.read()
 
     def faults(self, manifest: Manifest, thorough: bool = False) -> list[str]:
-        """The manifest's files that are gone or have another size or, if thorough, another checksum."""
+        """The manifest's files that are gone or have another size or, if thorough, another checksum.
+
+        A file that seems wrong is read once more before it is named: a listing can be stale, and a transfer can fail.
+        """
         folder = f"{self.path}/{manifest.writer}"
         sizes = self.store.files(folder)
-        return [
+        suspects = [
             name
             for name, file in manifest.files.items()
-            if sizes.get(f"{folder}/{name}") != file.bytes
-            or (thorough and self.store.checksum(f"{folder}/{name}") != file.xxh3_128)
+            if sizes.get(f"{folder}/{name}") != file.bytes or (thorough and not self._matches(manifest, name))
         ]
+        return [name for name in suspects if not self._matches(manifest, name)]
 
     def losses(self) -> list[Damaged]:
-        """For each committed file that is gone or has another size. Reads and changes nothing."""
+        """For each committed file that is gone or has another size. Changes nothing."""
         return list(map(self._error, self.faults(self.manifest())))
 
     def intact(self) -> bool:
@@ -103,9 +106,9 @@ class Artifact:
 
     def damage(self, name: str) -> Damaged:
         """For a reader that met it. The file is read once more, so that a bad transfer costs no sound result."""
-        if (manifest := self.committed()) and (file := manifest.files.get(name)):
+        if (manifest := self.committed()) and name in manifest.files:
             with suppress(UserError):  # a store may be read-only
-                if self.store.checksum(f"{self.path}/{manifest.writer}/{name}") != file.xxh3_128:
+                if not self._matches(manifest, name):
                     self.discard(manifest)
         return self._error(name)
 
@@ -126,6 +129,10 @@ class Artifact:
         names = {path: path.removeprefix(f"{self.path}/") for path in self.store.files(self.path)}
         ours = (path for path, name in names.items() if re.fullmatch(LEFT, name))
         return [path for path in ours if not standing or not names[path].startswith(f"{standing.writer}/")]
+
+    def _matches(self, manifest: Manifest, name: str) -> bool:
+        """Whether the file is there, and all of it matches its checksum."""
+        return self.store.checksum(f"{self.path}/{manifest.writer}/{name}") == manifest.files[name].xxh3_128
 
     def _error(self, name: str) -> Damaged:
         return Damaged(

@@ -116,6 +116,27 @@ def test_a_bad_transfer_discards_nothing_and_a_draft_keeps_its_files(store):
         assert file.exists() == (artifact is draft)
 
 
+@pytest.mark.parametrize("stale_size", [None, 2], ids=["not listed", "listed short"])
+def test_a_stale_listing_costs_no_sound_result(artifact, monkeypatch, stale_size):
+    def stale_listing(store, folder, real=Store.files):
+        return {path: stale_size for path in real(store, folder) if stale_size}
+
+    monkeypatch.setattr(Store, "files", stale_listing)
+    commit(artifact, b"sound")
+    assert artifact.intact() and not artifact.losses()
+    assert artifact.read("data") == b"sound"
+
+
+def test_one_bad_read_is_no_fault_in_a_thorough_check(artifact, monkeypatch):
+    manifest, bad_reads = commit(artifact, b"sound"), ["another checksum"]
+
+    def checksum(store, path, real=Store.checksum):
+        return bad_reads.pop() if bad_reads else real(store, path)
+
+    monkeypatch.setattr(Store, "checksum", checksum)
+    assert artifact.faults(manifest, thorough=True) == [] and not bad_reads
+
+
 def test_a_file_that_was_cut_off_is_not_committed(artifact):
     with pytest.raises(Damaged, match="cut off"), Writer(artifact) as writer:
         writer.write("data", b"sound")
