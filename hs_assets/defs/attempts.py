@@ -1,11 +1,15 @@
-"""Counts the attempts at each piece of work, so that none is tried for ever."""
+"""Counts the attempts at each piece of work, so that none is tried for ever.
+
+Recipes share assets. Each recipe counts every failed run of its assets, whichever recipe it was launched for, so
+that they all wait and give up together.
+"""
 
 import time
 
 import dagster as dg
 
-from hs_assets.defs import runs
-from hs_assets.pipeline import Pipeline
+from hs_assets.defs import keys, runs
+from hs_assets.pipeline import Pipeline, chunked_stages
 from hs_assets.store.ledger import Trouble, ledger_path, read_ledger
 
 MARK = "hs-assets/for"  # on a run: what its work looked like when it was requested
@@ -20,7 +24,7 @@ class Attempts:
         self._pipeline, self._instance, self._settings = pipeline, instance, pipeline.recipe.automation
         self._before, self._now = read_ledger(pipeline.store, pipeline.recipe), time.time()
         since = (self._now // WINDOW_SECONDS - 1) * WINDOW_SECONDS
-        ended = runs.ended_since(instance, pipeline.recipe, self._before.since or since)
+        ended = runs.ended_since(instance, pipeline.recipe, _shareable_assets(pipeline), self._before.since or since)
         counted = sorted(run.run_id for run in ended)
         known = set(self._before.counted if self._before.since else counted)
         self.ended = [run for run in reversed(ended) if run.run_id not in known]
@@ -63,3 +67,8 @@ class Attempts:
     def save(self) -> None:
         if self.ledger != self._before:
             self._pipeline.store.replace(ledger_path(self._pipeline.recipe), self.ledger)
+
+
+def _shareable_assets(pipeline: Pipeline) -> set[dg.AssetKey]:
+    stages = ["source", *chunked_stages(pipeline.recipe)]
+    return {keys.asset_key(stage, pipeline.recipe, source) for stage in stages for source in pipeline.sources}

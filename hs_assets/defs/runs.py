@@ -56,10 +56,17 @@ def span(run: dg.DagsterRun | dg.RunRequest) -> tuple[str, str]:
     return run.tags.get(FIRST, only), run.tags.get(LAST, only)
 
 
-def ended_since(instance: dg.DagsterInstance, recipe: Recipe, since: float) -> list[dg.DagsterRun]:
-    """The runs that automation launched for a recipe. One that was cancelled is no attempt."""
-    after, statuses = datetime.fromtimestamp(since, UTC), [Status.SUCCESS, Status.FAILURE]
-    return _runs(instance, statuses=statuses, tags={RECIPE: recipe.name}, updated_after=after)
+def ended_since(
+    instance: dg.DagsterInstance, recipe: Recipe, assets: set[dg.AssetKey], since: float
+) -> list[dg.DagsterRun]:
+    """The runs that automation launched for the recipe, or for another that shares one of these assets.
+
+    One that was cancelled is no attempt.
+    """
+    after = datetime.fromtimestamp(since, UTC)
+    ended = _runs(instance, statuses=[Status.SUCCESS, Status.FAILURE], updated_after=after)
+    automated = [run for run in ended if run.tags.get(RECIPE)]
+    return [run for run in automated if run.tags[RECIPE] == recipe.name or assets & set(run.asset_selection or ())]
 
 
 def why_it_failed(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
