@@ -47,6 +47,9 @@ class Project:
             "datasets": {"main": {"path": "data.jsonl", "chunk_rows": 8, **(dataset or {})}},
             "draft": {"epochs": 1, "batch_tokens": 256},
             **sections,
+            # A tiny random draft predicts next to nothing. A test of the gate sets its own limits.
+            "release": {"min_length": 1, "tolerance": 1, **sections.get("release", {})},
+            "evaluation": {"max_tokens": 16, **sections.get("evaluation", {})},
         }
         file = self.folder / f"{name}.yaml"
         file.write_text(yaml.safe_dump(document, sort_keys=False))
