@@ -9,6 +9,7 @@ import numpy as np
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.store.read_only import ReadOnlyStore
 
 if TYPE_CHECKING:
     import dagster as dg
@@ -42,7 +43,7 @@ class Samples:
 
         if split not in ("training", "validation"):
             raise UserError(f"The split cannot be {split!r}. Choose 'training' or 'validation'.")
-        pipeline = Pipeline(load_recipe(recipe))
+        pipeline = Pipeline(load_recipe(recipe), ReadOnlyStore())
         require_states(pipeline)
         self._corpus = Corpus(pipeline.store, pipeline.inputs())
         self._numbers, self._dtype = getattr(self._corpus, split), dtype or torch.bfloat16

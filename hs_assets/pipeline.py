@@ -8,25 +8,23 @@ import posixpath
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
 
 from hs_assets.answers.spec import AnswerSpec, answers_artifact
 from hs_assets.conversations.catalog import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.source import Source
+from hs_assets.defaults import SAMPLING, Defaults, pin_date, pin_defaults, pin_model_changes, token_defaults
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts
-from hs_assets.evaluation.repeats import repeats
+from hs_assets.evaluation.repeats import recorded_repeats, repeats
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import public
-from hs_assets.recipe.section import Section
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
-from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store, home
+from hs_assets.store.store import Store, home
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
@@ -37,16 +35,6 @@ from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versi
 CHUNKED = ("conversations", "answers", "tokens", "states")
 VERSIONED = ("draft", "evaluation", "release")
 STAGES = (*CHUNKED, *VERSIONED)
-SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
-
-S = TypeVar("S", bound=Section)
-
-
-class Defaults(Record):
-    """Our defaults on the day of a first run. Kept, so that neither an upgrade nor a new day recomputes anything."""
-
-    today: date
-    sections: dict[str, dict[str, Any]]
 
 
 def sources_of(recipe: Recipe) -> list[Source]:
@@ -68,17 +56,6 @@ def unskipped(source: Source, snapshot: Snapshot | None) -> list[Chunk]:
     return [chunk for chunk in snapshot.chunks if int(chunk.key) not in skipped] if snapshot else []
 
 
-def written_id(recipe: Recipe, stage: str) -> str:
-    """Equal for recipes whose text agrees on what the stage is made from."""
-    target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
-    dtype = target.pop("dtype", None)
-    answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
-    tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
-    own = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args", "gpus", "buffer_gib"})
-    states = fingerprint(tokens, dtype, own, recipe.states.model_changes)
-    return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
-
-
 class Pipeline:
     def __init__(self, recipe: Recipe, store: Store | None = None, from_scratch: bool = False) -> None:
         self.recipe, self.store, self.from_scratch = recipe, store or Store(), from_scratch
@@ -91,9 +68,10 @@ class Pipeline:
 
     @cached_property
     def answers(self) -> AnswerSpec:
-        settings = _with(self._defaults("answers", "answers"), "answers", self.recipe.answers)
+        settings = pin_defaults(self.store, self.recipe, "answers", "answers").fill("answers", self.recipe.answers)
         sampling = settings.model_dump(include=SAMPLING)
-        return AnswerSpec(prompts=self._templating.fingerprint, weights=self.target.pin.weights, **sampling)
+        spec = AnswerSpec(prompts=self._templating.fingerprint, weights=self.target.pin.weights, **sampling)
+        return pin_model_changes(self.store, spec, public(self.recipe.answer_model_changes))
 
     @cached_property
     def tokens(self) -> TokenSpec:
@@ -102,21 +80,22 @@ class Pipeline:
 
     @cached_property
     def _templating(self) -> TokenSpec:
-        defaults = self._defaults("tokens", "tokens")
-        length = _with(defaults, "tokens", self.recipe.tokens).max_length
+        length = self.recipe.tokens.max_length
         if "max_length" not in self.recipe.tokens.model_fields_set:  # a recipe may know of a stretched RoPE
-            length = self.target.context_length(length)
-        return TokenSpec(
+            length = self.target.context_length(token_defaults(self.store, self.recipe)["max_length"])
+        undated = TokenSpec(
             tokenizer=self.target.pin.tokenizer,
             chat_template=self._chat_template(),
             template_options=self.recipe.target.template_options,
-            today=defaults.today,
+            today=date.min,
             max_length=length,
         )
+        return pin_date(self.store, self.recipe, undated)
 
     @cached_property
     def states(self) -> StateSpec:
-        settings, pin = _with(self._defaults("states", "states"), "states", self.recipe.states), self.target.pin
+        settings = pin_defaults(self.store, self.recipe, "states", "states").fill("states", self.recipe.states)
+        pin = self.target.pin
         try:
             layers = layer_ids(settings.layers, pin.num_layers)
         except UserError as error:
@@ -133,17 +112,25 @@ class Pipeline:
         )
 
     def inputs(self) -> Inputs:
-        """What a draft would be made from now, if from scratch."""
-        defaults = self._defaults("draft", "draft", "evaluation")
+        """Return what a draft would be made from now, if from scratch."""
         self.read_prompts()
-        chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source)]
+        return self._inputs(self.start(), read_rows=True)
+
+    def has_moved_on(self, version: Version) -> bool:
+        """Return whether the recipe asks for other settings or rows than the version pins. Reads only records."""
+        asked = self._inputs(version.inputs.start, read_rows=False)
+        return asked.request != version.inputs.request or bool(asked.settings.start) != bool(version.inputs.start)
+
+    def _inputs(self, start: str | None, read_rows: bool) -> Inputs:
+        defaults = self._draft_defaults()
+        chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source, read_rows)]
         return Inputs(
             tokens=self.tokens,
             states=self.states,
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
-            settings=_with(defaults, "draft", self.recipe.draft),
-            validation_share=_with(defaults, "evaluation", self.recipe.evaluation).validation_share,
-            start=self.start(),
+            settings=defaults.fill("draft", self.recipe.draft),
+            validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
+            start=start,
             recipe_file=self.recipe_file,
         )
 
@@ -184,12 +171,12 @@ class Pipeline:
         """The chunks that held rows of the source when it was last read."""
         return unskipped(source, last_snapshot(source, self.store))
 
-    def pinned_chunks(self, source: Source) -> list[PinnedChunk]:
+    def pinned_chunks(self, source: Source, read_rows: bool = True) -> list[PinnedChunk]:
         """The chunks as training takes them: weighted, and without the rows that repeat an evaluation prompt."""
         return [
             PinnedChunk(
                 **chunk.model_dump(exclude={"absent"}),
-                absent=sorted({*chunk.absent, *self.repeats(chunk)}),
+                absent=sorted({*chunk.absent, *self.repeats(chunk, read_rows)}),
                 weight=source.settings.weight,
                 dataset=source.label,
             )
@@ -205,10 +192,15 @@ class Pipeline:
         if source := self._prompt_source():
             self.prompts = pin_prompts(source, self.store)
 
-    def repeats(self, chunk: Chunk) -> dict[int, str]:
-        """The ids of the chunk's rows that repeat an evaluation prompt, by row number."""
+    def repeats(self, chunk: Chunk, read_rows: bool = True) -> dict[int, str]:
+        """The ids of the chunk's rows that repeat an evaluation prompt, by row number.
+
+        Without `read_rows`, it gives only what an earlier call has recorded.
+        """
         if not self.prompts or not self.artifact("conversations", chunk.digest).committed():
             return {}
+        if not read_rows:
+            return recorded_repeats(self.prompts, self.store, chunk.digest)
         return repeats(self.prompts, self.store, chunk.digest, lambda: (self.target, self._templating))
 
     def serves(self) -> bool:
@@ -232,17 +224,15 @@ class Pipeline:
         """The store path of the draft that `draft.start` names, which is pinned if need be."""
         if not self.recipe.draft.start:
             return None
-        settings = _with(self._defaults("draft", "draft", "evaluation"), "draft", self.recipe.draft)
+        settings = self._draft_defaults().fill("draft", self.recipe.draft)
         return pin_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
 
     def _prompt_source(self) -> Source | None:
         settings = self.recipe.evaluation.prompts
         return Source("prompts", settings, self.recipe.locate(settings.path), prompts_only=True) if settings else None
 
-    def _defaults(self, stage: str, *sections: str) -> Defaults:
-        values = {name: type(getattr(self.recipe, name))().model_dump() for name in sections}
-        path = f"defaults/{stage}-{written_id(self.recipe, stage)}.json"
-        return self.store.publish(path, Defaults(today=date.today(), sections=values))
+    def _draft_defaults(self) -> Defaults:
+        return pin_defaults(self.store, self.recipe, "draft", "draft", "evaluation")
 
     def _chat_template(self) -> str | None:
         if not self.recipe.target.chat_template:
@@ -255,7 +245,3 @@ class Pipeline:
             raise UserError(
                 f"{self.recipe.file}: cannot read {file}: {problem}. target.chat_template names a Jinja file."
             ) from None
-
-
-def _with(defaults: Defaults, name: str, section: S) -> S:
-    return type(section)(**defaults.sections[name] | section.model_dump(exclude_unset=True))

@@ -39,8 +39,9 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
     trained = store.each(lambda version: version.inputs.draft(store).committed(), versions)
     evaluated = store.each(lambda version: evaluation_of(pipeline, version.inputs)[0], versions)
     reported = store.each(lambda report: report and report.committed(), map(drafts.report_of, versions))
+    pending = [None] if not versions or _is_due(pipeline, drafts, versions[-1]) else []
     for name, manifests in zip(VERSIONED, [trained, evaluated, reported], strict=True):
-        stages[name] = _summary(manifests or [None])
+        stages[name] = _summary([*manifests, *pending])
     troubles = given_up(read_ledger(store, pipeline.recipe), pipeline.recipe)
     return {
         "rows": rows_of(pipeline),
@@ -50,6 +51,11 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         "given_up": [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles],
         "changed": _changed(pipeline),
     }
+
+
+def _is_due(pipeline: Pipeline, drafts: "Drafts", newest: Version) -> bool:
+    """Return whether the next run will make a version. Until the target and the rows are known, that is open."""
+    return bool(drafts.target) and all(map(pipeline.chunks, pipeline.sources)) and pipeline.has_moved_on(newest)
 
 
 class Drafts:
@@ -118,9 +124,11 @@ def account_for(pipeline: Pipeline, source: Source, with_tokens: bool = True) ->
         return Account(), counts
     stages = [stage for stage in chunked_stages(pipeline.recipe) if with_tokens and stage != "conversations"]
 
+    read_rows = not pipeline.store.read_only
+
     def facts_of(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[int, str]]:
         done = (pipeline.artifact(stage, chunk.digest).committed() for stage in stages)
-        return [manifest.facts for manifest in done if manifest], pipeline.repeats(chunk)
+        return [manifest.facts for manifest in done if manifest], pipeline.repeats(chunk, read_rows)
 
     for chunk, (facts, repeats) in zip(snapshot.chunks, pipeline.store.each(facts_of, snapshot.chunks), strict=True):
         if int(chunk.key) in source.settings.skip_chunks:

@@ -1,5 +1,7 @@
 """What a chunk of answers is made from. Importing this loads no torch."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 from hs_assets.store.artifacts import Artifact
@@ -18,10 +20,11 @@ class AnswerSpec(BaseModel):
     top_p: float
     seed: int
     max_tokens: int | None
+    model_changes: dict[str, Any] | None = None  # engine arguments, such as `quantization`: see `pin_model_changes`
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.model_dump())
+        return fingerprint(self.model_dump(exclude={"model_changes"} if self.model_changes is None else None))
 
 
 def answers_artifact(store: Store, spec: AnswerSpec, digest: str) -> Artifact:

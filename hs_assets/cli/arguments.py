@@ -17,3 +17,12 @@ def pipeline_of(recipe: Path, from_scratch: bool = False) -> "Pipeline":
     from hs_assets.recipe import load_recipe
 
     return Pipeline(load_recipe(recipe), from_scratch=from_scratch)
+
+
+def query_of(recipe: Path) -> "Pipeline":
+    """Return the pipeline for a command that changes nothing."""
+    from hs_assets.pipeline import Pipeline
+    from hs_assets.recipe import load_recipe
+    from hs_assets.store.read_only import ReadOnlyStore
+
+    return Pipeline(load_recipe(recipe), ReadOnlyStore())

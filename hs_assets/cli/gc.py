@@ -25,9 +25,10 @@ def gc(
     from hs_assets.cli.display import display
     from hs_assets.repair.garbage import Garbage
     from hs_assets.store.leases import sole
+    from hs_assets.store.read_only import ReadOnlyStore
     from hs_assets.store.store import Store
 
-    store = Store()
+    store = Store() if delete else ReadOnlyStore()
     deleting = delete and bool(store.names(""))
     with sole(store) if deleting else nullcontext(), display() as progress:
         garbage = Garbage(store, forget or ())

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 
 from hs_assets.cli import release
-from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
+from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of, query_of
 from hs_assets.cli.gc import gc
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
@@ -112,7 +112,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from hs_assets.cli.summary import print_status
     from hs_assets.status import status
 
-    state = status(pipeline_of(recipe))
+    state = status(query_of(recipe))
     if as_json:
         print(json.dumps(state, indent=2))
     else:
@@ -130,7 +130,7 @@ def show(
     from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
     display = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
-    display(pipeline_of(recipe), limit or (None if as_json else 5), as_json)
+    display(query_of(recipe), limit or (None if as_json else 5), as_json)
 
 
 @app.command()
@@ -142,7 +142,7 @@ def export(
     """Write the stored states in another trainer's format."""
     from hs_assets.api import require_states
 
-    require_states(pipeline := pipeline_of(recipe))
+    require_states(pipeline := query_of(recipe))
     pipeline.read_prompts()
     chunks = [chunk for source in pipeline.sources for chunk in pipeline.pinned_chunks(source)]
     from hs_assets.cli.display import display

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hs_assets.cli.arguments import RecipeFile, pipeline_of
+from hs_assets.cli.arguments import RecipeFile, pipeline_of, query_of
 from hs_assets.cli.text import printable
 from hs_assets.errors import UserError
 
@@ -20,7 +20,7 @@ def release(
     """Print the folder that servers should load."""
     from hs_assets.release.gate import move, released_folder
 
-    pipeline = pipeline_of(recipe)
+    pipeline = query_of(recipe) if version is None else pipeline_of(recipe)
     if version is not None:
         pointer = move(pipeline, version)
         print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
@@ -46,7 +46,7 @@ def report(
     from hs_assets.release.findings import facts_of
     from hs_assets.training.origin import find_version
 
-    pipeline = pipeline_of(recipe)
+    pipeline = query_of(recipe)
     versions = pipeline.versions()
     wanted = versions if version is None else [find_version(version, versions)]
     if not (chosen := next((own for own in reversed(wanted) if own.inputs.draft(pipeline.store).committed()), None)):

@@ -1,13 +1,15 @@
 """Names in Dagster. They follow from the recipe's text alone, so recipes that agree share them."""
 
 import re
+from collections import defaultdict
 from pathlib import PurePosixPath
 
 import dagster as dg
 
 from hs_assets.conversations.source import Source
-from hs_assets.pipeline import written_id
+from hs_assets.defaults import written_id
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.secrets import public
 from hs_assets.store.fingerprints import fingerprint
 
 
@@ -30,7 +32,29 @@ def asset_key(stage: str, recipe: Recipe, source: Source | None = None) -> dg.As
     if stage in ("source", "conversations"):
         return dg.AssetKey([dataset_name(source), stage])
     model = _slug(PurePosixPath(recipe.target.model).name)
-    return dg.AssetKey([dataset_name(source), f"{model}_{written_id(recipe, stage)[:8]}", stage])
+    return dg.AssetKey([dataset_name(source), f"{model}_{written_id(recipe, stage)[:8]}{recipe.variant}", stage])
+
+
+def with_variants(recipes: list[Recipe]) -> list[Recipe]:
+    """Return the recipes, with a suffix on the keys of those that would share an asset and want different bytes in it.
+
+    Keys must not change, so what they leave out is added only where two recipes differ in it.
+    """
+    suffixes = defaultdict(set)
+    for recipe in recipes:
+        suffixes[written_id(recipe, "tokens")].add(_suffix(recipe))
+    contested = {key for key, found in suffixes.items() if len(found) > 1}
+    return [
+        recipe.model_copy(update={"variant": _suffix(recipe)}) if written_id(recipe, "tokens") in contested else recipe
+        for recipe in recipes
+    ]
+
+
+def _suffix(recipe: Recipe) -> str:
+    # A length that is written counts as it stands, where the default is cut to the target's positions.
+    length = recipe.tokens.model_dump(exclude_unset=True)
+    changes = public(recipe.answer_model_changes)
+    return f"_{fingerprint(length, changes)[:4]}" if length or changes else ""
 
 
 def chunk_partitions(source: Source) -> str:

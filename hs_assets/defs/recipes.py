@@ -33,8 +33,9 @@ def definitions_for(folder: Path) -> dg.Definitions:
         except UserError as error:
             logging.getLogger("hs_assets").error("Recipe left out: %s", error)
             problems[name] = str(error)
-    assets = build_assets(recipes.values())
-    jobs = [*map(_job, assets), *map(prepare_job, recipes.values())]
+    usable = keys.with_variants(list(recipes.values()))
+    assets = build_assets(usable)
+    jobs = [*map(_job, assets), *map(prepare_job, usable)]
 
     def changed() -> set[str]:
         return {name for name, _ in loaded.items() ^ _listing(folder).items()}
@@ -42,7 +43,7 @@ def definitions_for(folder: Path) -> dg.Definitions:
     return dg.Definitions(
         assets,
         schedules,
-        [reconcile_sensor(list(recipes.values()), problems, jobs, changed), reap_sensor()],
+        [reconcile_sensor(usable, problems, jobs, changed), reap_sensor()],
         resources=worker_resource(),
         executor=executors.executor,
         metadata=problems,

@@ -22,7 +22,7 @@ def repeats(
     prompts: Prompts, store: Store, digest: str, templating: Callable[[], tuple[Target, TokenSpec]]
 ) -> dict[int, str]:
     """A chunk's rows in which a user says what an evaluation prompt says, letter case and spacing aside."""
-    path = f"prompts/{prompts.digest}/{digest}.json"
+    path = _path(prompts, digest)
     if (found := store.read(path, Repeats)) and (not found.template or found.template == templating()[1].fingerprint):
         return found.ids
     reader: TurnReader | None = None
@@ -39,6 +39,16 @@ def repeats(
     ids = {number: row.id[:80] for number, row in rows if not asked.isdisjoint(said(row))}
     store.replace(path, Repeats(ids=ids, template=reader.template if reader else None))
     return ids
+
+
+def recorded_repeats(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
+    """Return what `repeats` last found in a chunk, which is nothing if it has not looked. Reads no rows."""
+    found = store.read(_path(prompts, digest), Repeats)
+    return found.ids if found else {}
+
+
+def _path(prompts: Prompts, digest: str) -> str:
+    return f"prompts/{prompts.digest}/{digest}.json"
 
 
 class TurnReader:

@@ -60,6 +60,7 @@ class Settings(Section):
 
 class Recipe(Settings):
     file: Path
+    variant: str = Field(default="", exclude=True)  # tells its assets from those of a recipe that reads almost alike
 
     @property
     def name(self) -> str:
@@ -69,6 +70,13 @@ class Recipe(Settings):
         """A section's arguments for vLLM, which are those of `states` unless it has its own, and their key."""
         section = "states" if getattr(self, section).engine_args is None else section
         return getattr(self, section).engine_args, f"{section}.engine_args"
+
+    @property
+    def answer_model_changes(self) -> dict[str, JsonValue]:
+        """The engine's arguments that make another model than the target's files hold write the answers."""
+        if not self.answers.regenerate or self.answers.url:
+            return {}
+        return StateSettings(engine=self.answers.engine, engine_args=self.engine_args("answers")[0]).model_changes
 
     def gpus(self, stage: str) -> int:
         """For one op. A stage that loads the target takes what vLLM is told to use, or else what `states` takes."""

@@ -11,7 +11,8 @@ from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import load_recipe, recipes_folder
 from hs_assets.repair.claims import Claim, folders_of
 from hs_assets.repair.layout import Inventory
-from hs_assets.store.store import Store, home
+from hs_assets.store.read_only import ReadOnlyStore
+from hs_assets.store.store import home
 from hs_assets.training.versions import Inputs, Version, list_versions
 
 NEWEST_KEPT = 3  # versions of a recipe whose drafts stay, released or not
@@ -73,7 +74,7 @@ class Needs:
         files |= {Path(os.path.normpath(home() / inputs.recipe_file)) for inputs in self.newest}
         for file in sorted((files | claimants) - left_out):
             try:
-                pipeline = Pipeline(load_recipe(file), Store(self._store.url("")))
+                pipeline = Pipeline(load_recipe(file), ReadOnlyStore(self._store.url("")))
                 self.drafts |= pipeline.kept()
                 needs |= set(map(snapshot_path, pipeline.sources))
                 needs |= folders_of(pipeline)

@@ -38,6 +38,8 @@ def home() -> Path:
 
 
 class Store(Files):
+    read_only = False
+
     def __init__(self, url: str | Path | None = None) -> None:
         super().__init__(str(url or os.environ.get("HS_ASSETS_STORE") or home() / "store"))
         self.guards: dict[str, Callable[[], None]] = {}  # each raises if results may no longer be what they claim

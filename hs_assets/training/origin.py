@@ -44,8 +44,11 @@ def find_version(name: str, versions: list[Version]) -> Version:
 
 def pin_start(
     recipe: Recipe, store: Store, versions: list[Version], target: Target, settings: DraftSettings, layers: list[int]
-) -> str:
-    """The store path of the draft. A hub's stays at the commit first seen; a folder is read again when it changes."""
+) -> str | None:
+    """Return the draft's store path. A hub's stays at the commit first seen; a folder is read again when it changes.
+
+    A query copies nothing, and gets None for a draft that no run has pinned.
+    """
     name, fit = settings.start or "", fingerprint(target.pin.weights, layers, settings.type, settings.steps)
     try:
         if has_secret(name):
@@ -63,11 +66,13 @@ def pin_start(
             known = store.read(path, Start)
             if known and Artifact(store, known.path).committed():
                 start = known
+            elif store.read_only:
+                return None
             elif hub:
                 start = _from_hub(store, hub[1], known.commit if known else hub[2])
             else:
                 start = Start(path=_copy(store, location))
-        if fit not in start.fits:
+        if fit not in start.fits and not store.read_only:
             _require_fit(Artifact(store, start.path), name, target, settings, layers)
             store.replace(path, start.model_copy(update={"fits": [*start.fits, fit]}))
         return start.path

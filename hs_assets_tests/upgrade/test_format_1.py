@@ -55,7 +55,6 @@ def assert_opens_whole(old, recipe):
 
 
 def test_queries_give_what_they_gave_and_change_nothing(old, tmp_path):
-    api.Samples(old.enter(PRODUCTION))  # it records the new file time of the evaluation prompts
     with read_only(old.root / "support/.hs-assets"), read_only(old.root / "school/.hs-assets"):
         for recipe in RECIPES:
             assert_opens_whole(old, recipe)
