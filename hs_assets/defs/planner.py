@@ -68,7 +68,7 @@ class Holdings:
         known &= listed
         unknown = list((digests & listed) - known)
         if self.thorough:
-            found = store.each(lambda digest: Artifact(store, f"{folder}/{digest}").intact(), unknown)
+            found = store.each(lambda digest: Artifact(store, f"{folder}/{digest}").confirm_or_discard(), unknown)
         else:
             found = store.each(lambda digest: store.age(f"{folder}/{digest}/{MANIFEST}") is not None, unknown)
         known.update(compress(unknown, found))
@@ -152,7 +152,8 @@ class Planner:
         """Whether a version's draft or evaluation is done, as one of these results."""
         reported, store = runs.data_versions(self._instance, asset).get(version), self._pipeline.store
         # Each is looked at, green or not: a step would take one that has lost a file for done.
-        return any([Artifact(store, path).intact() and reported == data_version(path) for path in paths])  # noqa: C419
+        whole = [path for path in paths if Artifact(store, path).confirm_or_discard()]
+        return reported in map(data_version, whole)
 
     def _is_current(self, source: Source) -> bool:
         return self.ingested(source) and current_snapshot(source, self._pipeline.store) is not None

@@ -97,7 +97,7 @@ class Artifact:
         """For each committed file that is gone or has another size. Changes nothing."""
         return list(map(self._error, self.faults(self.manifest())))
 
-    def intact(self) -> bool:
+    def confirm_or_discard(self) -> bool:
         """Whether it is committed, with every file at its size. One that has lost any is discarded."""
         if (manifest := self.committed()) and self.faults(manifest):
             self.discard(manifest)

@@ -145,7 +145,7 @@ def test_damage_that_a_step_meets_is_mended_and_a_lost_store_is_not_left_green(p
     first, second = (chunk.digest for chunk in pipeline.chunks(*pipeline.sources))
     (project.store / pipeline.artifact("states", first).path / "manifest.json").unlink()
     (project.store / pipeline.artifact("conversations", second).folder() / "conversations.parquet").unlink()
-    assert not pipeline.artifact("conversations", second).intact()
+    assert not pipeline.artifact("conversations", second).confirm_or_discard()
     log = daemon.settle(until="evaluation")
     assert [own for own in log if not own.startswith("conversations")] == [
         *("source", "draft v0001!", "states 0", "draft v0001")

@@ -110,9 +110,9 @@ def test_a_bad_transfer_discards_nothing_and_a_draft_keeps_its_files(store):
     for artifact in (chunk, draft):
         file = Path(store.url(f"{artifact.path}/{commit(artifact, b'sound').writer}/data"))
         artifact.damage("data")
-        assert artifact.intact()
+        assert artifact.confirm_or_discard()
         file.write_bytes(b"cut")
-        assert not artifact.intact() and not artifact.committed()
+        assert not artifact.confirm_or_discard() and not artifact.committed()
         assert file.exists() == (artifact is draft)
 
 
@@ -123,7 +123,7 @@ def test_a_stale_listing_costs_no_sound_result(artifact, monkeypatch, stale_size
 
     monkeypatch.setattr(Store, "files", stale_listing)
     commit(artifact, b"sound")
-    assert artifact.intact() and not artifact.losses()
+    assert artifact.confirm_or_discard() and not artifact.losses()
     assert artifact.read("data") == b"sound"
 
 
