@@ -1,5 +1,15 @@
-"""Where SGLang reads a draft's folder otherwise than vLLM does. Importing this loads no torch."""
+"""Where SGLang 1.0.1 reads a draft's folder otherwise than vLLM does. Importing this loads no torch."""
 
+import json
+from collections.abc import Collection
+from typing import Any
+
+import fsspec
+
+from hs_assets.errors import UserError
+from hs_assets.target.pin import Target
+
+ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel"}
 # SGLang runs these families, by the type of their text model, with DeepSeek's code or a copy of it.
 DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa")
 
@@ -13,3 +23,76 @@ def eagle3_layer_list(layers: list[int], model_type: str) -> list[int]:
     if model_type in DEEPSEEK_TYPES and layers[:1] != [1]:
         return sorted((layer + 1 for layer in layers), reverse=True)
     return layers
+
+
+def sglang_problem(method: str, folder: str, target: Target) -> str | None:
+    """Return why SGLang would serve the draft in this folder wrongly or not at all, or None if no reason is known."""
+    if method not in ARCHITECTURES:
+        return "Its MTP heads are laid out for vLLM. For SGLang, set draft.type: eagle3."
+    try:
+        config, tensors = _read_outline(folder)
+        if config.get("architectures") != [ARCHITECTURES[method]] or "transformer_layer_config" in config:
+            return "Its folder is in another tool's format. Train on from it with draft.start to convert it."
+        if any(name.endswith("embed_tokens.weight") for name in tensors):
+            return "It has an embedding of its own, which SGLang replaces with the target's."
+        return _eagle3_problem(config, target) if method == "eagle3" else _block_problem(config, tensors, target)
+    except (OSError, ValueError, UserError):
+        return "Its files or the target's config could not be read, so it was not checked."
+
+
+def _eagle3_problem(config: dict[str, Any], target: Target) -> str | None:
+    if config.get("norm_before_residual"):
+        return (
+            "SGLang ignores its norm_before_residual, and would accept far fewer of its tokens. "
+            "Set draft.norms: [norm_output], without draft.start, to train one that SGLang serves."
+        )
+    depth = target.pin.num_layers
+    default = [1, depth // 2 - 1, depth - 4]  # of both servers
+    layers = [index - 1 for index in config.get("eagle_aux_hidden_state_layer_ids") or ()] or default
+    if len(layers) == 1:
+        return "SGLang skips the input projection of a draft that reads one layer. Name two or more in states.layers."
+    listed = (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or default
+    # The family matters only where the first layer is not 1, and its config may have to be downloaded.
+    wanted = layers if layers[0] == 1 else eagle3_layer_list(layers, _model_type(target))
+    if listed != wanted:
+        return (
+            "SGLang would give it other layers of the target than it was trained on. In a copy of its folder, set "
+            f"eagle_config.eagle_aux_hidden_state_layer_ids to {wanted} in config.json."
+        )
+    return _last_layer_problem(layers, target)
+
+
+def _block_problem(config: dict[str, Any], tensors: Collection[str], target: Target) -> str | None:
+    keys = config | (config.get("dflash_config") or {})
+    if any(name.endswith("lm_head.weight") for name in tensors):
+        return "It has a head of its own, which SGLang replaces with the target's. Leave draft.vocab_size out."
+    if config["architectures"] == [ARCHITECTURES["dflash"]] and keys.get("sample_from_anchor"):
+        return "It drafts from the anchor's own slot, which SGLang does only for DSpark."
+    if keys.get("causal") or "sliding_attention" in (config.get("layer_types") or ()):
+        return "It has causal or sliding attention, whose keys SGLang reads otherwise than vLLM."
+    return _last_layer_problem(keys.get("target_layer_ids") or [], target)
+
+
+def _last_layer_problem(layers: list[int], target: Target) -> str | None:
+    last = target.pin.num_layers - 1
+    if last in layers:
+        return (
+            f"It reads the last layer, which SGLang does not give for most targets. Take {last} out of states.layers."
+        )
+    return None
+
+
+def _read_outline(folder: str) -> tuple[dict[str, Any], list[str]]:
+    """Return a draft's config and the names of its tensors, without reading the tensors."""
+    files, path = fsspec.url_to_fs(folder)
+    weights = f"{path}/model.safetensors"
+    header_bytes = int.from_bytes(files.cat_file(weights, start=0, end=8), "little")
+    header = files.cat_file(weights, start=8, end=8 + min(header_bytes, files.size(weights)))
+    return json.loads(files.cat_file(f"{path}/config.json")), list(json.loads(header))
+
+
+def _model_type(target: Target) -> str:
+    """Return the type of the target's text model."""
+    file = target.file("config.json")
+    config = json.loads(file.read_bytes()) if file else {}
+    return str((config.get("text_config") or config).get("model_type"))

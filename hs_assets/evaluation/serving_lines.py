@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any
 
+from hs_assets.drafts.sglang import sglang_problem
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import public
 from hs_assets.target.pin import Target
@@ -12,16 +13,24 @@ NO_LINES: dict[str, str | None] = {"command": None, "sglang_command": None, "sgl
 
 
 def serving_lines(
-    recipe: Recipe, target: Target, method: str, folder: str, length: int, overrides: dict[str, Any] | None
+    recipe: Recipe,
+    target: Target,
+    method: str,
+    folder: str,
+    length: int,
+    overrides: dict[str, Any] | None,
+    served_from: str | None = None,
 ) -> dict[str, str | None]:
     """Return vLLM's `command`, and `sglang_command` or else the `sglang_problem` that rules it out.
 
-    The commands leave out the recipe's credentials, which a server takes from its environment.
+    The commands leave out the recipe's credentials, which a server takes from its environment. They name the draft
+    as `served_from`, such as a copy on the hub, if that is given.
     """
-    lines = NO_LINES | {"command": _vllm_line(recipe, target, method, folder, length, overrides)}
-    if method != "eagle3":
-        return lines | {"sglang_problem": f"SGLang does not load this {method} draft."}
-    return lines | {"sglang_command": _sglang_line(recipe, target, folder, length)}
+    draft = served_from or folder
+    lines = NO_LINES | {"command": _vllm_line(recipe, target, method, draft, length, overrides)}
+    if problem := sglang_problem(method, folder, target) or _template_problem(recipe):
+        return lines | {"sglang_problem": f"This draft has no line for SGLang. {problem}"}
+    return lines | {"sglang_command": _sglang_line(recipe, target, method, draft, length)}
 
 
 def serving_arguments(recipe: Recipe, overrides: dict[str, Any] | None) -> tuple[dict[str, Any], str]:
@@ -35,24 +44,40 @@ def _vllm_line(
 ) -> str:
     options = {
         **_target_options(recipe, target),
-        "default_chat_template_kwargs": recipe.target.template_options or None,
         **public(serving_arguments(recipe, overrides)[0]),
         "speculative_config": {"method": method, "model": folder, "num_speculative_tokens": length},
     }
     return _command(["vllm", "serve", target.model], options)
 
 
-def _sglang_line(recipe: Recipe, target: Target, folder: str, length: int) -> str:
+def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, length: int) -> str:
+    """Return SGLang's command. Of the recipe's arguments for vLLM, it takes over only the number of GPUs."""
+    verified = length + 1  # SGLang counts the token before the drafted ones too
+    lengths = {
+        "eagle3": {
+            "speculative_num_steps": length,
+            "speculative_eagle_topk": 1,
+            "speculative_num_draft_tokens": verified,
+        },
+        "dflash": {"speculative_num_draft_tokens": verified},
+        "dspark": {"speculative_dspark_block_size": length},
+    }
     options = {
         "model_path": target.model,
         **_target_options(recipe, target),
-        "speculative_algorithm": "EAGLE3",
+        "tp_size": recipe.engine_args("evaluation")[0].get("tensor_parallel_size"),
+        "speculative_algorithm": method.upper(),
         "speculative_draft_model_path": folder,
-        "speculative_num_steps": length,
-        "speculative_eagle_topk": 1,
-        "speculative_num_draft_tokens": length + 1,
+        **lengths[method],
     }
-    return _command(["python", "-m", "sglang.launch_server"], options)
+    return _command(["sglang", "serve"], options)
+
+
+def _template_problem(recipe: Recipe) -> str | None:
+    template = recipe.target.chat_template
+    if template and not template.endswith(".jinja"):
+        return "SGLang reads a chat template as JSON unless its name ends in .jinja. Rename target.chat_template."
+    return None
 
 
 def _target_options(recipe: Recipe, target: Target) -> dict[str, Any]:
@@ -64,6 +89,7 @@ def _target_options(recipe: Recipe, target: Target) -> dict[str, Any]:
         "dtype": None if settings.dtype == "auto" else settings.dtype,
         "trust_remote_code": settings.trust_remote_code or None,
         "chat_template": settings.chat_template and recipe.locate(settings.chat_template),
+        "default_chat_template_kwargs": settings.template_options or None,
     }
 
 

@@ -5,7 +5,6 @@ import pytest
 from hs_assets.drafts.eagle3 import NORMS
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets_tests.drafts.test_eagle3 import make_draft
-from hs_assets_tests.project import project_in
 from hs_assets_tests.tiny import sums
 
 
@@ -14,20 +13,15 @@ def norms_of(settings):
     return {norm for norm in NORMS if draft.config[norm]}
 
 
-@pytest.fixture
-def project(tmp_path, target, monkeypatch):
-    project = project_in(tmp_path, target, monkeypatch)
-    project.data(sums(0, 8))
-    return project
-
-
 def test_a_new_recipe_gets_no_norm_before_the_residual(project):
+    project.data(sums(0, 8))
     project.recipe()
     assert norms_of(project.tokenize().inputs().settings) == set(DraftSettings().norms)
     assert "norm_before_residual" not in DraftSettings().norms
 
 
 def test_a_recipe_whose_pinned_defaults_name_no_norms_keeps_its_fingerprint_and_its_shape(project, monkeypatch):
+    project.data(sums(0, 8))
     project.recipe()
     dump = DraftSettings.model_dump
     with monkeypatch.context() as first_release:
@@ -42,6 +36,7 @@ def test_a_recipe_whose_pinned_defaults_name_no_norms_keeps_its_fingerprint_and_
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "mtp"])
 def test_other_methods_get_no_norms_from_the_pinned_defaults(project, kind):
+    project.data(sums(0, 8))
     project.recipe(draft={"type": kind})
     assert project.tokenize().inputs().settings.norms is None
 
