@@ -23,7 +23,7 @@ class Prompts(Record):
 
 
 def pinned_prompts(source: Source, store: Store) -> Prompts | None:
-    return store.read(_path(source), Prompts)
+    return store.read(prompts_path(source), Prompts)
 
 
 def pin_prompts(source: Source, store: Store) -> Prompts:
@@ -43,7 +43,7 @@ def pin_prompts(source: Source, store: Store) -> Prompts:
         raise UserError(f"Cannot use evaluation.prompts. {message}") from None
     rows.sort(key=lambda row: (row.key, row.category or ""))  # so a sample of them is fair, and ignores their order
     prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
-    store.replace(_path(source), prompts)
+    store.replace(prompts_path(source), prompts)
     return prompts
 
 
@@ -76,5 +76,5 @@ def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
     return filter(None, chain.from_iterable(zip_longest(*groups.values())))
 
 
-def _path(source: Source) -> str:
+def prompts_path(source: Source) -> str:
     return f"prompts/{fingerprint(source.place, source.settings.model_dump(exclude_defaults=True))}.json"
