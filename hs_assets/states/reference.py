@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from hs_assets.errors import UserError
-from hs_assets.target.model import as_served, auto_class
+from hs_assets.target.model import as_served, model_without_weights
 from hs_assets.target.pin import Target
 
 MAX_PARAMETERS = 8 * 10**9  # in the layers that are loaded
@@ -34,8 +34,7 @@ class Reference:
         config = target.load(AutoConfig)
         if (getattr(config, "quantization_config", None) or {}).get("quant_method") in ("fp8", "mxfp4"):
             config.quantization_config["dequantize"] = True  # their kernels need a GPU
-        with torch.device("meta"):
-            outline = auto_class(config).from_config(config, trust_remote_code=target.trust_remote_code)
+        outline = model_without_weights(target, config)
         if hasattr(config, "quantization_config"):  # the outline may be the text model out of a larger one
             outline.config.quantization_config = config.quantization_config
         layers = find_decoder(outline, target.pin.num_layers)[1][:depth]

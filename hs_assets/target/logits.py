@@ -1,22 +1,26 @@
 """What a target does to its logits besides the product with its head, measured from its own code."""
 
+import logging
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hs_assets.errors import UserError
-from hs_assets.target.model import auto_class, decoder_of
+from hs_assets.errors import UserError, first_line
+from hs_assets.target.model import decoder_of, model_without_weights
 from hs_assets.target.pin import Target
 
 PRODUCTS = torch.tensor([2.0**-12, -1, 0.5, 4, -30, 300, 2.0**30])
+
+logger = logging.getLogger(__name__)
 
 
 def scale_and_cap(target: Target, config: Any) -> tuple[float, float | None]:
     try:
         logits = _logits_of_products(target, config)
-    except Exception:  # code that only a server can run: trust the usual keys, and leave the rest to the capture check
+    except Exception as error:  # code that only a server can run. The capture check will find a wrong scale
+        logger.warning("The scale of the logits is taken from the config, since the model fails: %s", first_line(error))
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         return scale, getattr(text, "final_logit_softcapping", None)
@@ -47,8 +51,7 @@ class _Output:
 @torch.no_grad()
 def _logits_of_products(target: Target, config: Any) -> Tensor:
     """Runs the model without weights: its decoder gives PRODUCTS, and its head hands on the first channel."""
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=target.trust_remote_code).eval()
+    model = model_without_weights(target, config).eval()
     last = PRODUCTS[None, :, None].repeat(1, 1, config.get_text_config().hidden_size)
     head = model.get_output_embeddings()
     owner = next(part for part in reversed(list(model.modules())) if part is not head and _holds(part, head))

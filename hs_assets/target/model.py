@@ -1,5 +1,6 @@
 """The whole target in transformers, loaded only if it will compute what it does when served."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedModel,
 )
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from hs_assets.errors import UserError
 from hs_assets.hardware import default_device, fast_dtype
@@ -24,6 +26,18 @@ def auto_class(config: Any) -> Any:
         return AutoModelForImageTextToText  # it lists the modules left in floats by their names in the whole model
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     return AutoModelForCausalLM if causal else AutoModelForImageTextToText
+
+
+def model_without_weights(target: Target, config: Any) -> Any:
+    """Return the target's model on the meta device. Code that the target ships is that of its pinned commit."""
+    auto = auto_class(config)
+    shipped = getattr(config, "auto_map", {}).get(auto.__name__)
+    if target.trust_remote_code and shipped:  # `from_config` would take the code from the main branch
+        build: Any = get_class_from_dynamic_module(shipped, target.model, revision=target.pin.commit)
+    else:
+        build = partial(auto.from_config, trust_remote_code=False)
+    with torch.device("meta"):
+        return build(config)
 
 
 def decoder_of(model: Any) -> Any:
