@@ -4,14 +4,19 @@ It runs on the CPU, needs no engine, and so serves for states that another tool 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hs_assets.errors import CheckFailed, UserError, first_line
+from hs_assets.states.isolated import Isolated, ProcessLost
 from hs_assets.states.reference import Reference
 from hs_assets.states.spec import StateSpec
 from hs_assets.target.pin import Target
@@ -51,21 +56,43 @@ def excerpt(states: Tensor) -> Tensor:
 
 
 class CaptureCheck:
-    def __init__(self, target: Target, spec: StateSpec, advice: str = "") -> None:
-        """`advice` ends every failure's message. A part that this target rules out is left out, with a warning."""
+    def __init__(self, target: Target, spec: StateSpec, advice: str = "", isolated: bool = False) -> None:
+        """`advice` ends every failure's message. A part that this target rules out is left out, with a warning.
+
+        Beside vLLM the check must be `isolated`, so that its transformers pass runs in another process: vLLM runs many
+        families through transformers' own classes, and replaces their code while it does.
+        """
         self._spec, self._advice = spec, advice
         self._head: Head | None = None
-        self._reference: Reference | None = None
         # One layer more than needed tells a shifted layer from a wrong one. Never most of a real target.
         shallow = bool(spec.layers) and spec.layers[0] < max(4, spec.num_layers // 2)
+        depth = spec.layers[0] + 2 if shallow else 0
+        self._start_process = partial(Isolated, Reference, target, depth) if isolated else None
+        self._process: Isolated | None = None
+        self._local: Reference | None = None
         try:
             self._head = read_parts(target).head
         except UserError as error:
             logger.warning("The capture check cannot compare log-probabilities: %s", error)
-        try:
-            self._reference = Reference(target, spec.layers[0] + 2 if shallow else 0)
-        except Exception as error:  # any model's code may fail in any way on a CPU
-            logger.warning("The capture check has no transformers pass to compare with: %s", first_line(error))
+        if not isolated:
+            with _warning_on_failure():
+                self._local = Reference(target, depth)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+    @cached_property
+    def _has_reference(self) -> bool:
+        """Whether transformers could load the target. An isolated check starts its process here, at its first use."""
+        if self._start_process:
+            with _warning_on_failure():
+                self._process = self._start_process()
+        return bool(self._process or self._local)
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(reference, *arguments)`, wherever the reference is."""
+        return self._process.call(function, *arguments) if self._process else function(self._local, *arguments)
 
     def __call__(self, probes: Sequence[Probe]) -> dict[str, float]:
         """The figures, each beside its bound. Raises CheckFailed where one is over it."""
@@ -77,12 +104,12 @@ class CaptureCheck:
         return {"tokens": tokens, **self._layer(probes), **self._norm(probes), **self._logprobs(probes)}
 
     def _layer(self, probes: Sequence[Probe]) -> dict[str, float]:
-        if not self._reference or not self._spec.layers or self._reference.depth <= self._spec.layers[0]:
+        if not self._has_reference or not self._spec.layers or self._ask(attrgetter("depth")) <= self._spec.layers[0]:
             return {}
         layer, worst = self._spec.layers[0], 0.0
         for probe in probes:
             stored = probe.states[:-1, 0].float()
-            passes = self._reference.passes(probe.input_ids[: len(stored)], len(probe.input_ids))
+            passes = self._ask(Reference.passes, probe.input_ids[: len(stored)], len(probe.input_ids))
             if not passes[0].isfinite().all() or passes[0].shape[1:] != stored.shape:
                 return {}
             # The median, because rounding sends the odd token to another expert.
@@ -105,7 +132,8 @@ class CaptureCheck:
     def _norm(self, probes: Sequence[Probe]) -> dict[str, float]:
         worst = 0.0
         for probe in probes:
-            if not self._reference or (scales := self._reference.scale_before_gain(probe.states[:, -1])) is None:
+            scales = self._ask(Reference.scale_before_gain, probe.states[:, -1]) if self._has_reference else None
+            if scales is None:
                 return {}
             scale = float(scales.median())
             if abs(scale - 1) > NORM_BOUND:
@@ -119,8 +147,8 @@ class CaptureCheck:
 
     def _logprobs(self, probes: Sequence[Probe]) -> dict[str, float]:
         owns = [probe.logprobs for probe in probes]
-        if self._reference and not any(owns):  # the engine is transformers, or unknown
-            top = self._reference.logits(torch.stack([probe.states[-1, -1] for probe in probes])).topk(TOP)
+        if self._has_reference and not any(owns):  # the engine is transformers, or unknown
+            top = self._ask(Reference.logits, torch.stack([probe.states[-1, -1] for probe in probes])).topk(TOP)
             owns = [dict(zip(*row, strict=True)) for row in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
         figures = []
         for probe, own in zip(probes, owns, strict=True):
@@ -146,6 +174,16 @@ class CaptureCheck:
             f"The capture check failed on conversation {probe.id!r:.80}: {problem}. "
             f"Its chunk was not committed. {self._advice}".strip()
         )
+
+
+@contextmanager
+def _warning_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except ProcessLost:
+        raise  # it says nothing of the target, so the check must not be weakened for it
+    except Exception as error:  # any model's code may fail in any way on a CPU
+        logger.warning("The capture check has no transformers pass to compare with: %s", first_line(error))
 
 
 def layer_name(spec: StateSpec, slot: int) -> str:

@@ -108,7 +108,7 @@ def test_gemmas_norm_without_its_one_is_caught(tmp_path):
 
 def test_only_the_first_layers_are_loaded(tmp_path, monkeypatch):
     def loaded(dump):
-        return {name.split(".")[2] for name in dump.check._reference._model.state_dict() if ".layers." in name}
+        return {name.split(".")[2] for name in dump.check._local._model.state_dict() if ".layers." in name}
 
     assert loaded(Dump(tmp_path, None)) == {"0", "1", "2"}
     deep = Dump(tmp_path, None, layers=[6])
