@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -57,8 +58,12 @@ def compiled_on_cuda(function: Function) -> Function:
 
     The first dimension of every tensor argument is left symbolic, so a new batch size compiles nothing.
     """
-    # This fusion applies to a range of sizes only, and would compile again for each range.
-    compiled = functools.cache(lambda: torch.compile(function, options={"triton.mix_order_reduction": False}))
+
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        warnings.filterwarnings("ignore", "TensorFloat32")  # torch's advice would round the codec's float32 products
+        # This fusion applies to a range of sizes only, and would compile again for each range.
+        return torch.compile(function, options={"triton.mix_order_reduction": False})
 
     @functools.wraps(function)
     def dispatch(*args: Any) -> Any:

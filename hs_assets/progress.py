@@ -10,6 +10,9 @@ class Progress:
     def say(self, message: str) -> None:
         """Note something for a log, such as the start of a long wait."""
 
+    def loaded(self) -> None:
+        """Note that a model has finished loading, so that the wait is not counted in the current task's rate."""
+
     def advance(self, amount: int, note: str = "") -> None:
         """Count finished work on the current task."""
 

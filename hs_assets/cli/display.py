@@ -11,6 +11,7 @@ from rich.console import Console
 
 from hs_assets.cli.text import counted, printable
 from hs_assets.progress import Progress
+from hs_assets.recipe.secrets import hide
 
 
 @contextmanager
@@ -41,8 +42,20 @@ class _Meter(Progress):
         self.label, self.total, self.unit, self.done, self.note = printable(label), total, unit, done, ""
         self._began = self._shown = self._latest = time.monotonic()
         self._first_done = done
+        self._loading_seconds = 0.0
         self._base: tuple[float, int] | None = None
         self._show(f"{done:,}/{total:,} {unit}" if total else "", new=True)
+
+    def say(self, message: str) -> None:
+        if self.label and self.total and self.done >= self.total:
+            self._finish()  # the message belongs to what comes next
+        print(printable(hide(message)), file=sys.stderr, flush=True)
+
+    def loaded(self) -> None:
+        if self.label and not self._loading_seconds:  # with several GPUs, work starts when the first has loaded
+            self._latest = time.monotonic()
+            self._loading_seconds = self._latest - self._began
+            self._began, self._first_done, self._base = self._latest, self.done, None
 
     def advance(self, amount: int, note: str = "") -> None:
         if not self.label:
@@ -61,7 +74,9 @@ class _Meter(Progress):
         if self.label:
             seconds, self.total = max(self._latest - self._began, 1e-3), self.done
             count, rate = counted(self.done, self.unit), _rate((self.done - self._first_done) / seconds)
-            self._show(", ".join(part for part in (f"{count} in {_clock(seconds)}", rate, self.note) if part))
+            loading = f"after {_clock(self._loading_seconds)} of loading" if self._loading_seconds >= 1 else ""
+            self._show(", ".join(part for part in (f"{count} in {_clock(seconds)}", rate, loading, self.note) if part))
+            self.label = ""
 
     def _show(self, text: str, new: bool = False) -> None:
         raise NotImplementedError

@@ -137,6 +137,9 @@ class Forwarded(Progress):
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._count("start", label, total, unit, done)
 
+    def loaded(self) -> None:
+        self._count("loaded")
+
     def advance(self, amount: int, note: str = "") -> None:
         self._count("advance", amount, note)
 
