@@ -8,6 +8,7 @@ from hs_assets.drafts.mtp_layouts import refuse_unserved
 from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline, chunked_stages, unskipped
 from hs_assets.states.vllm_runtime import vllm_installed
+from hs_assets.states.vllm_support import expected_support
 from hs_assets.status import REPEAT, SKIPPED, account_for
 from hs_assets.store.store import Record
 from hs_assets.tokens.samples import Sampler
@@ -25,6 +26,22 @@ def check_recipe(pipeline: Pipeline, stages: Collection[str]) -> None:
         _ = pipeline.states
     if "draft" in stages:
         refuse_unserved(pipeline.recipe, pipeline.target)
+        _require_servable(pipeline)
+
+
+def _require_servable(pipeline: Pipeline) -> None:
+    """Refuse a target and method that vLLM cannot serve, unless the recipe says that it will not serve there."""
+    recipe = pipeline.recipe
+    if recipe.evaluation.serve is False:
+        return
+    support = expected_support(pipeline.target, recipe.target.dtype, *recipe.engine_args("evaluation"))
+    reason = support.cannot_run if recipe.draft.type == "mtp" else support.cannot_give_states
+    if reason:
+        raise UserError(
+            f"{recipe.file}: {reason}, so it could not serve a draft of type {recipe.draft.type} for "
+            f"{recipe.target.model}. If another server will, set `evaluation: {{serve: false}}`. "
+            "docs/targets.md lists other ways out."
+        )
 
 
 def preflight(pipeline: Pipeline, stages: Collection[str]) -> None:

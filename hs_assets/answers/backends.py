@@ -5,25 +5,38 @@ from contextlib import closing, contextmanager
 
 from hs_assets.answers.backend import Backend
 from hs_assets.answers.server import Server
-from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.answers.vllm_backend import DEFAULT_CONCURRENCY, VllmBackend
+from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
-from hs_assets.states.vllm_runtime import running_vllm, vllm_usable
+from hs_assets.states.vllm_memory import Workload
+from hs_assets.states.vllm_runtime import running_vllm
+from hs_assets.states.vllm_support import ask_vllm
 from hs_assets.target.pin import Target
 
 
 @contextmanager
-def open_backend(recipe: Recipe, target: Target, context: int) -> Iterator[Backend]:
-    settings = recipe.answers
+def open_backend(recipe: Recipe, target: Target, context: int, progress: Progress | None = None) -> Iterator[Backend]:
+    """Yield the back end that the recipe asks for, and say which it is."""
+    settings, dtype = recipe.answers, recipe.target.dtype
+    progress = progress or Progress()
     if settings.url:
         with closing(Server(settings, recipe.target)) as server:
             server.connect()
             yield server
-    elif settings.engine == "vllm" or (settings.engine == "auto" and vllm_usable()):
-        arguments, key = recipe.engine_args("answers")
-        with running_vllm(target, recipe.target.dtype, context, arguments, key) as llm:
-            yield VllmBackend(llm, settings.concurrency)
-    else:
+        return
+    arguments, key = recipe.engine_args("answers")
+    reason = ask_vllm(target, dtype, arguments, key).cannot_run if settings.engine == "auto" else None
+    if settings.engine == "torch" or reason:
         from hs_assets.answers.torch_backend import TorchBackend
 
-        with closing(TorchBackend(target, recipe.target.dtype, settings.concurrency)) as backend:
+        because = f", because {reason}" if reason else ""
+        progress.say(f"Loading the target in the torch engine to write answers{because}")
+        with closing(TorchBackend(target, dtype, settings.concurrency)) as backend:
+            progress.loaded()
             yield backend
+    else:
+        progress.say("Loading the target in the vllm engine to write answers")
+        workload = Workload(tokens=(settings.concurrency or DEFAULT_CONCURRENCY) * context)
+        with running_vllm(target, dtype, context, arguments, key, workload) as llm:
+            progress.loaded()
+            yield VllmBackend(llm, settings.concurrency)

@@ -6,10 +6,12 @@ from hs_assets.answers.backend import Reply, Request
 from hs_assets.errors import UserError, first_line
 from hs_assets.states.vllm_runtime import step_vllm
 
+DEFAULT_CONCURRENCY = 1024
+
 
 class VllmBackend:
     def __init__(self, llm: Any, width: int | None = None) -> None:
-        self._llm, self.width = llm, width or 1024
+        self._llm, self.width = llm, width or DEFAULT_CONCURRENCY
 
     def submit(self, key: int, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

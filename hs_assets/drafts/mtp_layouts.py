@@ -18,7 +18,7 @@ from hs_assets.target.pin import Target
 NEWER_VLLM = (0, 36)
 PARTS = ("token_norm", "hidden_norm", "fc", "norm")
 MIMO_MODEL = "MiMoForCausalLM"
-INSTEAD = "Set draft.type: eagle3, which works for any target."
+INSTEAD = "Set draft.type: eagle3, which suits more targets."
 
 
 @dataclass(frozen=True)

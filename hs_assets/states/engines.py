@@ -1,45 +1,57 @@
-"""The table of engines."""
-
-from transformers import AutoConfig
+"""The table of engines, and which of them `auto` means."""
 
 from hs_assets.errors import UserError
+from hs_assets.progress import Progress
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.check import CaptureCheck
 from hs_assets.states.engine import Engine, Stepwise
 from hs_assets.states.spec import StateSpec
 from hs_assets.states.torch_engine import TorchEngine
-from hs_assets.states.vllm_engine import VllmEngine
-from hs_assets.states.vllm_runtime import vllm_usable
+from hs_assets.states.vllm_engine import KEY, VllmEngine
+from hs_assets.states.vllm_support import ask_vllm
 from hs_assets.target.pin import Target
 
-# How vLLM says that it cannot run a model at all, or cannot give its states.
-UNSUPPORTED = ("does not support EAGLE3", "are not supported for now")
-STATELESS = "MiMoForCausalLM"  # vLLM's says that it gives its states, and returns none
 
-
-def _torch(target: Target, spec: StateSpec, settings: StateSettings, max_length: int) -> Engine:
+def _torch(target: Target, spec: StateSpec, settings: StateSettings, max_length: int, beside_trainer: bool) -> Engine:
     forward = TorchEngine.load(target, spec)
     return Stepwise(forward, CaptureCheck(target, spec, "Try states.engine: vllm, or target.dtype: float32."))
 
 
-def _vllm(target: Target, spec: StateSpec, settings: StateSettings, max_length: int) -> Engine:
-    check = CaptureCheck(target, spec, "Review states.engine_args, or set states.engine: torch.")
-    return VllmEngine(target, spec, settings.engine_args, max_length, check)
+def _vllm(target: Target, spec: StateSpec, settings: StateSettings, max_length: int, beside_trainer: bool) -> Engine:
+    check = CaptureCheck(target, spec, "Review states.engine_args, or set states.engine: torch.", isolated=True)
+    return VllmEngine(target, spec, settings.engine_args, max_length, check, beside_trainer)
 
 
 ENGINES = {"torch": _torch, "vllm": _vllm}
 
 
-def load_engine(target: Target, spec: StateSpec, settings: StateSettings, max_length: int) -> Engine:
-    """`auto` is vLLM where that is installed and can give this target's states."""
-    if settings.engine != "auto":
-        return ENGINES[settings.engine](target, spec, settings, max_length)
-    if settings.model_changes:  # which transformers would ignore
-        return _vllm(target, spec, settings, max_length)
-    if vllm_usable() and STATELESS not in (target.load(AutoConfig).architectures or ()):
-        try:
-            return _vllm(target, spec, settings, max_length)
-        except UserError as error:
-            if not any(phrase in str(error) for phrase in UNSUPPORTED):
-                raise
-    return _torch(target, spec, settings, max_length)
+def load_engine(
+    target: Target,
+    spec: StateSpec,
+    settings: StateSettings,
+    max_length: int,
+    progress: Progress | None = None,
+    beside_trainer: bool = False,
+) -> Engine:
+    """Return the engine that the settings ask for, and say which it is. `beside_trainer` leaves room on its GPU."""
+    progress = progress or Progress()
+    name, reason = choose_engine(target, spec.dtype, settings)
+    because = f", because {reason}" if reason else ""
+    progress.say(f"Loading the target in the {name} engine to capture states{because}")
+    engine = ENGINES[name](target, spec, settings, max_length, beside_trainer)
+    progress.loaded()
+    return engine
+
+
+def choose_engine(target: Target, dtype: str, settings: StateSettings) -> tuple[str, str | None]:
+    """Return the engine's name and, where `auto` passes over vLLM, the reason."""
+    if settings.engine == "torch":
+        return "torch", None
+    reason = ask_vllm(target, dtype, settings.engine_args, KEY).cannot_give_states
+    if not reason:
+        return "vllm", None
+    if settings.model_changes:  # transformers would ignore them
+        raise UserError(f"{KEY}.{min(settings.model_changes)} needs the vllm engine, but {reason}.")
+    if settings.engine == "vllm":
+        raise UserError(f"states.engine is vllm, but {reason}. Set states.engine: auto.")
+    return "torch", reason

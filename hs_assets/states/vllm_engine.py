@@ -15,9 +15,14 @@ from hs_assets.errors import UserError, first_line
 from hs_assets.states.check import TOP, CaptureCheck
 from hs_assets.states.engine import Request, Result
 from hs_assets.states.spec import StateSpec
+from hs_assets.states.vllm_memory import Workload
 from hs_assets.states.vllm_runtime import environment, import_vllm, start_vllm, step_vllm, stop_vllm
 from hs_assets.target.pin import Target
 
+KEY = "states.engine_args"
+GPU_BATCH_TOKENS = 16384
+SHARE_BESIDE_CODEC = 0.85  # of a GPU
+SHARE_BESIDE_TRAINER = 0.5
 STEPS_AHEAD = 4  # of tokens in vLLM's queue: two steps in flight, and two more before their states are gathered
 IDLE_STEPS = 1000  # in a row, after which a result is missing
 # They leave part of a request's states with other workers than the first.
@@ -41,6 +46,7 @@ class VllmEngine:
         engine_args: Mapping[str, Any],
         max_length: int,
         check: CaptureCheck | None = None,
+        beside_trainer: bool = False,
     ) -> None:
         for name in SPLITTING:
             if engine_args.get(name, 1) != 1:
@@ -65,8 +71,13 @@ class VllmEngine:
             "kv_connector_module_path": vllm_connector.__name__,
             "kv_connector_extra_config": {"columns": spec.shape[0]},
         }
-        # Encoding shares the device. On a CPU, states and cache are sized by vllm_runtime.
-        defaults = {} if platform.is_cpu() else {"gpu_memory_utilization": 0.85}
+        workload = Workload(
+            tokens=STEPS_AHEAD * GPU_BATCH_TOKENS,
+            state_bytes=len(extracted) * spec.hidden_size * (4 if spec.dtype == "float32" else 2),
+            usual_share=SHARE_BESIDE_TRAINER if beside_trainer else SHARE_BESIDE_CODEC,
+        )
+        # CUDA graphs serve small batches only, which capture does not have, and recording them slows the start.
+        defaults = {} if platform.is_cpu() else {"compilation_config": {"cudagraph_mode": "NONE"}}
         # vLLM wants room for one token after the longest prompt, even past the target's last position.
         with environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}):
             self._llm = llm = start_vllm(
@@ -74,7 +85,8 @@ class VllmEngine:
                 spec.dtype,
                 max_length + 1,
                 {**defaults, **engine_args},
-                "states.engine_args",
+                KEY,
+                workload,
                 speculative_config=speculative_config,
                 kv_transfer_config=kv_transfer_config,
                 max_logprobs=TOP,
@@ -82,7 +94,7 @@ class VllmEngine:
         self._stop = weakref.finalize(self, stop_vllm, llm)
         llm.apply_model(functools.partial(vllm_connector.use_final_norm, num_layers=spec.num_layers))
         self.check = check
-        self.batch_tokens = min(2048 if platform.is_cpu() else 16384, 2**26 // math.prod(spec.shape))
+        self.batch_tokens = min(2048 if platform.is_cpu() else GPU_BATCH_TOKENS, 2**26 // math.prod(spec.shape))
         self.token_bytes = math.prod(spec.shape) * llm.model_config.dtype.itemsize
         self._inbox = vllm_connector.INBOX
         self._shape = spec.shape
@@ -119,6 +131,8 @@ class VllmEngine:
 
     def close(self) -> None:
         self._stop()
+        if self.check:
+            self.check.close()
 
     def _send(self, batch: _Sent) -> None:
         for row, (key, input_ids) in enumerate(zip(batch.keys, batch.request.samples, strict=True)):

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hs_assets.errors import UserError, first_line, suggestion
+from hs_assets.states.vllm_memory import Workload, footprint_of, memory_arguments
 from hs_assets.target.pin import Target
 
 # Defaults: a variable that the user has set wins.
@@ -42,6 +43,17 @@ THREADS = (COMPILE_THREADS, "OMP_NUM_THREADS", "VLLM_OMP_NUM_THREADS_SET_BY_VLLM
 _running: weakref.WeakKeyDictionary[Any, ExitStack] = weakref.WeakKeyDictionary()  # with what its end undoes
 
 
+class CannotStart(UserError):
+    """vLLM refused the target or its arguments."""
+
+    def __init__(self, cause: Exception, target: Target, key: str) -> None:
+        self.reason = " ".join(str(cause).split())[:600] or type(cause).__name__
+        super().__init__(f"vLLM could not start {target.model}: {self.reason} (Its arguments go in {key}.)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserError, self.args  # a child process sends its error to its parent
+
+
 def vllm_installed() -> bool:
     return importlib.util.find_spec("vllm") is not None
 
@@ -67,45 +79,61 @@ def vllm_usable() -> bool:
     return vllm_installed() and not import_vllm().platforms.current_platform.is_unspecified()
 
 
+def model_config(target: Target, dtype: str, engine_args: Mapping[str, Any], key: str) -> Any:
+    """Return vLLM's ModelConfig for the target, which loads no weights. Raises CannotStart where vLLM refuses it."""
+    vllm = import_vllm()
+    from vllm.config import ModelConfig
+
+    _check_arguments(vllm, engine_args, key, {})
+    names = {field.name for field in dataclasses.fields(ModelConfig)} - {"max_model_len"}  # each stage has its own
+    arguments = {name: value for name, value in engine_args.items() if name in names}
+    try:
+        with _own_configs_kept():
+            return vllm.EngineArgs(**arguments, **_pinned_arguments(target, dtype)).create_model_config()
+    except Exception as error:  # vLLM has no exception of its own for this
+        raise CannotStart(error, target, key) from None
+
+
 def start_vllm(
-    target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, **fixed: Any
+    target: Target,
+    dtype: str,
+    max_length: int,
+    engine_args: Mapping[str, Any],
+    key: str,
+    workload: Workload | None = None,
+    **fixed: Any,
 ) -> Any:
-    """A `vllm.LLM`, for `stop_vllm` to end. A process holds one at a time, so this ends any earlier one.
+    """Return a `vllm.LLM`, for `stop_vllm` to end. A process holds one at a time, so this ends any earlier one.
 
     `engine_args` are the recipe's, under the key `key`. They may replace our defaults, but not the caller's `fixed`.
     """
     vllm = import_vllm()
-    import torch
-
-    from hs_assets.hardware import fast_dtype
     from hs_assets.states.memory import free_memory
 
     platform = vllm.platforms.current_platform
     if platform.is_unspecified():
         raise UserError("The installed vLLM was not built for any device of this machine. Install a build that is.")
     _check_arguments(vllm, engine_args, key, fixed)
-    defaults: dict[str, Any] = {"max_model_len": max_length, "use_tqdm_on_load": False}
-    if platform.is_cpu():
-        # Unasked, vLLM compiles for minutes and takes most of the machine's memory as its cache.
-        sequence = 2 * 4 * target.pin.num_layers * target.pin.hidden_size * max_length  # float32 keys and values
-        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": max(256 << 20, 2 * sequence)}
-        if dtype == "auto":  # the checkpoint's would be emulated on most CPUs
-            dtype = str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")
-    pinned: dict[str, Any] = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
-    pinned |= {"model": target.model, "dtype": dtype, "trust_remote_code": target.trust_remote_code}
     for earlier in list(_running):
         stop_vllm(earlier)
     free_memory()  # workers in other processes cannot use what this one has cached
+    defaults: dict[str, Any] = {"max_model_len": max_length, "use_tqdm_on_load": False}
     try:
-        with environment(LOOPBACK), _own_configs_kept(), ExitStack() as undo:
+        if platform.is_cpu():
+            defaults |= _cpu_defaults(target, max_length)
+        else:
+            defaults |= _gpu_defaults(target, dtype, max_length, engine_args, key, workload or Workload())
+        with environment(LOOPBACK), _own_configs_kept(), _no_progress_bars(), ExitStack() as undo:
             undo.enter_context(_vllms_threads())
-            llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned)
+            llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **_pinned_arguments(target, dtype))
             _running[llm] = undo.pop_all()
         return llm
+    except UserError:
+        raise
     except Exception as error:  # vLLM has no exception of its own for this
-        problem = _explain(error, target, key)
+        problem = CannotStart(error, target, key)
     _release()  # outside the handler, whose traceback holds the half-built engine
-    raise UserError(problem)
+    raise problem
 
 
 def stop_vllm(llm: Any) -> None:
@@ -119,10 +147,9 @@ def stop_vllm(llm: Any) -> None:
 
 
 @contextmanager
-def running_vllm(
-    target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, **fixed: Any
-) -> Iterator[Any]:
-    llm = start_vllm(target, dtype, max_length, engine_args, key, **fixed)
+def running_vllm(*arguments: Any, **options: Any) -> Iterator[Any]:
+    """Yield what `start_vllm` returns for the same arguments, and stop it afterwards."""
+    llm = start_vllm(*arguments, **options)
     try:
         yield llm
     finally:
@@ -196,11 +223,56 @@ def _check_arguments(vllm: Any, engine_args: Mapping[str, Any], key: str, fixed:
             raise UserError(f"{key}: vLLM {vllm.__version__} has no argument '{name}'. {hint}")
 
 
-def _explain(error: Exception, target: Target, key: str) -> str:
-    if "trust_remote_code" in str(error):
-        return f"{target.model} runs code of its own. If you trust it, set target.trust_remote_code: true."
-    reason = " ".join(str(error).split())[:600] or type(error).__name__
-    return f"vLLM could not start {target.model}: {reason} (Its arguments go in {key}.)"
+def _pinned_arguments(target: Target, dtype: str) -> dict[str, Any]:
+    """Return the arguments that decide what the target computes."""
+    import torch
+
+    from hs_assets.hardware import fast_dtype
+
+    if dtype == "auto" and import_vllm().platforms.current_platform.is_cpu():
+        dtype = str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")  # most CPUs would emulate the checkpoint's
+    revisions = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
+    return {"model": target.model, "dtype": dtype, "trust_remote_code": target.trust_remote_code, **revisions}
+
+
+def _cpu_defaults(target: Target, max_length: int) -> dict[str, Any]:
+    """Return arguments without which vLLM compiles for minutes and takes most of the machine's memory."""
+    sequence_bytes = 2 * 4 * target.pin.num_layers * target.pin.hidden_size * max_length  # float32 keys and values
+    return {"enforce_eager": True, "kv_cache_memory_bytes": max(256 << 20, 2 * sequence_bytes)}
+
+
+def _gpu_defaults(
+    target: Target, dtype: str, max_length: int, engine_args: Mapping[str, Any], key: str, workload: Workload
+) -> dict[str, Any]:
+    """Return the arguments that size vLLM's share of the device."""
+    import torch
+
+    from hs_assets.target.weights import stored_bytes
+
+    config = model_config(target, dtype, engine_args, key)
+    longest = engine_args.get("max_model_len", max_length)
+    if not isinstance(longest, int) or longest < 1:  # such as "auto" or "32k", which vLLM works out itself
+        longest = config.max_model_len
+    _, card_bytes = torch.accelerator.get_memory_info()
+    return memory_arguments(footprint_of(config, stored_bytes(target), longest), workload, card_bytes, engine_args)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Hide the bars of vLLM's warm-up and graph capture, for which it has no setting."""
+    from tqdm import tqdm
+
+    construct = tqdm.__init__
+
+    def hidden(bar: Any, *arguments: Any, **options: Any) -> None:
+        construct(bar, *arguments, **options | {"disable": True})
+
+    tqdm.__init__ = hidden
+    try:
+        with environment({"TQDM_DISABLE": "1"}):  # for workers in other processes
+            yield
+    finally:
+        tqdm.__init__ = construct
 
 
 def _release() -> None:

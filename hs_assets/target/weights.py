@@ -69,6 +69,16 @@ def read_parts(target: Target) -> TargetParts:
     return TargetParts(config, embedding[: len(head)], Head(head, bias, *scale_and_cap(target, whole)), weights)
 
 
+def stored_bytes(target: Target) -> int:
+    """Return the size of the target's weights as its files hold them."""
+    index = target.file("model.safetensors.index.json")
+    listing = json.loads(index.read_bytes()) if index else {}
+    if size := listing.get("metadata", {}).get("total_size"):  # so that no shard is downloaded for this
+        return int(size)
+    names = set(listing.get("weight_map", {}).values()) or {"model.safetensors"}
+    return sum(file.stat().st_size for name in names if (file := target.file(name)))
+
+
 class Weights:
     """A target's tensors by name, each read only when asked for."""
 

@@ -32,7 +32,6 @@ from hs_assets.training.signals import on_sigterm
 from hs_assets.training.versions import Inputs
 
 PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
-SHARED_CARD = {"gpu_memory_utilization": 0.5}  # vLLM would take the trainer's room for its cache
 
 Packed = tuple[str, Recipe, Inputs]
 
@@ -64,11 +63,9 @@ class Job:
             raise UserError(f"{target.model} changed during the run. Run again to catch up.")
         return cls(store, recipe, target, inputs)
 
-    def engine(self, shares_card: bool) -> Engine:
-        states = self.recipe.states
-        if shares_card and torch.cuda.is_available():
-            states = states.model_copy(update={"engine_args": SHARED_CARD | states.engine_args})
-        return load_engine(self.target, self.inputs.states, states, self.inputs.tokens.max_length)
+    def engine(self, shares_card: bool, progress: Progress | None = None) -> Engine:
+        max_length = self.inputs.tokens.max_length
+        return load_engine(self.target, self.inputs.states, self.recipe.states, max_length, progress, shares_card)
 
     @contextmanager
     def feed(self, progress: Progress, ranks_here: int = 1, engines: Remote | None = None) -> Iterator[Feed | None]:
@@ -78,8 +75,7 @@ class Job:
         elif engines:
             yield Live(self.store, self.inputs, engines, self.buffer_bytes / ranks_here)
         else:
-            progress.say("Loading the target")
-            with closing(self.engine(shares_card=True)) as engine:
+            with closing(self.engine(shares_card=True, progress=progress)) as engine:
                 yield Live(self.store, self.inputs, InProcess(engine), self.buffer_bytes / ranks_here)
 
 
@@ -140,22 +136,23 @@ def launch(job: Job, node: Node, progress: Progress) -> None:
 def engine_gpus(recipe: Recipe, node: Node) -> list[list[int]]:
     """The GPUs of each engine that needs a process of its own. None does where each rank can hold one.
 
-    Among several ranks, none can hold vLLM, which wants the process group for itself.
+    Among several ranks, none can hold vLLM, which wants the process group for itself. Nor can an MTP trainer,
+    which runs the transformers classes that vLLM changes.
     """
     size, engine, gpus = recipe.gpus("states") or 1, recipe.states.engine, recipe.states.gpus
     if gpus and len(gpus) % size:
         raise UserError(f"{recipe.file}: an engine takes {size} GPUs, so states.gpus must name a multiple of {size}.")
     in_ranks = size == 1 and (engine == "torch" or (engine == "auto" and not vllm_installed()))
-    if not gpus and (in_ranks or node.ranks * node.count == 1):
+    alone = node.ranks * node.count == 1 and recipe.draft.type != "mtp"
+    if not gpus and (in_ranks or alone):
         return []
     gpus = gpus or list(range(max(node.ranks, size)))
     return [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
 
 
 def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:
-    progress.say("Loading the target")
     job = Job.unpack(*packed)
-    engine = job.engine(shares_card)
+    engine = job.engine(shares_card, progress)
     tempfile.tempdir = os.path.dirname(listener.getsockname())  # so that a killed engine leaves no socket behind
     progress.ready()
     serve(engine, listener, held_tokens(job.inputs.states, job.buffer_bytes))
@@ -179,8 +176,9 @@ def join(meeting: dist.Store, rank: int, size: int, parallel: str) -> Ranks:
 
 def _train(job: Job, ranks: Ranks, ranks_here: int, engines: Remote | None, progress: Progress) -> None:
     try:
+        parts = read_parts(job.target)  # it runs the target's class, which a running vLLM would share
         with job.feed(progress, ranks_here, engines) as feed:
-            train(job.store, job.inputs, read_parts(job.target), progress, feed, ranks)
+            train(job.store, job.inputs, parts, progress, feed, ranks)
     except Exception as error:
         if not is_out_of_memory(error):
             raise

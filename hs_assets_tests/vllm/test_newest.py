@@ -21,7 +21,6 @@ import vllm
 
 from hs_assets.drafts.methods import METHODS, new_draft
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.states.engines import UNSUPPORTED
 from hs_assets.states.vllm_connector import Delivery, StatesConnector
 from hs_assets.target.weights import read_parts
 from hs_assets_tests.tiny import ROOT, VOCABULARY
@@ -38,6 +37,7 @@ RUNS = {
     "names and capture": [
         "test_newest.py",
         "test_capture.py",
+        "test_support.py",
         "test_targets.py::test_a_target_with_sliding_and_full_attention",
         "test_targets.py::test_asynchronous_scheduling_as_on_a_gpu",
         "test_targets.py::test_dropping_the_engine_frees_the_model_and_the_cache",
@@ -85,7 +85,6 @@ if not ON_NEWEST:
         shared = ours & words(source(OLDER)) - TARGETS_KEYS
         assert {"kv_connector_worker_meta", "per_step_accepted", "VLLM_NO_USAGE_STATS"} <= shared
         assert shared - words(newest) == set()
-        assert [phrase for phrase in UNSUPPORTED if phrase not in newest] == []
 
     @pytest.mark.parametrize("method", sorted(set(METHODS) - {"mtp"}))  # vLLM renames that one's class
     def test_the_newest_source_reads_every_key_and_tensor_of_an_exported_draft(target, method):

@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from hs_assets.errors import UserError
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.check import Probe, excerpt
-from hs_assets.states.engine import Request, states_of
+from hs_assets.states.engine import Request
 from hs_assets.states.engines import load_engine
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.states.vllm_engine import SPLITTING
@@ -125,12 +125,3 @@ def test_dropping_the_engine_frees_the_model_and_the_cache(target):
     gc.collect()
     assert not any(tensor() is not None for tensor in held)
     assert not torch.distributed.is_initialized()
-
-
-def test_auto_takes_torch_for_a_target_whose_states_vllm_cannot_give(tmp_path):
-    target = pinned(save_target(tmp_path, transformers.Gemma3TextConfig(**SMALL)))
-    with pytest.raises(UserError, match="does not support EAGLE3"):
-        load_engine(target, spec_of(target, [1]), StateSettings(engine="vllm"), 512)
-    engine = load_engine(target, spec_of(target, [1]), StateSettings(), 512)
-    assert engine.name == "torch"
-    assert states_of(engine, samples(5)).shape == (5, 2, 64)

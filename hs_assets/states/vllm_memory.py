@@ -1,0 +1,70 @@
+"""How much of a GPU vLLM gets, which follows from the target's size and the tokens in flight.
+
+Left alone, vLLM profiles the device and fills it with its cache. That suits a large target. For a small one it wastes
+the time of the profile, and leaves no room for a trainer or a second run. Importing this loads no torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+GIB = 2**30
+WORKING_BYTES = 6 * GIB  # for activations, logits and CUDA graphs
+DRAFT_LAYERS = 8  # of cache beside the target's own, for a draft
+FEWEST_TOKENS = 2**16
+MOST_TOKENS = 2**20  # an 8B target that fills an 80 GB card has a cache of 400,000 tokens
+SMALL_SHARE = 0.5
+LARGEST_SHARE = 0.95
+SIZING_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a stage asks of vLLM."""
+
+    tokens: int = MOST_TOKENS  # the most that are in flight at once
+    state_bytes: int = 0  # cached for each token beside its keys and values
+    # A large target gets this share of the GPU, or more if it needs more. None leaves the choice to vLLM.
+    usual_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a target takes, over all its GPUs."""
+
+    weight_bytes: int
+    token_bytes: int  # of keys and values
+    longest: int  # sequence
+    plain: bool  # every layer has full attention, so that the size of the cache can be worked out
+
+
+def footprint_of(config: Any, stored_bytes: int, longest: int) -> Footprint:
+    """Return the footprint of a target, from vLLM's ModelConfig and the size of its weights' files."""
+    value_bytes = config.dtype.itemsize
+    layer_bytes = 2 * config.get_total_num_kv_heads() * config.get_head_size() * value_bytes
+    kinds = set(getattr(config.hf_text_config, "layer_types", None) or ["full_attention"])
+    windowed = config.get_sliding_window() or config.attention_chunk_size
+    return Footprint(
+        weight_bytes=stored_bytes * max(1, value_bytes // 2),  # float32 doubles a bfloat16 checkpoint
+        token_bytes=layer_bytes * (config.get_total_num_hidden_layers() + DRAFT_LAYERS),
+        longest=longest,
+        plain=kinds == {"full_attention"} and not (windowed or config.is_hybrid or config.is_multimodal_model),
+    )
+
+
+def memory_arguments(
+    footprint: Footprint, workload: Workload, card_bytes: int, engine_args: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments that size vLLM's memory. There are none where the recipe's `engine_args` size it."""
+    if any(name in engine_args for name in SIZING_ARGUMENTS):
+        return {}
+    gpus = engine_args.get("tensor_parallel_size", 1) * engine_args.get("pipeline_parallel_size", 1)
+    tokens = max(FEWEST_TOKENS, 2 * footprint.longest, min(workload.tokens, MOST_TOKENS))
+    cache_bytes = tokens * (footprint.token_bytes + workload.state_bytes)
+    share = (footprint.weight_bytes / gpus + cache_bytes + WORKING_BYTES) / card_bytes
+    if share <= SMALL_SHARE and footprint.plain and gpus == 1:
+        # With a fixed cache vLLM profiles nothing, and only checks that this share is free.
+        return {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": round(share, 3)}
+    if workload.usual_share is None:
+        return {}
+    return {"gpu_memory_utilization": round(min(max(share, workload.usual_share), LARGEST_SHARE), 3)}

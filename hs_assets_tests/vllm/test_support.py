@@ -1,0 +1,81 @@
+"""What vLLM says that it can do with a target, and what we make of that."""
+
+import pytest
+import transformers
+import vllm
+from transformers.models.llama.modeling_llama import LlamaModel
+from vllm.model_executor.models import registry
+from vllm.model_executor.models.interfaces import supports_eagle3
+
+from hs_assets.errors import UserError
+from hs_assets.progress import Progress
+from hs_assets.recipe.states import StateSettings
+from hs_assets.states import vllm_support
+from hs_assets.states.check import Probe, excerpt
+from hs_assets.states.engine import Request, states_of
+from hs_assets.states.engines import load_engine
+from hs_assets.states.vllm_memory import DRAFT_LAYERS, footprint_of
+from hs_assets.states.vllm_runtime import model_config
+from hs_assets_tests.states.test_torch_engine import samples
+from hs_assets_tests.tiny import SIZES, save_target, sums
+from hs_assets_tests.vllm.targets import pinned, spec_of
+
+
+class Listener(Progress):
+    def __init__(self):
+        self.said = []
+
+    def say(self, message):
+        self.said.append(message)
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return save_target(tmp_path_factory.mktemp("gemma"), transformers.Gemma3TextConfig(**SIZES))
+
+
+def test_auto_takes_torch_where_vllm_gives_no_states_and_says_why(gemma):
+    target, progress = pinned(gemma), Listener()
+    with pytest.raises(UserError, match=r"hidden states of a Gemma3ForCausalLM\. Set states\.engine: auto"):
+        load_engine(target, spec_of(target, [1]), StateSettings(engine="vllm"), 512)
+    engine = load_engine(target, spec_of(target, [1]), StateSettings(), 512, progress)
+    assert states_of(engine, samples(5)).shape == (5, 2, 64)
+    assert engine.name == "torch"
+    assert "torch engine" in progress.said[0] and "Gemma3ForCausalLM" in progress.said[0]
+
+
+def test_a_draft_that_vllm_could_not_serve_is_refused_before_any_work(project, gemma):
+    project.data(sums(0, 8))
+    project.recipe(target={"model": str(gemma)}, answers={"regenerate": True})
+    with pytest.raises(UserError, match=f"vLLM {vllm.__version__} cannot give out .* could not serve a draft"):
+        project.run()
+    assert project.count("conversations") == 0
+
+
+def test_the_list_for_machines_without_vllm_is_that_of_its_release():
+    if not vllm.__version__.startswith(vllm_support.LISTED_RELEASE):
+        pytest.skip(f"the list is that of vLLM {vllm_support.LISTED_RELEASE}")
+    lacking = set()
+    for architecture in registry._TEXT_GENERATION_MODELS:
+        model_class = registry._try_load_model_cls(architecture, vllm.ModelRegistry.models[architecture])
+        if model_class and not supports_eagle3(model_class):  # a few need a GPU, or libraries for images, to load
+            lacking.add(architecture)
+    assert lacking == vllm_support.WITHOUT_INTERFACE
+
+
+def test_the_footprint_is_read_from_vllms_config(target, gemma):
+    plain, windowed = (
+        footprint_of(model_config(pinned(folder), "float32", {}, "key"), 1000, 64) for folder in (target, gemma)
+    )
+    assert (plain.plain, windowed.plain) == (True, False)
+    assert (plain.weight_bytes, plain.token_bytes) == (2000, 2 * 32 * 4 * (8 + DRAFT_LAYERS))
+
+
+def test_the_capture_check_works_while_vllm_has_replaced_the_code_of_the_targets_class(target, monkeypatch):
+    target, [sample] = pinned(target), samples(40)
+    engine = load_engine(target, spec_of(target, [1]), StateSettings(), 512)
+    [result] = engine.stream([Request([sample], probed=[0])], 0)
+    monkeypatch.setattr(LlamaModel, "forward", None)  # compiled vLLM swaps it during every step
+    figures = engine.check([Probe("", sample, excerpt(result.states), None, result.logprobs[0])])
+    engine.close()
+    assert max(figures["layer_error"], figures["logprob_error"]) < 1e-3 and "norm_error" in figures
