@@ -1,4 +1,6 @@
 import json
+from itertools import product
+from random import Random
 
 import jsonschema
 import pytest
@@ -59,6 +61,12 @@ def test_values_as_people_type_them(tmp_path):
         (BASE + "draft: {epochs: 1", "is not valid YAML"),
         (BASE + "draft: !!python/object/apply:os.getcwd []", "is not valid YAML"),
         ("a: &a [*a]", "aliases expand"),
+        (BASE + "draft: {epochs: !!int three}", "line 3 is not valid YAML: a value is no valid int"),
+        (BASE + "draft: {seed: 0x_}", "line 3 is not valid YAML: a value is no valid int"),
+        (BASE + "draft: {seed: 0x" + "f" * 5000 + "}", "a number has over 100 digits"),
+        (BASE + 'draft: {start: "\\UFFFFFFFF"}', "line 3 is not valid YAML: an escape or a number in it"),
+        (BASE + 'draft: {start: "a\\0"}', "line 3 is not valid YAML: a text holds the character"),
+        (BASE + "? [a]\n: b", "a key is a list or a mapping"),
         ("[" * 5000, "nested too deeply"),
         ("", "is not a recipe"),
     ],
@@ -68,6 +76,20 @@ def test_mistakes_name_the_key_and_the_mend(tmp_path, text, message):
     with pytest.raises(UserError, match=r"llama-3\.1\.yaml") as raised:
         load(tmp_path, text)
     assert message in str(raised.value)
+
+
+def test_no_odd_value_or_key_ends_in_a_traceback(tmp_path):
+    tags = ["", "!!int ", "!!float ", "!!bool ", "!!null ", "!!binary ", "!!timestamp ", "!!set ", "!!omap ", "!!map "]
+    values = ["three", "''", "0x_", "0b_", "1:_", "._", ".nan", "=", "<<", "[a]", "{a: b}", "{1: 2}", '"\\ud800"', "1"]
+    places = ["@", "@: 1", "draft: @", "draft: {@: 1}", "draft: {seed: @}", "states: {layers: @}", "<<: @"]
+    places += ["states: {engine_args: {a: @}}", "evaluation: {prompts: @}", "cluster: {gpus: @}", "draft: {norms: @}"]
+    refused = 0
+    for tag, value, place in Random(0).sample(list(product(tags, values, places)), 200):
+        try:
+            load(tmp_path, BASE + place.replace("@", tag + value))
+        except UserError:
+            refused += 1
+    assert refused > 130
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda file: file.name)

@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from hs_assets.errors import UserError, has_secret, suggestion
+from hs_assets.recipe.safe_yaml import parse_yaml
 from hs_assets.recipe.settings import Recipe, Settings
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -24,7 +25,7 @@ def load_recipe(file: str | Path) -> Recipe:
             text = stream.read(MAX_RECIPE_BYTES + 1)
         if len(text) > MAX_RECIPE_BYTES:
             raise UserError(f"{file} is over 1 MiB, too large for a recipe. Is it a data file?")
-        document = yaml.load(text, _Loader)
+        document = parse_yaml(text)
     except OSError as error:
         raise UserError(f"Cannot read the recipe {file}: {error.strerror}. Give the path of a YAML file.") from None
     except yaml.MarkedYAMLError as error:
@@ -33,8 +34,6 @@ def load_recipe(file: str | Path) -> Recipe:
         raise UserError(f"{file}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise UserError(f"{file} is nested too deeply to be a recipe.") from None
     if not isinstance(document, dict):
         raise UserError(f"{file} is not a recipe: it needs the keys 'target' and 'datasets'.")
     try:
@@ -44,31 +43,6 @@ def load_recipe(file: str | Path) -> Recipe:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(f"{file}: {_explain(dict(problem))}") from None
     return Recipe(file=Path(os.path.abspath(file)), **dict(settings))
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which would silently replace the first, and alias bombs."""
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        pending, visited = [node], 0
-        while pending:
-            current, visited = pending.pop(), visited + 1
-            if visited > 100_000:
-                raise yaml.MarkedYAMLError(problem="its aliases expand to over 100,000 values")
-            if isinstance(current, yaml.SequenceNode):
-                pending += current.value
-            elif isinstance(current, yaml.MappingNode):
-                seen = set()
-                for key, value in current.value:
-                    if str(key.value) in seen:
-                        raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is given twice", key.start_mark)
-                    seen.add(str(key.value))
-                    pending.append(value)
-        return super().construct_document(node)
-
-
-# Dates stay text: a revision or a template option may look like one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _explain(problem: dict[str, Any]) -> str:
@@ -106,4 +80,4 @@ def _keys_under(path: list[str]) -> list[str]:
         section = get_args(section)[1] if get_origin(section) is dict else section.model_fields[key].annotation
         if type(None) in get_args(section):
             section = get_args(section)[0]
-    return list(section.model_fields)
+    return list(getattr(section, "model_fields", ()))
