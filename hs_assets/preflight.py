@@ -101,9 +101,9 @@ def _is_trained(pipeline: Pipeline) -> bool:
 
 def _require_vllm(pipeline: Pipeline, stage: str) -> None:
     recipe = pipeline.recipe
-    changes = recipe.states.model_changes if stage == "states" else {}
+    changes = recipe.states.model_changes if stage == "states" else recipe.answer_model_changes
     if (getattr(recipe, stage).engine == "vllm" or changes) and not vllm_installed():
-        key = f"states.engine_args.{min(changes)}" if changes else f"{stage}.engine: vllm"
+        key = f"{recipe.engine_args(stage)[1]}.{min(changes)}" if changes else f"{stage}.engine: vllm"
         raise UserError(
             f"{recipe.file}: `{key}` needs vLLM, which is not installed. Run `pip install vllm`, "
             "or remove that key to use transformers."

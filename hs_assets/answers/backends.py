@@ -25,7 +25,8 @@ def open_backend(recipe: Recipe, target: Target, context: int, progress: Progres
             yield server
         return
     arguments, key = recipe.engine_args("answers")
-    reason = ask_vllm(target, dtype, arguments, key).cannot_run if settings.engine == "auto" else None
+    free_to_choose = settings.engine == "auto" and not recipe.answer_model_changes  # transformers would ignore those
+    reason = ask_vllm(target, dtype, arguments, key).cannot_run if free_to_choose else None
     if settings.engine == "torch" or reason:
         from hs_assets.answers.torch_backend import TorchBackend
 

@@ -71,11 +71,13 @@ def read_parts(target: Target) -> TargetParts:
 
 def stored_bytes(target: Target) -> int:
     """Return the size of the target's weights as its files hold them."""
+    if single := target.file("model.safetensors"):
+        return single.stat().st_size
     index = target.file("model.safetensors.index.json")
     listing = json.loads(index.read_bytes()) if index else {}
     if size := listing.get("metadata", {}).get("total_size"):  # so that no shard is downloaded for this
         return int(size)
-    names = set(listing.get("weight_map", {}).values()) or {"model.safetensors"}
+    names = set(listing.get("weight_map", {}).values())
     return sum(file.stat().st_size for name in names if (file := target.file(name)))
 
 

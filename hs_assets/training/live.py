@@ -56,7 +56,7 @@ class Live(Feed):
         self._supply, self._held_tokens = supply, held_tokens(inputs.states, buffer_bytes)
         self.piece_tokens = max(1, min(PIECE_TOKENS, self._held_tokens // 2))
         self._chunks = [tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks]
-        super().__init__(store.each(_index, self._chunks))
+        super().__init__(store.each(read_index, self._chunks))
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
@@ -128,7 +128,7 @@ def _probes(tokens: Tokens, rows: list[int], states: Tensor, logprobs: dict[int,
     return [Probe(tokens.ids[n], tokens.input_ids[n], excerpt(each[n]).cpu(), None, logprobs.get(n)) for n in rows]
 
 
-def _index(chunk: Artifact) -> np.ndarray:
+def read_index(chunk: Artifact) -> np.ndarray:
     records = [np.empty(0, INDEX)]
     for rows in read_table(chunk, FILE, ["row", "split", "loss_mask"]):
         lengths, masks = pc.list_value_length(rows["loss_mask"]).to_numpy(), rows["loss_mask"].flatten().to_numpy()
