@@ -49,11 +49,13 @@ class Teacher(nn.Module):
     @compiled_on_cuda
     def _teach(self, states: Tensor, rows: Tensor) -> Tensor:
         logits = Head(self.weight, self.bias, *self._form)(states[rows, -1])
-        own = logits if self.columns is None else logits[:, self.columns]
         if not self._temperature:
-            return (own == logits.amax(-1, keepdim=True)).to(states.dtype)
+            # In bfloat16 the largest logits often tie. Greedy decoding takes the first of them alone.
+            tokens = torch.arange(logits.shape[-1], device=logits.device) if self.columns is None else self.columns
+            return (tokens == logits.argmax(-1, keepdim=True)).to(states.dtype)
+        kept = logits if self.columns is None else logits[:, self.columns]
         total = (logits / self._temperature).logsumexp(-1, keepdim=True)
-        return (own / self._temperature - total).exp().to(states.dtype)
+        return (kept / self._temperature - total).exp().to(states.dtype)
 
 
 def distil(

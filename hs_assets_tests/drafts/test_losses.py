@@ -42,3 +42,10 @@ def test_dpace_by_hand():
     chances = torch.tensor([[1.0, 0.5, 0.2, 0.9]])  # smoothed: 1, 0.75 and 0.6, and the last step does not count
     weights, _ = dpace(torch.tensor([[1.0, 0.8, 0.6, 0.0]]), -chances.log(), chances)
     assert weights[0].tolist() == pytest.approx([1 + 0.75 + 0.45, 0.75 + 0.45, 0.45, 0])
+
+
+@pytest.mark.parametrize(("vocabulary", "expected"), [([0, 1, 2, 3], [0, 1, 0, 0]), ([0, 3], [0, 0])])
+def test_a_greedy_teacher_takes_the_first_of_tied_tokens_alone(vocabulary, expected):
+    head = Head(torch.tensor([[0.0], [2], [1], [2]]))
+    teacher = Teacher(head, torch.tensor(vocabulary), LOSSES["dpace"])(torch.ones(1, 1, 1), torch.arange(1))
+    assert teacher.tolist() == [expected]

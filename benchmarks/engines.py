@@ -1,0 +1,255 @@
+"""Capture and regeneration at Qwen3-8B's shape: the default path beside its baselines, on one GPU with vLLM.
+
+    python -m benchmarks.engines --out engines.json
+
+Weights and tokens are random, and every engine loads the same folder. Start-up is reported apart from the rate, and
+leaves out Python's imports. It needs no network, and 26 GB under --scratch.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
+
+from benchmarks import vllm_baselines
+from benchmarks.meter import Meter
+from benchmarks.options import read_options
+from benchmarks.workload import (
+    ANSWER_SHARE,
+    SHAPES,
+    capture_pairs,
+    mixed_lengths,
+    random_model,
+    random_samples,
+    store_tokens,
+)
+from hs_assets.answers.backend import Request, generate
+from hs_assets.answers.backends import open_backend
+from hs_assets.recipe import Recipe
+from hs_assets.recipe.data import AnswerSettings
+from hs_assets.states.capture import capture
+from hs_assets.states.engines import load_engine
+from hs_assets.states.vllm_runtime import import_vllm
+from hs_assets.store.store import Store
+from hs_assets.target.pin import Target, pin_target
+from hs_assets.tokens.chunks import StoredSample
+from hs_assets.training.versions import Inputs
+
+Figures = dict[str, Any]
+
+ROWS = {"qwen3-8b": 512, "tiny": 8}
+CHUNKS = 4
+MAX_LENGTH = 4096
+# A random head's distribution is nearly flat, which makes top_p cost more than it does with a trained one.
+HEAD_GAIN = 5
+ROW_SECONDS = 240  # after which a row counts as hung
+
+DEFAULT_TOP_P = AnswerSettings().top_p
+# The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.
+GROUPS: list[dict[str, tuple[Any, ...]]] = [
+    {"capture_default": ("capture", "auto")},
+    {"capture_modelopt": ("capture_as_modelopt",)},
+    {
+        "regenerate_default": ("regenerate", "ours", DEFAULT_TOP_P),
+        "generate_default": ("regenerate", "vllm", DEFAULT_TOP_P),
+        "regenerate_top_p_1": ("regenerate", "ours", 1.0),
+        "generate_top_p_1": ("regenerate", "vllm", 1.0),
+    },
+    {"capture_torch": ("capture", "torch")},
+]
+
+
+class Bench:
+    """The rows of the benchmark, and what they share within one process."""
+
+    def __init__(self, scratch: Path, shape: str) -> None:
+        self.scratch, self.config, self.rows = scratch, SHAPES[shape], ROWS[shape]
+        self.store = Store(scratch / "store")
+        document = {"target": {"model": "./target"}, "datasets": {"none": {"path": "none"}}}
+        self.recipe = Recipe(file=scratch / "benchmark.yaml", **document)
+        self._open = ExitStack()
+        self._runs = 0
+
+    @cached_property
+    def target(self) -> Target:
+        return pin_target(self.recipe, self.store)
+
+    def make_target(self) -> Figures:
+        """Save and pin a random model, with a tokenizer that has a word for each id."""
+        model = random_model(self.config)
+        model.lm_head.weight.data *= HEAD_GAIN
+        model.save_pretrained(self.scratch / "target", max_shard_size="4GB")
+        words = WordLevel({f"w{token}": token for token in range(self.config.vocab_size)}, unk_token="w0")
+        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(self.scratch / "target")
+        return {
+            "layers": self.target.pin.num_layers,
+            "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
+            "torch": torch.__version__,
+            "vllm": import_vllm().__version__,
+        }
+
+    def capture(self, engine_name: str) -> Figures:
+        """Time the product's capture, its check included, until the last chunk is synced and committed."""
+        warm_up, inputs = self._stored(f"warm-up-{engine_name}", [self._warm_up()]), self._stored(engine_name)
+        settings = self.recipe.states.model_copy(update={"engine": engine_name})
+        began = time.perf_counter()
+        engine = load_engine(self.target, inputs.states, settings, MAX_LENGTH)
+        started = time.perf_counter()
+        list(capture(capture_pairs(self.store, warm_up), warm_up.states, lambda: engine, first := Meter()))
+        first.stop()
+        warmed = time.perf_counter()
+        os.sync()
+
+        meter = Meter()
+        manifests = list(capture(capture_pairs(self.store, inputs), inputs.states, lambda: engine, meter))
+        seconds = time.perf_counter() - meter.began
+        settled = meter.stop()["settled_tokens_per_s"]
+        shutil.rmtree(self.scratch / "store/states")
+        return {
+            "engine": engine.name,
+            "start_s": started - began,
+            "warm_up_s": warmed - started,
+            **self._capture_rates(seconds, sum(manifest.bytes for manifest in manifests)),
+            "settled_tokens_per_s": settled,
+        }
+
+    def capture_as_modelopt(self) -> Figures:
+        """Time ModelOpt's method on the same rows, until its last file is synced."""
+        folder, layers = self.scratch / "modelopt", self._stored("modelopt").states.layers
+        began = time.perf_counter()
+        llm = vllm_baselines.start_with_example_connector(self.target, layers, MAX_LENGTH, folder / "staged")
+        started = time.perf_counter()
+        vllm_baselines.capture_as_modelopt(llm, self._warm_up(), folder / "warm-up")
+        warmed = time.perf_counter()
+
+        samples = [sample for chunk in self._chunks() for sample in chunk]
+        seconds, size, rates = 0.0, 0, []
+        for start in range(0, len(samples), vllm_baselines.ROWS_AT_ONCE):
+            batch = samples[start : start + vllm_baselines.ROWS_AT_ONCE]
+            os.sync()
+            batch_began = time.perf_counter()
+            vllm_baselines.capture_as_modelopt(llm, batch, folder / "saved")
+            batch_seconds = time.perf_counter() - batch_began
+            seconds += batch_seconds
+            rates.append(sum(len(sample.input_ids) for sample in batch) / batch_seconds)
+            size += sum(file.stat().st_size for file in (folder / "saved").iterdir())
+            shutil.rmtree(folder / "saved")  # off the clock, to spare the disk
+        shutil.rmtree(folder)
+        return {
+            "start_s": started - began,
+            "warm_up_s": warmed - started,
+            **self._capture_rates(seconds, size),
+            "batch_tokens_per_s": rates,
+        }
+
+    def regenerate(self, caller: str, top_p: float) -> Figures:
+        """Time answers of mixed lengths, through our back end or through `vllm.LLM.generate` on the same engine."""
+        backend, start_seconds = self._backend
+
+        def answer(lengths: np.ndarray) -> int:
+            requests = self._requests(lengths, top_p)
+            if caller == "vllm":
+                return vllm_baselines.generate(backend._llm, requests)
+            return sum(len(reply.token_ids or ()) for _, reply in generate(backend, requests, backend.width))
+
+        answer(4 + np.arange(self.rows) % 16)  # compiles the sampler's kernels, for batches of many sizes
+        # A quarter of capture's lengths, and at most 512: in so short a run, one long answer would decide the time.
+        lengths = (mixed_lengths(self.rows) // 4).clip(max=512)
+        began = time.perf_counter()
+        tokens = answer(lengths)
+        seconds = time.perf_counter() - began
+        return {"top_p": top_p, "start_s": start_seconds, "tokens": tokens, "tokens_per_s": tokens / seconds}
+
+    @cached_property
+    def _backend(self) -> tuple[Any, float]:
+        """The default back end, which stays open, and the seconds that it took to start."""
+        began = time.perf_counter()
+        backend = self._open.enter_context(open_backend(self.recipe, self.target, MAX_LENGTH))
+        return backend, time.perf_counter() - began
+
+    def _requests(self, lengths: np.ndarray, top_p: float) -> list[Request]:
+        """Return a request for each length, with other tokens at each call so that no run finds a cached prefix."""
+        self._runs += 1
+        requests = []
+        for sample in random_samples(lengths, self.config.vocab_size, self._runs):
+            answer_length = int(len(sample.input_ids) * ANSWER_SHARE)
+            prompt = sample.input_ids[:-answer_length].tolist()
+            requests.append(Request(prompt, answer_length, [], self.recipe.answers.temperature, top_p, sample.row))
+        return requests
+
+    def _chunks(self) -> list[list[StoredSample]]:
+        size = self.rows // CHUNKS
+        return [random_samples(mixed_lengths(size, seed), self.config.vocab_size, seed) for seed in range(CHUNKS)]
+
+    def _warm_up(self) -> list[StoredSample]:
+        """Return other rows than are timed, enough to fill a batch."""
+        return random_samples(mixed_lengths(self.rows // 16 + 1, CHUNKS), self.config.vocab_size, CHUNKS)
+
+    def _stored(self, name: str, chunks: list[list[StoredSample]] | None = None) -> Inputs:
+        return store_tokens(self.store, name, self.config, chunks or self._chunks())
+
+    def _capture_rates(self, seconds: float, size: int) -> Figures:
+        tokens = sum(len(sample.input_ids) for chunk in self._chunks() for sample in chunk)
+        return {"tokens": tokens, "tokens_per_s": tokens / seconds, "bytes_per_token": size / tokens}
+
+
+@cache
+def _bench(scratch: Path, shape: str) -> Bench:
+    return Bench(scratch, shape)
+
+
+def _measure(scratch: Path, shape: str, method: str, *arguments: Any) -> Figures:
+    return getattr(_bench(scratch, shape), method)(*arguments)
+
+
+def _import_libraries() -> int:
+    """Import vLLM's engine, and return the id of this process."""
+    import_vllm().LLM  # noqa: B018  vLLM imports it when it is first named
+    return os.getpid()
+
+
+def main() -> None:
+    options = read_options(__doc__, ROWS, [name for group in GROUPS for name in group])
+    chosen = ({name: job for name, job in group.items() if name in options.only} for group in GROUPS)
+    groups = [{"target": ("make_target",)}, *filter(None, chosen)]
+    results: dict[str, Figures] = {}
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        # All processes import at once, before anything is timed.
+        processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in groups]
+        process_ids = [future.result() for future in [process.submit(_import_libraries) for process in processes]]
+        for group, process, process_id in zip(groups, processes, process_ids, strict=True):
+            for name, job in group.items():
+                try:
+                    results[name] = process.submit(_measure, Path(scratch), options.shape, *job).result(ROW_SECONDS)
+                except Exception as error:  # the other groups are still worth having
+                    traceback.print_exception(error)
+                    results[name] = {"failed": repr(error)}
+                print(f"{time.perf_counter() - began:.0f} s, {name}: {json.dumps(results[name])}", flush=True)
+                options.out.write_text(json.dumps(results, indent=1))
+                if "failed" in results[name]:
+                    break
+            with suppress(ProcessLookupError):
+                os.kill(process_id, signal.SIGKILL)  # frees the GPU, even from an engine that has hung
+            process.shutdown()
+    sys.exit(any("failed" in figures for figures in results.values()))
+
+
+if __name__ == "__main__":
+    main()
