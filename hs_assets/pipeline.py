@@ -3,8 +3,9 @@
 It knows nothing of Dagster, and imports no torch.
 """
 
-import os
 import posixpath
+from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -18,19 +19,22 @@ from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.evaluation.repeats import recorded_repeats, repeats
+from hs_assets.identity.recipe import Identity
+from hs_assets.identity.unowned import old_place
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import public
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.states.vllm_runtime import vllm_usable
 from hs_assets.store.artifacts import Artifact
-from hs_assets.store.store import Store, home
-from hs_assets.target.pin import Target, pin_target
+from hs_assets.store.store import Store
+from hs_assets.target.pin import Target, pin_target, pinned_target
 from hs_assets.tokens.chunks import tokens_artifact
 from hs_assets.tokens.samples import TokenSpec
+from hs_assets.training.fit import TargetTraits, misfit
 from hs_assets.training.origin import pin_start
 from hs_assets.training.refresh import refresh_of
-from hs_assets.training.versions import Inputs, PinnedChunk, Version, list_versions, own_versions, version_for
+from hs_assets.training.versions import Inputs, PinnedChunk, Version, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
 VERSIONED = ("draft", "evaluation", "release")
@@ -59,8 +63,16 @@ def unskipped(source: Source, snapshot: Snapshot | None) -> list[Chunk]:
 class Pipeline:
     def __init__(self, recipe: Recipe, store: Store | None = None, from_scratch: bool = False) -> None:
         self.recipe, self.store, self.from_scratch = recipe, store or Store(), from_scratch
-        self.sources = sources_of(recipe)
-        self.recipe_file = os.path.relpath(recipe.file, home())
+        self.reread_identity()
+
+    def reread_identity(self) -> None:
+        """Look again at who owns the recipe's name, and so at where the records of its sources are filed."""
+        self.identity = Identity(self.recipe, self.store)
+        self.sources = [self._filed(source) for source in sources_of(self.recipe)]
+        self.prompt_source: Source | None = None
+        if settings := self.recipe.evaluation.prompts:
+            source = Source("prompts", settings, self.recipe.locate(settings.path), prompts_only=True)
+            self.prompt_source = self._filed(source)
 
     @cached_property
     def target(self) -> Target:
@@ -131,21 +143,34 @@ class Pipeline:
             settings=defaults.fill("draft", self.recipe.draft),
             validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
             start=start,
-            recipe_file=self.recipe_file,
         )
 
     def versions(self) -> list[Version]:
         """Oldest first."""
-        return own_versions(list_versions(self.store, self.recipe.name), self.recipe_file)
+        return self.identity.versions()
 
     def releases(self) -> Releases:
-        return Releases(self.store, self.recipe.name, self.versions())
+        return Releases(self.store, self.recipe.name, self.versions(), self.misfit)
+
+    def misfit(self, version: Version) -> str | None:
+        """Return why the version's draft cannot be served with the target, or None if it can.
+
+        A machine that lacks the target, or the name, goes by the target of the name's newest version.
+        """
+        targets = []
+        with suppress(UserError):
+            if pinned := pinned_target(self.recipe, self.store):
+                targets.append(TargetTraits.of_pin(pinned.pin))
+        if not targets or self.identity.holder():
+            targets.append(TargetTraits.of_inputs(self.versions()[-1].inputs))
+        return next(filter(None, (misfit(version.inputs, target) for target in targets)), None)
 
     def version(self) -> Version:
         """The version for today's inputs, made if need be. It goes on from the released draft where it can.
 
         The newest stands while the recipe asks for the same, whether it was released, refused or rolled back.
         """
+        self.identity.require_name()
         asked, releases, replay = self.inputs(), self.releases(), self.recipe.refresh.replay
         refreshing, parent = self.recipe.refresh.enabled and not self.from_scratch, releases.released
         for newest in list(releases.versions.values())[-1:]:
@@ -160,8 +185,12 @@ class Pipeline:
             repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in asked.chunks}
             if refresh := refresh_of(self.store, asked, parent.inputs, replay, repeated):
                 inputs = asked.model_copy(update={"refresh": refresh})
-                return version_for(self.store, self.recipe.name, inputs, parent.name)
-        return version_for(self.store, self.recipe.name, asked)
+                return self._version_for(inputs, parent.name)
+        return self._version_for(asked)
+
+    def _version_for(self, inputs: Inputs, parent: str | None = None) -> Version:
+        set_apart = self.identity.owner.set_apart if self.identity.owner else []
+        return version_for(self.store, self.recipe.name, inputs, parent, set_apart)
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
@@ -186,10 +215,10 @@ class Pipeline:
     @cached_property
     def prompts(self) -> Prompts | None:
         """`evaluation.prompts` as it was last read."""
-        return pinned_prompts(source, self.store) if (source := self._prompt_source()) else None
+        return pinned_prompts(source, self.store) if (source := self.prompt_source) else None
 
     def read_prompts(self) -> None:
-        if source := self._prompt_source():
+        if source := self.prompt_source:
             self.prompts = pin_prompts(source, self.store)
 
     def repeats(self, chunk: Chunk, read_rows: bool = True) -> dict[int, str]:
@@ -227,9 +256,10 @@ class Pipeline:
         settings = self._draft_defaults().fill("draft", self.recipe.draft)
         return pin_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
 
-    def _prompt_source(self) -> Source | None:
-        settings = self.recipe.evaluation.prompts
-        return Source("prompts", settings, self.recipe.locate(settings.path), prompts_only=True) if settings else None
+    def _filed(self, source: Source) -> Source:
+        if self.identity.has_old_records:
+            return replace(source, place=old_place(source.location))
+        return replace(source, place=self.identity.place(source.settings.path))
 
     def _draft_defaults(self) -> Defaults:
         return pin_defaults(self.store, self.recipe, "draft", "draft", "evaluation")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from functools import cached_property
 from itertools import compress
 from threading import Thread
 from typing import Any
@@ -15,12 +16,15 @@ from hs_assets.pipeline import VERSIONED, Pipeline, chunked_stages
 from hs_assets.results import last_reports, predicted_evaluation, served_evaluation
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.ledger import explain, given_up, read_ledger
-from hs_assets.target.pin import pinned_target
+from hs_assets.target.pin import Target, pinned_target
+from hs_assets.training.fit import TargetTraits, misfit
 from hs_assets.training.versions import Inputs, Version
 
 REPEAT = "repeats an evaluation prompt"
 SKIPPED = "in a skipped chunk"
 CARD, REPORT = "README.md", "report.html"
+CURRENT_WEIGHTS, EARLIER_WEIGHTS = "these weights", "earlier weights"
+ANOTHER_TARGET, UNKNOWN_WEIGHTS = "another target", "unknown"
 LISTING_SECONDS = 0.5
 
 
@@ -48,9 +52,25 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
         "stages": stages,
         "drafts": store.each(drafts.describe, compress(versions, trained)),
         "released": drafts.releases.pointer.released,
+        "released_for": released_for(pipeline),
+        "name_held_by": pipeline.identity.holder(),
         "given_up": [{**trouble.model_dump(exclude={"at"}), "message": explain(trouble)} for trouble in troubles],
         "changed": _changed(pipeline),
     }
+
+
+def released_for(pipeline: Pipeline) -> str | None:
+    """Return which weights the released draft was made for, against the recipe's target. None if none is released."""
+    if not (version := pipeline.releases().released):
+        return None
+    target = None
+    with suppress(UserError):  # a serving machine need not have the target where the recipe says
+        target = pinned_target(pipeline.recipe, pipeline.store)
+    if not target:
+        return UNKNOWN_WEIGHTS
+    if target.pin.weights == version.inputs.states.weights:
+        return CURRENT_WEIGHTS
+    return ANOTHER_TARGET if misfit(version.inputs, TargetTraits.of_pin(target.pin)) else EARLIER_WEIGHTS
 
 
 def _is_due(pipeline: Pipeline, drafts: "Drafts", newest: Version) -> bool:
@@ -63,8 +83,18 @@ class Drafts:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._store, self.releases = pipeline, pipeline.store, pipeline.releases()
-        self.target = pinned_target(pipeline.recipe, pipeline.store)
         self._reports = last_reports(pipeline.store, pipeline.recipe.name)
+
+    @cached_property
+    def target(self) -> Target | None:
+        return pinned_target(self._pipeline.recipe, self._store)
+
+    def released_folder(self) -> str | None:
+        """Return where servers find the released draft, if the store holds one."""
+        version = self.releases.released
+        if not version or not (draft := version.inputs.draft(self._store)).committed():
+            return None
+        return self._store.url(draft.folder())
 
     def describe(self, version: Version) -> dict[str, Any]:
         """For a version whose draft is committed."""

@@ -47,7 +47,7 @@ def test_definitions_merge_into_a_project_that_has_its_own_executor(project):
     merged = dg.Definitions.merge(theirs, definitions(project.folder))
     dg.Definitions.validate_loadable(merged)
     assert merged.executor is dg.multiprocess_executor
-    assert [sensor.name for sensor in merged.sensors] == ["reconcile"]
+    assert [sensor.name for sensor in merged.sensors] == ["reconcile", "releases"]
     assert merged.resolve_asset_graph().get(dg.AssetKey(["demo", "draft"])).is_materializable
 
     [source] = [key for key in merged.resolve_all_asset_keys() if key.path[-1] == "source"]

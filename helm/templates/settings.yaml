@@ -25,6 +25,7 @@ data:
     "HOME" (printf "%s/home" $root)
     "DAGSTER_HOME" (printf "%s/home" $root)
     "HS_ASSETS_HOME" (printf "%s/home" $root)
+    "HS_ASSETS_PROJECT" (printf "%s/%s" .Release.Namespace .Release.Name)
     "HS_ASSETS_RECIPES" (printf "%s/recipes" $root)
     "HS_ASSETS_STORE" (.Values.store.url | default (printf "%s/store" $root))
     "HS_ASSETS_AUTOMATE" "1"

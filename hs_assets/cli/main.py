@@ -109,6 +109,7 @@ def evaluate(
 @app.command()
 def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     """Show progress, the fate of every row, sizes and drafts."""
+    from hs_assets.cli.notes import print_notes
     from hs_assets.cli.summary import print_status
     from hs_assets.status import status
 
@@ -117,6 +118,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
         print(json.dumps(state, indent=2))
     else:
         print_status(state)
+        print_notes(state)
 
 
 @app.command()

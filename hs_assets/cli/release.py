@@ -1,14 +1,18 @@
 """The commands about released drafts."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hs_assets.cli.arguments import RecipeFile, pipeline_of, query_of
 from hs_assets.cli.text import printable
 from hs_assets.errors import UserError
+
+if TYPE_CHECKING:
+    from hs_assets.pipeline import Pipeline
 
 
 def release(
@@ -18,22 +22,49 @@ def release(
     ] = None,
 ) -> None:
     """Print the folder that servers should load."""
-    from hs_assets.release.gate import move, released_folder
-
-    pipeline = query_of(recipe) if version is None else pipeline_of(recipe)
     if version is not None:
-        pointer = move(pipeline, version)
-        print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
-    print(released_folder(pipeline))
+        _move(recipe, version)
+    _print_released(recipe)
 
 
 def rollback(recipe: RecipeFile) -> None:
     """Release the draft before the released one, and print its folder."""
-    from hs_assets.release.gate import move, released_folder
+    _move(recipe, None)
+    _print_released(recipe)
 
-    pointer = move(pipeline := pipeline_of(recipe), None)
+
+def _move(recipe: Path, version: str | None) -> None:
+    """Release the version, or else the draft before the released one, and tell this home's Dagster if it has one."""
+    from hs_assets.release.gate import move
+
+    pipeline = pipeline_of(recipe)
+    pipeline.identity.refuse_namesake()
+    try:
+        pointer = move(pipeline, version)
+    finally:  # a push that failed comes after the release
+        _tell_dagster(pipeline)
     print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
+
+
+def _tell_dagster(pipeline: "Pipeline") -> None:
+    from hs_assets.defs.instance import has_local_database, local_instance, usable_database
+    from hs_assets.defs.release_events import report_release
+
+    # A rollback must not fail for Dagster's sake: the sensor or the next run reports it.
+    if has_local_database():
+        with suppress(UserError), usable_database(), local_instance() as instance:
+            report_release(pipeline, instance)
+
+
+def _print_released(recipe: Path) -> None:
+    from hs_assets.cli.notes import WEIGHTS
+    from hs_assets.release.gate import released_folder
+    from hs_assets.status import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
+
+    pipeline = query_of(recipe)
     print(released_folder(pipeline))
+    if (weights := released_for(pipeline)) in (EARLIER_WEIGHTS, ANOTHER_TARGET):
+        print(WEIGHTS[weights], file=sys.stderr)
 
 
 def report(

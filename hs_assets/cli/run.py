@@ -22,17 +22,26 @@ def run(
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="Train on all rows anew, and forget removed ones.")
     ] = False,
+    adopt: Annotated[
+        bool, typer.Option("--adopt", help="Take the recipe's name over, as after a lost home or a moved file.")
+    ] = False,
 ) -> None:
     """Compute what is missing. The same command resumes."""
     from hs_assets.pipeline import STAGES
     from hs_assets.preflight import preflight
+    from hs_assets.repair.claims import take_name
 
     pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
     if shard is not None and trial:
         raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
     stages = STAGES[: STAGES.index(last) + 1]
+    if adopt and trial:
+        raise UserError("A trial takes no name. Leave out --adopt or --trial.")
     if not trial:
+        if not adopt:
+            pipeline.identity.require_name()
         preflight(pipeline, stages)
+        take_name(pipeline, adopt)
     if shard is not None:
         return _run_shard(pipeline, last, shard)
     if not trial:
@@ -57,6 +66,7 @@ def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
 def _run(pipeline: "Pipeline", until: str) -> None:
     from hs_assets.cli import summary
     from hs_assets.cli.display import display
+    from hs_assets.cli.notes import print_notes
     from hs_assets.defs import local
     from hs_assets.pipeline import CHUNKED, Pipeline
     from hs_assets.status import status
@@ -73,3 +83,4 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     for draft in () if until in CHUNKED else state["drafts"]:
         if draft["released"] or draft is state["drafts"][-1]:
             summary.print_draft(draft)
+    print_notes(state)

@@ -16,6 +16,8 @@ from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import DatasetSettings
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.leases import lease
 from hs_assets.store.store import home
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.origin import VERSION
@@ -27,8 +29,9 @@ MOST = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"
 
 @contextmanager
 def trial_of(real: Pipeline) -> Iterator[Pipeline]:
-    """Each trial starts afresh, since it is run to try what the last one did not. Its files stay until the next."""
+    """Yield the recipe in small. Each trial starts afresh, and its files stay until the next one or `gc --delete`."""
     place = f"trials/{recipe_name(real.recipe)}"
+    shared_place = f"{place}-{fingerprint(real.identity.project)[:8]}"  # another project may try the same name
     try:
         lock = FileLock(dagster_home() / f"{recipe_name(real.recipe)}.trial.lock").acquire(blocking=False)
     except Timeout:
@@ -36,10 +39,10 @@ def trial_of(real: Pipeline) -> Iterator[Pipeline]:
     # Asset bodies find the store through the environment. One that was moved is tried where it is.
     moved = {"HS_ASSETS_HOME": str(home() / place)}
     if store := os.environ.get("HS_ASSETS_STORE"):
-        moved["HS_ASSETS_STORE"] = f"{store.rstrip('/')}/{place}"
+        moved["HS_ASSETS_STORE"] = f"{store.rstrip('/')}/{shared_place}"
     before = {name: os.environ.get(name, "") for name in moved}
-    with lock:
-        real.store.delete(place)
+    with lock, lease(real.store):  # `gc` removes trials unless a run is at work
+        real.store.delete(shared_place)
         shutil.rmtree(home() / place, ignore_errors=True)
         os.environ.update(moved)
         try:

@@ -15,15 +15,14 @@ def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
 
     from hs_assets.cli.display import display
     from hs_assets.defs.greens import withdraw
-    from hs_assets.defs.instance import local_instance, set_aside_damaged, usable_database
+    from hs_assets.defs.instance import has_local_database, local_instance, set_aside_damaged, usable_database
     from hs_assets.defs.planner import Holdings
     from hs_assets.repair.verify import verify
-    from hs_assets.store.store import home
 
     pipeline = pipeline_of(recipe)
     with display() as progress:
         damage, size = verify(pipeline, progress)
-    if (home() / "dagster").is_dir():
+    if has_local_database() and not pipeline.identity.holder():
         damage |= dict.fromkeys(set_aside_damaged(), "It was damaged, and is set aside. The next run rebuilds it.")
         with usable_database(), local_instance() as instance:
             damage |= withdraw(pipeline, instance, Holdings()) | damage  # ours come first, and say more

@@ -97,5 +97,5 @@ def roster_path(digest: str) -> str:
 
 
 def snapshot_path(source: Source) -> str:
-    # Recipes in two folders may write one relative path for different files. They share the pool, not this.
+    # Two projects or folders may write one relative path for different files. They share the pool, not this.
     return f"datasets/{source.id}/snapshots/{fingerprint(source.place, source.settings.limit)}.json"

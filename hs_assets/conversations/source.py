@@ -19,7 +19,6 @@ from hs_assets.conversations.shapes import Shapes, instances_of
 from hs_assets.errors import UserError, first_line
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import home
 
 DUPLICATE = "duplicate"
 ROWS_TO_RECOGNISE = 10_000
@@ -34,6 +33,7 @@ class Source:
     settings: DatasetSettings
     location: str  # settings.path, made absolute
     prompts_only: bool = False  # for evaluation, where an unclear answer column is no reason to stop
+    place: str = ""  # what its records are filed under, which says whose they are: see `Identity.place`
 
     @property
     def id(self) -> str:
@@ -42,11 +42,6 @@ class Source:
         written = path.rstrip("/") if "://" in path else os.path.normpath(path)
         chosen = self.settings.model_dump(include={"columns", "config", "split", "revision"}, exclude_none=True)
         return fingerprint(written, chosen)
-
-    @property
-    def place(self) -> str:
-        """Where it is, in a form that stays the same when the project's folder moves."""
-        return self.location if "://" in self.location else os.path.relpath(self.location, home())
 
     def signature(self) -> str:
         """Changes when a file is added, removed or written to, or with a hub dataset's commit. Reads no rows."""

@@ -1,6 +1,7 @@
 """Assets generated from recipes, with no network and no look at the data."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import wraps
@@ -15,6 +16,7 @@ from hs_assets.defs import executors, keys, kubernetes, metadata, report_server,
 from hs_assets.defs.logged import LoggedProgress, discreet
 from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
+from hs_assets.identity.recipe import NameTaken
 from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide
@@ -26,9 +28,9 @@ from hs_assets.stages import Worker
 from hs_assets.status import Drafts
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
-from hs_assets.training.versions import list_versions
 
 Context = dg.AssetExecutionContext
+Sharers = list[tuple[Recipe, Source]]  # the recipes that share an asset, each with its own label for the dataset
 
 DESCRIPTIONS = {
     "source": "Reads the dataset's files and seals new rows into chunks.",
@@ -52,6 +54,10 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
     """Recipes that agree on a stage get one asset for it, whose pod the first of them decides."""
     pairs = [(recipe, source) for recipe in recipes for source in sources_of(recipe)]
     assets: dict[dg.AssetKey, dg.AssetsDefinition] = {}
+    sharers: dict[dg.AssetKey, Sharers] = defaultdict(list)
+    for recipe, source in pairs:
+        for stage in ("source", *chunked_stages(recipe)):
+            sharers[keys.asset_key(stage, recipe, source)].append((recipe, source))
 
     def add(key: dg.AssetKey, build: Callable[..., dg.AssetsDefinition], *arguments: Any) -> None:
         if key not in assets:
@@ -60,11 +66,11 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.BetaWarning)  # backfill policies
         for recipe, source in pairs:
-            add(keys.asset_key("source", recipe, source), _source, recipe, source)
+            add(key := keys.asset_key("source", recipe, source), _source, sharers[key])
             # Recipes that set different limits on one dataset each have a source, and fill the same chunks.
             deps = {keys.asset_key("source", *pair) for pair in pairs if pair[1].id == source.id}
             for stage in chunked_stages(recipe):
-                add(key := keys.asset_key(stage, recipe, source), _chunked, stage, recipe, source, sorted(deps))
+                add(key := keys.asset_key(stage, recipe, source), _chunked, stage, sharers[key], sorted(deps))
                 deps = {key}
         for recipe, _ in pairs:
             states = [keys.asset_key(chunked_stages(recipe)[-1], recipe, source) for source in sources_of(recipe)]
@@ -98,10 +104,29 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
     return decorate
 
 
-def _source(recipe: Recipe, source: Source) -> dg.AssetsDefinition:
-    @_asset("source", recipe, source)
+def _claimed(recipe: Recipe) -> Pipeline:
+    """Return the recipe's pipeline, once it has its name and gc spares what it computes, even with the sensor off."""
+    claim(pipeline := Pipeline(recipe), alone=False)
+    return pipeline
+
+
+def _first_claimed(sharers: Sharers) -> tuple[Pipeline, Source]:
+    """Return the pipeline and the source of the first recipe whose name is not another's."""
+    recipe, written = sharers[0]
+    try:
+        pipeline = _claimed(recipe)
+    except NameTaken:
+        if sharers[1:]:
+            return _first_claimed(sharers[1:])
+        raise
+    return pipeline, next(source for source in pipeline.sources if source.id == written.id)
+
+
+def _source(sharers: Sharers) -> dg.AssetsDefinition:
+    @_asset("source", *sharers[0])
     def body(context: Context) -> Iterator[dg.MaterializeResult]:
-        snapshot = ingest(source, Pipeline(recipe).store, context.resources.worker.progress)
+        pipeline, source = _first_claimed(sharers)
+        snapshot = ingest(source, pipeline.store, context.resources.worker.progress)
         context.instance.add_dynamic_partitions(keys.chunk_partitions(source), [c.key for c in snapshot.chunks])
         version = dg.DataVersion(metadata.snapshot_fingerprint(snapshot))
         yield dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot), data_version=version)
@@ -109,7 +134,8 @@ def _source(recipe: Recipe, source: Source) -> dg.AssetsDefinition:
     return body
 
 
-def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]) -> dg.AssetsDefinition:
+def _chunked(stage: str, sharers: Sharers, deps: list[dg.AssetKey]) -> dg.AssetsDefinition:
+    recipe, source = sharers[0]
     # A streaming step turns each chunk green as it commits, but Dagster skips the steps after it in
     # the same run. So only the last and longest of the chunked stages streams.
     streams = stage == "states"
@@ -120,8 +146,8 @@ def _chunked(stage: str, recipe: Recipe, source: Source, deps: list[dg.AssetKey]
 
     @_asset(stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, **options)
     def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult | dg.AssetCheckResult]:
-        pipeline, worker, chunks = Pipeline(recipe), context.resources.worker, context.partition_keys
-        claim(pipeline, alone=False)  # so that gc spares what a backfill computes with the sensor off
+        pipeline, source = _first_claimed(sharers)
+        worker, chunks = context.resources.worker, context.partition_keys
         digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
         manifests = getattr(worker, stage)(pipeline, digests)
         done, version = {}, metadata.data_version(pipeline.folder(stage))
@@ -154,8 +180,8 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
 
     @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, **options)
     def body(context: Context) -> Iterator[dg.MaterializeResult | dg.AssetCheckResult]:
-        pipeline, worker, name = Pipeline(recipe), context.resources.worker, context.partition_key
-        if not (version := next((v for v in list_versions(pipeline.store, recipe.name) if v.name == name), None)):
+        pipeline, worker, name = _claimed(recipe), context.resources.worker, context.partition_key
+        if not (version := next((v for v in pipeline.versions() if v.name == name), None)):
             raise UserError(f"The store has no version {name}. `hs-assets run` makes versions.")
         check, shown = None, {}
         if stage == "release":
@@ -174,8 +200,11 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             executors.spread_draft(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
         result = outcome(pipeline, stage, version)
+        described = metadata.of_artifact(result, manifest)
+        if stage == "release":
+            del described["path"]  # there, it is the released draft's
         yield dg.MaterializeResult(
-            metadata=metadata.of_artifact(result, manifest) | shown,
+            metadata=described | shown,
             data_version=dg.DataVersion(metadata.data_version(result.path)),
             check_results=[check] if check else [],
         )

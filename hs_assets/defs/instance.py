@@ -1,5 +1,6 @@
 """The Dagster instance under HS_ASSETS_HOME."""
 
+import os
 import shutil
 import sqlite3
 import uuid
@@ -35,6 +36,11 @@ def dagster_home() -> Path:
             (staged := folder / f"{uuid.uuid4().hex}.tmp").write_text(SETTINGS)
             staged.replace(settings)
     return folder
+
+
+def has_local_database() -> bool:
+    """Return whether a run has made Dagster's database in this home, and it can be written."""
+    return os.access(home() / "dagster", os.W_OK) and (home() / "dagster/history").is_dir()
 
 
 def local_instance() -> dg.DagsterInstance:

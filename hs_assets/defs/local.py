@@ -13,6 +13,7 @@ from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.greens import withdraw
 from hs_assets.defs.instance import dagster_home, local_instance, usable_database
 from hs_assets.defs.planner import Holdings, Planner
+from hs_assets.defs.release_events import report_release
 from hs_assets.defs.runs import LOCAL_RUN, QUIET, fail_dead_runs, local_lock
 from hs_assets.defs.spread import spread
 from hs_assets.errors import UserError
@@ -20,7 +21,7 @@ from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.planning.space import require_room
 from hs_assets.preflight import check_recipe, require_rows
 from hs_assets.progress import Progress
-from hs_assets.repair.claims import claim
+from hs_assets.repair.claims import claim, take_name
 from hs_assets.stages import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.ledger import ledger_path
@@ -36,6 +37,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
     It plans again when it meets damage or a changed target, and stops when it meets the same a second time.
     """
     stages, runs, met = STAGES[: STAGES.index(until) + 1], 0, set()
+    take_name(pipeline)
     check_recipe(pipeline, stages)
     dagster_home()
     try:
@@ -69,6 +71,7 @@ def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) ->
     with usable_database(), closing(Worker(progress)) as worker, local_instance() as instance:
         fail_dead_runs(instance, pipeline.recipe)
         withdraw(pipeline, instance, holdings)
+        report_release(pipeline, instance)
         for stage in ("source", *stages):
             planned = Planner(pipeline, instance, holdings).plan(stage)
             left = announce(pipeline, stage, [chunk for work in planned for chunk in work.chunks], progress)

@@ -19,6 +19,7 @@ from hs_assets.tokens.chunks import read_samples
 from hs_assets.training.versions import Version
 
 BARS = "▁▂▃▄▅▆▇█"
+NO_RELEASE = "none"
 CURVE_WIDTH = 50
 SAMPLE_CHARACTERS = 2000
 # An example is a place, such as "a.csv, line 3" or a dump's file, and then in brackets what may quote the row.
@@ -84,12 +85,18 @@ def of_artifact(artifact: Artifact, manifest: Manifest) -> dict[str, Any]:
     return metadata
 
 
+def of_released(drafts: Drafts) -> dict[str, Any]:
+    """Return the released version and the folder of its draft, which is what an asset that deploys goes by."""
+    folder = drafts.released_folder()
+    shown: dict[str, Any] = {"released": drafts.releases.pointer.released or NO_RELEASE}
+    return shown | ({"path": dg.MetadataValue.path(folder)} if folder else {})
+
+
 def of_release(drafts: Drafts, version: Version) -> dict[str, Any]:
+    """Return what is released after the gate's decision on a version, and apart from that the version's own files."""
     draft = drafts.describe(version)
-    paths = {"report": draft["report"], "model_card": draft["card"], "path": draft["path"]}
-    return {"released": drafts.releases.pointer.released or "none"} | {
-        name: dg.MetadataValue.path(path) for name, path in paths.items()
-    }
+    paths = {"candidate_path": draft["path"], "report": draft["report"], "model_card": draft["card"]}
+    return of_released(drafts) | {name: dg.MetadataValue.path(path) for name, path in paths.items()}
 
 
 def served_check(version: str, finding: str, passed: bool) -> dg.AssetCheckResult:

@@ -10,6 +10,7 @@ from hs_assets.defs.planner import Holdings, Planner
 from hs_assets.pipeline import STAGES, Pipeline
 from hs_assets.preflight import check_recipe
 from hs_assets.recipe import Recipe
+from hs_assets.repair.claims import claim
 from hs_assets.results import outcomes
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
@@ -44,6 +45,7 @@ def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
 
 def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
     """Pin the target and read the prompts. Once the states are complete, return the version for them."""
+    claim(pipeline, alone=False)
     withdraw(pipeline, instance, holdings := Holdings())
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
     check_recipe(pipeline, STAGES)

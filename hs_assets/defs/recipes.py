@@ -10,7 +10,7 @@ from hs_assets.defs import executors, keys
 from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.prepare import prepare_job
 from hs_assets.defs.schedule import nightly_schedule
-from hs_assets.defs.sensors import reap_sensor, reconcile_sensor
+from hs_assets.defs.sensors import reap_sensor, reconcile_sensor, releases_sensor
 from hs_assets.errors import UserError
 from hs_assets.pipeline import sources_of
 from hs_assets.recipe import Recipe, load_recipe
@@ -28,7 +28,7 @@ def definitions_for(folder: Path) -> dg.Definitions:
             sources_of(recipe)
             schedule = nightly_schedule(recipe)
             if (twin := recipes.setdefault(recipe.name, recipe)) is not recipe:
-                raise UserError(f"{recipe.file} has the same name as {twin.file}. Rename one.")
+                raise UserError(f"{recipe.file} has the same name as {twin.file}. Give one a name of its own.")
             schedules += [schedule] if schedule else []
         except UserError as error:
             logging.getLogger("hs_assets").error("Recipe left out: %s", error)
@@ -43,7 +43,7 @@ def definitions_for(folder: Path) -> dg.Definitions:
     return dg.Definitions(
         assets,
         schedules,
-        [reconcile_sensor(usable, problems, jobs, changed), reap_sensor()],
+        [reconcile_sensor(usable, problems, jobs, changed), releases_sensor(usable), reap_sensor()],
         resources=worker_resource(),
         executor=executors.executor,
         metadata=problems,

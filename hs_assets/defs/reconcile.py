@@ -48,8 +48,8 @@ class Reconciler:
         return requests
 
     def _requests(self) -> Iterator[dg.RunRequest]:
-        sources = self._pipeline.sources
         claim(self._pipeline)
+        sources = self._pipeline.sources
         unread = (keys.asset_key("source", self._recipe, s) for s in sources if not self._planner.snapshot(s))
         if any(runs.latest(self._instance, asset)[0] for asset in unread):  # the store is lost
             withdraw(self._pipeline, self._instance, Holdings())

@@ -1,4 +1,4 @@
-"""The sensor that keeps every recipe up to date, and the one that removes pods which outlive their run."""
+"""The sensors: one keeps every recipe up to date, one reports rollbacks, and one removes pods that outlive a run."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,10 +10,12 @@ import requests
 from hs_assets.defs import executors, runs
 from hs_assets.defs.planner import Holdings
 from hs_assets.defs.reconcile import Reconciler
+from hs_assets.defs.release_events import report_release
 from hs_assets.errors import UserError, first_line
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide
+from hs_assets.store.read_only import ReadOnlyStore
 
 RELOAD = "mutation($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
 RELOAD_SECONDS = 3  # the reload goes on without us
@@ -56,6 +58,27 @@ def reconcile_sensor(
         return dg.SensorResult(wanted, None if wanted else "\n".join(notes) or "Nothing to start.")
 
     return reconcile
+
+
+def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
+    """It starts no work, so it is on even where the other sensor is off."""
+
+    @dg.sensor(
+        minimum_interval_seconds=_tick_seconds(),
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        description="Reports a rollback or `release --set`, made on any machine, as a materialization of `release`.",
+    )
+    def releases(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        notes = []
+        for recipe in recipes:
+            try:
+                if version := report_release(Pipeline(recipe, ReadOnlyStore()), context.instance):
+                    notes.append(f"{recipe.name}: the release is now {version}.")
+            except UserError as error:  # one recipe's records must not stop the others
+                notes.append(f"{recipe.name}: {hide(str(error))}")
+        return dg.SkipReason("\n".join(notes) or "Dagster knows of every release.")
+
+    return releases
 
 
 def reap_sensor() -> dg.SensorDefinition:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from hs_assets.errors import UserError
 from hs_assets.store.store import Record, Store
 from hs_assets.training.versions import Version, natural
 
@@ -55,10 +56,16 @@ class Pointer(Record):
 
 
 class Releases:
-    """The decisions on one recipe's versions. A namesake in another folder shares the numbering, and no more."""
+    """The decisions on these versions of a recipe. `misfit` says why a version's draft must not be released."""
 
-    def __init__(self, store: Store, recipe: str, versions: list[Version]) -> None:
-        self._store, self._folder = store, f"releases/{recipe}"
+    def __init__(
+        self,
+        store: Store,
+        recipe: str,
+        versions: list[Version],
+        misfit: Callable[[Version], str | None] = lambda version: None,
+    ) -> None:
+        self._store, self._folder, self._misfit = store, f"releases/{recipe}", misfit
         self.versions = {version.name: version for version in versions}
         self._read()
 
@@ -105,10 +112,24 @@ class Releases:
         while True:
             if (mine := decision()) in self.decisions:
                 return mine
+            mine = self._fitting(mine)
             standing = self._store.publish(f"{self._folder}/{self._next:06d}.json", mine)
             self._read()
             if standing == mine:
                 return mine
+
+    def _fitting(self, decision: Pointer) -> Pointer:
+        """Refuse to release a draft that does not fit the target. A withdrawal that would do so leaves no release."""
+        if decision.released is None or decision.released == self.pointer.released:
+            return decision
+        if not (why := self._misfit(self.versions[decision.released])):
+            return decision
+        if decision.passed:
+            raise UserError(
+                f"{decision.released} cannot be released: {why}. Choose another version with `hs-assets release` and "
+                "`--set VERSION`, or put the earlier target back in the recipe and run it."
+            )
+        return decision.model_copy(update={"released": None, "draft": None, "earlier": []})
 
     def _read(self) -> None:
         names = sorted((name for name in self._store.names(self._folder) if name.endswith(".json")), key=natural)

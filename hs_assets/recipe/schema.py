@@ -17,7 +17,7 @@ def recipe_schema() -> str:
     _also(sections["StateSettings"]["properties"]["layers"], {"type": "string", "pattern": r"^[\d, ]+$"})
     _also(sections["EvaluationSettings"]["properties"]["prompts"], {"type": "string"})
     for name, section in schema["properties"].items():
-        if name not in schema["required"]:  # a heading with no keys under it
+        if "$ref" in section and name not in schema["required"]:  # a heading with no keys under it
             schema["properties"][name] = {"anyOf": [{"$ref": section["$ref"]}, {"type": "null"}]}
     return json.dumps(schema, indent=2) + "\n"
 

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
@@ -22,6 +22,9 @@ from hs_assets.recipe.states import StateSettings
 class Settings(Section):
     """What a recipe file holds."""
 
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=100)] | None = None
+    """What the recipe's versions and releases belong to. It is [unique in its store](storage.md#projects-and-names).
+    Default: the file's name without its suffix."""
     target: TargetSettings
     datasets: dict[str, DatasetSettings] = Field(min_length=1)
     answers: AnswerSettings = AnswerSettings()
@@ -60,11 +63,13 @@ class Settings(Section):
 
 class Recipe(Settings):
     file: Path
+    name: str = Field(default="", exclude=True)  # a file's stem need not match the key's pattern
     variant: str = Field(default="", exclude=True)  # tells its assets from those of a recipe that reads almost alike
 
-    @property
-    def name(self) -> str:
-        return self.file.stem
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_file(cls, keys: Any) -> Any:
+        return keys | {"name": keys.get("name") or Path(keys["file"]).stem}
 
     def engine_args(self, section: str) -> tuple[dict[str, JsonValue], str]:
         """A section's arguments for vLLM, which are those of `states` unless it has its own, and their key."""

@@ -1,50 +1,107 @@
-"""What each recipe needs of a store, written there by its runs. So `gc` need not find a recipe to spare its data.
+"""Before it works, a recipe takes its name and writes down what it needs. So `gc` need not find it to spare its data.
 
 Being unclaimed is not enough for data to be deleted: a recipe that claimed it must have moved on.
 """
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
 from hs_assets.conversations.catalog import last_snapshot, snapshot_path
+from hs_assets.errors import UserError
+from hs_assets.evaluation.prompts import prompts_path
+from hs_assets.identity.records import Claim, Owner, claim_path, owner_path
+from hs_assets.identity.unowned import history_of
 from hs_assets.pipeline import Pipeline, chunked_stages
-from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Damaged, Record, Store
+from hs_assets.repair.migration import migrate
+from hs_assets.store.store import Damaged, home
 from hs_assets.target.pin import pinned_target
 
 
-class Claim(Record):
-    file: str  # relative to a store on a disk, so that the two can move together
-    needs: list[str]  # the store paths of its snapshots, and of its stages' folders
-    retired: list[str]  # those that it once needed
-
-    def location(self, store: Store) -> Path:
-        return Path(os.path.normpath(os.path.join(store.url(""), self.file)))
-
-    def needing(self, needs: set[str]) -> "Claim":
-        return Claim(file=self.file, needs=sorted(needs), retired=sorted({*self.retired, *self.needs} - needs))
-
-
 def claim(pipeline: Pipeline, alone: bool = True) -> None:
-    """`alone` gives up what the recipe needed before, once its target is pinned and its datasets have been read."""
-    store, root = pipeline.store, pipeline.store.url("")
-    file = str(pipeline.recipe.file) if "://" in root else os.path.relpath(pipeline.recipe.file, root)
-    path, last = f"recipes/{fingerprint(file, pipeline.recipe_file)}.json", Claim(file=file, needs=[], retired=[])
-    with suppress(Damaged):
-        last = store.read(path, Claim) or last
-    folders = folders_of(pipeline)
-    if (needs := folders | set(map(snapshot_path, pipeline.sources))) == set(last.needs):
-        return
-    # Until a renamed file has been read, its chunks are known only by the old name.
-    if not (alone and folders and all(last_snapshot(source, store) for source in pipeline.sources)):
-        needs |= set(last.needs)
-    if (now := last.needing(needs)) != last:
-        store.replace(path, now)
+    """Record the recipe as its name's owner, and what it needs. Raises `NameTaken` if the name is another's.
+
+    `alone` gives up what the name needed before, once the target is pinned and the datasets have been read.
+    """
+    owner = take_name(pipeline)
+    _record_needs(pipeline, owner, alone)
+    if owner.old_claims:
+        for path in owner.old_claims:
+            pipeline.store.delete(path)
+        pipeline.store.replace(owner_path(pipeline.recipe.name), owner.model_copy(update={"old_claims": []}))
+
+
+def records_of(pipeline: Pipeline) -> set[str]:
+    """Return the store paths of the records of what the recipe's datasets and evaluation prompts held."""
+    prompts = [prompts_path(pipeline.prompt_source)] if pipeline.prompt_source else []
+    return {*map(snapshot_path, pipeline.sources), *prompts}
 
 
 def folders_of(pipeline: Pipeline) -> set[str]:
-    """None are known before the target is pinned."""
+    """Return the store paths of the recipe's chunked stages. None are known before the target is pinned."""
     if not pinned_target(pipeline.recipe, pipeline.store):
         return set()
     return {pipeline.folder(stage) for stage in chunked_stages(pipeline.recipe)[1:]}
+
+
+def take_name(pipeline: Pipeline, adopt: bool = False) -> Owner:
+    """Record the recipe as its name's owner, and return the record. With `adopt`, even if another has the name."""
+    pipeline.reread_identity()
+    identity, store, path = pipeline.identity, pipeline.store, owner_path(pipeline.recipe.name)
+    if identity.owner and identity.is_owner:
+        owner = identity.owner.model_copy(update={"file": identity.file})
+        if owner != identity.owner:  # the project or its home has moved
+            store.replace(path, owner)
+        return owner
+    if not identity.project:
+        raise UserError(f"Cannot write to {home()}. Point HS_ASSETS_HOME elsewhere.")
+    if not adopt:
+        identity.require_name()
+    owner = Owner(
+        project=identity.project,
+        file=identity.file,
+        folder_id=identity.folder_id,
+        set_apart=identity.owner.set_apart if identity.owner else _versions_of_namesakes(pipeline),
+        old_claims=[*(identity.owner.old_claims if identity.owner else ()), *migrate(pipeline)],
+    )
+    if identity.owner:
+        store.replace(path, owner)
+    else:
+        owner = store.publish(path, owner)
+    pipeline.reread_identity()
+    pipeline.identity.require_name()  # another may have been quicker
+    return owner
+
+
+def _versions_of_namesakes(pipeline: Pipeline) -> list[str]:
+    """Return the versions under a name without an owner that are not this recipe's to go on from."""
+    if not (histories := pipeline.identity.histories):
+        return []
+    kept = history_of(pipeline.recipe.file, histories) or histories[0]
+    return [version.name for history in histories if history is not kept for version in history.versions]
+
+
+def _record_needs(pipeline: Pipeline, owner: Owner, alone: bool) -> None:
+    store, name = pipeline.store, pipeline.recipe.name
+    earlier = []
+    for path in (claim_path(name), *owner.old_claims):
+        with suppress(Damaged):
+            earlier += filter(None, [store.read(path, Claim)])
+    file = owner.file.absolute
+    last = Claim(
+        file=file if "://" in store.url("") else os.path.relpath(file, store.url("")),
+        needs=[path for found in earlier for path in found.needs],
+        retired=[path for found in earlier for path in found.retired],
+        name=name,
+        project=owner.project,
+    )
+    folders = folders_of(pipeline)
+    needs = folders | records_of(pipeline)
+    # Until a renamed file has been read, its chunks are known only by the old name.
+    if needs != set(last.needs) and not (alone and folders and _has_been_read(pipeline)):
+        needs |= set(last.needs)
+    if [current := last.needing(needs)] != earlier:
+        store.replace(claim_path(name), current)
+
+
+def _has_been_read(pipeline: Pipeline) -> bool:
+    return all(last_snapshot(source, pipeline.store) for source in pipeline.sources)

@@ -23,6 +23,7 @@ RECORDS = (
     f"datasets/{ID}/(?:chunks/[0-9]+|snapshots/{ID})",
     f"(?:recipes|rosters|starts|targets)/{ID}",
     f"defaults/[a-z]+-{ID}",
+    f"owners/{NAME}",
     f"prompts/{ID}(?:/{ID})?",
     f"(?:versions|releases)/{NAME}/v?[0-9]+",
     f"evaluations/{ID}-last",
@@ -46,8 +47,8 @@ OTHER = re.compile(f"{PROBE}|{leases.FOLDER}/{leases.NAME}")
 NESTED = re.compile(f"(trials/{NAME}|rehearsals/[0-9a-f]{{32}})/(.+)")  # a store within the store
 FOLDERS = (
     *("answers", "automation", "checkpoints", "conversations", "copies", "datasets", "defaults", "drafts"),
-    *("evaluations", "leases", "meetings", "metrics", "probes", "prompts", "recipes", "rehearsals", "releases"),
-    *("reports", "rosters", "starts", "states", "targets", "tokens", "trials", "versions"),
+    *("evaluations", "leases", "meetings", "metrics", "owners", "probes", "prompts", "recipes", "rehearsals"),
+    *("releases", "reports", "rosters", "starts", "states", "targets", "tokens", "trials", "versions"),
 )
 
 

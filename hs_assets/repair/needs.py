@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hs_assets.conversations.catalog import Chunk, all_snapshots, seal_path, seals_of, snapshot_path
+from hs_assets.conversations.catalog import Chunk, all_snapshots, seal_path, seals_of
 from hs_assets.errors import UserError
 from hs_assets.evaluation.pointer import Releases
+from hs_assets.identity.project import real_path
+from hs_assets.identity.records import Claim, Owner, all_claims, claim_path, owner_path
+from hs_assets.identity.unowned import histories
 from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import load_recipe, recipes_folder
-from hs_assets.repair.claims import Claim, folders_of
+from hs_assets.repair.claims import folders_of, records_of
 from hs_assets.repair.layout import Inventory
 from hs_assets.store.read_only import ReadOnlyStore
-from hs_assets.store.store import home
 from hs_assets.training.versions import Inputs, Version, list_versions
 
 NEWEST_KEPT = 3  # versions of a recipe whose drafts stay, released or not
@@ -22,12 +24,14 @@ class Needs:
     def __init__(self, inventory: Inventory, forget: Iterable[str], busy: bool) -> None:
         self._store = store = inventory.store
         self.notes: list[str] = []
-        paths = sorted(path for path in inventory.records if path.startswith("recipes/"))
-        claims = {path: claim for path in paths if (claim := store.read(path, Claim))}
+        claims = all_claims(store)
         self.forgotten = {path: claims[path].needing(set()) for name in forget for path in self._named(claims, name)}
         left_out = {claim.location(store) for claim in self.forgotten.values()}
         claims |= self.forgotten
         self._claimed = {path for claim in claims.values() for path in claim.needs}
+
+        # The recipes that have not run since names have had owners.
+        self.unmigrated = {claim.location(store) for claim in claims.values() if claim.needs and not claim.name}
 
         self.drafts: set[str] = set()  # and copies of `draft.start`
         self.versions: list[Version] = []
@@ -45,41 +49,50 @@ class Needs:
         self._add_datasets()
 
     def _named(self, claims: dict[str, Claim], name: str) -> list[str]:
-        """A recipe by its file or, where no other shares that, by its name."""
+        """Return the store paths of the claims of a recipe, given by its file or by its name."""
         files = {path: claim.location(self._store) for path, claim in claims.items() if claim.needs}
-        found = [path for path, file in files.items() if file == Path(os.path.abspath(name))]
-        found = found or [path for path, file in files.items() if file.stem == name]
-        if len({files[path] for path in found}) != 1:
+        wanted = real_path(Path(os.path.abspath(name)))
+        found = [path for path, file in files.items() if real_path(file) == wanted]
+        if not found and claim_path(name) in files:
+            found = [claim_path(name)]
+        found = found or [path for path, file in files.items() if file.stem == name and not claims[path].name]
+        if len({real_path(files[path]) for path in found}) != 1:
             known = ", ".join(sorted(set(map(str, files.values())))) or "none"
             raise UserError(f"--forget {name} does not name exactly one of the store's recipes, which are: {known}.")
         return found
 
-    def _add_versions(self, recipe: str) -> Iterator[Inputs]:
-        """Yields the newest that are still to be trained or judged. A namesake's file may only be out of reach."""
-        versions = list_versions(self._store, recipe)
+    def _add_versions(self, name: str) -> Iterator[Inputs]:
+        """Keep the drafts of a name and of its former namesakes. Yields the newest that are still to be judged."""
+        store, versions = self._store, list_versions(self._store, name)
         self.versions += versions
-        self.drafts |= Releases(self._store, recipe, versions).kept()
-        for file in {version.inputs.recipe_file for version in versions}:
-            own = [version for version in versions if version.inputs.recipe_file == file]
-            releases, newest = Releases(self._store, recipe, own), own[-1]
-            self.drafts |= releases.kept() | {version.inputs.draft(self._store).path for version in own[-NEWEST_KEPT:]}
-            self.newest.append(newest.inputs)
-            if not (releases.last_on(newest.name) and newest.inputs.draft(self._store).committed()):
-                yield newest.inputs
+        owner = store.read(owner_path(name), Owner)
+        if owner:
+            apart = [version for version in versions if version.name in owner.set_apart]
+        else:
+            apart = [version for version in versions if version.inputs.recipe_file]
+            self.drafts |= Releases(store, name, versions).kept()
+        current = [version for version in versions if version not in apart]
+        may_still_run = not owner or any(file.stem == name for file in self.unmigrated)
+        for group in filter(None, [current, *(history.versions for history in histories(store, name, apart))]):
+            releases, newest = Releases(store, name, group), group[-1]
+            self.drafts |= releases.kept() | {version.inputs.draft(store).path for version in group[-NEWEST_KEPT:]}
+            if group is current or may_still_run:
+                self.newest.append(newest.inputs)
+                if not (releases.last_on(newest.name) and newest.inputs.draft(store).committed()):
+                    yield newest.inputs
 
     def _read_recipes(self, claimants: set[Path], left_out: set[Path]) -> set[str]:
         """A recipe may be new, or edited since it last ran. Its text can only add to what is needed."""
         folder, needs = Path(os.path.abspath(recipes_folder())), set()
         files = {file for file in folder.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml")}
-        files |= {Path(os.path.normpath(home() / inputs.recipe_file)) for inputs in self.newest}
-        for file in sorted((files | claimants) - left_out):
+        for file in sorted(set(map(real_path, files | claimants)) - set(map(real_path, left_out))):
             try:
                 pipeline = Pipeline(load_recipe(file), ReadOnlyStore(self._store.url("")))
                 self.drafts |= pipeline.kept()
-                needs |= set(map(snapshot_path, pipeline.sources))
+                needs |= records_of(pipeline)
                 needs |= folders_of(pipeline)
             except (UserError, OSError):
-                if file in claimants:
+                if file in map(real_path, claimants):
                     self.notes.append(
                         f"{file} or its target cannot be read, so all that it last needed is kept. "
                         "If it is gone for good, name it with --forget."

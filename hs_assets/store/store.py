@@ -16,7 +16,7 @@ from hs_assets.store.files import Files
 
 CHECKSUM = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
 COPIES = "copies/"
-COPIED = ("datasets/", "defaults/", "recipes/", "releases/", "targets/", "versions/")
+COPIED = ("datasets/", "defaults/", "owners/", "recipes/", "releases/", "targets/", "versions/")
 PAUSES = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each try to publish, while another's write is under way
 
 

@@ -1,6 +1,6 @@
 """A draft version pins what a draft is made from. Importing this loads no torch."""
 
-import os
+from collections.abc import Container
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,7 +9,7 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Record, Store, home
+from hs_assets.store.store import Record, Store
 from hs_assets.tokens.samples import TokenSpec
 
 
@@ -36,7 +36,7 @@ class Inputs(BaseModel):
     validation_share: float
     start: str | None = None  # the store path of what `draft.start` named
     refresh: Refresh | None = None
-    recipe_file: str = ""  # relative to the home. It tells recipes of one name apart, and is no input.
+    recipe_file: str = ""  # only in versions from before names had owners: see identity/unowned.py. It is no input.
 
     @property
     def terms(self) -> str:
@@ -80,22 +80,17 @@ def list_versions(store: Store, recipe: str) -> list[Version]:
     return list(filter(None, store.each(lambda name: store.read(f"versions/{recipe}/{name}", Version), names)))
 
 
-def own_versions(versions: list[Version], recipe_file: str) -> list[Version]:
-    """Without those of a namesake in another folder. A recipe that is no longer where it was has only moved."""
-    files = {version.inputs.recipe_file for version in versions} - {recipe_file}
-    namesakes = {file for file in files if os.path.isfile(os.path.normpath(home() / file))}
-    return [version for version in versions if version.inputs.recipe_file not in namesakes]
-
-
-def version_for(store: Store, recipe: str, inputs: Inputs, parent: str | None = None) -> Version:
-    """The newest version if it has these inputs, or else a new one."""
+def version_for(
+    store: Store, recipe: str, inputs: Inputs, parent: str | None = None, set_apart: Container[str] = ()
+) -> Version:
+    """Return the newest version if it has these inputs, or else a new one. Those `set_apart` only use up numbers."""
     versions = list_versions(store, recipe)
-    own = own_versions(versions, inputs.recipe_file)
-    if own and own[-1].inputs.fingerprint == inputs.fingerprint:
-        return own[-1]
+    counted = [version for version in versions if version.name not in set_apart]
+    if counted and counted[-1].inputs.fingerprint == inputs.fingerprint:
+        return counted[-1]
     name = f"v{int(versions[-1].name[1:]) + 1 if versions else 1:04d}"
     store.publish(f"versions/{recipe}/{name}.json", Version(name=name, parent=parent, inputs=inputs))
-    return version_for(store, recipe, inputs, parent)  # another planner may have taken the name
+    return version_for(store, recipe, inputs, parent, set_apart)  # another planner may have taken the name
 
 
 def saved_steps(store: Store, draft: str) -> list[int]:

@@ -38,6 +38,12 @@ def environment(root, recipe):
     return {"HS_ASSETS_HOME": str(home), "HS_ASSETS_STORE": str(root / STORE)}
 
 
+def name_the_experiment(root):
+    """Take the upgrade step for namesakes: the younger one gets a name of its own."""
+    file = root / EXPERIMENT
+    file.write_text(f"name: experiment\n{file.read_text()}")
+
+
 def _refile_pin(root):
     """Format 1 files a folder's pin under its files' inodes and times, which an upgrade keeps and an archive cannot."""
     stats = {file.name: file.stat() for file in sorted((root / "model").iterdir())}

@@ -8,7 +8,7 @@ import pytest
 
 from hs_assets import api
 from hs_assets_tests.support.files import contents, read_only
-from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, RECIPES
+from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, RECIPES, name_the_experiment
 from hs_assets_tests.tiny import sums
 
 RESULTS = ("conversations", "answers", "tokens", "states", "drafts", "evaluations", "reports")
@@ -76,9 +76,15 @@ def test_verify_finds_no_damage(old):
 @pytest.mark.parametrize("order", [RECIPES, RECIPES[::-1]], ids=["production first", "experiment first"])
 def test_run_recomputes_nothing_and_namesakes_keep_their_versions(old, order):
     before = results(old.store)
+    name_the_experiment(old.root)
     for recipe in order:
         old.output_of("run", old.enter(recipe))
-    assert results(old.store) == before
+    after = results(old.store)
+    copied = {name: after["reports"].pop(name) for name in list(after["reports"]) if name.startswith("experiment/")}
+    assert after == before
+    assert {data for name, data in copied.items() if "manifest" not in name} < set(before["reports"].values())
+    for draft in old.expected["recipes"][EXPERIMENT]["status"]["drafts"]:  # its reports are now under its new name
+        del draft["card"], draft["report"]
     for recipe in RECIPES:
         assert_opens_whole(old, recipe)
 

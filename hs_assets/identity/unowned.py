@@ -1,0 +1,72 @@
+"""Reads what was stored before names had owners, when a recipe was known by its file's path from the home.
+
+Recipes of one name then shared its folders of versions and releases, and a recipe that moved went on under a new path.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from hs_assets.evaluation.pointer import Releases
+from hs_assets.identity.project import real_path
+from hs_assets.identity.records import Claim, all_claims
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Store, home
+from hs_assets.training.versions import Version
+
+
+@dataclass(frozen=True)
+class History:
+    """The versions of one recipe, under all the paths that it had."""
+
+    versions: list[Version]
+
+    @property
+    def files(self) -> set[Path]:
+        """Where those paths lead from this home."""
+        return {file_of(version) for version in self.versions}
+
+    def includes(self, file: Path) -> bool:
+        return real_path(file) in map(real_path, self.files)
+
+
+def file_of(version: Version) -> Path:
+    return Path(os.path.normpath(home() / version.inputs.recipe_file))
+
+
+def histories(store: Store, name: str, versions: list[Version]) -> list[History]:
+    """Return the versions grouped by recipe, the group with the oldest first.
+
+    Two paths were one recipe if a version of one was trained on from the other's, or followed it as the release.
+    """
+    paths = {version.name: version.inputs.recipe_file for version in versions if version.inputs.recipe_file}
+    groups = [{path} for path in dict.fromkeys(paths.values())]
+    if len(groups) > 1:
+        links = [[version.name, version.parent] for version in versions]
+        links += [[decision.version, *decision.line] for decision in Releases(store, name, versions).decisions]
+        for link in links:
+            linked = {paths[version] for version in link if version in paths}
+            joined = [group for group in groups if group & linked]
+            for group in joined[1:]:
+                groups.remove(group)
+                joined[0] |= group
+    return [History([version for version in versions if version.inputs.recipe_file in group]) for group in groups]
+
+
+def history_of(file: Path, among: list[History]) -> History | None:
+    return next((history for history in among if history.includes(file)), None)
+
+
+def old_claims(store: Store) -> dict[str, Claim]:
+    """Return the claims of the recipes that have not run since names have had owners, by their store paths."""
+    return {path: claim for path, claim in all_claims(store).items() if claim.name is None}
+
+
+def is_claim_from(path: str, claim: Claim, file: Path) -> bool:
+    """Return whether the claim's recipe lay at this path from its home, whichever home that was."""
+    return path == f"recipes/{fingerprint(claim.file, os.path.relpath(file, home()))}.json"
+
+
+def old_place(location: str) -> str:
+    """Return what a source's records were filed under."""
+    return location if "://" in location else os.path.relpath(location, home())
