@@ -15,8 +15,9 @@ import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ from hs_assets.tokens.chunks import StoredSample
 from hs_assets.training.versions import Inputs
 
 Figures = dict[str, Any]
+Group = dict[str, tuple[Any, ...]]
 
 ROWS = {"qwen3-8b": 512, "tiny": 8}
 CHUNKS = 4
@@ -62,7 +64,7 @@ ROW_SECONDS = 240  # after which a row counts as hung
 
 DEFAULT_TOP_P = AnswerSettings().top_p
 # The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.
-GROUPS: list[dict[str, tuple[Any, ...]]] = [
+GROUPS: list[Group] = [
     {"capture_default": ("capture", "auto")},
     {"capture_modelopt": ("capture_as_modelopt",)},
     {
@@ -120,7 +122,7 @@ class Bench:
         manifests = list(capture(capture_pairs(self.store, inputs), inputs.states, lambda: engine, meter))
         seconds = time.perf_counter() - meter.began
         settled = meter.stop()["settled_tokens_per_s"]
-        shutil.rmtree(self.scratch / "store/states")
+        shutil.rmtree(self.scratch / "store/states")  # to spare the disk
         return {
             "engine": engine.name,
             "start_s": started - began,
@@ -218,36 +220,55 @@ def _measure(scratch: Path, shape: str, method: str, *arguments: Any) -> Figures
     return getattr(_bench(scratch, shape), method)(*arguments)
 
 
-def _import_libraries() -> int:
-    """Import vLLM's engine, and return the id of this process."""
-    import_vllm().LLM  # noqa: B018  vLLM imports it when it is first named
-    return os.getpid()
+def _import_libraries() -> None:
+    import_vllm().LLM  # noqa: B018  vLLM imports its engine when that is first named
+
+
+class _Worker:
+    """A process for one group of rows. Closing it ends its children too, and frees the GPU even from a hung engine."""
+
+    def __init__(self) -> None:
+        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.setpgrp)
+        self._group = self.process.submit(os.getpgrp)
+        self.imported = self.process.submit(_import_libraries)
+        self._closed = False
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with suppress(ProcessLookupError):
+                os.killpg(self._group.result(), signal.SIGKILL)
+            self.process.shutdown()
+
+
+def _rows(groups: list[Group], scratch: Path, shape: str) -> Iterator[tuple[str, Figures]]:
+    """Yield each row's name and figures. A row that fails ends its group, and the other groups still run."""
+    with ExitStack() as cleanup:
+        workers = [cleanup.enter_context(closing(_Worker())) for _ in groups]
+        wait([worker.imported for worker in workers])  # all at once, before anything is timed
+        for group, worker in zip(groups, workers, strict=True):
+            for name, job in group.items():
+                try:
+                    figures = worker.process.submit(_measure, scratch, shape, *job).result(ROW_SECONDS)
+                except Exception as error:
+                    traceback.print_exception(error)
+                    yield name, {"failed": repr(error)}
+                    break
+                yield name, figures
+            worker.close()
 
 
 def main() -> None:
     options = read_options(__doc__, ROWS, [name for group in GROUPS for name in group])
     chosen = ({name: job for name, job in group.items() if name in options.only} for group in GROUPS)
-    groups = [{"target": ("make_target",)}, *filter(None, chosen)]
+    groups: list[Group] = [{"target": ("make_target",)}, *filter(None, chosen)]
     results: dict[str, Figures] = {}
     began = time.perf_counter()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        # All processes import at once, before anything is timed.
-        processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in groups]
-        process_ids = [future.result() for future in [process.submit(_import_libraries) for process in processes]]
-        for group, process, process_id in zip(groups, processes, process_ids, strict=True):
-            for name, job in group.items():
-                try:
-                    results[name] = process.submit(_measure, Path(scratch), options.shape, *job).result(ROW_SECONDS)
-                except Exception as error:  # the other groups are still worth having
-                    traceback.print_exception(error)
-                    results[name] = {"failed": repr(error)}
-                print(f"{time.perf_counter() - began:.0f} s, {name}: {json.dumps(results[name])}", flush=True)
-                options.out.write_text(json.dumps(results, indent=1))
-                if "failed" in results[name]:
-                    break
-            with suppress(ProcessLookupError):
-                os.kill(process_id, signal.SIGKILL)  # frees the GPU, even from an engine that has hung
-            process.shutdown()
+        for name, figures in _rows(groups, Path(scratch), options.shape):
+            results[name] = figures
+            print(f"{time.perf_counter() - began:.0f} s, {name}: {json.dumps(figures)}", flush=True)
+            options.out.write_text(json.dumps(results, indent=1))
     sys.exit(any("failed" in figures for figures in results.values()))
 
 
