@@ -32,7 +32,7 @@ def sglang_problem(method: str, folder: str, target: Target) -> str | None:
     try:
         config, tensors = _read_outline(folder)
         if config.get("architectures") != [ARCHITECTURES[method]] or "transformer_layer_config" in config:
-            return "Its folder is in another tool's format. Train on from it with draft.start to convert it."
+            return "Its folder is in another tool's format, which SGLang does not load."
         if any(name.endswith("embed_tokens.weight") for name in tensors):
             return "It has an embedding of its own, which SGLang replaces with the target's."
         return _eagle3_problem(config, target) if method == "eagle3" else _block_problem(config, tensors, target)
