@@ -7,6 +7,7 @@ from typing import Any
 import fsspec
 
 from hs_assets.errors import UserError
+from hs_assets.recipe.draft import DEFAULT_NORMS
 from hs_assets.target.pin import Target
 
 ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel"}
@@ -44,7 +45,7 @@ def _eagle3_problem(config: dict[str, Any], target: Target) -> str | None:
     if config.get("norm_before_residual"):
         return (
             "SGLang ignores its norm_before_residual, and would accept far fewer of its tokens. "
-            "Set draft.norms: [norm_output], without draft.start, to train one that SGLang serves."
+            f"Set draft.norms: [{', '.join(DEFAULT_NORMS)}], without draft.start, to train one that SGLang serves."
         )
     depth = target.pin.num_layers
     default = [1, depth // 2 - 1, depth - 4]  # of both servers

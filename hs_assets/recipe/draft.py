@@ -18,6 +18,7 @@ ONLY_FOR = {
 
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+DEFAULT_NORMS: list[Norm] = ["norm_output"]  # SGLang must have each of them
 
 
 class DraftSettings(Section):
@@ -32,7 +33,7 @@ class DraftSettings(Section):
     `dspark`."""
     vocab_size: PositiveInt | None = None
     """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
-    norms: Norms | None = Field(default=["norm_output"])
+    norms: Norms | None = DEFAULT_NORMS
     """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_output` and `norm_before_residual`. SGLang cannot serve
     the last."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
