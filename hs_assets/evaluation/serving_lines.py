@@ -5,11 +5,13 @@ import shlex
 from typing import Any
 
 from hs_assets.drafts.sglang import sglang_problem
+from hs_assets.errors import UserError
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import public
+from hs_assets.states.vllm_support import listed_support
 from hs_assets.target.pin import Target
 
-NO_LINES: dict[str, str | None] = {"command": None, "sglang_command": None, "sglang_problem": None}
+NO_LINES: dict[str, str | None] = dict.fromkeys(("command", "vllm_problem", "sglang_command", "sglang_problem"))
 
 
 def serving_lines(
@@ -21,22 +23,38 @@ def serving_lines(
     overrides: dict[str, Any] | None,
     served_from: str | None = None,
 ) -> dict[str, str | None]:
-    """Return vLLM's `command`, and `sglang_command` or else the `sglang_problem` that rules it out.
+    """Return vLLM's `command` or the `vllm_problem` that rules it out, and `sglang_command` or `sglang_problem`.
 
     The commands leave out the recipe's credentials, which a server takes from its environment. They name the draft
     as `served_from`, such as a copy on the hub, if that is given.
     """
     draft = served_from or folder
-    lines = NO_LINES | {"command": _vllm_line(recipe, target, method, draft, length, overrides)}
+    lines = dict(NO_LINES)
+    if problem := _vllm_problem(recipe, target, method):
+        lines["vllm_problem"] = f"This draft has no line for vLLM, because {problem}."
+    else:
+        lines["command"] = _vllm_line(recipe, target, method, draft, length, overrides)
     if problem := sglang_problem(method, folder, target) or _template_problem(recipe):
-        return lines | {"sglang_problem": f"This draft has no line for SGLang. {problem}"}
-    return lines | {"sglang_command": _sglang_line(recipe, target, method, draft, length)}
+        lines["sglang_problem"] = f"This draft has no line for SGLang. {problem}"
+    else:
+        lines["sglang_command"] = _sglang_line(recipe, target, method, draft, length)
+    return lines
 
 
 def serving_arguments(recipe: Recipe, overrides: dict[str, Any] | None) -> tuple[dict[str, Any], str]:
     """Return the recipe's arguments for vLLM, with the draft's overrides of the target's config, and their key."""
     arguments, key = recipe.engine_args("evaluation")
     return _merged(arguments, {"hf_overrides": overrides} if overrides else {}), key
+
+
+def _vllm_problem(recipe: Recipe, target: Target, method: str) -> str | None:
+    """Return why vLLM cannot serve the draft. Unless the recipe turns serving off, its run has already asked."""
+    if method == "mtp" or recipe.evaluation.serve is not False:
+        return None
+    try:
+        return listed_support(target, recipe.engine_args("evaluation")[0]).cannot_give_states
+    except UserError:  # the target's config is not on this machine, and cannot be downloaded
+        return None
 
 
 def _vllm_line(

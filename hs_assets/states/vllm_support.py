@@ -64,6 +64,11 @@ def expected_support(target: Target, dtype: str, engine_args: Mapping[str, Any],
     """Return what the vLLM that will serve the target can do: this machine's, or else the listed release."""
     if vllm_usable():
         return ask_vllm(target, dtype, engine_args, key)
+    return listed_support(target, engine_args)
+
+
+def listed_support(target: Target, engine_args: Mapping[str, Any]) -> Support:
+    """Return what the listed release can do, by the target's architecture alone. It does not import vLLM."""
     file = target.file("config.json")
     if not file or engine_args.get("model_impl") == "transformers":  # that back end has the interface for any family
         return Support()

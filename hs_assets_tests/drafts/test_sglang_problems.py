@@ -90,3 +90,12 @@ def test_mtp_heads_a_template_of_another_name_and_a_lost_folder_have_no_line(tar
     assert "could not be read" in problem_of(exported)
     shutil.rmtree(exported.folder)
     assert "could not be read" in problem_of(exported)
+
+
+def test_a_target_that_only_sglang_can_serve_has_only_its_line(target, tmp_path):
+    copy = shutil.copytree(target, tmp_path / "target")
+    exported = Exported(copy, tmp_path)
+    edit_config(copy, architectures=["Glm4MoeForCausalLM"])
+    lines = exported.lines(evaluation={"serve": False})
+    assert lines["command"] is None and "hidden states of a Glm4MoeForCausalLM" in lines["vllm_problem"]
+    assert lines["sglang_command"].startswith("sglang serve ")
