@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.answers.backend import Backend, Request, generate
+from hs_assets.answers.backend import Backend, Reply, Request, generate
 from hs_assets.progress import Progress
 
 REPEATS = 4
@@ -22,6 +22,7 @@ class Speed(BaseModel):
     draft_length: int  # 0 is the target alone
     tokens_per_second: float  # the geometric mean of the repeats
     repeats: list[float] = Field(default_factory=list)  # empty in reports that hold a single timing
+    acceptance_length: float | None = None  # over every step of the repeats, as a server's /metrics count it
 
 
 def time_generation(
@@ -45,14 +46,23 @@ def time_generation(
     for concurrency in concurrencies:
         size = concurrency * rounds
         rates = []
+        accepted: list[int] = []
         for repeat in range(REPEATS):
             indices = [(repeat * size + offset) % len(requests) for offset in range(size)]
-            rate, generated = _time_once(backend, [requests[index] for index in indices], concurrency)
+            rate, replies = _time_once(backend, [requests[index] for index in indices], concurrency)
             rates.append(rate)
-            answers.update(zip(indices, generated, strict=True))
+            for index, reply in zip(indices, replies, strict=True):
+                answers[index] = reply.token_ids or []
+                accepted += reply.accepted or []
             progress.advance(size)
-        mean = statistics.geometric_mean(rates)
-        speeds.append(Speed(concurrency=concurrency, draft_length=draft_length, tokens_per_second=mean, repeats=rates))
+        speed = Speed(
+            concurrency=concurrency,
+            draft_length=draft_length,
+            tokens_per_second=statistics.geometric_mean(rates),
+            repeats=rates,
+            acceptance_length=1 + statistics.fmean(accepted) if accepted else None,
+        )
+        speeds.append(speed)
     return speeds, answers
 
 
@@ -72,8 +82,8 @@ def fastest(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     return max((row for row in rows if row["draft_length"]), key=lambda row: row["speedup"], default=None)
 
 
-def _time_once(backend: Backend, requests: list[Request], concurrency: int) -> tuple[float, list[list[int]]]:
-    """Return the generated tokens a second, and each request's answer.
+def _time_once(backend: Backend, requests: list[Request], concurrency: int) -> tuple[float, list[Reply]]:
+    """Return the generated tokens a second, and each request's reply.
 
     The warm-up has the same prompts, so that any kernel which their sizes need is compiled before the clock starts.
     """
@@ -82,8 +92,8 @@ def _time_once(backend: Backend, requests: list[Request], concurrency: int) -> t
     began = time.perf_counter()
     replies = dict(generate(backend, requests, concurrency))
     seconds = time.perf_counter() - began
-    answers = [replies[index].token_ids or [] for index in range(len(requests))]
-    return sum(map(len, answers)) / seconds, answers
+    tokens = sum(len(reply.token_ids or []) for reply in replies.values())
+    return tokens / seconds, [replies[index] for index in range(len(requests))]
 
 
 def _interval(speed: Speed, baseline: Speed) -> list[float] | None:

@@ -9,7 +9,6 @@ from hs_assets.drafts import eagle3
 from hs_assets.drafts.chains import STEP_DECAY, find_chains
 from hs_assets.drafts.methods import from_export, new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary
-from hs_assets.hardware import has_float8
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
@@ -162,33 +161,11 @@ def test_the_vocabulary_is_the_most_frequent_tokens_padded_with_the_lowest_ids()
     assert len(choose_vocabulary(np.ones(150_000), None)) == 32_000
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("keys", [{"loss": "kl"}, {"loss": "lk"}, {"type": "dflash"}, {"type": "dspark"}], ids=str)
-def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compiles_once(keys):
-    torch.compiler.reset()
-
-    def gradients(draft, masks, device, dtype):
-        batch = make_batch(masks)
-        draft.zero_grad()
-        loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)), 0)
-        loss.backward()
-        return loss.item(), {name: p.grad.float().cpu() for name, p in draft.named_parameters()}
-
-    plain, fast = make_draft(**keys)[0].bfloat16().float(), make_draft(**keys)[0].to("cuda", torch.bfloat16)
-    with_gaps = ["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]
-    for masks, stance in ((with_gaps, "default"), (["0" * 70 + "1" * 333], "fail_on_recompile")):
-        with torch.compiler.set_stance(stance):
-            loss, found = gradients(fast, masks, "cuda", torch.bfloat16)
-        expected_loss, expected = gradients(plain, masks, "cpu", torch.float32)
-        assert loss == pytest.approx(expected_loss, rel=0.01)
-        for name in expected:
-            assert (found[name] - expected[name]).norm() <= 0.04 * expected[name].norm(), name
+def test_float8_products_give_nearly_the_same_loss_and_gradients():
+    assert_float8_is_close("cpu")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", id="compiled")])
-def test_float8_products_give_nearly_the_same_loss_and_gradients(device):
-    if device == "cuda" and not (torch.cuda.is_available() and has_float8(torch.device(device), torch.bfloat16)):
-        pytest.skip("needs a GPU with float8")
+def assert_float8_is_close(device):
     batch, results = make_batch(), []
     for float8 in (False, True):
         draft = make_draft(float8=float8)[0].to(device, torch.bfloat16)

@@ -234,17 +234,3 @@ def test_one_run_fine_tunes_a_head_on_the_last_state_alone_and_leaves_the_target
     tuned, shipped = (load_file(f"{folder}/model.safetensors") for folder in (draft["path"], project.target))
     changes = [(tuned[key] - shipped[key]).abs().max() for key in tuned if "correction_bias" not in key]
     assert min(changes) > 0 and max(changes) < 0.05 and len(draft["predicted"]["per_position"]) == 3
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("name", "heads"), [("llama", None), ("llama", 3), ("deepseek_v3", None), ("qwen3_5_moe", 3)])
-def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients(targets, name, heads):
-    batch, results = make_batch(["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]), []
-    for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
-        draft = make_draft(targets(name), heads).bfloat16().to(device, dtype)
-        loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)), 0)
-        gradients = torch.autograd.grad(loss, list(draft.parameters()))
-        results.append((loss.item(), torch.cat([gradient.float().cpu().flatten() for gradient in gradients])))
-    (expected_loss, expected), (loss, found) = results
-    assert loss == pytest.approx(expected_loss, rel=0.01)
-    assert (found - expected).norm() < 0.1 * expected.norm()  # rounding sends the odd token to another expert

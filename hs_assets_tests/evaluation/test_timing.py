@@ -12,7 +12,7 @@ class Echo:
         self.waiting, self.most_in_flight = [], 0
 
     def submit(self, key, request):
-        self.waiting.append((key, Reply(False, request.prompt_ids)))
+        self.waiting.append((key, Reply(False, request.prompt_ids, accepted=[0, 3])))
         self.most_in_flight = max(self.most_in_flight, len(self.waiting))
 
     def collect(self):
@@ -24,6 +24,7 @@ def test_each_repeat_takes_the_next_prompts():
     speeds, answers = time_generation(backend, requests, [3, 1], 2, 5, Progress())
     assert [(s.concurrency, s.draft_length, len(s.repeats)) for s in speeds] == [(1, 5, REPEATS), (3, 5, REPEATS)]
     assert answers == {number: [number] for number in range(3 * 2 * REPEATS)}
+    assert [speed.acceptance_length for speed in speeds] == [2.5, 2.5]
     assert backend.most_in_flight == 3
 
 

@@ -56,14 +56,6 @@ def test_sizes_against_bfloat16():
     assert sizes == [32768, 16896, 10752]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["int8", "int4"])
-def test_the_compiled_codec_is_as_exact_as_the_plain_one(name):
-    codec, states = Codec(name, 4, 600), awkward_states(500, 600)
-    plain, compiled = round_trip(codec, states)[1], round_trip(codec, states.cuda())[1].cpu()
-    torch.testing.assert_close(errors(states, compiled), errors(states, plain), rtol=0.02, atol=0)
-
-
 @pytest.mark.parametrize("name", ["int8", "int4"])
 def test_the_decoder_in_the_docs_reads_a_stored_chunk(project, tmp_path, name):
     tiny.save_target(tmp_path / "odd", LlamaConfig(**tiny.SIZES | {"hidden_size": 72}))

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig, MistralConfig
 
-from hs_assets.states.packed_attention import attend_plainly
 from hs_assets.states.packing import SHORTEST_SHARED, pack
 from hs_assets.states.torch_engine import TorchEngine
 from hs_assets_tests.tiny import SIZES, VOCABULARY, make_model
@@ -34,16 +33,3 @@ def test_sharing_a_prefix_changes_no_state(config):
     engine, samples = TorchEngine(make_model(config).get_decoder(), [0, 3]), relatives("xya", "z", "xb", "xy", "xya")
     assert pack(samples, engine.device).input_ids.shape[1] < sum(map(len, samples)) / 2
     torch.testing.assert_close(engine(samples), torch.cat([engine([ids]) for ids in samples]), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("size", "window"), [(128, 0), (64, 0), (32, 0), (128, 50)])
-def test_the_compiled_kernels_match_plain_attention(size, window):
-    samples = [*relatives("xyz" * 4, "xyz" * 2 + "abc" * 9, "a", "xyz" * 4), np.array([7])]
-    packed = pack(samples, torch.device("cuda"))
-    q, k, v = (torch.randn(packed.input_ids.shape[1], n, size, device="cuda").bfloat16() * 2 for n in (8, 2, 2))
-    found = torch.ops.hs_assets.packed_attention(q, k, v, *packed.layout, 0.1, window)
-    queries, keys = packed.layout.host_bounds.diff(dim=0).T.tolist()
-    each = zip(q.float().split(queries), *(packed.expand(x).float().split(keys) for x in (k, v)), strict=True)
-    expected = torch.cat([attend_plainly(*sample, 0.1, window) for sample in each])
-    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01

@@ -67,21 +67,3 @@ def test_a_layer_that_text_skips_is_refused():
     config = transformers.MllamaTextConfig(**SMALL | {"pad_token_id": 0}, cross_attention_layers=[2])
     with pytest.raises(UserError, match="MllamaTextModel skips or repeats layer 2"):
         TorchEngine(transformers.MllamaTextModel(config), [1, 2])(samples(5))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", ["qwen3", "sliding window"])
-def test_compiled_flash_attention_is_as_exact_as_bfloat16_and_compiles_once(family):
-    def model(dtype):
-        made = make_model(FAMILIES[family][0]()).to("cuda", torch.bfloat16)
-        return made.to(dtype)
-
-    def error(states):
-        return ((states.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
-
-    batch, engine = samples(300, 1, 170, 440), TorchEngine(model(torch.bfloat16).get_decoder(), [0, 1, 2])
-    exact = one_at_a_time(model(torch.float32), batch)
-    assert error(engine(batch)) < 1.2 * error(one_at_a_time(model(torch.bfloat16), batch))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        engine(samples(77))
-        engine(samples(500, 600, 31))

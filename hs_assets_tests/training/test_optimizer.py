@@ -5,11 +5,12 @@ import torch
 
 from hs_assets.training.optimizer import BETAS, Optimizer
 
-GPU = pytest.param("cuda", id="compiled", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+def test_steps_equal_torchs_adamw_with_clipping():
+    assert_steps_equal_adamw("cpu")
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_steps_equal_torchs_adamw_with_clipping(device):
+def assert_steps_equal_adamw(device):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)).to(device)
     theirs = copy.deepcopy(ours)

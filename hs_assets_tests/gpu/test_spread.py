@@ -13,7 +13,7 @@ from hs_assets.target.pin import Pin, Target
 from hs_assets_tests.states.test_torch_engine import one_at_a_time, samples
 from hs_assets_tests.tiny import make_model, save_target
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 SECOND = 1 if torch.cuda.device_count() > 1 else "cpu"
 

@@ -1,0 +1,91 @@
+"""From prompts to a released draft in compiled vLLM, for each way in which vLLM runs a target."""
+
+import json
+
+import pytest
+import torch
+import transformers
+import yaml
+from safetensors.torch import load_file, save_file
+
+from hs_assets.states.vllm_runtime import vllm_installed
+from hs_assets_tests import tiny
+from hs_assets_tests.gpu.runs import released_draft
+
+pytestmark = pytest.mark.skipif(not vllm_installed(), reason="needs vLLM")
+
+# Wide enough for the GPU's kernels, with weights so small that rounding does not grow from layer to layer.
+SIZES = tiny.SIZES | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 1, "ssm_state_size": 64, "chunk_size": 64}
+BLOCK = 128
+# vLLM sizes a hybrid's cache by profiling the whole card, which the tests beside this one would upset.
+SHARED_CARD = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1, "max_num_seqs": 256}
+
+
+def hybrid():
+    sizes = {name: size for name, size in SIZES.items() if name != "num_hidden_layers"}
+    return transformers.NemotronHConfig(**sizes, **MAMBA, layers_block_type=["mamba", "attention", "mamba", "mlp"] * 2)
+
+
+CASES = {  # the target's config, and the recipe's `states`
+    "llama through transformers": (lambda: transformers.LlamaConfig(**SIZES), {}),
+    "qwen3 natively": (lambda: transformers.Qwen3Config(**SIZES), {}),
+    "experts": (
+        lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128),
+        {},
+    ),
+    "fp8": (lambda: transformers.Qwen3Config(**SIZES), {}),
+    "hybrid": (hybrid, {"engine_args": SHARED_CARD}),
+    "no stored states": (lambda: transformers.LlamaConfig(**SIZES), {"keep": False}),
+}
+
+
+def save_target(folder, config):
+    """A random model that is as sure of its next token as a trained one, and about as easy to draft for."""
+    model = tiny.make_model(config)
+    model.get_input_embeddings().weight.data *= 25
+    model.get_output_embeddings().weight.data *= 12
+    model.bfloat16().save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+
+
+def quantize(folder):
+    """Store the layers in float8 with a scale for each block, as Qwen's and DeepSeek's checkpoints are."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        blocks = tensors[name].float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+        tensors[name] = (blocks / scales).view(tensors[name].shape).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, case):
+    make_config, states = CASES[case]
+    save_target(project.folder / "model", make_config())
+    if case == "fp8":
+        quantize(project.folder / "model")
+    project.data({"prompt": row["question"]} for row in tiny.sums(0, 1200))
+    recipe = {
+        "target": {"model": "./model"},
+        "datasets": {"sums": {"path": "data.jsonl"}},
+        "answers": {"regenerate": True, "max_tokens": 128},  # a random model seldom ends its turn
+        "states": states,
+        "evaluation": {"max_tokens": 128, "concurrency": []},  # no draft speeds up so small a target
+    }
+    (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
+
+    draft = released_draft(project)
+    assert draft["served"]["length"] > 1.5
+    chunks = [json.loads(file.read_text())["facts"] for file in project.store.glob("states/*/*/manifest.json")]
+    assert bool(chunks) == states.get("keep", True)
+    for facts in chunks:
+        print(facts["capture_check"])
+        assert facts["engine"] == "vllm"
+        assert {"layer_error", "norm_error", "logprob_error"} <= set(facts["capture_check"])
+    assert draft["foreign_lines"] == []
