@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 import weakref
@@ -65,6 +66,11 @@ def import_vllm() -> Any:
     os.environ.update({name: value for name, value in ENVIRONMENT.items() if name not in os.environ})
     # The scheduler stays in this process, so that its errors arrive whole and states need not leave the device.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if "vllm" not in sys.modules:
+        level = os.environ["VLLM_LOGGING_LEVEL"].upper()
+        logging.getLogger("vllm").setLevel(level)  # vLLM applies it only once an engine is configured
+        if level == "ERROR":  # after a failed step it would print every request in flight
+            logging.getLogger("vllm.logging_utils.dump_input").setLevel(logging.CRITICAL)
     try:
         with _vllms_threads():
             import vllm
@@ -121,6 +127,9 @@ def start_vllm(
     try:
         if platform.is_cpu():
             defaults |= _cpu_defaults(target, max_length)
+            if "kv_transfer_config" not in fixed and "max_num_batched_tokens" not in engine_args:
+                # On a CPU, vLLM fails on a seeded request whose prompt it splits over two steps. Capture has no seeds.
+                defaults["enable_chunked_prefill"] = False
         else:
             defaults |= _gpu_defaults(target, dtype, max_length, engine_args, key, workload or Workload())
         with environment(LOOPBACK), _own_configs_kept(), _no_progress_bars(), ExitStack() as undo:

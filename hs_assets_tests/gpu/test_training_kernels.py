@@ -21,10 +21,12 @@ pytestmark = pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("keys", [{"loss": "kl"}, {"loss": "lk"}, {"type": "dflash"}, {"type": "dspark"}], ids=str)
 def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compiles_once(keys):
     torch.compiler.reset()
+    greedy = keys.get("type") == "dflash"
 
     def gradients(draft, masks, device, dtype):
         batch = make_batch(masks)
-        batch.states[:, -1] = batch.states[:, -1].sign()
+        if greedy:
+            batch.states[:, -1] = batch.states[:, -1].sign()
         draft.zero_grad()
         loss = draft.loss(replace(batch, states=batch.states.bfloat16().to(device, dtype)), 0)
         loss.backward()
@@ -33,8 +35,9 @@ def test_the_compiled_pass_matches_the_plain_one_in_loss_and_gradients_and_compi
     plain, fast = make_draft(**keys)[0].bfloat16().float(), make_draft(**keys)[0].to("cuda", torch.bfloat16)
     # With these signs the teacher's logits are exact in bfloat16. Otherwise rounding changes a greedy teacher's choice
     # in 1% of rows, and the two passes learn different tokens.
-    for draft in (plain, fast):
-        draft.teacher.weight = draft.teacher.weight.sign() / 4
+    if greedy:
+        for draft in (plain, fast):
+            draft.teacher.weight = draft.teacher.weight.sign() / 4
     with_gaps = ["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]
     for masks, stance in ((with_gaps, "default"), (["0" * 70 + "1" * 333], "fail_on_recompile")):
         with torch.compiler.set_stance(stance):

@@ -9,6 +9,8 @@ from torch._dynamo.convert_frame import _bytecode_hooks
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
+from hs_assets.answers.backend import Request, generate
+from hs_assets.answers.vllm_backend import VllmBackend
 from hs_assets.errors import UserError
 from hs_assets.states.vllm_runtime import THREADS, running_vllm
 from hs_assets.target.pin import pin_target
@@ -84,3 +86,9 @@ def test_to_ask_whether_it_is_usable_takes_no_threads():
     )
     variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "3"}
     assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True) == "3 3\n"
+
+
+def test_seeded_requests_may_hold_more_tokens_than_one_step(pinned):
+    requests = [Request(list(range(3, 303)), 2, [], temperature=0.7, seed=seed) for seed in range(20)]
+    with running_vllm(pinned, "float32", 512, {"enable_prefix_caching": False}, KEY) as llm:
+        assert len(list(generate(VllmBackend(llm), requests, 20))) == 20
