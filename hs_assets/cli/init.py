@@ -49,12 +49,15 @@ def init(
 ) -> None:
     """Write a commented recipe, and beside it a schema for editors."""
     from hs_assets.recipe import recipes_folder
+    from hs_assets.recipe.data import NO_URL
     from hs_assets.recipe.schema import recipe_schema
 
     if not (model.strip() and data.strip()):
         raise UserError("MODEL and DATA cannot be empty. For example: hs-assets init Qwen/Qwen3-8B chats.jsonl")
     if has_secret(data) or has_secret(model):
         raise UserError("That URL holds a password or a signature. Give credentials in the environment instead.")
+    if "://" in model:
+        raise UserError(f"MODEL {NO_URL}")
     name = re.sub(r"[^\w.]+", "-", Path(os.path.abspath(model)).name.lower()).strip("-.") or "draft"
     file = out or recipes_folder() / f"{name}.yaml"
     if os.path.lexists(file):

@@ -8,6 +8,7 @@ from typing import Any
 
 from hs_assets.errors import UserError, first_line, hub_problem
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.data import NO_URL
 from hs_assets.store.fingerprints import checksum_of, fingerprint
 from hs_assets.store.store import Record, Store
 
@@ -17,6 +18,7 @@ TOKENIZER_FILES = [
 ]
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_FILES = ["config.json", "*.safetensors", "*.safetensors.index.json", "*.py"]
+ADAPTER_CONFIG = "adapter_config.json"
 NOT_GENERATING = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
 
 
@@ -89,11 +91,8 @@ def _pin(recipe: Recipe, store: Store) -> Target:
     (model, path), trusted = _locate(recipe), recipe.target.trust_remote_code
     folder = Path(model) if os.path.isabs(model) else _download_small_files(recipe)
     commit = None if os.path.isabs(model) else folder.name
-    if not (folder / "config.json").exists() or not (commit or any(folder.glob("*.safetensors"))):
-        raise UserError(
-            f"{recipe.file}: target.model ({model}) needs a config.json and weights in .safetensors files. "
-            "Pickled weights are never loaded: convert them with `save_pretrained`."
-        )
+    if problem := _why_no_model(folder, has_weights=commit is None):
+        raise UserError(f"{recipe.file}: target.model ({model}) {problem}")
     config = _text_config(recipe, _load(AutoConfig, model, commit, trusted))
     pin = Pin(
         commit=commit,
@@ -104,6 +103,25 @@ def _pin(recipe: Recipe, store: Store) -> Target:
         positions=getattr(config, "max_position_embeddings", None),
     )
     return Target(model, trusted, store.publish(path, pin))
+
+
+def _why_no_model(folder: Path, has_weights: bool) -> str | None:
+    """Return what keeps the folder from being a model, and the fix. A hub model's weights are not in it yet."""
+    has_config = (folder / "config.json").exists()
+    weights = [name for name in _names(folder, ["*.safetensors"]) if not name.startswith("adapter_")]
+    if has_config and (weights or not has_weights):
+        return None
+    if (folder / ADAPTER_CONFIG).exists():
+        return (
+            "is a LoRA or other PEFT adapter, not a whole model. Merge it into its base model with PEFT's "
+            "`merge_and_unload`, save that and its tokenizer with `save_pretrained`, and name the new folder."
+        )
+    if _names(folder, ["*.gguf"]):
+        return "holds GGUF weights, which are not read. Name the model that they were converted from."
+    if not weights and _names(folder, ["pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"]):
+        return "has pickled weights, which are never loaded. Convert them to .safetensors with `save_pretrained`."
+    missing = "weights in .safetensors files" if has_config else "config.json"
+    return f"has no {missing}. Name a whole model, as `save_pretrained` writes it."
 
 
 def _text_config(recipe: Recipe, whole: Any) -> Any:
@@ -129,6 +147,8 @@ def _text_config(recipe: Recipe, whole: Any) -> Any:
 def _locate(recipe: Recipe) -> tuple[str, str]:
     """The model's hub id or folder, and the store path of its pin."""
     name = recipe.target.model
+    if "://" in name:  # which is not shown, since it may hold a password
+        raise UserError(f"{recipe.file}: target.model {NO_URL}")
     folder = Path(recipe.locate(name))
     if folder.is_dir():
         if recipe.target.revision:
@@ -149,9 +169,9 @@ def _download_small_files(recipe: Recipe) -> Path:
 
     model, revision = recipe.target.model, recipe.target.revision
     try:
-        patterns = [*TOKENIZER_FILES, "config.json"]
+        patterns = [*TOKENIZER_FILES, "config.json", ADAPTER_CONFIG]
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-        patterns = [NAMED_TEMPLATES, "config.json"]  # the hub warns where nothing matches
+        patterns = [NAMED_TEMPLATES, "config.json", ADAPTER_CONFIG]  # the hub warns where nothing matches
         return Path(snapshot_download(model, revision=folder.name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise UserError(f"{recipe.file}: target.model '{model}' is no folder, and {hub_problem(error)}") from None

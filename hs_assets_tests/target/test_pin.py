@@ -38,6 +38,32 @@ def test_a_folder_has_no_revision(folder, store):
 
 
 @pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["adapter_config.json", "adapter_model.safetensors"], "is a LoRA or other PEFT adapter.*merge_and_unload"),
+        (["adapter_config.json", "adapter_model.safetensors", "config.json"], "is a LoRA"),
+        (["config.json", "pytorch_model.bin"], "has pickled weights"),
+        (["model.gguf"], "holds GGUF weights"),
+        (["config.json", "training_args.bin"], r"has no weights in \.safetensors files"),
+        (["model.safetensors"], r"has no config\.json"),
+    ],
+)
+def test_a_folder_that_is_no_whole_model_is_told_what_it_is(tmp_path, store, files, message):
+    (folder := tmp_path / "model").mkdir()
+    for name in files:
+        (folder / name).write_text("{}")
+    with pytest.raises(UserError, match=message):
+        pinned(folder, store)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/model", "https://me:hunter2@models.example/a", "hf://owner/name"])
+def test_a_url_is_not_looked_for_on_the_disk(tmp_path, store, url):
+    with pytest.raises(UserError, match=r"target\.model is a URL.*Give a hub id") as raised:
+        pinned(tmp_path, store, model=url)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
     ("config", "name"),
     [(T5Config(), "t5"), (ViTConfig(), "vit"), (BertConfig(architectures=["BertForMaskedLM"]), "BertForMaskedLM")],
 )
