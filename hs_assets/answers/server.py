@@ -1,6 +1,5 @@
 """Answers from an OpenAI-compatible server."""
 
-import json
 import logging
 import os
 import queue
@@ -13,9 +12,10 @@ from pathlib import PurePosixPath
 from typing import Any, Literal, TypeVar
 
 import requests
-from pydantic import AliasChoices, BaseModel, Field, Json, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, Json, NonNegativeInt, ValidationError
 
 from hs_assets.answers.backend import Reply, Request
+from hs_assets.answers.chat_messages import chat_messages
 from hs_assets.conversations.conversation import Message
 from hs_assets.errors import UserError
 from hs_assets.recipe.data import AnswerSettings, TargetSettings
@@ -50,7 +50,8 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     content: str | None = None
-    reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # a server may send both names, with null or nothing under one
     tool_calls: list[_Call] | None = None
 
 
@@ -130,7 +131,7 @@ class Server:
         body |= {"model": self._model, "return_token_ids": True}
         if self._chat:
             optional = {"tools": request.tools, "chat_template_kwargs": self._target.template_options}
-            body |= {"messages": list(map(_on_the_wire, request.history))} | {k: v for k, v in optional.items() if v}
+            body |= {"messages": chat_messages(request.history)} | {k: v for k, v in optional.items() if v}
         else:
             body |= {"prompt": request.prompt_ids, "stop_token_ids": request.stop_ids, "skip_special_tokens": False}
             body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # or it takes them from the model's files
@@ -216,21 +217,11 @@ def _last_part(name: str) -> str:
     return PurePosixPath(name).name.lower()
 
 
-def _on_the_wire(message: Message) -> Message:
-    sent: Message = {key: message[key] for key in ("role", "content", "reasoning_content", "name") if key in message}
-    if message["role"] == "tool":
-        sent["tool_call_id"] = message.get("tool_call_id", "call00000")
-    for number, call in enumerate(message.get("tool_calls", ())):
-        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        sent.setdefault("tool_calls", []).append({"id": f"call{number:05d}", **call, "function": function})
-    return sent
-
-
 def _message(choice: _Choice) -> Message:
     said = choice.message
     functions = [call.function for call in said.tool_calls or () if isinstance(call.function.arguments, dict)]
     optional = {
-        "reasoning_content": said.reasoning,
+        "reasoning_content": said.reasoning or said.reasoning_content,
         "tool_calls": [{"type": "function", "function": dict(function)} for function in functions],
     }
     return {"role": "assistant", "content": choice.text or said.content or ""} | {

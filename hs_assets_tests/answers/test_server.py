@@ -3,13 +3,15 @@
 import threading
 import time
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 
 from hs_assets.answers import server
+from hs_assets.answers.chat_messages import chat_messages
 from hs_assets.errors import UserError
 from hs_assets_tests.answers.endpoint import answered, endpoint, questions
-from hs_assets_tests.answers.test_turns import TEMPLATE
+from hs_assets_tests.answers.test_turns import CALL, TEMPLATE, say
 
 KEY = "test-key-4f1d"
 
@@ -110,6 +112,39 @@ def test_tools_reasoning_options_and_length_stops_cross_the_wire(project):
     assert (bodies[1]["model"], bodies[1]["chat_template_kwargs"]) == (project.target.name, {"enable_thinking": True})
     assert answered(project)["t"][3] == {"role": "assistant", "content": "4", "reasoning_content": "So", "cut": True}
     assert project.status()["rows"]["answers_cut"] == 1
+
+
+@pytest.mark.parametrize("other", [None, ""])
+def test_reasoning_is_kept_beside_an_empty_field_of_the_other_name(project, other):
+    replies = iter([{"reasoning": other, "reasoning_content": "So"}, {"reasoning": "So", "reasoning_content": other}])
+    project.data(questions(0, 2))
+    with chat(project, lambda *_: choice(content="4", **next(replies))) as url:
+        recipe(project, url, concurrency=1)
+        project.tokenize()
+    assert [answer["reasoning_content"] for _, answer in answered(project).values()] == ["So", "So"]
+
+
+@pytest.mark.parametrize(
+    ("calls", "results", "answered_calls"),
+    [
+        ([None, None], [None, None], [0, 1]),
+        (["a", "b"], [None, None], [0, 1]),
+        ([None, None], ["a", "b"], [0, 1]),
+        (["a", "b", None], ["b", None, None], [1, 0, 2]),
+        ([None, None], [None], [0]),
+    ],
+)
+def test_each_of_several_tool_results_answers_its_own_call(calls, results, answered_calls):
+    turn = [
+        say("assistant", tool_calls=[CALL | ({"id": name} if name else {}) for name in calls]),
+        *(say("tool", "41", **({"tool_call_id": name} if name else {})) for name in results),
+    ]
+    history = [say("user", "Add."), *turn]
+    before = deepcopy(history)
+    _, asked, *sent = chat_messages(history)
+    ids = [call["id"] for call in asked["tool_calls"]]
+    assert [ids.index(result["tool_call_id"]) for result in sent] == answered_calls
+    assert (len(set(ids)), history) == (len(calls), before)
 
 
 @pytest.mark.parametrize(
