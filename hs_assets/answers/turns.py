@@ -9,7 +9,7 @@ from hs_assets.conversations.conversation import Conversation, Message, Unusable
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.tokens.samples import Sampler
 
-THINK, END_THINK = "<think>", "</think>"
+GENERATION_MARKS = ("token_ids", "tokenizer", "cut")
 
 
 @dataclass
@@ -62,7 +62,8 @@ class Rewriter:
                     so_far = replace(row, messages=[*done.messages, answer | marks])
                     sample = self._sampler.samples(so_far)[-1]
                     ids, marks = sample.input_ids[len(prompt) :], {"cut": True} if sample.truncated else marks
-                answer = message if ids else message | {"train": False}
+                recorded = {key: value for key, value in message.items() if key not in GENERATION_MARKS}
+                answer = recorded if ids else recorded | {"train": False}
             done.messages.append(answer | marks | ({"token_ids": ids} if ids else {}))
         if not any(said):
             raise Unusable("empty answer from the target" if said else "no answer")
@@ -73,11 +74,13 @@ class Rewriter:
         decode = self._sampler.tokenizer.decode
         ids = ids[:-1] if ids[-1] in self._sampler.stop_ids else ids
         start = max((place + 1 for place, token in enumerate(ids) if token in self._special), default=0)
-        reasoning, closed, content = decode(ids[start:]).rpartition(END_THINK)
+        text = decode(ids[start:])
+        opener, closer = self._sampler.reasoning_tags.closed_in(text)
+        reasoning, closed, content = text.rpartition(closer)
         if not content.strip():
             return {"role": "assistant", "content": decode(ids, skip_special_tokens=True)}
         # Where markers are special tokens, as in channels, the answer is what follows the last of them.
-        reasoning = (decode(ids[:start], skip_special_tokens=True) + reasoning).strip().removeprefix(THINK).strip()
+        reasoning = (decode(ids[:start], skip_special_tokens=True) + reasoning).strip().removeprefix(opener).strip()
         message = {"role": "assistant", "content": content.lstrip("\n") if closed else content}
         return message | ({"reasoning_content": reasoning} if reasoning else {})
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -18,6 +19,9 @@ from hs_assets.errors import UserError
 from hs_assets.pipeline import Pipeline
 from hs_assets.tokens.samples import Sampler
 
+OPTIONAL = ("tools", "input_ids", "loss_mask", "category")  # of a row in JSON
+NOT_EXTRAS = ("role", "content", "token_ids", "tokenizer")  # of a message on the screen
+
 
 def show_conversations(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
     with _with_drops(as_json) as account, closing(_conversations(pipeline, account)) as rows:
@@ -28,21 +32,31 @@ def show_answers(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
     if not pipeline.recipe.answers.regenerate:
         raise UserError(f"{pipeline.recipe.file} keeps the recorded answers. Set `answers: {{regenerate: true}}`.")
     with _with_drops(as_json) as account:
-        _show_rows(islice(_answered(pipeline, account), limit), as_json)
+        rows = (_naming_the_tokenizer(row, pipeline.tokens.tokenization) for row in _answered(pipeline, account))
+        _show_rows(islice(rows, limit), as_json)
+
+
+def _naming_the_tokenizer(row: Conversation, tokenization: str) -> Conversation:
+    """Return the row with a note beside its token ids, by which a recipe that reads them knows that they are its."""
+    messages = [dict(message) for message in row.messages]
+    for message in messages:
+        if "token_ids" in message:
+            message.setdefault("tokenizer", tokenization)
+    return replace(row, messages=messages)
 
 
 def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
     console = Console(soft_wrap=True)
     for row in rows:
         if as_json:
-            optional = {name: value for name in ("tools", "input_ids", "loss_mask") if (value := getattr(row, name))}
+            optional = {name: value for name in OPTIONAL if (value := getattr(row, name))}
             print(json.dumps({"id": row.id, "messages": row.messages} | optional))
             continue
         console.print(Text(printable(f"── {row.id}"), "bold"))
         if row.input_ids is not None:
             console.print(f"{len(row.input_ids):,} tokens, which `show tokens` decodes")
         for message in row.messages:
-            extras = {key: value for key, value in message.items() if key not in ("role", "content", "token_ids")}
+            extras = {key: value for key, value in message.items() if key not in NOT_EXTRAS}
             body = message["content"] + (f" {json.dumps(extras, ensure_ascii=False)}" if extras else "")
             console.print(Text.assemble((f"{message['role']}: ", "cyan"), printable(body)))
 
@@ -76,9 +90,12 @@ def _show_samples(samples: Iterable[dict[str, Any]], sampler: Sampler, as_json: 
 def _with_drops(as_json: bool) -> Iterator[Account]:
     """Ends the output with the rows that were passed over on the way."""
     yield (account := Account())
+    out = sys.stderr if as_json else sys.stdout
     if account.dropped:
         note = f"Dropped {account.read - account.kept:,} of the {account.read:,} rows read: {account.explain()}."
-        print(printable(note), file=sys.stderr if as_json else sys.stdout)
+        print(printable(note), file=out)
+    if account.unread_files:
+        print(account.explain_unread(), file=out)
 
 
 def _conversations(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:

@@ -2,47 +2,46 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from hs_assets.conversations.arrow_sizes import row_sizes
 from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, Rows, Unusable
-from hs_assets.conversations.shapes import Shapes
-
-BATCH_ROWS = 64
-
-
-def read_parquet(stream: IO[bytes], shapes: Shapes) -> Rows:
-    return _numbered(_parquet_batches(pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)))
+from hs_assets.conversations.expansion import ExpansionLimit
+from hs_assets.conversations.parquet_batches import BATCH_ROWS, ROW_BYTES, parquet_batches
 
 
-def read_arrow(stream: IO[bytes], shapes: Shapes) -> Rows:
+def read_parquet(stream: IO[bytes], limit: ExpansionLimit) -> Rows:
+    return _numbered(parquet_batches(stream, limit), limit)
+
+
+def read_arrow(stream: IO[bytes], limit: ExpansionLimit) -> Rows:
     """Feather files, and the streams that `save_to_disk` writes."""
     is_file = stream.read(6) == b"ARROW1"
     stream.seek(0)
     if not is_file:
-        return _numbered(pa.ipc.open_stream(stream))
+        return _numbered(pa.ipc.open_stream(stream), limit)
     file = pa.ipc.open_file(stream)
-    return _numbered(map(file.get_batch, range(file.num_record_batches)))
+    return _numbered(map(file.get_batch, range(file.num_record_batches)), limit)
 
 
-def _parquet_batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        fitting = MAX_ROW_SIZE * group.num_rows // max(group.total_byte_size, 1)
-        yield from file.iter_batches(max(1, min(BATCH_ROWS, fitting)), [number], use_threads=False)
+def _numbered(batches: Iterable[pa.RecordBatch], limit: ExpansionLimit) -> Rows:
+    number, total = 0, 0.0
+    for batch in batches:
+        limit.check(total := total + ROW_BYTES * len(batch))
+        sizes = row_sizes(batch.to_struct_array())
+        limit.check(total := total + sizes.sum())
+        for start in range(0, len(batch), BATCH_ROWS):
+            for row in _rows(batch.slice(start, BATCH_ROWS), sizes[start : start + BATCH_ROWS]):
+                number += 1
+                yield f"row {number}", row
 
 
-def _numbered(batches: Iterable[pa.RecordBatch]) -> Rows:
-    slices = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
-    return ((f"row {n}", row) for n, row in enumerate((row for batch in slices for row in _rows(batch)), 1))
-
-
-def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
+def _rows(batch: pa.RecordBatch, sizes: np.ndarray) -> Iterator[Any]:
     problem = Unusable(TOO_LARGE)
-    if _fits(batch):
+    if sizes.sum() <= MAX_ROW_SIZE:
         try:
             columns = list(map(_values, batch.columns))
         except UnicodeDecodeError:
@@ -56,19 +55,7 @@ def _rows(batch: pa.RecordBatch) -> Iterator[Any]:
         yield problem
     else:  # find the rows at fault
         for number in range(len(batch)):
-            yield from _rows(batch.slice(number, 1))
-
-
-def _fits(batch: pa.RecordBatch) -> bool:
-    if batch.nbytes <= MAX_ROW_SIZE:
-        return True
-    # A slice of a dictionary or a view counts all the text that it shares with other rows.
-    shares = len(batch) == 1 and any(
-        word in str(kind) for kind in batch.schema.types for word in ("dictionary", "_view")
-    )
-    with suppress(ValueError, OverflowError):
-        return shares and len(str(batch.to_pylist())) <= MAX_ROW_SIZE
-    return True  # and converting it again names the fault
+            yield from _rows(batch.slice(number, 1), sizes[number : number + 1])
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from hs_assets.conversations.labels import clean_label
+
 Message = dict[str, Any]  # OpenAI's form: role and content; also reasoning_content, tool_calls, ...
 
 # Each row of a file comes with its place in it. One that cannot be parsed comes as its `Unusable`.
@@ -34,6 +36,10 @@ class Conversation:
     input_ids: list[int] | None = None  # of a row that came tokenized, and has no messages
     loss_mask: list[int] | None = None
     category: str | None = None  # a label for reports: no part of the key, and not stored
+
+    def __post_init__(self) -> None:
+        if self.category:
+            object.__setattr__(self, "category", clean_label(self.category))
 
     @cached_property
     def key(self) -> str:
@@ -75,22 +81,47 @@ class Account(BaseModel):
     read: int = 0
     dropped: dict[str, int] = {}
     examples: dict[str, list[str]] = {}
+    unread_files: int = 0  # in a format that is not read, so that their rows cannot be counted
+    unread_examples: list[str] = []
 
     @property
     def kept(self) -> int:
         return self.read - sum(self.dropped.values())
 
     def drop(self, reason: str, example: str) -> None:
-        self._count(reason, 1, [example.encode(errors="replace").decode()])  # it may quote a bad byte
+        self._count(reason, 1, [_showable(example)])
+
+    def pass_over(self, file: str) -> None:
+        """Count a file that may hold rows, and is not read."""
+        self._count_unread(1, [_showable(file)])
 
     def add(self, other: "Account") -> None:
         self.read += other.read
+        self._count_unread(other.unread_files, other.unread_examples)
         for reason, count in other.dropped.items():
             self._count(reason, count, other.examples[reason])
 
     def explain(self) -> str:
         return "; ".join(f"{reason}: {n}, such as {self.examples[reason][0]}" for reason, n in self.dropped.items())
 
+    def explain_unread(self) -> str:
+        """Return a sentence on the files that were not read, or nothing if there are none."""
+        if not self.unread_files:
+            return ""
+        return (
+            f"Files not read, since their format is not known: {self.unread_files:,}, such as "
+            f"{', '.join(self.unread_examples)}. If they hold rows, save them as JSONL, CSV or Parquet."
+        )
+
+    def _count_unread(self, count: int, examples: list[str]) -> None:
+        self.unread_files += count
+        self.unread_examples = [*self.unread_examples, *examples][:EXAMPLES_PER_REASON]
+
     def _count(self, reason: str, count: int, examples: list[str]) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + count
         self.examples[reason] = [*self.examples.get(reason, []), *examples][:EXAMPLES_PER_REASON]
+
+
+def _showable(example: str) -> str:
+    """Return an example without the bad bytes and control characters that it may quote."""
+    return clean_label(example.encode(errors="replace").decode())

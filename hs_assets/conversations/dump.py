@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fsspec.implementations.local import LocalFileSystem
 
 from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.labels import clean_label
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +25,7 @@ class Dumped:
 
 
 def dump_id(name: str) -> str:
-    return posixpath.basename(name).removesuffix(".pt")
+    return clean_label(posixpath.basename(name).removesuffix(".pt"))
 
 
 def dump_row(fs: Any, name: str) -> dict[str, Any] | Unusable:

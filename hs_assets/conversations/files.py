@@ -5,22 +5,25 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from hs_assets.conversations import hub
-from hs_assets.conversations.containers import DECOMPRESSORS, READERS, is_hidden, is_readable
+from hs_assets.conversations.containers import DECOMPRESSORS, FORMATS, is_document, is_hidden, is_readable
 from hs_assets.conversations.conversation import MAX_ROW_SIZE
 from hs_assets.conversations.layouts import choose_files
 from hs_assets.errors import UserError, first_line
 from hs_assets.recipe.data import DatasetSettings
+from hs_assets.store.fingerprints import fingerprint
 
 Info = dict[str, Any]
 
-KINDS = f"{', '.join(READERS)}, plain or as {', '.join(DECOMPRESSORS)}"
+KINDS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
+MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class Files:
     root: str  # ends with a slash
     infos: dict[str, Info]  # by path under the root, in the order of reading
     is_dump: bool = False  # of ModelOpt's, with a `.pt` file for each row
+    unread: tuple[str, ...] = ()  # files that may hold rows, in a format that is not read
+    on_hub: bool = False
+
+    def signature(self) -> str:
+        """Return a hash that changes when a file is added, removed or written to."""
+        marked = [[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in self.infos.items()]
+        return fingerprint([*marked, *self.unread])
 
 
 def list_files(location: str, settings: DatasetSettings) -> Files:
@@ -53,10 +63,10 @@ def list_files(location: str, settings: DatasetSettings) -> Files:
         ) from None
     if problem:
         raise UserError(
-            f"{location} {problem}. Mend its `path`, which is relative to the recipe or starts with "
+            f"{location} {problem}. Fix its `path`, which is relative to the recipe or starts with "
             f"{hub.PREFIX}, or mount its volume."
         )
-    return files
+    return replace(files, on_hub=on_hub)
 
 
 def _exists(fs: Any, path: str) -> bool:
@@ -86,14 +96,16 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
 
     dumped = {name: info for name, info in infos.items() if name.endswith(".pt")}
     if 2 * len(dumped) > len(infos):
-        return Files(fs, root, dumped, is_dump=True)
+        others = (name for name in infos if name not in dumped and not name.endswith(".json"))
+        return Files(fs, root, dumped, is_dump=True, unread=tuple(filterfalse(is_document, others)))
 
     def read(name: str) -> bytes:
         with fs.open(root + name, "rb") as stream:
             return stream.read(MAX_ROW_SIZE)
 
     names = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern) if infos else []
-    return Files(fs, root, {name: infos[name] for name in names})
+    unread = tuple(name for name in infos if not (is_readable(name) or is_document(name)))
+    return Files(fs, root, {name: infos[name] for name in names}, unread=unread)
 
 
 def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:

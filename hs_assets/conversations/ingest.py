@@ -1,5 +1,7 @@
 """Read a source that has changed, and record which stored rows it holds today."""
 
+import logging
+
 from hs_assets.conversations import chunks
 from hs_assets.conversations.catalog import Snapshot, last_snapshot, snapshot_path
 from hs_assets.conversations.conversation import Account
@@ -22,6 +24,8 @@ def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:
         for conversation in source.conversations(account):
             pool.add(conversation)
             progress.advance(1)
+        if account.unread_files:
+            logging.getLogger(__name__).warning("Dataset '%s': %s", source.label, account.explain_unread())
         _refuse_large_loss(source, account, last_snapshot(source, store), pool)
         pool.rewrite_lost()
         pool.adopt_stored()

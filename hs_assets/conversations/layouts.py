@@ -11,12 +11,14 @@ from fsspec.utils import glob_translate
 
 from hs_assets.conversations.containers import is_readable
 from hs_assets.errors import UserError, first_line, suggestion
+from hs_assets.recipe.safe_yaml import parse_yaml
 
 Read = Callable[[str], bytes]
 Splits = dict[str, list[str]]
 
 BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "dummy_data.zip")
 FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\n---", re.S)
+MAX_FRONT_MATTER = 2 << 20
 SHARD = re.compile(r"(?:data/)?(?!data-)(\w+)-\d{5}-of-\d{5}[^/]*")
 SPLIT_WORDS = {
     "train": "train|training",
@@ -82,7 +84,10 @@ def _configs(card: bytes) -> dict[str, Any]:
     found = FRONT_MATTER.match(card.decode("utf-8-sig", "replace"))
     if not found or "configs:" not in found[1]:
         return {}
-    return {str(config["config_name"]): config for config in yaml.safe_load(found[1]).get("configs") or []}
+    if len(found[1]) > MAX_FRONT_MATTER:
+        raise ValueError("the YAML at the top of README.md is over 2 MiB")
+    configs = parse_yaml(found[1], unique_keys=False).get("configs") or []
+    return {str(config["config_name"]): config for config in configs}
 
 
 def _declared(config: dict[str, Any], files: list[str]) -> Splits:

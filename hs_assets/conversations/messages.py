@@ -7,6 +7,7 @@ from typing import Any
 from hs_assets.conversations.conversation import MALFORMED, NOT_TEXT, Message, Unusable, to_json
 from hs_assets.conversations.fields import Fields, decoded, fields_of, first, name_of, transposed
 from hs_assets.conversations.media import refuse_media_columns, refuse_media_part, refuse_placeholders
+from hs_assets.conversations.tokenized import to_ids
 from hs_assets.conversations.tools import to_calls
 
 SPEAKER = ("role", "from", "speaker", "author", "sender", "type")
@@ -140,7 +141,20 @@ def _messages(speaker: str, fields: Fields) -> list[Message]:
         message["tool_call_id"] = text_of(call)
     if role == "assistant" and any(fields.get(name) in (0, "0", "false", "False") for name in TRAINED):
         message["train"] = False
+    if role == "assistant":
+        message |= _generation_marks(fields)
     return [*results, _checked(message)]
+
+
+def _generation_marks(fields: Fields) -> Message:
+    """Return what `show answers --json` notes of an answer: that it was cut off, and the tokens as generated.
+
+    Ids that do not name their tokenizer may be any model's, so such an answer is read from its text alone.
+    """
+    marks: Message = {"cut": True} if fields.get("cut") in (True, "1", "true", "True") else {}
+    if "token_ids" in fields and isinstance(fields.get("tokenizer"), str):
+        marks |= {"token_ids": to_ids(fields["token_ids"], "token_ids"), "tokenizer": fields["tokenizer"]}
+    return marks
 
 
 def _checked(message: Message) -> Message:

@@ -16,6 +16,7 @@ from hs_assets.conversations.conversation import (
     Unusable,
 )
 from hs_assets.conversations.fields import Fields, decoded, fields_of, first, name_of, without_nulls
+from hs_assets.conversations.labels import clean_label
 from hs_assets.conversations.media import refuse_media_columns
 from hs_assets.conversations.messages import REASONING, is_turn, plain_message, text_of, to_messages
 from hs_assets.conversations.tools import is_padded, to_tools
@@ -25,7 +26,9 @@ NO_PROMPT = "no user turn"
 
 
 def has_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
+    unfinished = message.get("cut") and message.get("reasoning_content")
+    written = message["content"].strip() or message.get("tool_calls") or message.get("token_ids") or unfinished
+    return message["role"] == "assistant" and bool(written)
 
 
 def instances_of(row: Any) -> Iterator[Any]:
@@ -217,7 +220,7 @@ def _unsettled(row: dict[Any, Any], fields: Fields, prompts: list[str]) -> Unusa
 def _label(value: Any) -> str | None:
     if isinstance(value, float) and value.is_integer():  # one gap turns a table's whole numbers into floats
         value = int(value)
-    return str(value) if isinstance(value, str | int | float) else None
+    return clean_label(str(value)) if isinstance(value, str | int | float) else None
 
 
 def _checked(conversation: Conversation) -> Conversation:

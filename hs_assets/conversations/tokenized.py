@@ -24,8 +24,7 @@ def to_tokens(row: Fields) -> tuple[list[int], list[int]]:
         ids += answer
     else:
         ids = _numbers(first(row, *IDS), "input_ids")
-    if not ids or min(ids) < 0 or max(ids) >= 2**31:
-        raise Unusable(BAD_TOKENS, "an id is out of range")
+    _check_range(ids)
     masks += [_mask(row[name], name, len(ids)) for name in MASKS if name in row]
     if "labels" in row:
         masks.append(_labelled(ids, _numbers(row["labels"], "labels", len(ids))))
@@ -40,6 +39,17 @@ def to_tokens(row: Fields) -> tuple[list[int], list[int]]:
     if not any(mask[1:]):
         raise Unusable("no answer", "its mask trains no token")
     return ids, mask
+
+
+def to_ids(value: Any, name: str) -> list[int]:
+    """Return the token ids in the field `name`, or raise Unusable."""
+    _check_range(ids := _numbers(value, name))
+    return ids
+
+
+def _check_range(ids: list[int]) -> None:
+    if not ids or min(ids) < 0 or max(ids) >= 2**31:
+        raise Unusable(BAD_TOKENS, "an id is out of range")
 
 
 def _labelled(ids: list[int], labels: list[int]) -> list[int]:

@@ -15,7 +15,7 @@ Tools = list[dict[str, Any]] | None
 
 # Stand-ins that no template holds or changes.
 SYSTEM, QUESTION, THOUGHT, ANSWER, VALUE, RESULT = (f"7c1e9a0b{n}x" for n in range(6))
-PRIVATE = ("token_ids", "cut", "train")  # keys of a message that are for the sampler alone
+PRIVATE = ("token_ids", "tokenizer", "cut", "train")  # keys of a message that are for the sampler alone
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 NO_TOOLS = "template cannot show tool calls"
 

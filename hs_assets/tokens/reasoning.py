@@ -27,6 +27,11 @@ class Tags:
         self.either = any_of([*self._openers, *map(closer_of, self._openers)])
         self.empty_block = re.compile(rf"\s*({re.escape(self.opener)})?\s*{re.escape(self.closer)}\s*")
 
+    def closed_in(self, text: str) -> tuple[str, str]:
+        """Return the template's own opening and closing tag if the text has the closing one, and else the usual."""
+        opener = self.opener if self.closer in text else USUAL
+        return opener, closer_of(opener)
+
     def split(self, content: str, cut: bool) -> tuple[str, str, str] | None:
         """The reasoning that starts an answer's text, the blanks after it and the rest. None if there is none."""
         for opener in self._openers:

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from hs_assets.conversations.conversation import Conversation, Message, Unusable
+from hs_assets.conversations.shapes import has_answer
 from hs_assets.errors import UserError, first_line
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.pin import Target
@@ -38,6 +39,11 @@ class TokenSpec(BaseModel):
     def fingerprint(self) -> str:
         return fingerprint(self.model_dump(mode="json"))
 
+    @property
+    def tokenization(self) -> str:
+        """A fingerprint of the tokenizer and the template. An answer's ids are right only under the same one."""
+        return fingerprint(self.tokenizer, self.chat_template, self.template_options)
+
 
 @dataclass
 class Sample:
@@ -50,7 +56,7 @@ class Sampler:
     def __init__(self, tokenizer: Any, spec: TokenSpec, stop_ids: Iterable[int] = ()) -> None:
         """`stop_ids` are those of the target's generation config."""
         self.tokenizer = tokenizer
-        self._max_length = spec.max_length
+        self._max_length, self._tokenization = spec.max_length, spec.tokenization
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
         if not (source := spec.chat_template or tokenizer.chat_template):
             raise UserError(
@@ -67,6 +73,7 @@ class Sampler:
                 f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
                 "Mend target.chat_template or target.template_options."
             ) from None
+        self.reasoning_tags = self._template.tags
         self._encoder = Encoder(tokenizer, self._template.markers)
         self._ends = [self._encoder.alone(end.marker) for end in (self._template.ending, self._template.call_ending)]
         self.stop_ids: list[int] = sorted(known.union(*(end for end in self._ends if len(end) == 1)))
@@ -97,7 +104,7 @@ class Sampler:
         """
         if conversation.input_ids is not None:
             return [self._as_given(conversation.input_ids, conversation.loss_mask)]
-        messages, beyond = conversation.messages, False
+        messages, beyond = list(map(self._without_foreign_ids, conversation.messages)), False
         if not (turns := _trained_turns(messages)):
             raise Unusable("no answer")
         if turns[-1] > self._max_length:  # a turn takes at least one token
@@ -136,6 +143,12 @@ class Sampler:
             raise Unusable(TOO_LONG if beyond else "no answer")
         samples[-1].truncated |= beyond
         return samples
+
+    def _without_foreign_ids(self, message: Message) -> Message:
+        """Return the message without token ids that another tokenizer or template gave, so that its text is used."""
+        if message.get("tokenizer", self._tokenization) == self._tokenization:
+            return message
+        return {key: value for key, value in message.items() if key != "token_ids"}
 
     def _as_generated(self, answer: Message) -> list[int]:
         """The target's own tokens, with one end of turn unless it was cut off."""
@@ -177,10 +190,8 @@ def _trained_turns(messages: list[Message]) -> list[int]:
     turns, asked = [], False
     for turn, message in enumerate(messages):
         asked = asked or message["role"] == "user"
-        if asked and message["role"] == "assistant" and message.get("train", True):
-            unfinished = message.get("cut") and message.get("reasoning_content")
-            if message["content"].strip() or message.get("tool_calls") or message.get("token_ids") or unfinished:
-                turns.append(turn)
+        if asked and has_answer(message) and message.get("train", True):
+            turns.append(turn)
     return turns
 
 

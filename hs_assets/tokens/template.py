@@ -49,7 +49,7 @@ class Template:
             self.call_ending = find_call_ending(call.rpartition(VALUE)[2], after, added, stops, self.ending)
 
         prompt = dialect.render(ASKED, prompt=True)
-        self._tags = tags = Tags(source, prompt)
+        self.tags = tags = Tags(source, prompt)
         self._reasons = dialect.shows_reasoning or tags.known
         inline = dialect.attempt([*ASKED, said("assistant", f"{tags.opener}{THOUGHT}{tags.closer}{ANSWER}")])
         # Its prompt asks for reasoning, or it expects reasoning that it then leaves out.
@@ -88,7 +88,7 @@ class Template:
         """What the model generates after the prompt, through its end-of-turn token, in pieces to be encoded apart."""
         content, cut, calls = answer["content"], bool(answer.get("cut")), answer.get("tool_calls")
         reasoning, gap = answer.get("reasoning_content") or "", None
-        if self._reasons and (inline := self._tags.split(content, cut)):
+        if self._reasons and (inline := self.tags.split(content, cut)):
             thought, gap, content = inline
             if self.dialect.shows_reasoning:  # it has a layout of its own
                 thought = thought.strip("\n")
@@ -109,7 +109,7 @@ class Template:
 
     def _turn(self, context: Context, plain: Message, reasoning: str, gap: str | None) -> str:
         """The answer and all that the template prints after it. `gap` follows reasoning that was in the text."""
-        shown, tags, inline = self.dialect.shows_reasoning, self._tags, gap is not None
+        shown, tags, inline = self.dialect.shows_reasoning, self.tags, gap is not None
         if reasoning and shown and MARK in (text := self._after(context, plain, reasoning) or ""):
             return text
         body = self._after(context, plain)
@@ -167,11 +167,11 @@ class Template:
         return text if cut else text + end
 
     def _closed(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self._tags.closer)
+        return prompt.rstrip().endswith(self.tags.closer)
 
     def _guarded(self, text: str) -> str:
         text = self._imitation.sub(lambda found: found[0][0] + SPELL + found[0][1:], text)
-        return self._tags.either.sub(lambda found: found[0][0] + HIDE + found[0][1:], text)
+        return self.tags.either.sub(lambda found: found[0][0] + HIDE + found[0][1:], text)
 
 
 def _shared_start(first: str, second: str) -> str:

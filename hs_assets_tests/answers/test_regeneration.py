@@ -9,6 +9,7 @@ from hs_assets.answers.backend import Request
 from hs_assets.answers.torch_backend import _Draw, _Row
 from hs_assets.defs import keys
 from hs_assets.tokens.chunks import read_samples
+from hs_assets_tests import tiny
 from hs_assets_tests.answers.endpoint import answered, questions
 
 ANSWERS = {"regenerate": True, "max_tokens": 6, "engine": "torch"}
@@ -41,6 +42,34 @@ def test_prompts_alone_become_the_targets_greedy_answers_and_every_row_is_accoun
         assert (choices == sample.input_ids[1:])[sample.loss_mask[1:] > 0].all()
     first = json.loads(cli("show", "demo.yaml", "tokens", "--json")[1].splitlines()[0])
     assert first["input_ids"] == samples[0].input_ids.tolist()
+
+
+def test_what_show_prints_reads_back_as_the_same_samples(project, cli):
+    def shown(recipe, stage):
+        return [json.loads(line) for line in cli("show", f"{recipe}.yaml", stage, "--json")[1].splitlines()]
+
+    rows = questions(0, 4)
+    rows[1]["messages"].append({"role": "user", "content": "Why?"})
+    project.data(rows)
+    project.recipe(answers=ANSWERS)
+    project.tokenize()
+    answers, samples = shown("demo", "answers"), shown("demo", "tokens")
+    assert all(row["messages"][-1]["cut"] for row in answers)
+
+    project.recipe("again", dataset={"path": "again.jsonl"})
+    for printed in (samples, answers):
+        project.data(printed, "again.jsonl")
+        assert shown("again", "tokens") == samples
+    assert shown("again", "conversations") == answers
+
+    # Under another template the ids are not trusted. The text is used, and still gets no end of turn.
+    for row in answers:
+        row["messages"][-1] |= {"content": "It goes on", "token_ids": [10**6]}
+    project.data(answers, "again.jsonl")
+    (project.folder / "other.jinja").write_text("Other." + tiny.TEMPLATE)
+    project.recipe("again", target={"chat_template": "other.jinja"}, dataset={"path": "again.jsonl"})
+    last = {sample["id"]: sample["input_ids"] for sample in shown("again", "tokens")}
+    assert [tiny.make_tokenizer().decode(ids).endswith("It goes on") for ids in last.values()] == [True] * 4
 
 
 def test_an_answer_follows_from_the_seed_and_its_row_alone(project):

@@ -83,6 +83,22 @@ def test_reasoning_is_trained_and_kept_out_of_the_content(sampler):
     assert [answer for _, answer in trained(sampler, row)] == [ids, ids]
 
 
+@pytest.mark.parametrize(("opener", "closer"), [("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]")])
+def test_reasoning_is_found_in_the_tags_that_the_template_names(opener, closer):
+    template = f"{{# {closer} #}}{TEMPLATE}"
+    spec = TokenSpec(tokenizer="", chat_template=template, template_options={}, today=date(2025, 1, 1), max_length=256)
+    sampler = Sampler(tiny.make_tokenizer(), spec)
+    ids = [*sampler.tokenizer.encode(f"{opener}Hmm.{closer}\nFour."), END]
+    row = rewrite(sampler, [say("user", "a")], Reply(False, ids))[1]
+    assert row.messages[1] == say("assistant", "Four.", reasoning_content="Hmm.", token_ids=ids)
+
+
+def test_a_replayed_call_keeps_nothing_of_an_earlier_generation(sampler):
+    call = say("assistant", tool_calls=[CALL], token_ids=[9], tokenizer="another", cut=True)
+    row = rewrite(sampler, [say("user", "Add."), call, say("tool", "41")], tools=[CALL])[1]
+    assert row.messages[1] == say("assistant", tool_calls=[CALL], token_ids=[*sampler.tokenizer.encode("new 1"), END])
+
+
 @pytest.mark.parametrize("with_ids", [True, False])
 def test_no_end_of_turn_is_trained_on_an_answer_that_was_cut(sampler, with_ids):
     ids = sampler.tokenizer.encode("It goes on")

@@ -155,7 +155,7 @@ def test_bad_csv_rows_are_counted_by_line(tmp_path):
         ("a.csv", "My list\n\nprompt\nOne, two\nSix\n", ["One, two", "Six"]),
         ("a.csv", "sep=,\nprompt\nOne\n", ["One"]),
         ("a.csv", "```csv\nprompt\nOne\nSix\n```\n", ["One", "Six"]),
-        ("a.csv", "Sure:\n\n```\nprompt\nOne\n```\n\nMore:\n```\nprompt\nSix\n```", ["One", "Six"]),
+        ("a.csv", "Sure:\n\n```\nprompt\nOne\nTwo\n```\n\nMore:\n```\nprompt\nSix\n```", ["One", "Two", "Six"]),
         ("a.csv", '```csv\nid,prompt\n1,"Run\n```\nls\n```"\n```\n', ["Run\n```\nls\n```"]),
         ("a.csv", "Questions\n\nprompt\nOne\nSix\n", ["One", "Six"]),
         ("a.csv", "Questions\nprompt,notes\nOne,x\nSix,y\n", ["One", "Six"]),

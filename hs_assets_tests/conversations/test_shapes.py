@@ -56,7 +56,8 @@ SHAPES = {
         {"messages": [user([{"type": "text", "text": text} for text in ("a ", "b", "c")]), assistant("A")]},
         [user("a b\nc"), assistant("A")],
     ),
-    "reserved keys": ({"messages": [user("Q"), assistant("A", token_ids=[1], cut=True)]}, PAIR),
+    "ids of an unknown tokenizer": ({"messages": [user("Q"), assistant("A", token_ids=[1])]}, PAIR),
+    "cut off": ({"messages": [user("Q"), assistant("A", cut=True)]}, [user("Q"), assistant("A", cut=True)]),
     "reasoning field": ({"messages": [user("Q"), assistant("A", thinking="R")]}, THOUGHT),
     "reasoning part": (
         {"messages": [user("Q"), assistant([{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}])]},

@@ -42,6 +42,7 @@ FILES = {
     "oasst_validation.jsonl": (418, 418, {}),
     "self_instruct_seed_tasks.jsonl": (175, 175, {}),
     "self_instruct_user_oriented.jsonl": (252, 252, {}),
+    "smollm2_135m_answers.jsonl.gz": (17067, 17067, {}),
 }
 
 

@@ -1,0 +1,105 @@
+"""Read a dataset's files in order, each as one version of itself."""
+
+import io
+import posixpath
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import IO, Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from hs_assets.conversations.changes import RecordedStream
+from hs_assets.conversations.containers import Reader, is_csv
+from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.dump import dump_row
+from hs_assets.conversations.expansion import ExpansionLimit
+from hs_assets.conversations.files import MARKS_OF_CHANGE, Files
+from hs_assets.conversations.shapes import Shapes, instances_of
+from hs_assets.errors import UserError, first_line
+
+# Parquet's columns are read in turn. A remote file's default cache holds one stretch, and would fetch each many times.
+BLOCKS = {"cache_type": "background", "block_size": 4 << 20}
+
+PlacedRow = tuple[str, str, Any]  # its place, the subfolder that it lies in, and the row
+
+
+class _Enough(Exception):
+    """The caller wants no more rows."""
+
+
+@contextmanager
+def read_dataset(files: Files, shapes: Shapes, account: Account) -> Iterator[Iterator[PlacedRow]]:
+    """Give the rows of these files, and enter the files that are not read in `account`.
+
+    Raises UserError if a file was overwritten meanwhile, also where the caller stops before the last row.
+    """
+    for name in files.unread:
+        account.pass_over(files.root + name)
+    with closing(_rows(files, shapes, account)) as rows:
+        yield rows
+        with suppress(_Enough):
+            rows.throw(_Enough())  # which checks the file that is still open
+
+
+def _rows(files: Files, shapes: Shapes, account: Account) -> Generator[PlacedRow, None, None]:
+    for name, info in files.infos.items():
+        path, folder = files.root + name, posixpath.dirname(name)
+        if files.is_dump:
+            yield path, folder, dump_row(files.fs, path)
+            continue
+        reader = Reader(shapes, ExpansionLimit(info.get("size")), account, isinstance(files.fs, LocalFileSystem))
+        with _unchanged(files, name) as stream:
+            for place, row in reader.rows(stream, path):
+                for instance in instances_of(row):
+                    yield place, folder, instance
+
+
+@contextmanager
+def _unchanged(files: Files, name: str) -> Iterator[IO[bytes]]:
+    """Open a file, and raise UserError afterwards if what was read of it is no longer there. It may have grown."""
+    path = files.root + name
+    with _open(files.fs, path) as stream:
+        recorded = RecordedStream(stream)
+        try:
+            yield io.BufferedReader(recorded)
+        except (_Enough, UserError):  # a change may make a file look damaged
+            _refuse_change(files, name, recorded, stream)
+            raise
+        _refuse_change(files, name, recorded, stream)
+
+
+def _refuse_change(files: Files, name: str, recorded: RecordedStream, stream: IO[bytes]) -> None:
+    path = files.root + name
+    if _is_as_listed(files, name):
+        return
+    if isinstance(files.fs, LocalFileSystem):  # the open file is still the one that was read, whatever has its name
+        same = recorded.matches(stream)
+    else:
+        with _open(files.fs, path) as reopened:
+            same = recorded.matches(reopened)
+    # Half a line of JSON is counted as a bad row. Half a line of CSV would pass for a whole one.
+    if not same or (recorded.ended_in_a_line and is_csv(name)):
+        raise UserError(
+            f"{path} was written to while it was read, so no row was stored. Run again when it is complete. "
+            "A program that replaces the file should write it under a hidden name first, and then rename it."
+        )
+
+
+def _is_as_listed(files: Files, name: str) -> bool:
+    if files.on_hub:  # it is read at one commit
+        return True
+    path, listed = files.root + name, files.infos[name]
+    try:
+        files.fs.invalidate_cache(path)
+        now = files.fs.info(path)
+    except Exception:  # every file system has errors of its own
+        return False
+    # A listing and a look at one file need not give the same marks.
+    return all(listed[mark] == now[mark] for mark in MARKS_OF_CHANGE if mark in listed and mark in now)
+
+
+def _open(fs: Any, path: str) -> IO[bytes]:
+    try:
+        return fs.open(path, "rb", **BLOCKS)
+    except Exception as error:  # every file system has errors of its own
+        raise UserError(f"cannot open {path}: {first_line(error)}") from None
