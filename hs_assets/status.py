@@ -129,6 +129,7 @@ def rows_of(pipeline: Pipeline) -> dict[str, Any]:
         account.add(own)
         counts += own_counts
     rows = {"read": account.read, "kept": account.kept, "dropped": account.dropped}
+    rows |= {"unread_files": account.unread_files, "unread_examples": account.unread_examples}
     return rows | {name: counts[name] for name in ("truncated", "answers_cut")} | {"examples": account.examples}
 
 

@@ -148,7 +148,3 @@ def _is_parquet(stream: IO[bytes]) -> bool:
     magic = stream.read(4)
     stream.seek(0)
     return magic == b"PAR1"
-
-
-def read_rows(stream: IO[bytes], name: str, shapes: Shapes) -> Rows:
-    return Reader(shapes, ExpansionLimit(None), Account(), is_local=True).rows(stream, name)

@@ -1,7 +1,6 @@
 """A dataset, and the usable conversations in it."""
 
 import os
-import posixpath
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,21 +9,17 @@ from typing import Any
 
 from hs_assets.conversations import hub
 from hs_assets.conversations.columns import AMBIGUOUS, UNKNOWN, Unsettled
-from hs_assets.conversations.containers import read_rows
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
-from hs_assets.conversations.dump import dump_row
 from hs_assets.conversations.files import list_files
+from hs_assets.conversations.reading import PlacedRow, read_dataset
 from hs_assets.conversations.scratch import scratch_database
-from hs_assets.conversations.shapes import Shapes, instances_of
-from hs_assets.errors import UserError, first_line
+from hs_assets.conversations.shapes import Shapes
+from hs_assets.errors import UserError
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
 
 DUPLICATE = "duplicate"
 ROWS_TO_RECOGNISE = 10_000
-MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
-# Parquet's columns are read in turn. A remote file's default cache holds one stretch, and would fetch each many times.
-BLOCKS = {"cache_type": "background", "block_size": 4 << 20}
 
 
 @dataclass(frozen=True)
@@ -48,8 +43,7 @@ class Source:
         with self._named():
             if self.location.startswith(hub.PREFIX):
                 return fingerprint(hub.at_commit(self.location, self.settings.revision))
-            infos = list_files(self.location, self.settings).infos
-        return fingerprint([[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in infos.items()])
+            return list_files(self.location, self.settings).signature()
 
     def files(self) -> tuple[Any, list[str]]:
         """The file system, and the paths on it that hold the rows."""
@@ -65,9 +59,9 @@ class Source:
         """The usable rows in order, each once. Every row read is entered in `account`."""
         shapes, own, unsettled = Shapes(self.settings.columns, self.prompts_only), Account(), None
         try:
-            with scratch_database() as seen:
+            with scratch_database() as seen, self._rows(shapes, own) as rows:
                 seen.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
-                for place, folder, row in islice(self._rows(shapes), self.settings.limit):
+                for place, folder, row in islice(rows, self.settings.limit):
                     own.read += 1
                     try:
                         conversation = shapes.conversation(row, folder)
@@ -96,22 +90,10 @@ class Source:
         bad = account.read - account.kept - account.dropped.get(DUPLICATE, 0)
         return not account.kept or bad > self.settings.max_dropped * account.read
 
-    def _rows(self, shapes: Shapes) -> Iterator[tuple[str, str, Any]]:
-        """Each row with its place, and the subfolder that it lies in."""
-        with self._named():
-            files = list_files(self.location, self.settings)
-            for name in files.infos:
-                path, folder = files.root + name, posixpath.dirname(name)
-                if files.is_dump:
-                    yield path, folder, dump_row(files.fs, path)
-                    continue
-                try:
-                    stream = files.fs.open(path, "rb", **BLOCKS)
-                except Exception as error:  # every file system has errors of its own
-                    raise UserError(f"cannot open {path}: {first_line(error)}") from None
-                for place, row in read_rows(stream, path, shapes):
-                    for instance in instances_of(row):
-                        yield place, folder, instance
+    @contextmanager
+    def _rows(self, shapes: Shapes, account: Account) -> Iterator[Iterator[PlacedRow]]:
+        with self._named(), read_dataset(list_files(self.location, self.settings), shapes, account) as rows:
+            yield rows
 
     @contextmanager
     def _named(self) -> Iterator[None]:
@@ -132,7 +114,7 @@ class Source:
         if not account.kept:
             return UserError(
                 f"Dataset '{self.label}' has no usable row in {self.location}: {account.explain() or 'it is empty'}. "
-                "A row needs at least a user turn."
+                f"A row needs at least a user turn. {account.explain_unread()}".strip()
             )
         return UserError(
             f"Dataset '{self.label}': {sum(bad.values())} of the {account.read} rows read from {self.location} "

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import fsspec
 
-from hs_assets.conversations.source import MARKS_OF_CHANGE
+from hs_assets.conversations.files import MARKS_OF_CHANGE
 from hs_assets.errors import UserError, first_line, has_secret
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
