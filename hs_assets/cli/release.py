@@ -62,9 +62,15 @@ def _print_released(recipe: Path) -> None:
     from hs_assets.status import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
 
     pipeline = query_of(recipe)
-    print(released_folder(pipeline))
-    if (weights := released_for(pipeline)) in (EARLIER_WEIGHTS, ANOTHER_TARGET):
+    folder, weights = released_folder(pipeline), released_for(pipeline)
+    if weights == ANOTHER_TARGET:
+        raise UserError(
+            f"{recipe}: {WEIGHTS[weights]} Run the recipe to get a draft for its target, or choose a version that fits "
+            "with `--set VERSION`. A recipe that names the earlier target still gets the released draft."
+        )
+    if weights == EARLIER_WEIGHTS:
         print(WEIGHTS[weights], file=sys.stderr)
+    print(folder)
 
 
 def report(

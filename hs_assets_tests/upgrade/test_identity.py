@@ -147,4 +147,6 @@ def test_only_a_draft_that_fits_the_target_is_released(old, cli, hidden_size):
         status, _, error = cli(*command)
         assert status == (hidden_size != 16)
         assert ("hidden size 16" if status else "earlier weights") in error
+    status, folder, _ = cli("release", file)
+    assert (status, bool(folder)) == ((0, True) if hidden_size == 16 else (1, False))
     assert pipeline_of(file).releases().pointer.released == ("v0004" if hidden_size == 16 else "v0002")
