@@ -1,6 +1,9 @@
 """Turn a model's name into fixed files and their fingerprints."""
 
+import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -93,6 +96,12 @@ def _pin(recipe: Recipe, store: Store) -> Target:
     commit = None if os.path.isabs(model) else folder.name
     if problem := _why_no_model(folder, has_weights=commit is None):
         raise UserError(f"{recipe.file}: target.model ({model}) {problem}")
+    if commit and trusted and recipe.target.revision and (other := _code_elsewhere(folder)):
+        raise UserError(
+            f"{recipe.file}: target.model ({model}) takes its code from {other:.100}, which target.revision cannot "
+            "pin. Download the model and that code into one folder, remove that name from `auto_map` in its "
+            "config.json and tokenizer_config.json, and name the folder in target.model."
+        )
     config = _text_config(recipe, _load(AutoConfig, model, commit, trusted))
     pin = Pin(
         commit=commit,
@@ -122,6 +131,16 @@ def _why_no_model(folder: Path, has_weights: bool) -> str | None:
         return "has pickled weights, which are never loaded. Convert them to .safetensors with `save_pretrained`."
     missing = "weights in .safetensors files" if has_config else "config.json"
     return f"has no {missing}. Name a whole model, as `save_pretrained` writes it."
+
+
+def _code_elsewhere(folder: Path) -> str | None:
+    """Return another repository whose code an `auto_map` names, as in `owner/name--module.Class`."""
+    for name in _names(folder, ["config.json", "tokenizer_config.json"]):
+        with suppress(ValueError, AttributeError):  # transformers reports a damaged file
+            auto_map = json.loads((folder / name).read_bytes()).get("auto_map")
+            if found := re.search(r'"([^"]+?)--', json.dumps(auto_map)):
+                return found[1]
+    return None
 
 
 def _text_config(recipe: Recipe, whole: Any) -> Any:

@@ -1,7 +1,9 @@
+import json
 import os
 import shutil
 
 import pytest
+from huggingface_hub import constants
 from transformers import BertConfig, T5Config, ViTConfig
 
 from hs_assets.errors import UserError
@@ -61,6 +63,23 @@ def test_a_url_is_not_looked_for_on_the_disk(tmp_path, store, url):
     with pytest.raises(UserError, match=r"target\.model is a URL.*Give a hub id") as raised:
         pinned(tmp_path, store, model=url)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto_map"),
+    [
+        ("config.json", {"AutoConfig": "other/code--configuration.Config"}),
+        ("tokenizer_config.json", {"AutoTokenizer": [None, "other/code--tokenization.Tokenizer"]}),
+    ],
+)
+def test_a_revision_cannot_pin_the_code_of_another_repository(target, tmp_path, store, monkeypatch, name, auto_map):
+    commit = "a" * 40
+    file = shutil.copytree(target, tmp_path / "hub/models--maker--shipped/snapshots" / commit) / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": auto_map}))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"takes its code from other/code, which target\.revision cannot pin"):
+        pinned(tmp_path, store, model="maker/shipped", revision=commit, trust_remote_code=True)
 
 
 @pytest.mark.parametrize(
