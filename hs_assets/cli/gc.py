@@ -29,10 +29,9 @@ def gc(
     from hs_assets.store.store import Store
 
     store = Store() if delete else ReadOnlyStore()
-    deleting = delete and bool(store.names(""))
-    with sole(store) if deleting else nullcontext(), display() as progress:
+    with sole(store) if delete and store.names("") else nullcontext(), display() as progress:
         garbage = Garbage(store, forget or ())
-        if deleting:
+        if delete:
             garbage.delete(progress)
     if not as_json:
         return _print(garbage, store.url(""), delete)
@@ -50,19 +49,25 @@ def gc(
     print(json.dumps(found, indent=2))
 
 
+def _folder_of(path: str) -> str:
+    """Return the folder under which an item is listed. An absolute path lies outside the store, and stands alone."""
+    if path.startswith("/"):
+        return path
+    return "conversations" if path.startswith("conversations/") else "/".join(path.split("/")[:2])
+
+
 def _print(garbage: "Garbage", root: str, deleted: bool) -> None:
     from rich.filesize import decimal
 
     # A line for each folder of chunks, and for each other thing.
-    lines = sorted((item.why, "/".join(item.path.split("/")[:2]), item.bytes) for item in garbage.items)
-    lines = [(why, "conversations" if own.startswith("conversations/") else own, size) for why, own, size in lines]
+    lines = sorted((item.why, _folder_of(item.path), item.bytes) for item in garbage.items)
     for (why, folder), group in groupby(lines, lambda line: line[:2]):
         print(printable(f"{decimal(sum(size for *_, size in group)):>10}  in {folder}: {why}"))
     if compactions := garbage.compactions:
         rows, size = sum(len(own.rows) for own in compactions), sum(own.bytes for own in compactions)
         print(f"{decimal(size):>10}  in {len(compactions):,} chunks that stay: {rows:,} rows that no source has now")
     if garbage.busy:
-        print("A run is at work, so chunks of current settings, drafts and checkpoints are left until it has ended.")
+        print("A run is at work, so chunks of current settings, drafts, checkpoints and trials stay until it ends.")
     if garbage.foreign:
         print(printable(f"Left alone: {len(garbage.foreign):,} files that are not ours, such as {garbage.foreign[0]}."))
     for note in garbage.notes:

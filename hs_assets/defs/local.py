@@ -12,6 +12,7 @@ from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.greens import withdraw
 from hs_assets.defs.instance import dagster_home, local_instance, usable_database
+from hs_assets.defs.logged import restore_quotes
 from hs_assets.defs.planner import Holdings, Planner
 from hs_assets.defs.release_events import report_release
 from hs_assets.defs.runs import LOCAL_RUN, QUIET, fail_dead_runs, local_lock
@@ -53,6 +54,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
                         runs += 1
                     break
                 except UserError as error:
+                    restore_quotes(error)
                     if str(error) in met or not (isinstance(error, Damaged) or _has_changed(pipeline)):
                         raise
                     met.add(str(error))

@@ -1,5 +1,6 @@
-"""What a step writes to its run's log: its progress and its error, without credentials."""
+"""What a step writes to its run's log: its progress and its error, without credentials or a row's text."""
 
+import re
 import time
 import traceback
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from hs_assets.progress import Progress
 from hs_assets.recipe.secrets import hide
 
 INTERVAL_SECONDS = 60
+# An example of a bad row is a place, such as "a.csv, line 3" or a dump's file, and then in brackets what may quote it.
+QUOTE = re.compile(r"(, (?:line|row) \d+|\.pt) \(.*\)", re.S)
+UNQUOTED = " `hs-assets run` prints this with quotes of the rows."
 
 
 class LoggedProgress(Progress):
@@ -31,12 +35,23 @@ class LoggedProgress(Progress):
             self.say(f"{self._label}: {self._done:,}{total} {self._unit} {note}".strip())
 
 
+def restore_quotes(error: UserError) -> None:
+    """Give an error back the quotes that `discreet` took out, for a terminal."""
+    if quoting := vars(error).get("quoting"):
+        error.args = (quoting,)
+
+
 @contextmanager
 def discreet() -> Iterator[None]:
-    """Dagster keeps an error with all its causes, and a library's may quote a credential."""
+    """Take credentials and quotes of rows out of an error. Dagster keeps it with all its causes, and for good."""
     try:
         yield
     except Exception as error:
+        if isinstance(error, UserError) and QUOTE.search(str(error)):
+            vars(error)["quoting"] = str(error)
+            error.args = (QUOTE.sub(r"\1", hide(str(error))) + UNQUOTED,)
+            error.__context__ = None
+            raise error from None
         if hide(told := "".join(traceback.format_exception(error))) == told:
             raise
         if isinstance(error, UserError):

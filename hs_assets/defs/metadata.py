@@ -1,6 +1,5 @@
 """What a materialization shows in the UI. It holds no text of a row, since Dagster's log outlives a removed row."""
 
-import re
 from collections import Counter
 from itertools import groupby, islice
 from typing import Any
@@ -9,6 +8,7 @@ import dagster as dg
 import numpy as np
 
 from hs_assets.conversations.catalog import Snapshot
+from hs_assets.defs.logged import QUOTE
 from hs_assets.evaluation.pointer import Pointer
 from hs_assets.recipe.secrets import hide
 from hs_assets.release.documents import markdown
@@ -22,8 +22,6 @@ BARS = "▁▂▃▄▅▆▇█"
 NO_RELEASE = "none"
 CURVE_WIDTH = 50
 SAMPLE_CHARACTERS = 2000
-# An example is a place, such as "a.csv, line 3" or a dump's file, and then in brackets what may quote the row.
-DETAIL = re.compile(r"(, (?:line|row) \d+|\.pt) \(.*", re.S)
 CAPTURE_ERRORS = ("layer_error", "norm_error", "logprob_error")
 COUNTS = ("rows", "samples", "tokens", "answer_tokens", "steps", "ranks", "gradient_norm")
 
@@ -39,7 +37,7 @@ def snapshot_fingerprint(snapshot: Snapshot) -> str:
 
 def of_snapshot(snapshot: Snapshot) -> dict[str, Any]:
     account = snapshot.account
-    places = {reason: [DETAIL.sub(r"\1", e) for e in own] for reason, own in account.examples.items()}
+    places = {reason: [QUOTE.sub(r"\1", e) for e in own] for reason, own in account.examples.items()}
     return {
         "rows_read": account.read,
         "rows": account.kept,

@@ -21,6 +21,7 @@ from hs_assets.recipe.cluster import ClusterSettings
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.stages import Worker
+from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
 from hs_assets.tokens.samples import Sampler
 from hs_assets.training.versions import Inputs, PinnedChunk
@@ -54,7 +55,7 @@ def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress
     pipeline.recipe = real.recipe.model_copy(update=alone)
     rows, clock = list(_first_rows(real, sampler, *SIZES[device.type])), _Clock(progress)
     try:
-        with closing(Worker(clock)) as worker:
+        with lease(real.store), closing(Worker(clock)) as worker:  # or `gc` would remove it
             write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
             answer_rows = None
             if real.recipe.answers.regenerate:

@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hs_assets.conversations.catalog import Seal, roster_path, strike_off
-from hs_assets.evaluation.prompts import Prompts
 from hs_assets.pipeline import CHUNKED
 from hs_assets.progress import Progress
 from hs_assets.repair.compaction import compact, rows_held
 from hs_assets.repair.layout import UNLISTED, take_inventory
 from hs_assets.repair.needs import Needs
+from hs_assets.repair.quotes import Quotes
+from hs_assets.repair.trials import remove_trial, trials_in_home
 from hs_assets.store import leases
 from hs_assets.store.artifacts import MANIFEST, SAVED, Artifact, process_of
 from hs_assets.store.store import COPIES, Damaged, Store
@@ -24,7 +25,12 @@ GONE_ROWS = "rows that no source has now"
 OLD_DRAFT = "a draft that is not kept"
 CHECKPOINT = "checkpoints of a finished or replaced version"
 ORPHAN = "left by a writer that died"
-SCRATCH = "temporary files, a week old"
+SCRATCH = "temporary files"
+QUOTES = "quotes of rows or prompts that no recipe has now"
+TRIAL = "a finished trial"
+
+# Temporary files here may hold rows, so they go as soon as no run is at work.
+WITH_ROWS = (*(f"{stage}/" for stage in CHUNKED), "copies/datasets/", "datasets/", "prompts/", "rehearsals/", "trials/")
 
 
 @dataclass
@@ -64,6 +70,8 @@ class Garbage:
             self._find_rows()
             self._find_drafts()
         self._find_leftovers()
+        self._trials = {} if self.busy else trials_in_home()
+        self.items += [Item(str(folder), TRIAL, [], size) for folder, size in self._trials.items()]
 
     @property
     def bytes(self) -> int:
@@ -76,6 +84,8 @@ class Garbage:
             store.check_guards()
             store.delete_files(item.files[:1])
             store.delete_files(item.files[1:])
+        for folder in self._trials:
+            remove_trial(folder)
         for path, claim in self._needs.forgotten.items():  # after those, which make room on a full disk
             store.replace(path, claim)
         for digest, seals in self._spent.items():
@@ -125,19 +135,11 @@ class Garbage:
         self._find_quotes()
 
     def _find_quotes(self) -> None:
-        """Rows' ids and text outside their chunks. What is needed of it is made again."""
-        changed = {*self._spent, *(own.digest for own in self.compactions)}
-        paths = sorted(path for path in self._inventory.records if path.startswith("prompts/"))
-        asked = {own.digest for path in paths if path.count("/") == 1 and (own := self._store.read(path, Prompts))}
-        for path in (path for path in paths if path.count("/") == 2):
-            _, prompts, digest = path.removesuffix(".json").split("/")
-            if prompts not in asked or digest in changed:
-                self._add(path, GONE_ROWS if prompts in asked else OLD_SETTINGS, [path])
-        for path in (path for path in self._inventory.artifacts if path.startswith("reports/")):
-            manifest = Artifact(self._store, path).committed()
-            digest, row = (manifest and manifest.facts.get("quotes")) or ("", 0)
-            if digest in self._spent or row in self._needs.removed.get(digest, ()):
-                self._add_artifacts([path], GONE_ROWS)
+        """Find rows' and prompts' ids and text outside their chunks. What is needed of it is made again."""
+        quotes = Quotes(self._inventory, self._needs, {*self._spent, *(chunk.digest for chunk in self.compactions)})
+        self._add_artifacts(quotes.reports(), QUOTES)
+        for path in (*quotes.repeats(), *quotes.prompt_sets):
+            self._add(path, QUOTES, [path])
 
     def _find_drafts(self) -> None:
         store, needs = self._store, self._needs
@@ -164,8 +166,11 @@ class Garbage:
                 if artifact.committed() == standing:
                     self._add(path, ORPHAN, dead)
         for path, files in self._inventory.scratch.items():
-            if all((age or 0) > SCRATCH_SECONDS for age in self._store.each(self._store.age, files)):
-                self._add(path, SCRATCH, files)
+            if (path.startswith(WITH_ROWS) and not self.busy) or self._are_stale(files):
+                self._add(path, TRIAL if path.startswith("trials/") else SCRATCH, files)
+
+    def _are_stale(self, files: list[str]) -> bool:
+        return all((age or 0) > SCRATCH_SECONDS for age in self._store.each(self._store.age, files))
 
     def _add_artifacts(self, paths: Iterable[str], why: str) -> None:
         new = [path for path in paths if path in self._inventory.artifacts and path not in self._taken]

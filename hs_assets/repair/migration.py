@@ -1,6 +1,6 @@
 """Brings along what a recipe stored before names had owners. It computes nothing, and may be killed and repeated.
 
-All that it writes is a copy, which nothing reads until the recipe's owner record is published.
+It removes nothing, and its copies are not read until the recipe's owner record is published.
 """
 
 from contextlib import suppress
@@ -30,6 +30,8 @@ def migrate(pipeline: Pipeline) -> list[str]:
         _copy_snapshot(pipeline, source)
     if (source := pipeline.prompt_source) and (prompts := pinned_prompts(source, store)):
         store.publish(prompts_path(_refiled(identity, source)), prompts)
+        for path, claim in identity.own_old_claims.items():  # which never named that record, so `gc` would keep it
+            store.replace(path, claim.model_copy(update={"retired": sorted({*claim.retired, prompts_path(source)})}))
     history = _old_history(pipeline)
     if history and pipeline.recipe.name != pipeline.recipe.file.stem:
         _copy_history(pipeline, history)

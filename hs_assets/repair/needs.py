@@ -32,21 +32,30 @@ class Needs:
 
         # The recipes that have not run since names have had owners.
         self.unmigrated = {claim.location(store) for claim in claims.values() if claim.needs and not claim.name}
+        self.notes += [
+            f"{file} has not run since the upgrade, so the rows and prompts that it last read are kept."
+            for file in sorted(self.unmigrated)
+        ]
 
         self.drafts: set[str] = set()  # and copies of `draft.start`
         self.versions: list[Version] = []
         self.newest: list[Inputs] = []
         unfinished = [inputs for name in store.names("versions") for inputs in self._add_versions(name)]
-        read = self._read_recipes({claim.location(store) for claim in claims.values() if claim.needs}, left_out)
+        claimants = {claim.location(store) for claim in claims.values() if claim.needs}
+        self._read = self._read_recipes(claimants, left_out)
         if busy:  # a step may still be at work on what its recipe asked for before
-            read.update(folder for inputs in self.newest for folder in _folders(inputs))
-        self.retired = {path for claim in claims.values() for path in claim.retired} - self._claimed - read
+            self._read.update(folder for inputs in self.newest for folder in _folders(inputs))
+        self.retired = {path for claim in claims.values() for path in claim.retired} - self._claimed - self._read
 
         self.removed: dict[str, set[int]] = {}  # for each needed chunk, by digest: the rows that nothing needs
         self.spent: dict[str, list[str]] = {}  # for each chunk that nothing needs: the paths of its seals
         for inputs in unfinished:
             self._need(() if self.retired & _folders(inputs) else inputs.chunks)
         self._add_datasets()
+
+    def keeps_prompts(self, path: str) -> bool:
+        """Return whether a record of evaluation prompts may be in use. Claims from before owners name none."""
+        return path in self._claimed or path in self._read or (bool(self.unmigrated) and path not in self.retired)
 
     def _named(self, claims: dict[str, Claim], name: str) -> list[str]:
         """Return the store paths of the claims of a recipe, given by its file or by its name."""

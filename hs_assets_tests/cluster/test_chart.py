@@ -41,6 +41,7 @@ def test_the_store_is_a_volume_that_outlives_the_release_unless_it_has_a_url():
     objects = render()
     assert objects["PersistentVolumeClaim", "hs-store"]["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
     mounts = objects["Deployment", "hs-code"]["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+    assert objects["ConfigMap", "hs-env"]["data"]["HS_ASSETS_PROJECT"].endswith("/hs")
     assert objects["ConfigMap", "hs-env"]["data"]["HS_ASSETS_STORE"] in [mount["mountPath"] for mount in mounts]
     assert not of_kind(render(store={"url": "s3://b/f"}, modelCache={"enabled": False}), "PersistentVolumeClaim")
 

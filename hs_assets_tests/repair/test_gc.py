@@ -232,13 +232,16 @@ def test_released_drafts_stay_for_rollbacks_though_the_recipe_is_gone(project):
     assert store.names("checkpoints") == [checkpoint.path.split("/")[1]]
 
 
-def test_temporary_files_go_after_a_week_and_unfinished_answers_stay(project):
+def test_temporary_files_go_after_a_week_or_at_once_if_they_may_hold_rows_and_unfinished_answers_stay(project):
     chunk = f"answers/{'0' * 20}/{'1' * 20}"
     stale = [f"trials/demo/tokens/{'0' * 20}/{'1' * 20}/manifest.json", "meetings/job/0.json"]
     stale += [f"rehearsals/{'a' * 32}/conversations/rehearsal/manifest.json", f"{chunk}/manifest.json.{'b' * 32}.tmp"]
     for name in [*stale, saved := f"{chunk}/saved/{'c' * 32}.json"]:
         Store().touch(name)
-    assert collect().items == []
+    with lease(Store()):
+        assert collect().items == []
+    collect()
+    assert sorted(contents(project.store)) == [saved, "meetings/job/0.json"]
     for file in project.store.rglob("*"):
         age(file, 8 * 24 * 3600)
     collect()
