@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
-from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -20,8 +19,8 @@ from hs_assets.conversations.chunks import read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.conversations.source import Source
 from hs_assets.errors import UserError
-from hs_assets.evaluation.prompts import held_out
-from hs_assets.evaluation.reports import Report, conclude
+from hs_assets.evaluation.prompts import interleave
+from hs_assets.evaluation.reports import Report, commit_report, conclude
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
 from hs_assets.results import served_evaluation, wanted_evaluation
@@ -110,34 +109,40 @@ class Worker:
         out = wanted_evaluation(pipeline, inputs)
         if manifest := out.committed():
             return manifest
-        if out != served_evaluation(pipeline, inputs):
-            from hs_assets.evaluation.acceptance import evaluate
-            from hs_assets.target.weights import read_parts
-
-            with self._job(pipeline, inputs).feed(self.progress) as feed:
-                return evaluate(pipeline.store, inputs, read_parts(pipeline.target), self.progress, feed)
         _require_weights(pipeline, inputs)
+        draft = inputs.draft(pipeline.store)
         with Writer(out) as writer, TemporaryDirectory() as folder:
-            draft = inputs.draft(pipeline.store)
             for name in draft.manifest().files:  # vLLM needs a local folder, and `open` checks each file
                 with draft.open(name) as stored, open(Path(folder, name), "wb") as copy:
                     shutil.copyfileobj(stored, copy)
+            if out != served_evaluation(pipeline, inputs):
+                return commit_report(self.measure(pipeline, inputs, Path(folder), serve=False, ours=True), writer)
             try:
-                report = self.measure(pipeline, inputs, Path(folder), serve=True)
+                report = self.measure(pipeline, inputs, Path(folder), serve=True, ours=True)
             except UserError as error:  # such as a draft that vLLM does not load
                 report = Report(problems=[str(error).replace(folder, pipeline.store.url(draft.folder()))])
             return conclude(report, inputs, writer)
 
-    def measure(self, pipeline: Pipeline, inputs: Inputs, folder: Path, serve: bool) -> Report:
-        """Evaluate the draft in a local folder. `inputs` give the validation split and the draft length."""
-        from hs_assets.evaluation.served import Bench
+    def measure(self, pipeline: Pipeline, inputs: Inputs, folder: Path, serve: bool, ours: bool = False) -> Report:
+        """Return the report on the draft in a local folder, which is that of `inputs` if it is `ours`.
+
+        `inputs` give the validation split and the draft length.
+        """
+        from hs_assets.evaluation.answering import Answerer
+        from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
+        from hs_assets.evaluation.served import measure
 
         self.close()
-        bench = Bench(pipeline.recipe, pipeline.target, inputs, self.progress)
+        answerer = Answerer(pipeline.recipe, pipeline.target, inputs, self.progress, serve)
+        sampler, longest, count = answerer.sampler, answerer.longest_prompt, answerer.effort.samples
         if pipeline.prompts:
-            return bench.measure(folder, pipeline.prompts.rows, serve)
-        spare = 2 * bench.effort.samples  # some may be too long
-        return bench.measure(folder, held_out(_rows(pipeline, inputs), inputs.validation_share, spare), serve)
+            prompts = given_prompts(pipeline.prompts.rows, sampler, longest, count)
+        else:
+            trained = [inputs.draft(pipeline.store)] if ours else []
+            datasets = held_out_prompts(pipeline.store, inputs, sampler, longest, count, trained)
+            prompts = list(interleave(datasets.values()))[:count]
+        # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
+        return measure(answerer, folder, prompts, check_rope=serve or not ours)
 
     def close(self) -> None:
         """Free the device."""
@@ -149,7 +154,8 @@ class Worker:
 
         if (key := pipeline.answers.fingerprint) not in self._loaded:
             self.close()
-            self._loaded[key] = self._cleanup.enter_context(open_backend(pipeline.recipe, pipeline.target, context))
+            backend = open_backend(pipeline.recipe, pipeline.target, context, self.progress)
+            self._loaded[key] = self._cleanup.enter_context(backend)
         return self._loaded[key]
 
     def _engine(self, pipeline: Pipeline, source: Source | None) -> "Engine":
@@ -161,12 +167,12 @@ class Worker:
             dump = source if source and source.is_dump() else None
         if (key := spec.fingerprint + (dump.id if dump else "")) not in self._loaded:
             self.close()
-            self.progress.say("Loading the target")
-            engine: Engine = (
-                DumpEngine.load(target, spec, dump)
-                if dump
-                else load_engine(target, spec, pipeline.recipe.states, pipeline.tokens.max_length)
-            )
+            engine: Engine
+            if dump:
+                self.progress.say("Loading the target")
+                engine = DumpEngine.load(target, spec, dump)
+            else:
+                engine = load_engine(target, spec, pipeline.recipe.states, pipeline.tokens.max_length, self.progress)
             self._loaded[key] = self._cleanup.enter_context(closing(engine))
         return self._loaded[key]
 
@@ -188,13 +194,3 @@ def _require_weights(pipeline: Pipeline, inputs: Inputs) -> None:
 
 def _sources_by_digest(pipeline: Pipeline) -> dict[str, Source]:
     return {chunk.digest: source for source in pipeline.sources for chunk in pipeline.chunks(source)}
-
-
-def _rows(pipeline: Pipeline, inputs: Inputs) -> Iterator[Conversation]:
-    """A version's conversations, each with its dataset's name as its category."""
-    labels = {digest: source.label for digest, source in _sources_by_digest(pipeline).items()}
-    for chunk in inputs.chunks:
-        absent = set(chunk.absent)
-        for number, row in enumerate(read_conversations(pipeline.artifact("conversations", chunk.digest))):
-            if number not in absent:
-                yield replace(row, category=labels.get(chunk.digest))

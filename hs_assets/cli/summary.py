@@ -21,7 +21,7 @@ def print_status(state: dict[str, Any]) -> None:
         else:
             print(_heading(draft))
     if (released := state["released"]) and all(draft["version"] != released for draft in state["drafts"]):
-        print(f"\nThe released draft, {released}, is lost. `hs-assets release` says how to mend that.")
+        print(f"\nThe released draft, {released}, is lost. `hs-assets release` says how to fix that.")
     for trouble in state["given_up"]:
         print(printable(f"\n{trouble['message']}"))
 
@@ -33,6 +33,8 @@ def print_rows(rows: dict[str, Any]) -> None:
         print(f"  {rows['answers_cut']:,} answers were cut off by answers.max_tokens or tokens.max_length")
     for reason, count in rows["dropped"].items():
         print(printable(f"  {count:,} dropped, {reason}: {rows['examples'][reason][0]}{', ...' if count > 1 else ''}"))
+    if unread := rows.get("unread_files"):
+        print(printable(f"  {counted(unread, 'files')} not read, of an unknown format: {rows['unread_examples'][0]}"))
     if "no answer" in rows["dropped"]:
         print("  The target can write missing answers: set `answers: {regenerate: true}`.")
 
@@ -70,13 +72,17 @@ def print_command(found: dict[str, Any]) -> None:
     if found["command"]:
         untried = "" if found["served"] else " (it has not been run in vLLM yet)"
         print(printable(f"  To serve it{untried}:\n    {found['command']}"))
+    elif found["vllm_problem"]:
+        print(printable(f"  {found['vllm_problem']}"))
     if found["sglang_command"]:
-        print(printable(f"  Or in SGLang, where it has not been measured:\n    {found['sglang_command']}"))
+        print(printable(f"  In SGLang, where it has not been measured:\n    {found['sglang_command']}"))
     elif found["sglang_problem"]:
         print(printable(f"  {found['sglang_problem']}"))
 
 
 def print_evaluation(found: dict[str, Any]) -> None:
+    if found["measured_on"]:
+        print(f"  Measured on {found['measured_on']}:")
     for kind in ("predicted", "served"):
         if found[kind]:
             print(f"  {kind}: {_acceptance(found[kind])}")
@@ -84,10 +90,11 @@ def print_evaluation(found: dict[str, Any]) -> None:
     for name, figures in categories.items() if len(categories) > 1 else ():
         print(printable(f"    {name:.40}: {_acceptance(figures)}"))
     if found["speeds"]:
-        print(f"  {'Requests':>8}{'Drafted':>9}{'Tokens/s':>11}{'Speed-up':>10}")
+        print(f"  {'Requests':>8}{'Drafted':>9}{'Acceptance length':>19}{'Tokens/s':>11}{'Speed-up':>10}")
         for speed in found["speeds"]:
-            row = f"{speed['concurrency']:>8}{speed['draft_length'] or 'none':>9}{speed['tokens_per_second']:>11,.1f}"
-            print(f"  {row}{speed['speedup']:>9.2f}x{_interval(speed)}")
+            length = f"{speed['acceptance_length']:.2f}" if speed.get("acceptance_length") else ""
+            row = f"{speed['concurrency']:>8}{speed['draft_length'] or 'none':>9}{length:>19}"
+            print(f"  {row}{speed['tokens_per_second']:>11,.1f}{speed['speedup']:>9.2f}x{_interval(speed)}")
         if all(speed["speedup"] <= 1 for speed in found["speeds"]):
             print("  On this machine, the target is faster without the draft.")
 
@@ -98,4 +105,4 @@ def _interval(figures: dict[str, Any]) -> str:
 
 def _acceptance(figures: dict[str, Any]) -> str:
     positions = ", ".join(f"{share:.0%}" for share in figures["per_position"])
-    return f"{figures['length']:.2f} tokens a step{_interval(figures)}; accepted by position: {positions}"
+    return f"acceptance length {figures['length']:.2f}{_interval(figures)}; accepted by position: {positions}"

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hs_assets.drafts.method import Draft, Proposals
+from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import WEIGHTS, load_draft
+from hs_assets.evaluation.prediction import accepted_runs
 from hs_assets.evaluation.reports import Report, commit_report
 from hs_assets.hardware import default_device, draft_dtype, upload
 from hs_assets.progress import Progress
@@ -63,11 +64,3 @@ def first_choices(head: Head, batch: Batch, rows: np.ndarray) -> np.ndarray:
     blocks = upload(rows, batch.states.device).split(ROWS_AT_ONCE)
     choices[rows] = torch.cat([head(batch.states[block, -1]).argmax(-1) for block in blocks]).cpu().numpy()
     return choices
-
-
-def accepted_runs(proposals: Proposals, due: np.ndarray) -> np.ndarray:
-    """[tokens]: how many are accepted of the draft made after each, or -1. `due[t]` is the right token after t."""
-    right = (proposals.tokens.cpu().numpy() == due[proposals.judges]) & proposals.valid
-    started, runs = proposals.valid[:, 0], np.full(len(due), -1)
-    runs[proposals.judges[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
-    return runs

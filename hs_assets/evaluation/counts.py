@@ -31,9 +31,15 @@ def predicted_tally(runs: np.ndarray, steps: int) -> np.ndarray:
     """`runs[i]` is how many tokens would be accepted of a draft made after generated token i."""
     accepted, place = [], 0
     while place < len(runs):
-        accepted.append(int(runs[place]))
+        accepted.append(min(int(runs[place]), steps))
         place += accepted[-1] + 1
     return served_tally(accepted, len(runs), steps)
+
+
+def steps_and_accepted(runs: Sequence[np.ndarray], steps: int) -> np.ndarray:
+    """Return [generations, 2]: the steps of each, and the tokens accepted in them, with `steps` drafted at a time."""
+    tallies = np.array([predicted_tally(accepted, steps) for accepted in runs])
+    return np.stack([tallies[:, 0], tallies[:, 1:].sum(1)], 1)
 
 
 def mean_length(tallies: np.ndarray) -> np.ndarray:

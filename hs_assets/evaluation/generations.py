@@ -24,10 +24,11 @@ class Generation:
 
 
 def captured(generations: list[Generation], engine: Engine, batch_tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
-    """In batches, each with the numbers of its generations."""
+    """Yield batches, each with the numbers of its generations. An answer of one token leaves nothing to draft."""
     ids = [np.array(one.prompt + one.answer, np.int32) for one in generations]
     lengths = np.array([len(own) for own in ids], np.int64)
-    for group in pack(np.arange(len(ids)), lengths, batch_tokens):
+    draftable = np.flatnonzero([len(one.answer) > 1 for one in generations])
+    for group in pack(draftable, lengths, batch_tokens):
         samples = [ids[number] for number in group]
         mask = np.concatenate([np.arange(len(ids[number])) >= len(generations[number].prompt) for number in group])
         yield group, Batch(lengths[group], np.concatenate(samples), mask, states_of(engine, samples))

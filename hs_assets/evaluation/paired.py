@@ -1,45 +1,68 @@
-"""Whether one draft is worse than another on the same prompts. Tallies are those of `counts`."""
+"""How much one draft's acceptance length differs from another's on the same answers, and how sure that is."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from hs_assets.evaluation.counts import COLLAPSE, mean_length
-from hs_assets.evaluation.pointer import Comparison
 
-FALSE_ALARMS = 0.05  # between equal drafts, in all of a version's comparisons together
-FEWEST_TO_COLLAPSE = 50  # accepted tokens
+@dataclass(frozen=True)
+class Difference:
+    """Two acceptance lengths, and the standard error of the `change` from the baseline's to the candidate's."""
 
+    candidate: float
+    baseline: float
+    error: float
+    degrees: int  # of freedom. With none, nothing is known of the error
 
-def compare(
-    candidate: np.ndarray, released: np.ndarray, groups: Mapping[str, np.ndarray], tolerance: float
-) -> list[Comparison]:
-    """One comparison for each group of prompts. Groups that hold the same prompts count as one test."""
-    tests, found = len({tuple(members) for members in groups.values()}), []
-    for name, members in groups.items():
-        new, old = candidate[members], released[members]
-        lengths = float(mean_length(new)), float(mean_length(old))
-        p = min(1.0, tests * chance_of_loss(new, old))
-        # One or two prompts can prove nothing to a t-test, however little is left.
-        collapsed = old[:, 1:].sum() >= FEWEST_TO_COLLAPSE and lengths[0] - 1 < COLLAPSE * (lengths[1] - 1)
-        worse = bool(p < FALSE_ALARMS or collapsed) and lengths[0] < (1 - tolerance) * lengths[1]
-        found.append(Comparison(on=name, prompts=len(new), candidate=lengths[0], released=lengths[1], p=p, worse=worse))
-    return found
+    @property
+    def change(self) -> float:
+        return self.candidate / self.baseline - 1
 
+    def bounds(self, risk: float) -> tuple[float, float]:
+        """Return a lower and an upper bound of the change. Each is wrong with the chance `risk`."""
+        if not self.degrees:
+            return -1.0, math.inf
+        quantiles, chances = _students_t(self.degrees)
+        margin = float(np.interp(1 - risk, chances, quantiles)) * self.error
+        return max(-1.0, self.change - margin), self.change + margin
 
-def chance_of_loss(new: np.ndarray, old: np.ndarray) -> float:
-    """A one-sided paired t-test of the two lengths. Its units are prompts, because the steps of one are alike."""
-    if len(new) < 2:
-        return 1.0
-    gain, spread = float(mean_length(new) - mean_length(old)), (_pull(new) - _pull(old)).std(ddof=1)
-    angle = math.atan2(gain, spread * math.sqrt((len(new) - 1) / len(new)))  # atan(t / sqrt(degrees of freedom))
-    angles = np.linspace(-math.pi / 2, math.pi / 2, 20_001)
-    density = np.cos(angles).clip(0) ** (len(new) - 2)  # Student's, over that angle
-    return float(density[angles < angle].sum() / density.sum())
+    def chance_of_loss(self) -> float:
+        """Return the chance of so low a change between equal drafts: a one-sided paired t-test."""
+        if not self.degrees:
+            return 1.0
+        return float(np.interp(self.change / max(self.error, 1e-12), *_students_t(self.degrees)))
 
 
-def _pull(tallies: np.ndarray) -> np.ndarray:
-    """Each prompt's influence on the length, which is a ratio of sums."""
-    steps = tallies[:, 0]
-    return (tallies[:, 1:].sum(1) - (mean_length(tallies) - 1) * steps) / max(steps.mean(), 1e-9)
+def difference(candidate: np.ndarray, baseline: np.ndarray) -> Difference:
+    """Return the difference between two drafts' counts, each [independent units, 2]: steps and accepted tokens.
+
+    An acceptance length is a ratio of sums, so its error comes from each unit's influence on it (the delta method).
+    """
+    new, old = _length(candidate), _length(baseline)
+    influences = (new / old) * (_influences(candidate) / new - _influences(baseline) / old)
+    units = len(influences)
+    error = float(influences.std(ddof=1)) / math.sqrt(units) if units > 1 else 0.0
+    return Difference(new, old, error, units - 1)
+
+
+def _length(counts: np.ndarray) -> float:
+    steps, accepted = counts.sum(0)
+    return float(1 + accepted / steps)
+
+
+def _influences(counts: np.ndarray) -> np.ndarray:
+    steps, accepted = counts.T
+    return (accepted - (_length(counts) - 1) * steps) / steps.mean()
+
+
+@cache
+def _students_t(degrees: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return values of t, and the distribution function at each.
+
+    Over the angle atan(t / sqrt(degrees)), the density is a power of the cosine on a finite range.
+    """
+    edges = np.linspace(-math.pi / 2, math.pi / 2, 4001)
+    density = np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1)
+    return math.sqrt(degrees) * np.tan(edges[1:]), density.cumsum() / density.sum()

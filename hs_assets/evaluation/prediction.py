@@ -1,6 +1,7 @@
-"""What the trainer's forward pass says that a draft gets accepted on given generations."""
+"""The one scorer: what the trainer's forward pass says that a draft gets accepted on the target's answers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,9 +10,8 @@ import numpy as np
 import torch
 from transformers import LlamaConfig
 
-from hs_assets.drafts.method import Draft
+from hs_assets.drafts.method import Draft, Proposals
 from hs_assets.drafts.methods import CONFIG, WEIGHTS, load_draft
-from hs_assets.evaluation.acceptance import accepted_runs
 from hs_assets.evaluation.counts import clearly_better, disagreement, mean_length, predicted_tally
 from hs_assets.evaluation.generations import Generation, captured, put_aside
 from hs_assets.hardware import default_device
@@ -23,21 +23,41 @@ PROBED_GENERATIONS = 64
 
 
 class Predictor:
-    def __init__(self, generations: list[Generation], engine: Engine, folder: str, dtype: torch.dtype) -> None:
-        """The engine is not needed afterwards: the states wait in `folder`."""
-        self._generations, self._dtype = generations, dtype
+    def __init__(
+        self, generations: list[Generation], engine: Engine, layers: list[int], folder: str, dtype: torch.dtype
+    ) -> None:
+        """The engine gives the states of `layers`. It is not needed afterwards: they wait in `folder`."""
+        self._generations, self._layers, self._dtype = generations, layers, dtype
         batches = captured(generations, engine, engine.batch_tokens)
         self._batches = [(group, put_aside(batch, folder, dtype)) for group, batch in batches]
 
     @torch.no_grad()
+    def runs(self, draft: Draft, count: int | None = None) -> list[np.ndarray]:
+        """Return, for each token of the first `count` answers, how many are accepted of a draft made after it."""
+        draft = draft.to(default_device(), self._dtype)
+        runs = [np.zeros(len(generation.answer), np.int64) for generation in self._generations]
+        for group, load in self._batches:
+            if count is not None and group[0] >= count:
+                continue
+            batch = load()
+            if draft.layers != self._layers:
+                batch = replace(batch, states=batch.states[:, [*map(self._layers.index, draft.layers), -1]])
+            accepted = accepted_runs(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
+            for number, sample in zip(group, np.split(accepted, np.cumsum(batch.lengths)[:-1]), strict=True):
+                runs[number] = sample[len(self._generations[number].prompt) :]
+        return runs[:count]
+
     def tallies(self, draft: Draft, count: int | None = None) -> np.ndarray:
-        """For the first `count` generations."""
-        draft, tallies = draft.to(default_device(), self._dtype), {}
-        for group, batch in ((group, load()) for group, load in self._batches if count is None or group[0] < count):
-            runs = accepted_runs(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
-            for number, own in zip(group, np.split(runs, np.cumsum(batch.lengths)[:-1]), strict=True):
-                tallies[number] = predicted_tally(own[len(self._generations[number].prompt) :], draft.steps)
-        return np.array([tallies[number] for number in sorted(tallies)[:count]])
+        """Return the tally of each of the first `count` answers."""
+        return np.array([predicted_tally(accepted, draft.steps) for accepted in self.runs(draft, count)])
+
+
+def accepted_runs(proposals: Proposals, due: np.ndarray) -> np.ndarray:
+    """Return [tokens]: how many are accepted of the draft made after each, or -1. `due[t]` is the token after t."""
+    right = (proposals.tokens.cpu().numpy() == due[proposals.judges]) & proposals.valid
+    started, runs = proposals.valid[:, 0], np.full(len(due), -1)
+    runs[proposals.judges[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
+    return runs
 
 
 def rope_fault(
@@ -62,8 +82,8 @@ def rope_fault(
     rope, best = max(tried, key=lambda pair: float(mean_length(pair[1])))
     if clearly_better(best, predicted):
         return (
-            f"The draft's RoPE setting looks wrong: its {CONFIG} says {stated}, which yields "
-            f"{mean_length(predicted):.2f} tokens a step, but its weights yield {mean_length(best):.2f} with {rope}. "
+            f"The draft's RoPE setting looks wrong: its {CONFIG} says {stated}, which yields an acceptance length "
+            f"of {mean_length(predicted):.2f}, but its weights yield {mean_length(best):.2f} with {rope}. "
             "Write the setting that it was trained with."
         )
     if served is not None:

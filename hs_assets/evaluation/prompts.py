@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
+from typing import TypeVar
 
 from hs_assets.conversations.conversation import Account, Conversation
 from hs_assets.conversations.source import Source
@@ -12,6 +13,8 @@ from hs_assets.store.store import Record, Store
 
 MAX_PROMPT_CHARACTERS = 32 << 20
 NO_CATEGORY = "other"
+
+T = TypeVar("T")
 
 
 class Prompts(Record):
@@ -56,16 +59,8 @@ def opening(row: Conversation) -> Conversation:
     return replace(row, messages=row.messages[: first + 1])
 
 
-def held_out(rows: Iterable[Conversation], share: float, count: int) -> list[Conversation]:
-    """The openings of up to `count` rows of the validation split, which holds those with the lowest hashes."""
-    lowest: dict[float, Conversation] = {}
-    for row in rows:
-        lowest.setdefault(row.split, opening(row))
-        if len(lowest) > 2 * (count + 1):
-            lowest = {split: lowest[split] for split in sorted(lowest)[: count + 1]}
-    first, *others = sorted(lowest)[: count + 1]
-    # As in training, the lowest is always held out and the highest never.
-    return [lowest[split] for split in (first, *others[:-1]) if split < share or split == first]
+def plain_prompt(text: str) -> Conversation:
+    return Conversation(None, [{"role": "user", "content": text}])
 
 
 def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
@@ -73,7 +68,12 @@ def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
     groups: dict[str | None, list[Conversation]] = {}
     for row in rows:
         groups.setdefault(row.category, []).append(row)
-    return filter(None, chain.from_iterable(zip_longest(*groups.values())))
+    return interleave(groups.values())
+
+
+def interleave(groups: Iterable[list[T]]) -> Iterator[T]:
+    """Yield the first item of each group, then the second of each, and so on."""
+    return filter(None, chain.from_iterable(zip_longest(*groups)))
 
 
 def prompts_path(source: Source) -> str:

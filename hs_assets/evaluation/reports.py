@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from hs_assets.errors import CheckFailed
 from hs_assets.evaluation.serving_lines import NO_LINES, serving_lines
@@ -15,9 +15,15 @@ from hs_assets.target.pin import Target
 from hs_assets.training.versions import Inputs
 
 
+class SampleAnswer(BaseModel):
+    prompt: str
+    spans: list[tuple[str, bool]]  # each with whether the draft supplied it
+
+
 class Report(Record):
     method: str = ""
     tokens: int = 0
+    measured_on: str | None = None  # in words. Format 1 did not record it
     predicted: dict[str, Any] | None = None
     served: dict[str, Any] | None = None
     speeds: list[Speed] = Field(default_factory=list)
@@ -25,6 +31,22 @@ class Report(Record):
     problems: list[str] = Field(default_factory=list)
     vllm: str | None = None
     hf_overrides: dict[str, Any] | None = None  # what the draft needs in the target's config
+    accelerator: bool = False  # whether vLLM ran on one. Timings on a CPU decide nothing
+    sample: SampleAnswer | None = None
+
+    @property
+    def figures(self) -> dict[str, Any] | None:
+        """Return the acceptance that vLLM counted, or else the predicted one."""
+        return self.served or self.predicted
+
+    @property
+    def basis(self) -> str | None:
+        """Return what the figures were measured on, in words."""
+        if self.measured_on or not self.figures:
+            return self.measured_on
+        if "prompts" in self.figures:
+            return f"the target's greedy answers to prompts ({self.figures['prompts']:,})"
+        return "the dataset's own held-out answers, which can overstate what is served"
 
     def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
         """Return the report with each speed-up, and the commands that serve the draft at its best length."""
@@ -33,7 +55,7 @@ class Report(Record):
         if target and self.predicted and not self.problems:
             length = best["draft_length"] if (best := fastest(speeds)) else len(self.predicted["per_position"])
             lines = serving_lines(recipe, target, self.method, folder, length, self.hf_overrides)
-        return self.model_dump(exclude={"format"}) | {"speeds": speeds} | lines
+        return self.model_dump(exclude={"format", "sample"}) | {"speeds": speeds, "measured_on": self.basis} | lines
 
 
 def last_report(store: Store, inputs: Inputs) -> Report | None:

@@ -19,6 +19,8 @@ class AutomationSettings(Section):
     """Of the schedule, such as `Europe/Berlin`."""
     settle_seconds: float = Field(default=60, ge=0)
     """How long a dataset's files must stay unchanged before they are read."""
+    min_new_share: float = Field(default=0.01, ge=0)
+    """The fewest new rows, as a share of the released version's, for which the sensor trains. `run` always does."""
     max_attempts: PositiveInt = 3
     """For each chunk, ingest or draft."""
     retry_seconds: float = Field(default=60, ge=0)

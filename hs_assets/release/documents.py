@@ -59,6 +59,7 @@ def _render(template: str, facts: dict[str, Any], **options: Any) -> str:
         "count": "{:,.0f}".format,
         "fixed": "{:.2f}".format,
         "percent": "{:.0%}".format,
+        "change": "{:+.1%}".format,
         "clock": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
     return jinja.get_template(template).render(facts, scale=Scale.of).encode(errors="replace").decode() + "\n"

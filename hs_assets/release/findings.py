@@ -1,9 +1,10 @@
-"""What the gate measured of a version, and all that its card and its report are made from."""
+"""All that a version's card and report are made from. None of it is a row's or a prompt's text."""
 
 from typing import Any
 
 from pydantic import BaseModel, Field
 
+from hs_assets.evaluation.history import dataset_group
 from hs_assets.evaluation.serving_lines import NO_LINES, serving_lines
 from hs_assets.evaluation.timing import fastest
 from hs_assets.pipeline import Pipeline, chunked_stages
@@ -14,15 +15,9 @@ from hs_assets.store.store import Record
 from hs_assets.training.versions import Version
 
 FINDINGS = "findings.json"
-OVERALL, EARLIER = "all prompts", "earlier rows"
+OVERALL, EARLIER, GIVEN = "all prompts", "earlier rows", "prompts"
+SHIPPED = "the target's own head"
 HISTORY = 24  # versions
-
-
-class Answer(BaseModel):
-    group: str
-    row: tuple[str, int] | None  # its chunk's digest and its number there. None if it was generated for the gate.
-    prompt: str
-    spans: list[tuple[str, bool]]  # with whether the draft supplied it
 
 
 class Cost(BaseModel):
@@ -33,14 +28,19 @@ class Cost(BaseModel):
 
 
 class Findings(Record):
-    groups: dict[str, dict[str, Any]] = Field(default={})  # the candidate's acceptance
-    answer: Answer | None = None
-    rows: dict[str, Any] = Field(default={})  # as `status` gave them on that day
+    groups: dict[str, dict[str, Any]] = Field(default={})  # the evaluation's figures, overall and by category
+    measured_on: str = "held-out samples, at every token of their stored answers"  # where format 1 does not say
+    rows: dict[str, Any] = Field(default={})  # the counts that `status` gave on that day
     costs: list[Cost] = Field(default=[])
 
 
-def with_accounts(findings: Findings, pipeline: Pipeline, version: Version) -> Findings:
-    """A version's cost is that of its own stages, and of the chunks that its parent lacked."""
+def category_group(category: str) -> str:
+    """Return the name under which a category of `evaluation.prompts` is compared and reported."""
+    return f"{GIVEN} {category:.40}"
+
+
+def findings_of(pipeline: Pipeline, version: Version) -> Findings:
+    """Return a version's figures, rows and costs. It pays for its own stages, and the chunks that its parent lacked."""
     inputs, parent = version.inputs, next((v for v in pipeline.versions() if v.name == version.parent), None)
     digests = {chunk.digest for chunk in inputs.chunks} - {c.digest for c in (parent.inputs.chunks if parent else ())}
     made = {
@@ -48,7 +48,8 @@ def with_accounts(findings: Findings, pipeline: Pipeline, version: Version) -> F
         for stage in chunked_stages(pipeline.recipe)[1:]
     }
     made["draft"] = [] if inputs.refresh and not inputs.refresh.new_rows else [inputs.draft(pipeline.store).committed()]
-    made["evaluation"] = [evaluation_of(pipeline, inputs)[0]]
+    evaluation, report = evaluation_of(pipeline, inputs)
+    made["evaluation"] = [evaluation]
     costs = [
         Cost(
             stage=stage,
@@ -59,7 +60,22 @@ def with_accounts(findings: Findings, pipeline: Pipeline, version: Version) -> F
         for stage, manifests in made.items()
         if (done := list(filter(None, manifests)))
     ]
-    return findings.model_copy(update={"rows": rows_of(pipeline), "costs": costs})
+    rows = {name: value for name, value in rows_of(pipeline).items() if not name.endswith("examples")}
+    groups = _groups(report.figures, bool(pipeline.prompts))
+    return Findings(groups=groups, measured_on=report.basis or "", rows=rows, costs=costs)
+
+
+def _groups(figures: dict[str, Any] | None, given_prompts: bool) -> dict[str, dict[str, Any]]:
+    if not figures:
+        return {}
+    categories = figures.get("categories", {})
+    groups = {OVERALL: {name: value for name, value in figures.items() if name != "categories"}}
+    for category, counted in categories.items():
+        if not given_prompts:
+            groups[dataset_group(category)] = counted
+        else:
+            groups[category_group(category) if len(categories) > 1 else GIVEN] = counted
+    return groups
 
 
 def facts_of(
@@ -69,7 +85,7 @@ def facts_of(
     drafts, inputs, target = Drafts(pipeline), version.inputs, pipeline.target
     draft, stored = drafts.describe(version), drafts.report_of(version)
     findings = findings or (Findings.model_validate_json(stored.read(FINDINGS)) if stored else None)
-    findings = findings or with_accounts(Findings(), pipeline, version)
+    findings = findings or findings_of(pipeline, version)
     history = []
     names = list(drafts.releases.versions)
     for name in names[: names.index(version.name)][1 - HISTORY :]:
@@ -82,9 +98,11 @@ def facts_of(
         own["rows"] += chunk.rows - len(chunk.absent)
     best = fastest(draft["speeds"])
     length = best["draft_length"] if best else inputs.settings.steps
-    method, folder = draft["method"] or inputs.settings.type, served_from or draft["path"]
+    at_best_length = [speed for speed in draft["speeds"] if speed["draft_length"] == length]
+    method = draft["method"] or inputs.settings.type
+    refused = bool(draft["gate"]) and not draft["gate"]["passed"] and not draft["released"]
     same_target = target.pin.weights == inputs.states.weights
-    lines = serving_lines(pipeline.recipe, target, method, folder, length, draft["hf_overrides"])
+    lines = serving_lines(pipeline.recipe, target, method, draft["path"], length, draft["hf_overrides"], served_from)
     settings = {f"draft.{key}": value for key, value in inputs.settings.model_dump(exclude_none=True).items()}
     settings |= {"states.layers": inputs.states.layers, "states.codec": inputs.states.codec}
     settings |= {"tokens.max_length": inputs.tokens.max_length, "answers.regenerate": bool(inputs.tokens.answers)}
@@ -101,6 +119,8 @@ def facts_of(
         "weights": inputs.states.weights,
         "draft": draft,
         "best": best,
+        "worst": min(at_best_length, key=lambda speed: speed["speedup"], default=None),
+        "sample": evaluation_of(pipeline, inputs)[1].sample,
         "training": inputs.draft(pipeline.store).manifest().facts,
         "findings": findings,
         "first_group": int(len(findings.groups) == 2),  # in tables: "all prompts" would only repeat a lone dataset
@@ -108,5 +128,6 @@ def facts_of(
         "ever_released": {decision.released for decision in drafts.releases.decisions},
         "datasets": dict(sorted(datasets.items())),
         "settings": settings,
-        **(lines if same_target else NO_LINES),
+        "refused": refused,
+        **(lines if same_target and not refused else NO_LINES),
     }

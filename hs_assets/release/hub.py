@@ -1,5 +1,8 @@
 """Push a released draft and its card to a model hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from hs_assets.errors import UserError, first_line
 from hs_assets.recipe.release import ReleaseSettings
 from hs_assets.recipe.secrets import hide
@@ -7,13 +10,15 @@ from hs_assets.status import CARD
 from hs_assets.store.artifacts import Artifact
 from hs_assets.training.origin import FILES, local_copy
 
+WITHDRAWN_CARD = "# Withdrawn\n\nThe draft that was here has been withdrawn, and no other is released.\n"
+
 
 def push(settings: ReleaseSettings, draft: Artifact, card: str, message: str) -> None:
-    """In one commit. The report stays behind, because it quotes the data."""
+    """Put the draft and its card in the repository, in one commit."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     api, repository = HfApi(), settings.push or ""
-    try:
+    with _reaching(repository):
         api.create_repo(repository, private=settings.private, exist_ok=True)
         if settings.private and not api.model_info(repository).private:  # one that exists keeps its visibility
             raise UserError(
@@ -22,6 +27,23 @@ def push(settings: ReleaseSettings, draft: Artifact, card: str, message: str) ->
         with local_copy(draft) as folder:
             files = [CommitOperationAdd(name, str(folder / name)) for name in FILES]
             api.create_commit(repository, [*files, CommitOperationAdd(CARD, card.encode())], commit_message=message)
+
+
+def withdraw(repository: str, message: str) -> None:
+    """Take the draft out of the repository, in one commit, if it holds one. Its history keeps the files."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api = HfApi()
+    with _reaching(repository):
+        if files := [CommitOperationDelete(name) for name in FILES if api.file_exists(repository, name)]:
+            card = CommitOperationAdd(CARD, WITHDRAWN_CARD.encode())
+            api.create_commit(repository, [*files, card], commit_message=message)
+
+
+@contextmanager
+def _reaching(repository: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # the client, its HTTP library and its uploader each have errors of their own

@@ -7,17 +7,14 @@ import numpy as np
 import torch
 import xxhash
 
-from hs_assets.errors import UserError
 from hs_assets.states.shards import Batch
-from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import read_samples, tokens_artifact
 from hs_assets.training.feeds import Feed, Stored
-from hs_assets.training.refresh import Lesson
+from hs_assets.training.split import Split
 from hs_assets.training.versions import Inputs
 
 LOOK_AHEAD = 16
-CROWD = 10  # conversations
 
 
 class Corpus:
@@ -30,16 +27,8 @@ class Corpus:
         self._index, self._chunk_of = self.feed.index, self.feed.chunk_of
         self.lengths: np.ndarray = self._index["tokens"].astype(np.int64)
         self.answer_lengths: np.ndarray = self._index["answer_tokens"].astype(np.int64)
-        rows = np.split(self._index["row"], self.feed.starts[1:-1])
-        absent = [np.isin(own, chunk.absent) for own, chunk in zip(rows, inputs.chunks, strict=True)]
-        # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
-        usable = np.flatnonzero(~np.concatenate(absent) & (self.answer_lengths > 1))
-        chances = [np.random.default_rng(int(fingerprint(c.digest), 16)).random(c.rows) for c in inputs.chunks]
-        own = np.concatenate([chance[numbers] for chance, numbers in zip(chances, rows, strict=True)])
-        splits = part_crowds(self._index["split"][usable], own[usable], inputs.validation_share)
-        self.lesson = Lesson(store, inputs, self._chunk_of, self._index["row"])
-        held_out = self.lesson.keep_apart(usable, validation_split(splits, inputs.validation_share), splits)
-        self.training, self.validation = usable[~held_out], usable[held_out]
+        split = Split(store, inputs, np.split(self._index, self.feed.starts[1:-1]))
+        self.lesson, self.training, self.validation = split.lesson, split.training, split.validation
         weights = np.array([chunk.weight for chunk in inputs.chunks])[self._chunk_of[self.training]]
         sizes = weights * self.lengths[self.training]
         self.tokens = round(sizes.sum())  # of an epoch over all rows, even where a refresh replays only some
@@ -75,24 +64,6 @@ class Corpus:
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
         return self.feed.read(batches, device, dtype)
-
-
-def part_crowds(splits: np.ndarray, own: np.ndarray, share: float) -> np.ndarray:
-    """Where more conversations open alike than the whole split should hold, as with "Hi", each goes by `own`."""
-    conversations = splits[np.unique(own, return_index=True)[1]]
-    openings, counts = np.unique(conversations, return_counts=True)
-    crowded = (counts > max(CROWD, share * len(conversations))) | (len(openings) == 1)
-    return np.where(np.isin(splits, openings[crowded]), own, splits)
-
-
-def validation_split(splits: np.ndarray, share: float) -> np.ndarray:
-    """Which samples are held out. However few there are, each side gets at least one conversation."""
-    if len(np.unique(splits)) < 2:
-        raise UserError(
-            "A draft needs at least two conversations that have answers of two tokens or "
-            "more: one to train on and one to measure with. Add rows, or raise the dataset's limit."
-        )
-    return ((splits < share) | (splits == splits.min())) & (splits < splits.max())
 
 
 def pack(samples: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:

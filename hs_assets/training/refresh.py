@@ -11,6 +11,7 @@ from hs_assets.training.versions import Inputs, Refresh
 LEARNT = "learnt.json"
 RATE = 0.3  # of a first training's, which would shake up what the parent knows
 FULL_RATE_STEPS = 200  # a shorter refresh has no time to settle again, and gets less
+DWARFING = 2  # times the rows that a parent has learnt. With more new ones, a refresh saves nothing and learns less
 
 
 class Learnt(Record):
@@ -29,19 +30,42 @@ def learnt_by(draft: Artifact | None) -> dict[str, int]:
 def refresh_of(
     store: Store, asked: Inputs, parent: Inputs, replay: float, repeats: Mapping[str, list[int]]
 ) -> Refresh | None:
-    """How to meet the request from a parent's draft, which has the same terms. It must not know the `repeats`."""
-    draft, before = parent.draft(store), {chunk.digest: chunk for chunk in parent.chunks}
-    if not draft.committed() or draft.losses():
+    """Return how to go on from a parent that has the same settings, or None if training must start from scratch.
+
+    The parent must not have learnt any of `repeats`, the rows that repeat an evaluation prompt.
+    """
+    draft = parent.draft(store)
+    if not draft.committed() or draft.losses() or _is_reweighted(asked, parent):
         return None
-    learnt, new_rows = learnt_by(draft), 0
-    for chunk in asked.chunks:
-        old = before.get(chunk.digest)
-        if old and old.weight != chunk.weight:
-            return None
-        if any(learnt.get(chunk.digest, 0) >> row & 1 for row in repeats[chunk.digest]):
-            return None
-        new_rows += len(set(old.absent if old else range(chunk.rows)) - set(chunk.absent))
+    learnt = learnt_by(draft)
+    if any(learnt.get(chunk.digest, 0) >> row & 1 for chunk in asked.chunks for row in repeats[chunk.digest]):
+        return None
+    new_rows = count_new_rows(asked, parent)
+    if new_rows > DWARFING * max(sum(rows.bit_count() for rows in learnt.values()), count_rows(parent)):
+        return None
     return Refresh(parent=draft.path, replay=replay, new_rows=new_rows)
+
+
+def is_trickle(store: Store, asked: Inputs, newest: Inputs, released: Inputs | None, share: float) -> bool:
+    """Return whether all that `asked` adds to the newest version is fewer rows than `share` of the released one's."""
+    if asked.terms != newest.terms or _is_reweighted(asked, newest) or not newest.draft(store).committed():
+        return False
+    return 0 < count_new_rows(asked, newest) < share * count_rows(released or newest)
+
+
+def count_rows(inputs: Inputs) -> int:
+    return sum(chunk.rows - len(chunk.absent) for chunk in inputs.chunks)
+
+
+def count_new_rows(asked: Inputs, earlier: Inputs) -> int:
+    """Return how many of the rows of `asked` the earlier version lacked."""
+    lacked = {chunk.digest: chunk.absent for chunk in earlier.chunks}
+    return sum(len(set(lacked.get(chunk.digest, range(chunk.rows))) - set(chunk.absent)) for chunk in asked.chunks)
+
+
+def _is_reweighted(asked: Inputs, earlier: Inputs) -> bool:
+    weights = {chunk.digest: chunk.weight for chunk in earlier.chunks}
+    return any(weights.get(chunk.digest, chunk.weight) != chunk.weight for chunk in asked.chunks)
 
 
 class Lesson:

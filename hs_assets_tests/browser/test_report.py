@@ -4,34 +4,24 @@ import os
 import shutil
 from pathlib import Path
 
-import torch
 from playwright.sync_api import expect, sync_playwright
 
+from hs_assets.evaluation.sample import SAMPLE_PROMPT
 from hs_assets_tests.browser.test_ui import FLAGS
-from hs_assets_tests.release.nights import diverge, night, write_recipe
-from hs_assets_tests.tiny import make_model, make_tokenizer, sums
+from hs_assets_tests.release.nights import diverge, fitted_target, night, write_recipe
+from hs_assets_tests.tiny import sums
 
 MARKUP = "</pre><img src=x onerror=alert(1)><script>alert(2)</script>"
 
 
-def fitted_target(folder, rows):
-    """One that would write these answers itself."""
-    model, tokenizer = make_model(), make_tokenizer()
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    for row in rows[:80]:
-        turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def test_the_report_stands_alone_fits_a_phone_and_shows_data_as_text(project, tmp_path, monkeypatch):
     rows = [row | {"question": row["question"] + MARKUP} for row in sums(0, 96)]
-    write_recipe(project, target={"model": str(fitted_target(tmp_path / "model", rows))})
+    write_recipe(
+        project,
+        release={"tolerance": 0.01},
+        datasets={MARKUP[:40]: {"path": "data.jsonl"}},
+        target={"model": str(fitted_target(tmp_path / "model", rows))},
+    )
     project.data(rows[:64])
     night(project)
     project.data(rows)
@@ -46,13 +36,13 @@ def test_the_report_stands_alone_fits_a_phone_and_shows_data_as_text(project, tm
             page.on(name, lambda event, name=name: events.append((name, getattr(event, "url", None))))
         page.goto(first)
         expect(page.locator(".badge")).to_have_text("Released")
-        expect(page.locator(".prompt")).to_contain_text(MARKUP)
+        expect(page.locator(".prompt")).to_have_text(SAMPLE_PROMPT)
         expect(page.locator("#answer")).to_contain_text("The value of the sum is")
         marked = "".join(page.locator("#answer mark").all_inner_texts())
         assert len(marked) > 10 and not marked.startswith("T")  # the first token is always the target's
         page.goto(second)
         expect(page.locator(".badge")).to_have_text("Not released")
-        expect(page.get_by_role("row", name="dataset main").first).to_contain_text("worse")
+        expect(page.get_by_role("row", name=f"dataset {MARKUP[:40]}").first).to_contain_text("worse")
         expect(page.get_by_role("img")).to_have_count(3)
         for width, scheme in ((1200, "light"), (390, "dark")):
             page.set_viewport_size({"width": width, "height": 800})

@@ -55,7 +55,7 @@ def test_plan_gives_tokens_and_bytes_where_the_target_cannot_run(project, cli, m
 
 def test_status_gives_old_drafts_a_line_and_a_serving_line_only_to_the_released(capsys):
     blank = dict.fromkeys(["new_rows", "parent", "predicted", "served", "speeds", "report", "rolled_back"])
-    blank |= dict.fromkeys(["sglang_command", "sglang_problem"])
+    blank |= dict.fromkeys(["sglang_command", "sglang_problem", "vllm_problem", "measured_on"])
     drafts = [
         blank
         | {"version": f"v{n}", "path": "p", "released": n == 2, "command": f"serve {n}", "problems": []}

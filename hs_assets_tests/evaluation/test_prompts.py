@@ -1,30 +1,16 @@
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.errors import UserError
-from hs_assets.evaluation.prompts import held_out, in_turns
+from hs_assets.evaluation.prompts import in_turns
 from hs_assets.evaluation.repeats import TurnReader
 from hs_assets.results import served_evaluation
-from hs_assets.training.corpus import validation_split
 from hs_assets_tests.tiny import make_tokenizer, sums
 from hs_assets_tests.tokens.published import NAMES, published, sampler
 
 
 def prompt(text, **more):
     return {"messages": [{"role": "user", "content": text}], **more}
-
-
-@given(
-    st.lists(st.integers(0, 60), min_size=2).filter(lambda n: len(set(n)) > 1), st.floats(0.01, 0.99), st.integers(1, 9)
-)
-def test_default_prompts_are_never_trained_on(numbers, share, count):
-    rows = [Conversation(None, **prompt(str(number))) for number in numbers]
-    splits = np.array([row.split for row in rows])
-    validation = sorted(set(splits[validation_split(splits, share)]))
-    assert [row.split for row in held_out(rows, share, count)] == validation[:count]
 
 
 def test_a_few_prompts_cover_every_category():

@@ -3,14 +3,19 @@ import shutil
 import pytest
 
 from hs_assets_tests.project import project_in
-from hs_assets_tests.release.nights import night, write_recipe
+from hs_assets_tests.release.nights import fitted_target, night, write_recipe
 from hs_assets_tests.tiny import sums
 
 
 @pytest.fixture(scope="package")
-def first_night(tmp_path_factory, target):
+def summing_target(tmp_path_factory):
+    return fitted_target(tmp_path_factory.mktemp("summing"), sums(0, 80))
+
+
+@pytest.fixture(scope="package")
+def first_night(tmp_path_factory, summing_target):
     with pytest.MonkeyPatch.context() as patch:
-        project = project_in(tmp_path_factory.mktemp("first-night"), target, patch)
+        project = project_in(tmp_path_factory.mktemp("first-night"), summing_target, patch)
         project.data(sums(0, 64))
         write_recipe(project)
         night(project)
@@ -18,7 +23,8 @@ def first_night(tmp_path_factory, target):
 
 
 @pytest.fixture
-def released(project, first_night):
+def released(project, first_night, summing_target):
     """A project whose v0001, of 64 sums, is released."""
     shutil.copytree(first_night, project.folder, dirs_exist_ok=True)
+    project.target = summing_target
     return project

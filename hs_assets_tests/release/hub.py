@@ -47,6 +47,9 @@ class Handler(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             hub.files[name] |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.files[name][line["value"]["path"]]
             self.reply(200, {"commitUrl": f"{hub.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT})
         else:
             self.reply(200 if self.path == "/api/validate-yaml" else 404, {})

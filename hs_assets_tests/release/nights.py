@@ -1,11 +1,30 @@
 """A recipe that is run night after night, without Dagster."""
 
+import torch
+
 from hs_assets.pipeline import Pipeline
 from hs_assets.release import gate
 from hs_assets.stages import Worker
 from hs_assets.training.refresh import Lesson
+from hs_assets_tests.tiny import make_model, make_tokenizer
 
 DRAFT = {"epochs": 4, "batch_tokens": 256, "learning_rate": 0.005, "vocab_size": 512}
+STRICT = {"tolerance": 0.01, "min_length": 1.2}  # the defaults, which other tests lift
+
+
+def fitted_target(folder, rows):
+    """One that would write these answers itself."""
+    model, tokenizer = make_model(), make_tokenizer()
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for row in rows[:80]:
+        turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def write_recipe(project, draft=None, evaluation=None, **sections):

@@ -9,11 +9,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from hs_assets.defs.instance import local_instance
+from hs_assets.evaluation.sample import SAMPLE_PROMPT
 from hs_assets.recipe.secrets import hide, public
 from hs_assets.release.documents import markdown
 from hs_assets.stages import Worker
 from hs_assets_tests import tiny
-from hs_assets_tests.release.nights import write_recipe
+from hs_assets_tests.release.nights import night, write_recipe
 from hs_assets_tests.tiny import sums
 
 HOSTILE = "</pre><img src=x onerror=alert(1)>![a](//x.invalid/a)\x1b[2J{{ 7*7 }}"
@@ -44,7 +45,9 @@ def test_the_card_and_the_report_give_the_versions_figures(released, cli):
     assert all(
         words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", Path(draft["path"]).name)
     )
-    assert all(words in page.text for words in (length, "Released", "The value of the sum is"))
+    assert all(words in page.text for words in (length, "Released", SAMPLE_PROMPT))
+    assert all(f"easured on {draft['measured_on']}" in text.replace("&#39;", "'") for text in (card, page.text))
+    assert draft["measured_on"].startswith("the target's greedy answers")
     assert all("dataset main" in text and "all prompts" not in text for text in (card, page.text))  # they are the same
     assert "svg" in page.tags and not page.attributes & {"src", "href"}
     assert Path(draft["report"]).as_uri() in cli("status", "demo.yaml")[1]
@@ -113,7 +116,17 @@ def test_no_secret_is_written_anywhere_and_a_datasets_text_stays_text(project, c
     assert "--max-num-seqs" in words and "enable\\_thinking | false" in card
     for page in map(Page, (Path(draft["report"]).read_text(), MarkdownIt().enable("table").render(card))):
         assert not page.tags & {"img", "a", "script"} and HOSTILE[:30] in page.text
-    assert HOSTILE in Page(Path(draft["report"]).read_text()).text
+
+
+def test_neither_a_report_nor_an_evaluation_holds_a_rows_or_a_prompts_text(released):
+    dropped = {"id": "private-id", "question": "A private question", "answer": ""}
+    released.data([*sums(0, 64), dropped])
+    released.data([{"question": "A private prompt"}], "asked.jsonl")
+    write_recipe(released, evaluation={"prompts": "asked.jsonl"})
+    night(released)
+    assert "private-id" in str(released.status()["rows"]["examples"])
+    files = [file for name in ("reports", "evaluations") for file in (released.store / name).rglob("*.*")]
+    assert len(files) == 12 and not any(re.search("private|What is|sum-", file.read_text()) for file in files)
 
 
 def test_only_credentials_are_hidden():

@@ -4,24 +4,33 @@ import shutil
 from pathlib import Path
 
 import dagster as dg
+import numpy as np
 import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
 from hs_assets.defs.instance import dagster_home, local_instance
 from hs_assets.errors import UserError
-from hs_assets.evaluation.reports import Report
-from hs_assets.release import gate
+from hs_assets.evaluation.history import best_released
+from hs_assets.evaluation.reports import Report, commit_report
+from hs_assets.evaluation.timing import Speed
+from hs_assets.release import comparison, gate
+from hs_assets.release.findings import SHIPPED
+from hs_assets.results import served_evaluation
+from hs_assets.stages import Worker
+from hs_assets.status import evaluation_of
+from hs_assets.store.artifacts import Writer
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.release.hub import hub
-from hs_assets_tests.release.nights import diverge, finish, night, planned, write_recipe
+from hs_assets_tests.release.nights import STRICT, diverge, finish, night, planned, write_recipe
 from hs_assets_tests.tiny import sums
 
 
-def test_a_wrecked_night_is_not_released_and_its_rows_are_still_new_the_next(released, cli, monkeypatch):
+def test_a_wrecked_night_is_not_released_and_the_next_trains_from_scratch(released, cli, monkeypatch):
     first = released.status()["drafts"][0]["path"]
     released.data(sums(0, 96))
+    write_recipe(released, release=STRICT | {"min_length": 1})
     with monkeypatch.context() as patch:
         diverge(patch)
         status, output, _ = cli("run", "demo.yaml")
@@ -33,19 +42,68 @@ def test_a_wrecked_night_is_not_released_and_its_rows_are_still_new_the_next(rel
     assert not check.passed and check.description.startswith("v0002 is not released. It is worse than v0001")
     assert released.run() == 0
 
+    assert "The next version will train from scratch." in output
     released.data(sums(0, 100))
     version = planned(released)
-    assert (version.parent, version.inputs.refresh.new_rows) == ("v0001", 36)
+    assert (version.name, version.parent, version.inputs.refresh) == ("v0003", None, None)
     assert finish(released, version).released == "v0003"
     assert cli("release", "demo.yaml", "--set", "v2")[0] == 0
     assert [draft["released"] for draft in released.status()["drafts"]] == [False, True, False]
 
 
-def test_a_draft_that_cannot_pay_is_said_to(released):
+def test_a_first_draft_under_the_least_length_is_not_released_and_gets_no_serving_line(released, cli):
     assert released.pipeline().releases().pointer.why == "No draft was released before it."
-    write_recipe(released, {"learning_rate": 1e-9, "epochs": 1}, name="untrained")
+    file = write_recipe(released, {"learning_rate": 1e-9, "epochs": 1}, name="untrained")
+    file.write_text(file.read_text().replace("min_length: 1\n", "samples: 256\n"))
     decision = finish(released, released.capture("untrained").version(), "untrained")
-    assert decision.passed and "it will hardly speed the target up" in decision.why
+    assert (decision.passed, decision.released) == (False, None) and "release.min_length (1.2)" in decision.why
+    [draft] = released.status("untrained")["drafts"]
+    shown = cli("status", "untrained.yaml")[1] + Path(draft["card"]).read_text() + Path(draft["report"]).read_text()
+    assert "vllm serve" not in shown
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "rates", "passes"), [(True, [90, 60], False), (True, [110, 60], True), (False, [90, 60], True)]
+)
+def test_a_draft_that_an_accelerator_found_slower_at_every_load_is_withdrawn(released, accelerator, rates, passes):
+    pipeline = released.pipeline()
+    [version] = pipeline.versions()
+    report = evaluation_of(pipeline, version.inputs)[1]
+    speeds = [
+        Speed(concurrency=concurrency, draft_length=length, tokens_per_second=speed)
+        for concurrency, rate in zip((1, 8), rates, strict=True)
+        for length, speed in ((0, 100), (3, rate))
+    ]
+    timed = {"served": report.predicted, "speeds": speeds, "accelerator": accelerator}
+    with Writer(served_evaluation(pipeline, version.inputs)) as writer:
+        commit_report(report.model_copy(update=timed), writer)
+    decision = gate.release(Worker(), pipeline, version)[1]
+    assert (decision.passed, decision.released) == (passes, "v0001" if passes else None)
+    assert passes or "slower than the target alone at every concurrency: 0.90" in decision.why
+
+
+def test_small_losses_cannot_add_up(released, monkeypatch):
+    """Each night's draft is 0.7% under the last, which the tolerance allows once."""
+    write_recipe(released, release=STRICT)
+    lengths = {"v0001": 2.0}
+
+    def score(answerer, candidate, baselines, prompts, max_tokens, answers):
+        new = lengths[version.name]
+        pairs = {name: [[1000, 1000 * (new - 1)], [1000, 1000 * (lengths[name] - 1)]] for name in baselines}
+        return {name: np.array([pair] * len(answers)) for name, pair in pairs.items()}
+
+    monkeypatch.setattr(comparison, "_score", score)
+    decisions = []
+    for rows in (66, 68):
+        released.data(sums(0, rows))
+        version = planned(released)
+        lengths[version.name] = 0.993 * lengths[version.parent]
+        decisions.append(finish(released, version))
+    assert (decisions[0].released, decisions[0].best) == ("v0002", {"main": "v0001"})
+    assert decisions[1].released == "v0002" and decisions[1].why.startswith("It is worse than v0001 on dataset main")
+
+    gate.move(released.pipeline(), "v0003")  # which accepts the loss for good
+    assert best_released(released.pipeline().releases()) == {}
 
 
 def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(released, cli):
@@ -60,7 +118,7 @@ def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(
     with local_instance() as instance:
         assert Daemon(released, instance).settle()[-1] == "release v0002"
     assert released.run() == 0
-    write_recipe(released, release={"tolerance": 1})
+    write_recipe(released, release={"tolerance": 0.9})
     assert night(released).why == "Its draft was rolled back."
     assert cli("release", "demo.yaml")[1] == f"{first}\n"
     pipeline = released.pipeline()
@@ -75,32 +133,42 @@ def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(
 
 
 def test_a_rollback_during_the_comparison_is_not_overwritten(released, monkeypatch):
-    from hs_assets.release.contest import Contest
-
     released.data(sums(0, 68))
     night(released)
     released.data(sums(0, 72))
-    version, real, moves = planned(released), Contest.run, [None]
+    version, real, moves = planned(released), comparison.compare_drafts, [None]
 
-    def run(contest):
+    def run(*arguments):
         while moves:
             gate.move(released.pipeline(), moves.pop())
-        return real(contest)
+        return real(*arguments)
 
-    monkeypatch.setattr(Contest, "run", run)
+    monkeypatch.setattr(comparison, "compare_drafts", run)
     assert finish(released, version).released == "v0001"
 
 
 def test_drafts_of_other_layers_are_compared_on_the_targets_answers_too(released):
     released.data([row | {"category": ("even", "odd")[n % 2]} for n, row in enumerate(sums(500, 508))], "asked.jsonl")
-    evaluation = {"prompts": "asked.jsonl", "max_tokens": 12}
-    write_recipe(released, {"learning_rate": 1e-9, "epochs": 1, "steps": 2}, evaluation, states={"layers": [0, 2]})
+    evaluation = {"prompts": "asked.jsonl", "samples": 8}
+    write_recipe(
+        released,
+        {"learning_rate": 1e-9, "epochs": 1, "steps": 2},
+        evaluation,
+        states={"layers": [0, 2]},
+        release=STRICT | {"min_length": 1},
+    )
     decision = night(released)
     found = {own.on: own for own in decision.comparisons}
-    assert list(found) == ["all prompts", "dataset main", "earlier rows", "prompts even", "prompts odd"]
+    assert list(found) == ["all prompts", "dataset main", "earlier rows", "prompts", "prompts even", "prompts odd"]
     assert (decision.passed, found["dataset main"].worse, found["prompts odd"].prompts) == (False, True, 4)
-    stored = gate.facts_of(released.pipeline(), released.pipeline().versions()[0])["findings"].groups["dataset main"]
-    assert found["dataset main"].released == pytest.approx(1 + sum(stored["per_position"][:2]), rel=0.02)
+
+
+def test_the_gate_and_the_evaluation_give_one_figure_for_the_same_prompts(released):
+    write_recipe(released, {"epochs": 1}, {"samples": 8}, release={"samples": 8})
+    overall = night(released).comparisons[0]
+    predicted = released.status()["drafts"][1]["predicted"]
+    assert (overall.prompts, overall.candidate) == (predicted["prompts"], pytest.approx(predicted["length"]))
+    assert 1 < overall.candidate != overall.released
 
 
 @pytest.mark.parametrize(
@@ -125,18 +193,21 @@ def test_a_first_fine_tuned_head_must_be_no_worse_than_the_one_that_the_target_s
     project.target = save_with_head(tmp_path / "mimo", "mimo")
     project.data(sums(0, 32))
     mtp = {"type": "mtp", "vocab_size": None, "steps": 1}
-    write_recipe(project, mtp | {"epochs": 8})
+    answers = {"regenerate": True, "temperature": 0, "max_tokens": 16}
+    write_recipe(project, mtp | {"epochs": 8}, answers=answers, release={"samples": 16})
     first = night(project)
-    assert (first.released, first.against) == ("v0001", gate.SHIPPED)
+    assert (first.released, first.against) == ("v0001", SHIPPED)
 
     # A target that ships that good head, and a training that wrecks it.
     weights = project.target / "model.safetensors"
     good = load_file(Path(gate.released_folder(project.pipeline()), "model.safetensors"))
     save_file(load_file(weights) | good, weights, {"format": "pt"})
     project.pipeline().store.delete("releases")
-    write_recipe(project, mtp | {"epochs": 1, "learning_rate": 3})
+    write_recipe(
+        project, mtp | {"epochs": 1, "learning_rate": 3}, answers=answers, release={"samples": 16, "tolerance": 0.01}
+    )
     second = night(project)
-    assert second.released is None and second.why.startswith("It is worse than the target's own head on ")
+    assert second.released is None and "worse than the target's own head on " in second.why
     assert second.comparisons[0].released == pytest.approx(first.comparisons[0].candidate)
 
 
@@ -191,3 +262,16 @@ def test_pushing_is_asked_for_private_and_follows_the_pointer(released, monkeypa
         assert "hf_not" not in str(refused.value)
         night(released)
         assert pushed(1)
+
+
+def test_a_withdrawn_first_release_leaves_the_hub(released):
+    with hub() as served:
+        write_recipe(released, release={"push": "acme/draft"})
+        night(released)
+        pipeline = released.pipeline()
+        [version] = pipeline.versions()
+        refuted = Report(served={"length": 1.0, "per_position": [0.0]}, problems=["No."])
+        pipeline.store.replace(f"evaluations/{version.inputs.fingerprint}-last.json", refuted)
+        gate.withdraw_if_refuted(pipeline, version)
+        assert list(served.files["acme/draft"]) == ["README.md"]
+        assert b"withdrawn" in served.files["acme/draft"]["README.md"]

@@ -77,6 +77,12 @@ def test_a_change_that_the_parent_cannot_follow_starts_from_scratch(released, ch
     assert (version.name, version.parent, version.inputs.refresh) == ("v0002", None, None)
 
 
+@pytest.mark.parametrize(("rows", "parent"), [(192, "v0001"), (193, None)])
+def test_new_rows_that_dwarf_the_old_start_from_scratch(released, rows, parent):
+    released.data(sums(0, rows))
+    assert released.tokenize().version().parent == parent
+
+
 def test_a_version_whose_parent_is_gone_gives_way_to_one_from_scratch(released):
     released.data(sums(0, 66))
     assert planned(released).parent == "v0001"

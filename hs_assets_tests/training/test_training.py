@@ -4,12 +4,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_assets.drafts.methods import load_draft
 from hs_assets.errors import UserError
+from hs_assets.evaluation.acceptance import predict
+from hs_assets.progress import Progress
 from hs_assets.stages import Worker
-from hs_assets.training.corpus import Corpus, pack, validation_split
+from hs_assets.target.weights import read_parts
+from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.split import validation_split
 from hs_assets_tests.tiny import sums
 
 
@@ -51,7 +57,10 @@ def test_training_learns_and_reads_only_the_embedding_and_the_head(project, tmp_
     pipeline.store.guards.clear()  # which would refuse a target that has changed
     curve = Worker().draft(pipeline, inputs).facts["loss_curve"]
     assert curve[-1] < curve[0] - 0.3
-    assert Worker().evaluation(pipeline, inputs).facts["predicted"]["length"] > 1.3
+    parts, corpus = read_parts(pipeline.target), Corpus(pipeline.store, inputs)
+    draft = load_draft(pipeline.store.url(inputs.draft(pipeline.store).folder()), parts)
+    batches = corpus.read([corpus.validation], torch.device("cpu"), torch.float32)
+    assert predict(draft, parts.head, batches, Progress())["length"] > 1.3
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(project):

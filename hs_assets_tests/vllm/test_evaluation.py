@@ -10,10 +10,8 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hs_assets import stages
 from hs_assets.errors import UserError
-from hs_assets.evaluation import served
-from hs_assets.evaluation.prompts import opening
+from hs_assets.evaluation import answering, held_out
 from hs_assets_tests.answers.endpoint import questions
 from hs_assets_tests.evaluation.fitted import altered, write_recipes
 from hs_assets_tests.project import project_in
@@ -37,12 +35,16 @@ def draft(project, finished):
 
 def serve_instead(monkeypatch, folder):
     """Plant a fault between the trainer and the server: vLLM is given another folder than the one predicted."""
-    real = served.running_vllm
+    real = answering.running_vllm
 
     def running_vllm(*arguments, speculative_config, **fixed):
         return real(*arguments, speculative_config=speculative_config | {"model": str(folder)}, **fixed)
 
-    monkeypatch.setattr(served, "running_vllm", running_vllm)
+    monkeypatch.setattr(answering, "running_vllm", running_vllm)
+
+
+def learnt_rows(split, inputs, drafts):
+    return {"main": {(chunk.digest, row) for chunk in inputs.chunks for row in range(chunk.rows)}}
 
 
 def test_one_run_ends_in_a_served_draft_that_does_as_predicted(project, cli, draft):
@@ -105,7 +107,7 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
     write_recipes(project, "torch", concurrency=[])
     with monkeypatch.context() as patch, pytest.raises(UserError, match="failed its evaluation"):
         # A fault shows only where much is accepted, which for a random target is on the prompts that were learnt.
-        patch.setattr(stages, "held_out", lambda rows, share, count: list(map(opening, rows)))
+        patch.setattr(held_out, "_validation_rows", learnt_rows)
         serve_instead(patch, altered(draft["path"], tmp_path / "faulty", without="d2t"))
         project.run()
     assert state() == (False, True, True)

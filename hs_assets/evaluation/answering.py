@@ -1,0 +1,150 @@
+"""Have the target answer prompts, in vLLM or in transformers, and capture the states of its answers for scoring."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
+
+import torch
+
+from hs_assets.answers.backend import Backend, Reply, Request, generate
+from hs_assets.answers.torch_backend import TorchBackend
+from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.drafts.method import Config
+from hs_assets.evaluation.generations import Generation
+from hs_assets.evaluation.held_out import Prompt
+from hs_assets.evaluation.prediction import Predictor
+from hs_assets.evaluation.serving_lines import serving_arguments
+from hs_assets.hardware import default_device, draft_dtype
+from hs_assets.progress import Progress
+from hs_assets.recipe import Recipe
+from hs_assets.states.engines import load_engine
+from hs_assets.states.vllm_memory import Workload
+from hs_assets.states.vllm_runtime import running_vllm
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.target.pin import Target
+from hs_assets.tokens.samples import Sampler
+from hs_assets.training.versions import Inputs
+
+TORCH_BATCH_TOKENS = 32_768  # that transformers generates on at once, in 4 to 64 requests
+VLLM_SEQUENCES = 256  # more would need more CUDA graphs, and so a longer start
+MOST_SAMPLED = 32  # tokens at the start of a further answer to a prompt
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int
+    max_tokens: int
+    concurrency: list[int]
+    draft_lengths: list[int]
+    rounds: int  # requests that one repeat of a timing sends, for each one in flight
+
+    @classmethod
+    def of(cls, recipe: Recipe, steps: int) -> "Effort":
+        """Return the recipe's settings, over defaults that suit the device."""
+        usual = cls(16, 64, [1, 4], [steps], 1)
+        if torch.accelerator.is_available():
+            usual = cls(256, 512, [1, 8, 32], sorted({max(1, steps - 1), steps, steps + 2}), 2)
+        return replace(usual, **recipe.evaluation.model_dump(include=set(vars(usual)), exclude_none=True))
+
+
+class Answerer:
+    def __init__(self, recipe: Recipe, target: Target, inputs: Inputs, progress: Progress, serve: bool) -> None:
+        """`inputs` give the template, the lengths and how states are captured. With `serve`, vLLM answers."""
+        self.recipe, self.target, self.inputs = recipe, target, inputs
+        self.progress, self.serve = progress, serve
+        self.sampler = Sampler.load(target, inputs.tokens)
+        steps = inputs.settings.steps
+        self.effort = Effort.of(recipe, steps)
+        self._margin = 2 * max([steps, *self.effort.draft_lengths]) + 2  # near its limit, vLLM stops drafting
+        self._context = target.context_length(inputs.tokens.max_length + self._margin) - self._margin
+        self.longest_prompt = self._context - steps - 1  # that leaves room for a draft
+
+    def request(self, prompt: Prompt, max_tokens: int) -> Request:
+        """Return the request for a greedy answer of `max_tokens`, or of as many as there is room for."""
+        room = self._context - len(prompt.ids)
+        return Request(prompt.ids, min(room, max_tokens), self.sampler.stop_ids, row_id=prompt.row_id)
+
+    @contextmanager
+    def backend(
+        self, requests: list[Request], speculation: Config | None = None, overrides: Config | None = None
+    ) -> Iterator[Backend]:
+        """Load the target with room for these requests. `speculation` is vLLM's `speculative_config`."""
+        dtype = self.recipe.target.dtype
+        longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
+        if not self.serve:
+            width = min(max(TORCH_BATCH_TOKENS // longest, 4), 64)
+            self.progress.say("Loading the target in the torch engine to write answers")
+            with closing(TorchBackend(self.target, dtype, width)) as backend:
+                self.progress.loaded()
+                yield backend
+            return
+        arguments, key = serving_arguments(self.recipe, overrides)
+        arguments["enable_prefix_caching"] = False  # timings repeat their prompts
+        fixed = {
+            "speculative_config": speculation,
+            "per_request_spec_decode_metrics": "detailed" if speculation else "none",
+        }
+        in_flight = max([VLLM_SEQUENCES, *self.effort.concurrency])
+        arguments.setdefault("max_num_seqs", in_flight)
+        drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if speculation else ""
+        self.progress.say(f"Loading the target in the vllm engine to write answers{drafting}")
+        workload = Workload(tokens=in_flight * longest)
+        with running_vllm(self.target, dtype, longest, arguments, key, workload, **fixed) as llm:
+            self.progress.loaded()
+            yield VllmBackend(llm)
+
+    def replies(self, backend: Backend, requests: list[Request], label: str) -> list[Reply]:
+        """Return the reply to each request, in order."""
+        self.progress.start(label, len(requests), "answers")
+        replies = {}
+        for number, reply in generate(backend, requests, backend.width):
+            replies[number] = reply
+            self.progress.advance(1)
+        return [replies[number] for number in range(len(requests))]
+
+    def varied_answers(self, wanted: list[tuple[Prompt, int]], max_tokens: int, label: str) -> list[Generation]:
+        """Return an answer for each prompt and variant. Variant 0 is the prompt's greedy answer.
+
+        Any other begins with a few sampled tokens, which count as part of its prompt, and goes on greedily. So every
+        variant measures what the evaluation does, and its seed makes it the same from night to night.
+        """
+        requests = [self.request(prompt, max_tokens) for prompt, _ in wanted]
+        beginnings = {
+            number: _sampled_beginning(requests[number], variant)
+            for number, (_, variant) in enumerate(wanted)
+            if variant
+        }
+        generations = [Generation(request.prompt_ids, []) for request in requests]
+        unfinished = dict(enumerate(requests))
+        with self.backend(requests) as backend:
+            numbers = list(beginnings)
+            for place, reply in generate(backend, beginnings.values(), backend.width):
+                request, sampled = unfinished.pop(numbers[place]), reply.token_ids or []
+                if reply.cut and len(sampled) < request.max_tokens and sampled[-1] not in request.stop_ids:
+                    left = request.max_tokens - len(sampled)
+                    continuation = replace(request, prompt_ids=request.prompt_ids + sampled, max_tokens=left)
+                    unfinished[numbers[place]] = continuation
+            replies = self.replies(backend, list(unfinished.values()), label)
+        for (number, request), reply in zip(unfinished.items(), replies, strict=True):
+            generations[number] = Generation(request.prompt_ids, reply.token_ids or [])
+        return generations
+
+    @contextmanager
+    def predictor(self, generations: list[Generation], layers: list[int]) -> Iterator[Predictor]:
+        """Capture the states of these layers to a temporary folder, and free the device for the drafts."""
+        spec = self.inputs.states.model_copy(update={"layers": layers})
+        dtype = draft_dtype(self.recipe.target.dtype, default_device())
+        with TemporaryDirectory() as folder:
+            # With the length of the `states` stage, vLLM finds what it compiled then.
+            length = self.inputs.tokens.max_length
+            with closing(load_engine(self.target, spec, self.recipe.states, length, self.progress)) as engine:
+                predictor = Predictor(generations, engine, layers, folder, dtype)
+            yield predictor
+
+
+def _sampled_beginning(request: Request, variant: int) -> Request:
+    """Return the request for up to a quarter of an answer. Its length varies, so that short answers are left a rest."""
+    seed = int(fingerprint(request.prompt_ids, variant), 16)
+    tokens = 1 + seed % min(max(request.max_tokens // 4, 1), MOST_SAMPLED)
+    return replace(request, max_tokens=tokens, temperature=1.0, seed=seed % 2**31)

@@ -1,0 +1,131 @@
+"""The gate's sequential non-inferiority test: which answers it asks for, when it stops, and what it concludes.
+
+It sees only counts, so a simulation can drive it as the gate does. Importing this loads no torch.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hs_assets.evaluation.counts import COLLAPSE
+from hs_assets.evaluation.paired import Difference, difference
+from hs_assets.evaluation.pointer import Comparison
+
+RISK = 0.05  # that the last round's bound is wrong
+EARLY_RISK = 0.005  # the same for an earlier round, so that looking several times adds little
+MARGIN = 2  # times the tolerance: the loss that the lower bound must rule out
+FIRST_ROUND, GROWTH = 16, 4  # answers from each source, and how many times as many the next round ends with
+FEWEST_PROMPTS = 5  # from which the spread between prompts can be estimated
+FEWEST_TO_COLLAPSE = 50  # accepted tokens
+
+Answer = tuple[int, int]  # the number of a prompt, and which of the target's answers to it
+# Returns, by baseline, the counts [answers, 2, 2]: the candidate's and the baseline's steps and accepted tokens.
+Scorer = Callable[[list[Answer]], Mapping[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A comparison of the candidate with a baseline on some of the prompts."""
+
+    name: str
+    baseline: str
+    prompts: Sequence[int]
+    needs_evidence: bool = True  # or else it fails only if the candidate is shown to be worse
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    check: Check
+    difference: Difference
+    prompts: int
+    answers: int
+    baseline_accepted: int
+
+    def shows_no_loss(self, tolerance: float, risk: float) -> bool:
+        lower, _ = self.difference.bounds(risk)
+        return self.difference.change >= -tolerance and lower >= -MARGIN * tolerance
+
+    def conclude(self, tolerance: float, tests: int) -> Comparison:
+        found = self.difference
+        p = min(1.0, tests * found.chance_of_loss())
+        # One or two prompts can prove nothing to a t-test, however little is left.
+        halved = found.candidate - 1 < COLLAPSE * (found.baseline - 1)
+        collapsed = halved and self.baseline_accepted >= FEWEST_TO_COLLAPSE
+        worse = (p < RISK or collapsed) and found.change < -tolerance
+        lower, upper = found.bounds(RISK)
+        return Comparison(
+            on=self.check.name,
+            against=self.check.baseline,
+            prompts=self.prompts,
+            answers=self.answers,
+            candidate=found.candidate,
+            released=found.baseline,
+            interval=[lower, upper] if math.isfinite(upper) else None,
+            p=p,
+            worse=worse,
+            unproven=self.check.needs_evidence and not worse and not self.shows_no_loss(tolerance, RISK),
+        )
+
+
+def schedule(prompts: Sequence[int], most: int) -> list[Answer]:
+    """Return the `most` answers to ask of one source, in order. Every prompt is answered before any is again."""
+    return [(prompts[place % len(prompts)], place // len(prompts)) for place in range(most if prompts else 0)]
+
+
+def compare(
+    schedules: list[list[Answer]], checks: list[Check], score: Scorer, tolerance: float, in_rounds: bool = True
+) -> list[Comparison]:
+    """Return the outcome of each check that has anything to count, scoring answers until the verdict is clear.
+
+    `schedules` has the answers of each source, such as a dataset. Without `in_rounds`, all are scored at once.
+    """
+    longest = max(map(len, schedules))
+    tests = len({(check.baseline, tuple(check.prompts)) for check in checks})
+    prompt_of: list[int] = []
+    counts: dict[str, np.ndarray] = {}
+    start, stop = 0, FIRST_ROUND if in_rounds else longest
+    while True:
+        answers = [answer for source in schedules for answer in source[start:stop]]
+        prompt_of += [prompt for prompt, _ in answers]
+        for baseline, scored in score(answers).items():
+            counts[baseline] = np.concatenate([counts[baseline], scored]) if start else scored
+        found = [_measure(check, np.array(prompt_of), counts[check.baseline]) for check in checks]
+        measurements = [measurement for measurement in found if measurement]
+        if stop >= longest or _is_clear(measurements, tolerance, tests):
+            return [measurement.conclude(tolerance, tests) for measurement in measurements]
+        start, stop = stop, stop * GROWTH
+
+
+def failures(comparisons: list[Comparison]) -> list[Comparison]:
+    """Return the comparisons that keep the candidate from release: proven losses first, and the largest first."""
+    failed = [comparison for comparison in comparisons if comparison.worse or comparison.unproven]
+    return sorted(failed, key=lambda comparison: (not comparison.worse, comparison.candidate / comparison.released))
+
+
+def _measure(check: Check, prompt_of: np.ndarray, counts: np.ndarray) -> _Measurement | None:
+    """Return what the answers so far say, or None if none is long enough to count a step in.
+
+    The unit is the prompt, with the mean of its answers. So more answers remove the luck of the answers, and are
+    never taken for more prompts. Only where the prompts are too few for that is the verdict about them alone.
+    """
+    counted = np.isin(prompt_of, check.prompts) & (counts[:, :, 0] > 0).all(1)
+    if not counted.any():
+        return None
+    counts = units = counts[counted]
+    prompts, places, answers = np.unique(prompt_of[counted], return_inverse=True, return_counts=True)
+    if len(prompts) >= FEWEST_PROMPTS or not check.needs_evidence:
+        units = np.zeros((len(prompts), 2, 2))
+        np.add.at(units, places, counts / answers[places, None, None])
+    found = difference(units[:, 0], units[:, 1])
+    return _Measurement(check, found, len(prompts), len(counts), int(counts[:, 1, 1].sum()))
+
+
+def _is_clear(measurements: list[_Measurement], tolerance: float, tests: int) -> bool:
+    """Return whether more answers are unlikely to change the verdict."""
+    if any(one.difference.bounds(EARLY_RISK / tests)[1] < -tolerance for one in measurements):
+        return True
+    if not measurements or any(one.conclude(tolerance, tests).worse for one in measurements):
+        return False
+    return all(one.shows_no_loss(tolerance, EARLY_RISK) for one in measurements if one.check.needs_evidence)

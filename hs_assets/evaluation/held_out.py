@@ -1,0 +1,132 @@
+"""The prompts that a draft is measured on, as tokens: those of the validation split, or `evaluation.prompts`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from hs_assets.conversations.chunks import conversations_artifact, is_hole, read_conversations
+from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns, opening
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Store
+from hs_assets.tokens.chunks import StoredSample, read_samples, tokens_artifact
+from hs_assets.tokens.samples import Sampler
+from hs_assets.training.live import INDEX, read_index
+from hs_assets.training.refresh import learnt_by
+from hs_assets.training.split import Split
+from hs_assets.training.versions import Inputs
+
+SPARE = 2  # times as many rows are read as are wanted, because some repeat a prompt or are too long
+
+Row = tuple[str, int]  # a chunk's digest, and a row's number there
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    category: str  # for a held-out row, its dataset's name
+    row_id: str = ""  # for messages
+    row: Row | None = None  # of a held-out row
+
+
+def given_prompts(rows: Iterable[Conversation], sampler: Sampler, longest: int, count: int) -> list[Prompt]:
+    """Return up to `count` of `evaluation.prompts` that pass the template and have at most `longest` tokens."""
+    encoded = (Prompt(_encode(row, sampler), row.category or NO_CATEGORY, row.id) for row in in_turns(rows))
+    return list(islice((prompt for prompt in encoded if 0 < len(prompt.ids) <= longest), count))
+
+
+def held_out_prompts(
+    store: Store, inputs: Inputs, sampler: Sampler, longest: int, count: int, drafts: Iterable[Artifact] = ()
+) -> dict[str, list[Prompt]]:
+    """Return, by dataset, up to `count` distinct prompts of at most `longest` tokens from the validation split.
+
+    Each is a held-out conversation up to one of its answers. Rows that any of `drafts` was trained on are left out.
+    The order is that of a hash, so the first few are nearly the same from night to night.
+    """
+    tokens = {chunk.digest: tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks}
+    tokenized = all(store.each(Artifact.committed, tokens.values()))  # `evaluate` may come before any run
+    if tokenized:
+        indexes = store.each(read_index, [tokens[chunk.digest] for chunk in inputs.chunks])
+    else:
+        indexes = [_conversation_index(conversations_artifact(store, chunk.digest)) for chunk in inputs.chunks]
+    datasets = _validation_rows(Split(store, inputs, indexes), inputs, drafts)
+    found = {}
+    for dataset, held_out in sorted(datasets.items()):
+        rows = sorted(held_out, key=fingerprint)[: SPARE * count]
+        choices = _turns(tokens, rows) if tokenized else _openings(store, rows, sampler)
+        found[dataset] = list(islice(_distinct(dataset, rows, choices, longest), count))
+    return found
+
+
+def _validation_rows(split: Split, inputs: Inputs, drafts: Iterable[Artifact]) -> dict[str, set[Row]]:
+    lesson, samples = split.lesson, split.validation
+    for draft in drafts:  # one that was trained under another validation_share may have learnt some
+        unseen = samples[~lesson.among(learnt_by(draft))[samples]]
+        samples = unseen if len(unseen) else samples
+    datasets = defaultdict(set)
+    for sample in samples.tolist():
+        chunk = inputs.chunks[lesson.chunk_of[sample]]
+        datasets[chunk.dataset].add((chunk.digest, int(lesson.rows[sample])))
+    return datasets
+
+
+# By row: its id, and the tokens before each of its answers.
+Choices = dict[Row, tuple[str, list[np.ndarray]]]
+
+
+def _distinct(dataset: str, rows: list[Row], choices: Choices, longest: int) -> Iterator[Prompt]:
+    """Yield a prompt for each row: the turn that its hash picks, or the next that fits and that no row had."""
+    taken = set()
+    for row in rows:
+        row_id, turns = choices[row]
+        first = int(fingerprint(row, "turn"), 16) % len(turns)
+        for turn in turns[first:] + turns[:first]:
+            if 0 < len(turn) <= longest and turn.tobytes() not in taken:
+                taken.add(turn.tobytes())
+                yield Prompt(turn.tolist(), dataset, row_id, row)
+                break
+
+
+def _turns(tokens: Mapping[str, Artifact], rows: list[Row]) -> Choices:
+    wanted = set(rows)
+    choices: Choices = {}
+    for digest in {digest for digest, _ in rows}:
+        for sample in read_samples(tokens[digest]):
+            if (digest, sample.row) in wanted:
+                choices.setdefault((digest, sample.row), (sample.id, []))[1].extend(_before_answers(sample))
+    return choices
+
+
+def _before_answers(sample: StoredSample) -> list[np.ndarray]:
+    """Return the tokens before each answer. A sample that is trained from its start gives its first half."""
+    ids = sample.input_ids.copy()  # a view would keep its whole batch in memory
+    starts = np.flatnonzero(np.diff(sample.loss_mask > 0, prepend=False) & (sample.loss_mask > 0))
+    return [ids[: start if start > 1 else len(ids) // 2] for start in starts]
+
+
+def _openings(store: Store, rows: list[Row], sampler: Sampler) -> Choices:
+    wanted = set(rows)
+    choices: Choices = {}
+    for digest in {digest for digest, _ in rows}:
+        for number, row in enumerate(read_conversations(conversations_artifact(store, digest))):
+            if (digest, number) in wanted:
+                choices[digest, number] = row.id, [np.array(_encode(opening(row), sampler), np.int32)]
+    return choices
+
+
+def _conversation_index(conversations: Artifact) -> np.ndarray:
+    """Return a chunk's index as if each row were one sample with an answer of two tokens."""
+    rows = enumerate(read_conversations(conversations))
+    return np.array([(number, row.split, 0, 2) for number, row in rows if not is_hole(row)], INDEX)
+
+
+def _encode(row: Conversation, sampler: Sampler) -> list[int]:
+    """Return the tokens of a prompt, or none if the template refuses it."""
+    with suppress(Unusable):
+        return sampler.prompt_ids(row.messages, row.tools) if row.input_ids is None else row.input_ids
+    return []
