@@ -1,6 +1,7 @@
 """A recipe's file, read and checked."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -12,6 +13,11 @@ from hs_assets.recipe.safe_yaml import parse_yaml
 from hs_assets.recipe.settings import Recipe, Settings
 
 MAX_RECIPE_BYTES = 1 << 20
+PASTED = {
+    rb"^```": "Remove the lines of the Markdown fence.",
+    rb"^ *\t": "Indent with spaces, not tabs.",
+    rb"(^ *|:)\xc2\xa0": "It holds no-break spaces, as text from a web page does. Replace them with plain ones.",
+}
 
 
 def recipes_folder() -> Path:
@@ -30,8 +36,7 @@ def load_recipe(file: str | Path) -> Recipe:
         raise UserError(f"Cannot read the recipe {file}: {error.strerror}. Give the path of a YAML file.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "" if Path(file).suffix in (".yaml", ".yml") else " Is it a recipe? `hs-assets init` writes one."
-        raise UserError(f"{file}{line} is not valid YAML: {error.problem}.{hint}") from None
+        raise UserError(f"{file}{line} is not valid YAML: {error.problem}. {_hint(file, text)}".strip()) from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(document, dict):
@@ -43,6 +48,13 @@ def load_recipe(file: str | Path) -> Recipe:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(f"{file}: {_explain(dict(problem))}") from None
     return Recipe(file=Path(os.path.abspath(file)), **dict(settings))
+
+
+def _hint(file: str | Path, text: bytes) -> str:
+    """Return the likely fix for a file that is not valid YAML, where its cause is hard to see."""
+    if Path(file).suffix.lower() not in (".yaml", ".yml"):
+        return "Is it a recipe? `hs-assets init` writes one."
+    return next((hint for pattern, hint in PASTED.items() if re.search(pattern, text, re.MULTILINE)), "")
 
 
 def _explain(problem: dict[str, Any]) -> str:
