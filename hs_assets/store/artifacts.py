@@ -135,10 +135,10 @@ class Artifact:
         return self.store.checksum(f"{self.path}/{manifest.writer}/{name}") == manifest.files[name].xxh3_128
 
     def _error(self, name: str) -> Damaged:
-        return Damaged(
-            f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. "
-            "`hs-assets run` computes what it needs again."
-        )
+        fix = "`hs-assets run` computes what it needs again."
+        if self.store.read_only:  # a query cannot discard it
+            fix = "`hs-assets verify` discards it, and `hs-assets run` then computes it again."
+        return Damaged(f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. {fix}")
 
 
 def process_of(file: str) -> str:
