@@ -31,6 +31,12 @@ SIZES = {
 }
 
 
+def smallest_config(hidden_size=16):
+    """For tests that take hundreds of recipes through every stage."""
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 32, "num_hidden_layers": 4, "head_dim": 8}
+    return LlamaConfig(**SIZES | sizes)
+
+
 def make_tokenizer():
     model = ByteLevelBPETokenizer()
     texts = [m["content"] for line in QUICKSTART.read_text().splitlines() for m in json.loads(line)["messages"]]
