@@ -15,18 +15,19 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
-from hs_assets.cli.main import main
 from hs_assets.store.store import Store
 from hs_assets_tests import tiny
 from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.cluster.seaweed import BUCKET, seaweed
 from hs_assets_tests.faults.campaign import RUN, Campaign, Place, Undisturbed
+from hs_assets_tests.faults.migration import Migration
+from hs_assets_tests.support.commands import run_command, seed_range
 from hs_assets_tests.target.families import pinned
 
 
@@ -35,15 +36,13 @@ class World:
 
     def __init__(self, folder):
         self.folder, self.s3 = folder, None
-        self.models = [tiny.save_target(folder / f"model-{seed}", seed=seed) for seed in (0, 1)]
+        self.models = [tiny.save_target(folder / f"model-{seed}", tiny.smallest_config(), seed) for seed in (0, 1)]
         pins = [pinned(model, Store(folder / "pins")).pin for model in self.models]
-        self.by_weights = {pin.weights: tiny.make_model(seed=seed) for seed, pin in enumerate(pins)}
+        self.by_weights = {pin.weights: tiny.make_model(tiny.smallest_config(), seed) for seed, pin in enumerate(pins)}
         self._undisturbed = cache(partial(Undisturbed, self))
         # One run here imports everything, so that the forked ones start at once.
         Place(self, "first", regenerate=True)
-        sys.argv = ["hs-assets", *RUN]
-        with open(os.devnull, "w") as quiet, redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
-            main()
+        run_command(*RUN)
         gc.freeze()
 
     def undisturbed(self, story, regenerate):
@@ -62,25 +61,24 @@ class World:
 
 
 def play(world, store, seed):
-    campaign, passed = Campaign(world, seed), True
+    campaign, passed = (Migration if seed % 4 == 3 else Campaign)(world, seed), True
     try:
         campaign.play()
+        os.chdir(world.folder)
+        shutil.rmtree(campaign.folder)
     except Exception:
         passed = False
         print(*campaign.diary, traceback.format_exc(), sep="\n", file=sys.stderr)
     found = {"store": store, "seed": seed, "story": campaign.story, "passed": passed, "exact": campaign.exact}
-    print(json.dumps(found := found | {"faults": campaign.faults, "kills": campaign.kills}), flush=True)
+    found |= {"faults": campaign.faults, "kills": campaign.kills, "in_migration": campaign.in_migration}
+    print(json.dumps(found), flush=True)
     return found
-
-
-def seeds(text):
-    return range(*map(int, text.split(":")))
 
 
 def run_all():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--disk", type=seeds, default="0:12", metavar="FIRST:END")
-    parser.add_argument("--s3", type=seeds, default="12:18", metavar="FIRST:END")
+    parser.add_argument("--disk", type=seed_range, default="0:12", metavar="FIRST:END")
+    parser.add_argument("--s3", type=seed_range, default="12:18", metavar="FIRST:END")
     asked, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="hs-faults-"))
     tempfile.tempdir = str(folder)  # for what killed processes leave
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the server is stopped
@@ -90,7 +88,7 @@ def run_all():
         if asked.s3:
             world.use_s3(servers.enter_context(seaweed(folder / "s3")))
         results += [play(world, "s3", seed) for seed in asked.s3]
-    totals = {name: sum((own[name] for own in results), Counter()) for name in ("faults", "kills")}
+    totals = {name: sum((own[name] for own in results), Counter()) for name in ("faults", "kills", "in_migration")}
     failed = [own["seed"] for own in results if not own["passed"]]
     print(json.dumps({"failed": failed, "total": totals["faults"].total(), **totals}))
     if failed:

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shutil
-import signal
 from collections import Counter
 
 import torch
@@ -17,15 +16,15 @@ from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.shards import CALIBRATION, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import MANIFEST, Artifact
-from hs_assets.store.store import COPIED, COPIES, Store
+from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
-from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, KILL, PAUSE, Command, Strike
+from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
+from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
 from hs_assets_tests.project import Project
 from hs_assets_tests.repair.stores import live_states
 from hs_assets_tests.states.test_torch_engine import one_at_a_time
 from hs_assets_tests.tiny import sums
 
-FLIP, DELETE, TWIN, GC = "flipped bit", "deleted file", "two runs at once", "gc during a run"
 SOURCE, MODEL = "source changed", "model changed"
 FIRST, REFRESH, CHANGING = STORIES = ("first night", "second night", "changing inputs")
 
@@ -50,15 +49,15 @@ class Place:
         shutil.copytree(world.models[0], self.folder / "model")
         os.chdir(self.folder)
         os.environ |= {"HS_ASSETS_HOME": str(self.folder / "home"), "HS_ASSETS_STORE": world.store_url(name)}
+        os.environ["HS_ASSETS_PROJECT"] = name  # as in a cluster, where a second run has another home
         self.store, self.project = Store(), Project(self.folder, "model")
         self.project.data(ROWS["old"])
         self.project.recipe(
             dataset={"chunk_rows": 6, "max_lost": 1},
             answers={"regenerate": regenerate, "max_tokens": 6, "engine": "torch"},
-            states={"engine": "torch"},
+            states={"engine": "torch", "layers": [0, 1, 2]},
             draft={"epochs": 1, "batch_tokens": 200, "checkpoint_seconds": 0},
-            evaluation={"serve": False, "validation_share": 0.2},
-            release={"tolerance": 1},
+            evaluation={"serve": False, "validation_share": 0.2, "max_tokens": 4},
         )
 
     def start(self, arguments, strikes=(), home=None):
@@ -105,11 +104,11 @@ class Undisturbed:
 
 class Campaign(Place):
     def __init__(self, world, seed):
-        self.story, regenerate = STORIES[seed % 3], seed % 2 == 1
+        self.story, regenerate = STORIES[seed % 4], seed // 4 % 2 == 1
         self.expected = world.undisturbed(self.story, regenerate)
         super().__init__(world, f"seed-{seed}", regenerate)
         self.random, self.stages = random.Random(seed), [own for own in STAGES if self.expected.writes[own]]
-        self.faults, self.kills, self.diary = Counter(), Counter(), []
+        self.faults, self.kills, self.in_migration, self.diary = Counter(), Counter(), Counter(), []
         self.sound = {}  # the manifest of each costly result that is committed, and that no fault has touched
         self.harmed, self.spared, self.model, self.checked = set(), set(), 0, set()
         self.exact = self.story != CHANGING
@@ -178,12 +177,12 @@ class Campaign(Place):
             self.faults[other] += 1
 
         first = self.start(arguments, strikes).wait(meddle)
-        struck = [strike for strike in first.fired if strike.kind != PAUSE]
+        struck = first.struck
         self.faults.update(strike.kind for strike in struck)
         self.kills.update(strike.folder or "gc" for strike in struck if strike.kind == KILL)
         for command in (first, *commands):
             self.diary.append(f"  -> {command.status} {command.output.strip()[-300:]!r}")
-            assert command.status in (0, 1, -signal.SIGKILL) and "Traceback" not in command.output, command.output
+            command.assert_ended_cleanly()
             for path in command.writes if command.arguments != COLLECT else ():
                 begun = (found := COSTLY.match(path)) and not path.endswith(" -") and before.get(found[0])
                 assert not begun or (found[0], begun.writer) in self.harmed, f"{path} was computed again"
@@ -235,14 +234,8 @@ class Campaign(Place):
         folders = sorted(by_folder)
         weights = [4 if folder in STAGES else 1 for folder in folders]
         path = self.random.choice(sorted(by_folder[self.random.choices(folders, weights)[0]]))
-        url, found = self.store.url(path), COSTLY.match(path)
-        try:
-            data = bytearray(self.store.fs.cat_file(url))
-            if path.startswith((*COPIED, COPIES)):
-                twin = path.removeprefix(COPIES) if path.startswith(COPIES) else COPIES + path
-                if self.store.fs.cat_file(self.store.url(twin)) != data:
-                    return False
-        except FileNotFoundError:
+        found = COSTLY.match(path)
+        if not can_be_harmed(self.store, path):
             return False
         if path.startswith(("rosters/", "conversations/")):
             digest = path.split("/")[1].removesuffix(".json")
@@ -257,11 +250,7 @@ class Campaign(Place):
             self.sound.pop(found[0], None)
         self.diary.append(f"{kind}: {path}")
         self.faults[kind] += 1
-        if kind == FLIP:
-            data[self.random.randrange(len(data))] ^= 1 << self.random.randrange(8)
-            self.store.fs.pipe_file(url, bytes(data))
-        else:
-            self.store.fs.rm_file(url)
+        harm_file(self.store, path, kind, self.random)
         return bool(hit) and not path.endswith(MANIFEST) and found[0] in self.needed()
 
     def conclude(self):

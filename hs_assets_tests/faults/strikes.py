@@ -22,6 +22,7 @@ from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.cluster.seaweed import Proxy, _Forward
 
 KILL, FULL, FAILED, CUT = "SIGKILL", "full disk", "failed write", "cut-off write"
+TWIN, GC = "two runs at once", "gc during a run"
 PAUSE = "pause"  # the process stops, so that its parent can do something at that very point
 DAGSTER = "dagster"  # stands for a folder, and each connection to its database for a write
 CRASHED = 70
@@ -76,9 +77,17 @@ class Command:
             self.resume()
         self.status = os.waitstatus_to_exitcode(status)
         self.output, lines = _drain(self._output), _drain(self._log).splitlines()
-        self.fired = [self.strikes[int(line[1:])] for line in lines if line.startswith("!")]
+        self.fired = [self.strikes[int(line[1:])] for line in dict.fromkeys(lines) if line.startswith("!")]
         self.writes = [line for line in lines if not line.startswith("!")]
         return self
+
+    @property
+    def struck(self):
+        """The faults that it suffered."""
+        return [strike for strike in self.fired if strike.kind != PAUSE]
+
+    def assert_ended_cleanly(self):
+        assert self.status in (0, 1, -signal.SIGKILL) and "Traceback" not in self.output, self.output
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)
@@ -99,36 +108,41 @@ def _drain(end):
 
 class _Tap:
     def __init__(self, strikes, log):
-        self._waiting, self._log, self._counts, self._lock = dict(enumerate(strikes)), log, Counter(), threading.Lock()
+        self._strikes, self._waiting = list(strikes), list(strikes)
+        self._log, self._counts, self._lock = log, Counter(), threading.Lock()
 
     def write(self, path, has_bytes):
-        """Returns the strike that this write is to suffer, if any."""
+        """Returns the strike that this write is to suffer, if any. The caller says when it has, by `record`."""
         if (folder := path.split("/")[0]) == "leases":
             return None
         with self._lock:
             os.write(self._log, f"{path}\n".encode())
             self._counts.update([folder, ""])
-            for number, strike in list(self._waiting.items()):
+            for strike in list(self._waiting):
                 due = strike.folder in (folder, "") and self._counts[strike.folder] > strike.nth
                 if not due or (strike.kind in (CUT, FULL) and not has_bytes):
                     continue
-                del self._waiting[number]
+                self._waiting.remove(strike)
                 if strike.kind == KILL and strike.chance > 0.5:  # between writes, up to 50 ms later
-                    threading.Timer((strike.chance - 0.5) / 10, self._signal, [number, signal.SIGKILL]).start()
+                    threading.Timer((strike.chance - 0.5) / 10, self._signal, [strike, signal.SIGKILL]).start()
                 elif strike.kind in (KILL, PAUSE):
-                    self._signal(number, signal.SIGKILL if strike.kind == KILL else signal.SIGSTOP)
+                    self._signal(strike, signal.SIGKILL if strike.kind == KILL else signal.SIGSTOP)
                 else:
-                    os.write(self._log, f"!{number}\n".encode())
                     return strike
         return None
 
-    def _signal(self, number, sent):
-        os.write(self._log, f"!{number}\n".encode())
+    def record(self, strike):
+        os.write(self._log, f"!{self._strikes.index(strike)}\n".encode())
+
+    def _signal(self, strike, sent):
+        self.record(strike)
         os.kill(os.getpid(), sent)
 
 
 def _watch_disk(tap, _):
-    root, own = os.environ["HS_ASSETS_STORE"] + "/", threading.local()
+    root, own, filled = os.environ["HS_ASSETS_STORE"] + "/", threading.local(), []
+    # The kernel sends this for each write that the limit below refuses.
+    signal.signal(signal.SIGXFSZ, lambda *_: [tap.record(strike) for strike in filled])
 
     def hook(event, arguments):
         if event not in ("open", "os.link", "os.rename", "os.remove"):
@@ -136,17 +150,20 @@ def _watch_disk(tap, _):
         if (cut := vars(own).get("cut")) and os.path.exists(cut) and os.path.getsize(cut):
             del own.cut  # the disk has said that all was written
             os.truncate(cut, os.path.getsize(cut) // 2)
+            tap.record(own.strike)
         path = str(arguments[1] if event in ("os.link", "os.rename") else arguments[0])
         if not path.startswith(root) or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             return
         if not (strike := tap.write(path.removeprefix(root) + " -" * (event == "os.remove"), event == "open")):
             return
         if strike.kind == FAILED:
+            tap.record(strike)
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         if strike.kind == FULL:  # the kernel ends every later file here, Dagster's too
+            filled.append(strike)
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(strike.chance * 200),) * 2)
         else:
-            own.cut = path
+            own.cut, own.strike = path, strike
 
     sys.addaudithook(hook)
 
@@ -158,6 +175,8 @@ def _watch_s3(tap, s3):
         def write(self):
             size, path = int(self.headers.get("Content-Length", 0)), unquote(urlsplit(self.path).path)
             strike = tap.write(path.removeprefix(root) + " -" * (self.command != "PUT"), size > 1)
+            if strike:
+                tap.record(strike)
             if strike and strike.kind == FULL:
                 full.set()
             if not strike and not (size and full.is_set()):

@@ -1,12 +1,9 @@
-"""What a folder holds, for tests that show that it has not changed."""
+"""For tests that show that a folder is not written to."""
 
 import stat
 from contextlib import contextmanager
 
-
-def contents(folder):
-    """The bytes of each file, by its path in the folder."""
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+from hs_assets_tests.repair.stores import contents
 
 
 @contextmanager

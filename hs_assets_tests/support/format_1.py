@@ -8,11 +8,13 @@ school/recipes/maths.yaml   v0001, from a home of its own
 examples/recipes/           the recipes that dc40b4b shipped, with made-up pins in a store of their own
 """
 
+import hashlib
 import json
 import shutil
 import tarfile
 from pathlib import Path
 
+from hs_assets import api
 from hs_assets.store.fingerprints import fingerprint
 
 FOLDER = Path(__file__).parents[1] / "upgrade"
@@ -42,6 +44,16 @@ def name_the_experiment(root):
     """Take the upgrade step for namesakes: the younger one gets a name of its own."""
     file = root / EXPERIMENT
     file.write_text(f"name: experiment\n{file.read_text()}")
+
+
+def sample_digests(file, split):
+    """What `unpack` returns as a recipe's samples, read from the store now."""
+    digests = []
+    for sample in api.Samples(file, split):
+        assert sample.layer_states.shape == (len(sample.input_ids), 3, 16)
+        content = json.dumps([sample.input_ids.tolist(), sample.loss_mask.tolist()])
+        digests.append(hashlib.sha256(content.encode()).hexdigest()[:12])
+    return sorted(digests)
 
 
 def _refile_pin(root):

@@ -1,14 +1,13 @@
 """What users stored with dc40b4b opens whole, and an upgrade recomputes nothing."""
 
-import hashlib
 import json
 import shutil
 
 import pytest
 
-from hs_assets import api
-from hs_assets_tests.support.files import contents, read_only
-from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, RECIPES, name_the_experiment
+from hs_assets_tests.repair.stores import contents
+from hs_assets_tests.support.files import read_only
+from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, RECIPES, name_the_experiment, sample_digests
 from hs_assets_tests.tiny import sums
 
 RESULTS = ("conversations", "answers", "tokens", "states", "drafts", "evaluations", "reports")
@@ -31,15 +30,6 @@ def assert_holds(found, expected, where="status"):
             assert_holds(*pair, f"{where}[{number}]")
     else:
         assert found == expected, where
-
-
-def sample_digests(file, split):
-    digests = []
-    for sample in api.Samples(file, split):
-        assert sample.layer_states.shape == (len(sample.input_ids), 3, 16)
-        content = json.dumps([sample.input_ids.tolist(), sample.loss_mask.tolist()])
-        digests.append(hashlib.sha256(content.encode()).hexdigest()[:12])
-    return sorted(digests)
 
 
 def assert_has_its_release_and_samples(old, recipe):
