@@ -37,6 +37,7 @@ def finished(project):
     return project
 
 
+@pytest.mark.slow
 def test_after_sigkill_in_mid_capture_the_same_command_finishes_and_rewrites_nothing(project):
     project.data([row | {"answer": row["answer"] * 25} for row in sums(0, 160)])
     project.recipe(draft={"epochs": 1, "steps": 1, "batch_tokens": 1024})
