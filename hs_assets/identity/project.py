@@ -14,8 +14,16 @@ from hs_assets.store.store import Record, Store, home
 PROJECT_FILE = "project.json"
 
 
+class Home(BaseModel):
+    """A home keeps its path when it is restored from a backup, and its inode when it is moved. A copy keeps neither."""
+
+    id: str  # of its project
+    path: str
+    inode: int
+
+
 class Project(Record):
-    id: str
+    homes: list[Home]  # this one, and those that it was copied from
 
 
 class Location(BaseModel):
@@ -46,18 +54,46 @@ def real_path(file: Path) -> Path:
     return Path(os.path.realpath(file.parent), file.name)
 
 
-def project_id() -> str | None:
-    """Return the id of this project, if it has one."""
+def project_id(store: Store) -> str | None:
+    """Return the id of this project. A query makes none, and neither does a home that cannot be written."""
     if given := os.environ.get("HS_ASSETS_PROJECT", "").strip():
         return given
+    if not store.read_only:
+        with suppress(OSError, UserError):
+            _record_home(store)
+    recorded = _this_home(_recorded_homes(), store)
+    return recorded.id if recorded else None
+
+
+def _record_home(store: Store) -> None:
+    """Give this home an id if it has none, and note where it is now."""
+    home().mkdir(parents=True, exist_ok=True)
+    if (recorded := _this_home(_recorded_homes(), store)) and recorded == _as_it_is(recorded.id):
+        return
+    with FileLock(home() / "project.lock"):
+        homes = _recorded_homes()
+        recorded = _this_home(homes, store)
+        others = [other for other in homes if other is not recorded]
+        current = _as_it_is(recorded.id if recorded else uuid.uuid4().hex[:16])
+        Store(home()).replace(PROJECT_FILE, Project(homes=[*others, current]))
+
+
+def _recorded_homes() -> list[Home]:
     project = Store(home()).read(PROJECT_FILE, Project)
-    return project.id if project else None
+    return project.homes if project else []
 
 
-def make_project_id() -> str | None:
-    """Return the id of this project, which is made if need be. Returns None if the home cannot be written."""
-    if not project_id():
-        with suppress(OSError, UserError), FileLock(home() / "project.lock"):
-            if not project_id():
-                Store(home()).replace(PROJECT_FILE, Project(id=uuid.uuid4().hex[:16]))
-    return project_id()
+def _this_home(homes: list[Home], store: Store) -> Home | None:
+    """Return this home's entry. A copy has none, or it would write over its original's records in a shared store."""
+    if not homes:
+        return None
+    here = _as_it_is("")
+    found = [entry for entry in homes if entry.inode == here.inode]
+    found += [entry for entry in homes if entry.path == here.path]
+    if Path(os.path.realpath(store.url(""))).is_relative_to(here.path) and "://" not in store.url(""):
+        found.append(homes[-1])  # the store was copied too, so nothing is shared
+    return found[0] if found else None
+
+
+def _as_it_is(project: str) -> Home:
+    return Home(id=project, path=os.path.realpath(home()), inode=home().stat().st_ino)

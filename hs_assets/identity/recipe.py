@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hs_assets.errors import UserError
 from hs_assets.identity import unowned
-from hs_assets.identity.project import Location, make_project_id, project_id, real_path
+from hs_assets.identity.project import Location, project_id, real_path
 from hs_assets.identity.records import Claim, Owner, all_owners, owner_path
 from hs_assets.identity.unowned import History
 from hs_assets.recipe import Recipe
@@ -31,7 +31,7 @@ class Identity:
     @cached_property
     def project(self) -> str | None:
         """None for a query from a home that has never run, and for a home that cannot be written."""
-        return project_id() if self._store.read_only else make_project_id()
+        return project_id(self._store)
 
     @property
     def is_owner(self) -> bool:

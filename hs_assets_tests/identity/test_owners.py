@@ -10,7 +10,7 @@ from hs_assets.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.repair.claims import claim, take_name
 from hs_assets.store.store import Store
-from hs_assets_tests.project import Project
+from hs_assets_tests.project import Project, project_in
 from hs_assets_tests.repair.stores import captured, collect, contents, live_states
 from hs_assets_tests.tiny import sums
 
@@ -123,6 +123,22 @@ def test_removed_rows_leave_after_a_home_has_moved_or_was_lost(enter, tmp_path, 
     assert len(Store().names("conversations")) == 1
     collect("demo")
     assert Store().names("conversations") == []
+
+
+def test_a_copy_of_a_project_is_another_project(enter, tmp_path):
+    prepared(enter("prod"), sums(0, 8))
+    shutil.copytree(tmp_path / "prod", tmp_path / "try")
+    with pytest.raises(NameTaken):
+        claim(enter("try").pipeline())
+    prepared(enter("try"), sums(8, 16), "experiment")
+    collect()
+    assert ids(enter("prod")) == set(range(8))
+
+
+def test_a_copy_that_holds_its_own_store_needs_no_adoption(project, tmp_path, monkeypatch):
+    first = prepared(project, sums(0, 8)).version()
+    copy = project_in(shutil.copytree(project.folder, tmp_path / "copy"), project.target, monkeypatch)
+    assert ids(copy) == set(range(8)) and captured(copy).version() == first
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", ".hidden", "", "x" * 101])
