@@ -179,6 +179,20 @@ for command in (release.release, release.rollback, release.report, verify, gc, s
 
 
 def main() -> None:
+    sys.unraisablehook = _report_unless_interrupt
+    try:
+        _run_command()
+    except KeyboardInterrupt:  # a second one, while the first is being answered
+        sys.exit(INTERRUPTED)
+
+
+def _report_unless_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Keep quiet about a Ctrl-C that lands in a finalizer or in Python's shutdown. Dagster has its own kind."""
+    if issubclass(unraisable.exc_type, Exception):
+        sys.__unraisablehook__(unraisable)
+
+
+def _run_command() -> None:
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:

@@ -12,6 +12,7 @@ from hs_assets.repair.layout import Inventory, take_inventory
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.leases import live
 from hs_assets.store.objects import REQUESTS
+from hs_assets.store.read_only import ReadOnlyStore
 
 
 def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]:
@@ -77,7 +78,8 @@ def _digests(pipeline: Pipeline) -> list[str]:
 
 
 def _artifacts_of(pipeline: Pipeline, inventory: Inventory) -> Iterator[str]:
-    store, versions, folders = pipeline.store, pipeline.versions(), {"conversations", *folders_of(pipeline)}
+    store, versions = pipeline.store, pipeline.versions()
+    folders = {"conversations", *folders_of(Pipeline(pipeline.recipe, ReadOnlyStore(store.url(""))))}  # it pins nothing
     if versions and len(folders) == 1:  # a target's folder that was touched is not pinned until the next run
         newest = versions[-1].inputs
         folders |= {f"tokens/{newest.tokens.fingerprint}", f"states/{newest.states.fingerprint}"}

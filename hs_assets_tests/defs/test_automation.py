@@ -20,6 +20,8 @@ from hs_assets.training.checkpoints import Checkpoints
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
 from hs_assets_tests.tiny import ROOT, sums
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(project):

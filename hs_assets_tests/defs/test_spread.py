@@ -8,6 +8,8 @@ from hs_assets.progress import Progress
 from hs_assets.stages import Worker
 from hs_assets_tests.tiny import sums
 
+pytestmark = pytest.mark.slow
+
 
 def test_shards_are_disjoint_and_a_later_run_adopts_them(project, cli):
     project.data(sums(0, 40))

@@ -3,6 +3,7 @@
 import json
 
 import pyarrow.parquet as pq
+import pytest
 from safetensors.torch import load
 from transformers import AutoTokenizer
 
@@ -38,6 +39,7 @@ def asking(text):
     return {"id": text, "question": f"What is {text}?", "answer": "It is not a sum."}
 
 
+@pytest.mark.slow
 def test_no_byte_of_the_store_or_the_home_holds_what_was_removed(project, cli, monkeypatch, tmp_path):
     folders = [project.folder / ".hs-assets", tmp_path / "store"]
     tokenizer = AutoTokenizer.from_pretrained(project.target)
