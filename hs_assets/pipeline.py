@@ -16,6 +16,7 @@ from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.source import Source
 from hs_assets.defaults import SAMPLING, Defaults, pin_date, pin_defaults, pin_model_changes, token_defaults
 from hs_assets.errors import UserError
+from hs_assets.evaluation.history import refresh_lost_ground
 from hs_assets.evaluation.pointer import Releases
 from hs_assets.evaluation.prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.evaluation.repeats import recorded_repeats, repeats
@@ -34,7 +35,7 @@ from hs_assets.tokens.samples import TokenSpec
 from hs_assets.training.fit import TargetTraits, misfit
 from hs_assets.training.origin import pin_start
 from hs_assets.training.refresh import refresh_of
-from hs_assets.training.versions import Inputs, PinnedChunk, Version, version_for
+from hs_assets.training.versions import Inputs, PinnedChunk, Refresh, Version, version_for
 
 CHUNKED = ("conversations", "answers", "tokens", "states")
 VERSIONED = ("draft", "evaluation", "release")
@@ -166,27 +167,43 @@ class Pipeline:
         return next(filter(None, (misfit(version.inputs, target) for target in targets)), None)
 
     def version(self) -> Version:
-        """The version for today's inputs, made if need be. It goes on from the released draft where it can.
+        """Return the version for today's inputs, made if need be. It goes on from the released draft where it can.
 
         The newest stands while the recipe asks for the same, whether it was released, refused or rolled back.
         """
         self.identity.require_name()
-        asked, releases, replay = self.inputs(), self.releases(), self.recipe.refresh.replay
-        refreshing, parent = self.recipe.refresh.enabled and not self.from_scratch, releases.released
-        for newest in list(releases.versions.values())[-1:]:
-            if newest.inputs.request == asked.request:
-                if not (refresh := newest.inputs.refresh):
-                    return newest
-                drafts = newest.inputs.draft(self.store), Artifact(self.store, refresh.parent)
-                possible = any(draft.committed() for draft in drafts)
-                if refreshing and possible and (refresh.replay == replay or newest == parent):
-                    return newest
-        if refreshing and parent and parent.inputs.terms == asked.terms:
-            repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in asked.chunks}
-            if refresh := refresh_of(self.store, asked, parent.inputs, replay, repeated):
-                inputs = asked.model_copy(update={"refresh": refresh})
-                return self._version_for(inputs, parent.name)
+        asked, releases = self.inputs(), self.releases()
+        newest = next(reversed(releases.versions.values()), None)
+        if newest and self._stands(newest, asked, releases):
+            return newest
+        if (parent := releases.released) and (refresh := self._refresh(asked, parent, releases)):
+            return self._version_for(asked.model_copy(update={"refresh": refresh}), parent.name)
         return self._version_for(asked)
+
+    @property
+    def _may_refresh(self) -> bool:
+        return self.recipe.refresh.enabled and not self.from_scratch
+
+    def _stands(self, newest: Version, asked: Inputs, releases: Releases) -> bool:
+        """Return whether the newest version meets the request. A refresh must still be wanted, and possible."""
+        if newest.inputs.request != asked.request:
+            return False
+        if not (refresh := newest.inputs.refresh):
+            return True
+        drafts = newest.inputs.draft(self.store), Artifact(self.store, refresh.parent)
+        is_possible = any(draft.committed() for draft in drafts)
+        is_wanted = refresh.replay == self.recipe.refresh.replay or newest == releases.released
+        return self._may_refresh and is_possible and is_wanted
+
+    def _refresh(self, asked: Inputs, parent: Version, releases: Releases) -> Refresh | None:
+        """Return how to meet the request from the parent's draft, or None if training must start from scratch."""
+        if not self._may_refresh or parent.inputs.terms != asked.terms:
+            return None
+        repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in asked.chunks}
+        refresh = refresh_of(self.store, asked, parent.inputs, self.recipe.refresh.replay, repeated)
+        if refresh and refresh.new_rows and refresh_lost_ground(releases, self.recipe.release.tolerance):
+            return None
+        return refresh
 
     def _version_for(self, inputs: Inputs, parent: str | None = None) -> Version:
         set_apart = self.identity.owner.set_apart if self.identity.owner else []

@@ -18,6 +18,7 @@ from hs_assets.conversations.ingest import current_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, runs
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
+from hs_assets.evaluation.history import standing_version
 from hs_assets.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
 from hs_assets.recipe import Recipe
 from hs_assets.results import outcome
@@ -140,11 +141,17 @@ class Planner:
         last = chunked_stages(self._recipe)[-1]
         return all(self.chunks(source) and not self.missing(last, source) for source in self._pipeline.sources)
 
-    def version(self) -> Version | None:
-        """The version for today's inputs, made if need be, once their states are complete. This may read data."""
+    def version(self, min_new_share: float = 0) -> Version | None:
+        """Return the version for today's inputs, made if need be, once their states are complete. This may read data.
+
+        The newest version stands while the new rows are under `min_new_share` of the released version's.
+        """
         if not self.has_states():
             return None
-        version = self._pipeline.version()
+        pipeline, version = self._pipeline, None
+        if min_new_share:
+            version = standing_version(pipeline.store, pipeline.releases(), pipeline.inputs(), min_new_share)
+        version = version or pipeline.version()
         self._instance.add_dynamic_partitions(keys.version_partitions(self._recipe), [version.name])
         return version
 

@@ -3,6 +3,7 @@
 import dagster as dg
 
 from hs_assets.defs import executors, keys, runs
+from hs_assets.defs.attempts import MARK
 from hs_assets.defs.greens import withdraw
 from hs_assets.defs.kubernetes import op_tags
 from hs_assets.defs.logged import discreet
@@ -43,13 +44,17 @@ def data_mark(pipeline: Pipeline, instance: dg.DagsterInstance) -> str:
     return fingerprint([runs.latest(instance, asset) for asset in assets])
 
 
-def prepare(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
-    """Pin the target and read the prompts. Once the states are complete, return the version for them."""
+def prepare(pipeline: Pipeline, instance: dg.DagsterInstance, automated: bool = False) -> str | None:
+    """Pin the target and read the prompts. Once the states are complete, return the version for them.
+
+    For the sensor, which is `automated`, a trickle of new rows makes no version.
+    """
     claim(pipeline, alone=False)
     withdraw(pipeline, instance, holdings := Holdings())
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
     check_recipe(pipeline, STAGES)
-    if not (version := Planner(pipeline, instance, holdings).version()):
+    min_new_share = pipeline.recipe.automation.min_new_share if automated else 0
+    if not (version := Planner(pipeline, instance, holdings).version(min_new_share)):
         return None
     record = Prepared(settings=settings, data=data, version=version.name, results=outcomes(pipeline, version))
     pipeline.store.replace(_path(pipeline.recipe), record)
@@ -60,7 +65,10 @@ def prepare_job(recipe: Recipe) -> dg.JobDefinition:
     @dg.op(name=f"pin_{keys.recipe_name(recipe)}", out=dg.Out(dg.Nothing))
     def pin(context: dg.OpExecutionContext) -> None:
         with discreet(), lease((pipeline := Pipeline(recipe)).store):
-            version = prepare(pipeline, context.instance)
+            version = prepare(pipeline, context.instance, automated=MARK in context.run.tags)
+            waits = version and pipeline.has_moved_on(pipeline.versions()[-1])
+        if waits:
+            context.log.info("Too few rows are new for a version: see automation.min_new_share.")
         context.log.info(f"The version is {version}." if version else "No version yet: states are missing.")
 
     @dg.job(
