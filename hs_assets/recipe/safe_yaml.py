@@ -39,7 +39,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # Dates stay text: a revision or a template option may look like one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node))
 
 
 def _check(root: yaml.Node, size: int, unique_keys: bool) -> None:
