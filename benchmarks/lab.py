@@ -54,7 +54,7 @@ def train(options: argparse.Namespace) -> None:
         (folder / f"{method}.yaml").write_text(yaml.safe_dump(recipe))
         place = {"cwd": folder, "env": os.environ | {"HS_ASSETS_HOME": str(folder), "HS_ASSETS_STORE": store(options)}}
         with open(folder / "run.log", "w") as log:
-            subprocess.run([*COMMAND, "run", f"{method}.yaml"], stdout=log, stderr=log, check=True, **place)
+            subprocess.run([*COMMAND, "run", f"{method}.yaml"], stdout=log, stderr=log, **place)  # the gate may refuse
         status = subprocess.check_output([*COMMAND, "status", f"{method}.yaml", "--json"], **place)
         draft = json.loads(status)["drafts"][-1]
         (folder / "draft.json").write_text(json.dumps(draft))

@@ -82,6 +82,7 @@ def test_troubleshooting_quotes_real_messages():
     assert [text for text in quoted if text not in source] == []
 
 
+@pytest.mark.slow
 def test_commands_and_python_examples_run(project, cli):
     """Each distinct command runs once, with a tiny recipe for the one that it names. `ui` has the browser's suite."""
     answers = {"regenerate": True, "max_tokens": 6}

@@ -118,6 +118,7 @@ def files_in(folder):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would need three GPUs")
+@pytest.mark.slow
 def test_ranks_share_an_engine_apart_and_sigterm_saves(project, monkeypatch):
     assert_same(*stop_and_resume_with_an_engine_apart(project, monkeypatch))
 

@@ -82,6 +82,7 @@ def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp
 
 
 @on_cpu
+@pytest.mark.slow
 def test_a_run_killed_on_two_ranks_resumes_on_one_and_sees_each_sample_once_an_epoch(project, monkeypatch):
     def kill_a_rank():
         next(child for child in multiprocessing.active_children() if child.name == "Rank 1").kill()

@@ -20,6 +20,7 @@ from hs_assets_tests.tiny import sums
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.slow
 def test_killed_and_resumed_training_equals_an_unbroken_run(project, dtype):
     project.data(sums(0, 24))
     project.recipe(draft={"epochs": 4, "batch_tokens": 128, "checkpoint_seconds": 0}, target={"dtype": dtype})
