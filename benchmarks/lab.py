@@ -20,10 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hs_assets.evaluation.held_out import given_prompts
 
 from hs_assets.answers.backend import Request, generate
 from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.evaluation.held_out import given_prompts
 from hs_assets.evaluation.timing import Speed, speedups, time_generation
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress
