@@ -160,7 +160,7 @@ class Planner:
         reported, store = runs.data_versions(self._instance, asset).get(version), self._pipeline.store
         # Each is looked at, green or not: a step would take one that has lost a file for done.
         whole = [path for path in paths if Artifact(store, path).confirm_or_discard()]
-        return reported in map(data_version, whole)
+        return any(reported == data_version(path) for path in whole)
 
     def _is_current(self, source: Source) -> bool:
         return self.ingested(source) and current_snapshot(source, self._pipeline.store) is not None

@@ -82,7 +82,7 @@ def _versions_of_namesakes(pipeline: Pipeline) -> list[str]:
 
 def _record_needs(pipeline: Pipeline, owner: Owner, alone: bool) -> None:
     store, name = pipeline.store, pipeline.recipe.name
-    earlier = []
+    earlier: list[Claim] = []
     for path in (claim_path(name), *owner.old_claims):
         with suppress(Damaged):
             earlier += filter(None, [store.read(path, Claim)])

@@ -28,10 +28,8 @@ def migrate(pipeline: Pipeline) -> list[str]:
         return []
     for source in pipeline.sources:
         _copy_snapshot(pipeline, source)
-    if (source := pipeline.prompt_source) and (prompts := pinned_prompts(source, store)):
-        store.publish(prompts_path(_refiled(identity, source)), prompts)
-        for path, claim in identity.own_old_claims.items():  # which never named that record, so `gc` would keep it
-            store.replace(path, claim.model_copy(update={"retired": sorted({*claim.retired, prompts_path(source)})}))
+    if pipeline.prompt_source:
+        _copy_prompts(pipeline, pipeline.prompt_source)
     history = _old_history(pipeline)
     if history and pipeline.recipe.name != pipeline.recipe.file.stem:
         _copy_history(pipeline, history)
@@ -56,6 +54,15 @@ def _copy_snapshot(pipeline: Pipeline, source: Source) -> None:
         is_ours = is_ours or snapshot.signature == source.signature()
     if is_ours:
         store.publish(snapshot_path(_refiled(pipeline.identity, source)), snapshot)
+
+
+def _copy_prompts(pipeline: Pipeline, source: Source) -> None:
+    store = pipeline.store
+    if not (prompts := pinned_prompts(source, store)):
+        return
+    store.publish(prompts_path(_refiled(pipeline.identity, source)), prompts)
+    for path, claim in pipeline.identity.own_old_claims.items():  # they never named the record, so `gc` would keep it
+        store.replace(path, claim.model_copy(update={"retired": sorted({*claim.retired, prompts_path(source)})}))
 
 
 def _old_history(pipeline: Pipeline) -> History | None:
