@@ -16,7 +16,6 @@ from hs_assets.defs import executors, keys, kubernetes, metadata, report_server,
 from hs_assets.defs.logged import LoggedProgress, discreet
 from hs_assets.defs.planner import chunks_per_run
 from hs_assets.errors import CheckFailed, UserError
-from hs_assets.identity.recipe import NameTaken
 from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.secrets import hide
@@ -111,11 +110,11 @@ def _claimed(recipe: Recipe) -> Pipeline:
 
 
 def _first_claimed(sharers: Sharers) -> tuple[Pipeline, Source]:
-    """Return the pipeline and the source of the first recipe whose name is not another's."""
+    """Return the pipeline and the source of the first recipe that has its name, and whose target is there."""
     recipe, written = sharers[0]
     try:
         pipeline = _claimed(recipe)
-    except NameTaken:
+    except UserError:
         if sharers[1:]:
             return _first_claimed(sharers[1:])
         raise

@@ -15,9 +15,11 @@ from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 from hs_assets.defs import keys, runs
 from hs_assets.defs.instance import local_instance
 from hs_assets.errors import UserError
+from hs_assets.repair.claims import claim
 from hs_assets.store.artifacts import Artifact
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
+from hs_assets_tests.project import Project
 from hs_assets_tests.tiny import ROOT, sums
 
 pytestmark = pytest.mark.slow
@@ -295,6 +297,19 @@ def test_recipes_that_share_work_request_it_once_and_broken_ones_stop_no_other(p
     assert ticked(daemon) == []
     for words in ("bad_cron.yaml: 'automation.cron'", "absent, which does not exist", "new.yaml changed. Reload"):
         assert words in daemon.said
+
+
+def test_a_recipe_whose_name_is_taken_gets_no_runs_and_stops_none_that_shares_its_assets(project, start):
+    other = Project(project.folder / "other", project.target)
+    other.data(sums(8, 16))
+    other.recipe("chat")
+    claim(other.pipeline("chat"))
+    project.data(sums(0, 8))
+    project.recipe("chat", automation=AT_ONCE)
+    daemon = start()
+    assert daemon.settle(until="prepare") == ["source"]
+    assert [request.tags[runs.RECIPE] for request in daemon.tick()] == ["demo", "demo"]
+    assert project.status()["rows"]["kept"] == 8 and "other/chat.yaml" in project.status("chat")["name_held_by"]
 
 
 def test_a_tick_opens_no_data_and_no_model(project, start):
