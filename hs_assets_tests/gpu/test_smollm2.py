@@ -14,9 +14,8 @@ from contextlib import contextmanager, suppress
 import pytest
 import requests
 import yaml
-from hs_assets.evaluation.held_out import held_out_prompts
-from prometheus_client.parser import text_string_to_metric_families
 
+from hs_assets.evaluation.held_out import held_out_prompts
 from hs_assets.evaluation.timing import fastest
 from hs_assets.tokens.samples import Sampler
 from hs_assets_tests.gpu.runs import released_draft
@@ -60,6 +59,8 @@ def ask(address, route, **body):
 
 
 def acceptance_length(address):
+    from prometheus_client.parser import text_string_to_metric_families  # vLLM brings it
+
     families = text_string_to_metric_families(requests.get(f"{address}/metrics", timeout=30).text)
     counts = {sample.name: sample.value for family in families for sample in family.samples}
     return 1 + counts["vllm:spec_decode_num_accepted_tokens_total"] / counts["vllm:spec_decode_num_drafts_total"]
