@@ -44,7 +44,7 @@ class Nights:
             "datasets": datasets,
             "tokens": {"max_length": 320},
             "draft": {"epochs": 2},
-            "evaluation": {"validation_share": 0.2, "serve": False},
+            "evaluation": {"validation_share": 0.2, "serve": False, "samples": 256},
             **sections,
         }
         (file := self.work / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
@@ -81,12 +81,15 @@ class Nights:
         return self.night(3, more={"broken": {"path": "broken.jsonl", "weight": 4}}, refresh={"replay": 0})
 
     def lengths(self, night: dict) -> list[str]:
-        """As the gate measured them on each kind's held-out rows: the released draft's, and then the night's."""
+        """Return each kind's acceptance length: the released draft's and the night's, or else the evaluation's."""
         drafts = Drafts(Pipeline(load_recipe(self.work / f"{night['recipe']}.yaml")))
-        after = drafts.report_of(drafts.releases.versions[night["version"]]).manifest().facts["lengths"]
-        before = {own.on: f"{own.released:.2f} → " for own in drafts.releases.by_gate(night["version"]).comparisons}
-        names = [f"dataset {kind}" for kind in KINDS]
-        return [f"{before.get(name, '')}{after[name]:.2f}" if name in after else "" for name in names]
+        evaluated = drafts.report_of(drafts.releases.versions[night["version"]]).manifest().facts["lengths"]
+        cells = {name: f"{length:.2f}" for name, length in evaluated.items()}
+        decision = drafts.releases.by_gate(night["version"])
+        for comparison in decision.comparisons:
+            if comparison.against == decision.against:
+                cells[comparison.on] = f"{comparison.released:.2f} → {comparison.candidate:.2f}"
+        return [cells.get(f"dataset {kind}", "") for kind in KINDS]
 
 
 def cpu_seconds(pipeline: Pipeline, until: str) -> float:
