@@ -86,7 +86,8 @@ class Answerer:
             "per_request_spec_decode_metrics": "detailed" if speculation else "none",
         }
         in_flight = max([VLLM_SEQUENCES, *self.effort.concurrency])
-        arguments.setdefault("max_num_seqs", in_flight)
+        if "max_num_batched_tokens" not in arguments:  # which vLLM wants to be at least as many
+            arguments.setdefault("max_num_seqs", in_flight)
         drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if speculation else ""
         self.progress.say(f"Loading the target in the vllm engine to write answers{drafting}")
         workload = Workload(tokens=in_flight * longest)
