@@ -40,8 +40,6 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
-from hs_assets.evaluation.acceptance import evaluate
-from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
 from hs_assets.states import packing
 from hs_assets.states.capture import capture
@@ -124,8 +122,6 @@ class Bench:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         parts, meter = read_parts(pin_target(self.recipe, self.store)), _CompiledOnce(settled=20)
         train(self.store, inputs, parts, meter)
-        if chunks > 1 and not keys:
-            evaluate(self.store, inputs, parts, Progress())
         return meter.result
 
     def speculators(self, timed: bool) -> dict[str, Any]:

@@ -16,11 +16,11 @@ from scipy import stats
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.agreement import predict
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.method import Draft
 from hs_assets.drafts.methods import load_draft
-from hs_assets.evaluation.acceptance import predict
 from hs_assets.hardware import default_device, fast_dtype
 from hs_assets.pipeline import Pipeline
 from hs_assets.progress import Progress

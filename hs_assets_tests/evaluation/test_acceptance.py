@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hs_assets.evaluation.acceptance import predict
+from benchmarks.agreement import predict
 from hs_assets.progress import Progress
 from hs_assets_tests.drafts.test_eagle3 import make_batch, make_draft, served_steps
 

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.agreement import predict
 from hs_assets.drafts.methods import load_draft
 from hs_assets.errors import UserError
-from hs_assets.evaluation.acceptance import predict
 from hs_assets.progress import Progress
 from hs_assets.stages import Worker
 from hs_assets.target.weights import read_parts

@@ -1,4 +1,7 @@
-"""Predict acceptance with the trainer's own forward pass, on the exported weights."""
+"""How often a draft agrees with the target's first choice, from every token of stored answers.
+
+It needs no generation, which suits comparing many trainings. The product scores the target's own answers instead.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,38 +10,13 @@ import numpy as np
 import torch
 
 from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import WEIGHTS, load_draft
 from hs_assets.evaluation.prediction import accepted_runs
-from hs_assets.evaluation.reports import Report, commit_report
-from hs_assets.hardware import default_device, draft_dtype, upload
+from hs_assets.hardware import upload
 from hs_assets.progress import Progress
 from hs_assets.states.shards import Batch
-from hs_assets.store.artifacts import Manifest, Writer
-from hs_assets.store.store import Store
-from hs_assets.target.weights import Head, TargetParts
-from hs_assets.training.corpus import Corpus, pack
-from hs_assets.training.feeds import Feed
-from hs_assets.training.versions import Inputs
+from hs_assets.target.weights import Head
 
 ROWS_AT_ONCE = 1024  # of full-vocabulary logits
-
-
-def evaluate(
-    store: Store, inputs: Inputs, target: TargetParts, progress: Progress, feed: Feed | None = None
-) -> Manifest:
-    corpus, device = Corpus(store, inputs, feed), default_device()
-    dtype = draft_dtype(inputs.states.dtype, device)
-    inputs.draft(store).open(WEIGHTS).close()  # checks it
-    draft = load_draft(store.url(inputs.draft(store).folder()), target, inputs.settings).to(device, dtype)
-    tokens = int(corpus.lengths[corpus.validation].sum())
-    progress.start("evaluation", tokens, "tokens")
-    with Writer(inputs.evaluation(store)) as writer:
-        batches = corpus.read(
-            pack(corpus.validation, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, dtype
-        )
-        predicted = predict(draft, target.head.select(slice(None), device, dtype), batches, progress)
-        report = Report(method=draft.method, hf_overrides=draft.target_overrides, tokens=tokens, predicted=predicted)
-        return commit_report(report, writer, samples=len(corpus.validation))
 
 
 @torch.no_grad()
