@@ -4,7 +4,7 @@
     python -m benchmarks.speed --out speed.json
 
 Weights and tokens are random. Everything else is the product's own code: it loads the target from a
-folder, commits synced shards, trains from them, exports the draft and evaluates it. It takes about
+folder, commits synced shards, trains from them and exports the draft. It takes about
 six minutes, and 50 GB under --scratch.
 """
 
