@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from hs_assets.errors import UserError
-from hs_assets.target.model import as_served, model_without_weights
+from hs_assets.target.model import SAFE_LOADING, as_served, model_without_weights
 from hs_assets.target.pin import Target
 
 MAX_PARAMETERS = 8 * 10**9  # in the layers that are loaded
@@ -45,8 +45,7 @@ class Reference:
             config=outline.config,
             dtype="auto",
             attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
+            **SAFE_LOADING,
         )
         if report["missing_keys"]:
             raise UserError(f"transformers finds no {min(report['missing_keys'])} among its weights.")

@@ -19,6 +19,8 @@ from hs_assets.hardware import default_device, fast_dtype
 from hs_assets.target.pin import Target
 
 WORKING_BYTES = 6 << 30  # of each GPU, kept free of weights
+# Unless it is told not to, transformers downloads kernels from the hub on a GPU, and runs them.
+SAFE_LOADING = {"use_safetensors": True, "use_kernels": False, "output_loading_info": True}
 
 
 def auto_class(config: Any) -> Any:
@@ -68,9 +70,7 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
     placement: dict[str, Any] = {"device_map": device}
     if (count := len(room := _room())) > 1:
         placement = {"device_map": "sequential", "max_memory": room}
-    model, report = target.load(
-        auto_class(config), dtype=dtype, use_safetensors=True, output_loading_info=True, **placement
-    )
+    model, report = target.load(auto_class(config), dtype=dtype, **SAFE_LOADING, **placement)
     name = f"{target.model} ({config.model_type})"
     if count > 1 and "disk" in getattr(model, "hf_device_map", {}).values():
         raise UserError(f"{name} does not fit the {count} GPUs here. Raise cluster.gpus.states, or quantize it.")
