@@ -37,9 +37,12 @@ class _Loader(yaml.SafeLoader):
             kind = node.tag.rpartition(":")[2]
             raise _error(f"a value is no valid {kind}; correct it, or put it in quotes", node.start_mark) from None
 
+    def construct_date(self, node: yaml.ScalarNode) -> str:
+        """Return a date as its text, since a revision or a template option may look like one."""
+        return self.construct_yaml_str(node)
 
-# Dates stay text: a revision or a template option may look like one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node))
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_date)
 
 
 def _check(root: yaml.Node, size: int, unique_keys: bool) -> None:
