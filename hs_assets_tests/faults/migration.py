@@ -104,7 +104,9 @@ class Migration(OldProjects):
         kind, other = self.random.choice([KILL, KILL, FULL, FAILED, CUT]), self.random.choice([TWIN, GC, *[None] * 4])
         strike = Strike(kind, "", self.random.randrange(most), self.random.random())
         pause = [Strike(PAUSE, "", self.random.randint(0, strike.nth))] if other else []
-        self.act(recipe, ["run", recipe], [*pause, strike], other)
+        # A run outlives a cut-off write, and would finish the migration before the next fault.
+        kill = [Strike(KILL, "", strike.nth + self.random.randint(4, 12))] if kind == CUT else []
+        self.act(recipe, ["run", recipe], [*pause, strike, *kill], other)
         self.check()
 
     def between_runs(self, recipe):

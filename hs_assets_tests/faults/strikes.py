@@ -17,6 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
+from s3fs import S3FileSystem
+
 from hs_assets.cli.main import main
 from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.cluster.seaweed import Proxy, _Forward
@@ -43,6 +45,8 @@ class Command:
     def __init__(self, arguments, strikes=(), home=None, s3=None):
         (self._output, output), (self._log, log) = _pipe(), _pipe()
         sys.stdout.flush()
+        # fsspec empties its cache in a child, which would then close the connections of its parent.
+        self._inherited = list(S3FileSystem._cache.values())
         self.arguments, self.strikes, self.pid = arguments, strikes, os.fork()
         if self.pid:
             os.close(output)

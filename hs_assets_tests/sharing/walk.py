@@ -31,6 +31,7 @@ STEPS = {  # and how often each comes in a round
     "collect": 3,
     "collect_while_a_folder_is_away": 1,
     "move_project": 1,
+    "copy_project": 1,
     "move_home": 1,
     "lose_home": 1,
 }
@@ -162,6 +163,16 @@ class Walk:
         if project.home.is_relative_to(project.folder):
             project.home = moved / project.home.relative_to(project.folder)
         project.folder = project.folder.rename(moved)
+
+    def copy_project(self):
+        """A copy of a project and its home is another project, and may not run under the original's names."""
+        recipe, place = self.an_owner(), self.new_place()
+        copy = Project(place / "copy", place / "copy/.hs-assets")
+        shutil.copytree(recipe.project.folder, copy.folder, symlinks=True)
+        if recipe.project.home.exists():
+            shutil.copytree(recipe.project.home, copy.home, dirs_exist_ok=True)
+        ended = self.command("run", replace(recipe, project=copy))
+        assert ended.status == 1 and "--adopt" in ended.errors, "the copy ran under the original's name"
 
     def move_home(self):
         project = self.random.choice(self.projects)
