@@ -33,7 +33,7 @@ CHANGES: dict[str, list[Keys]] = {
     "ours": [
         {"learning_rate": 4e-3},
         *({"loss": loss, "temperature": t} for loss, t in (("lk", 1), ("kl", 0.5), ("lk", 0.5), ("dpace", 0))),
-        {"norms": ["fc_norm", "norm_output"]},
+        {"norms": ["norm_output"]},
         {"norms": ["norm_before_residual", "norm_output"]},
         *({"prompt_weight": weight} for weight in (0.2, 0.4)),
         {"state_weight": 16},

@@ -18,7 +18,7 @@ ONLY_FOR = {
 
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-DEFAULT_NORMS: list[Norm] = ["norm_output"]  # SGLang must have each of them
+DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must have each of them
 
 
 class DraftSettings(Section):

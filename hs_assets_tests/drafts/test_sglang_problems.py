@@ -35,7 +35,7 @@ def test_a_new_draft_has_a_line_which_may_name_a_copy(target, tmp_path, keys):
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"norms": ["norm_before_residual", "norm_output"]}, "Set draft.norms: [norm_output]"),
+        ({"norms": ["norm_before_residual", "norm_output"]}, "Set draft.norms: [fc_norm, norm_output]"),
         ({"layers": [3]}, "Name two or more"),
         ({"layers": [1, 7]}, "Take 7 out"),
         ({"type": "dflash", "layers": [1, 7]}, "Take 7 out"),

@@ -5,6 +5,7 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
+from hs_assets.drafts.eagle3 import NORMS
 from hs_assets_tests.answers.endpoint import questions
 
 ANSWER_TOKENS = 32
@@ -30,7 +31,7 @@ def altered(folder, copy, without=None, theta=None, speculators=False):
     if theta:
         config |= {"rope_theta": theta, "rope_parameters": {"rope_type": "default", "rope_theta": theta}}
     if speculators:
-        own = ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "norm_before_residual", "norm_output")
+        own = ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", *NORMS)
         layer = {k: v for k, v in config.items() if k not in (*own, "architectures", "eagle_config")}
         proposal = {"proposal_type": "greedy", "speculative_tokens": 3}
         config = {key: config[key] for key in own} | {

@@ -12,7 +12,7 @@ from hs_assets.training.start import starting_draft
 from hs_assets_tests.drafts.test_eagle3 import CPU, MASKS, make_batch, make_draft
 from hs_assets_tests.drafts.test_methods import write
 
-KINDS = [{"type": "eagle3"}, {"norms": ["fc_norm", "norm_output"]}, {"type": "dflash", "depth": 2}, {"type": "dspark"}]
+KINDS = [{"type": "eagle3"}, {"norms": ["norm_before_residual"]}, {"type": "dflash", "depth": 2}, {"type": "dspark"}]
 each_kind = pytest.mark.parametrize("keys", KINDS, ids=str)
 NEW_TOKENS = np.arange(512) % 16 == 2
 

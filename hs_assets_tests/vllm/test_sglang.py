@@ -56,7 +56,7 @@ def both_logits(sglang, exported):
     [
         {},
         {"norms": []},
-        {"norms": ["fc_norm", "norm_output"]},
+        {"norms": ["norm_output"]},
         {"norms": ["norm_before_fc"]},
         {"vocab_size": VOCABULARY},
         {"type": "dflash"},
