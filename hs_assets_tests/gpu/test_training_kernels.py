@@ -1,6 +1,5 @@
 """Each compiled path of training against its plain reference."""
 
-import copy
 from dataclasses import replace
 
 import pytest
@@ -8,11 +7,11 @@ import torch
 
 from hs_assets.hardware import has_float8
 from hs_assets.target.weights import read_parts
-from hs_assets.training.optimizer import Optimizer
 from hs_assets_tests.drafts.heads import save_with_head
 from hs_assets_tests.drafts.test_eagle3 import assert_float8_is_close, make_batch, make_draft
 from hs_assets_tests.drafts.test_mtp import make_draft as make_mtp_draft
 from hs_assets_tests.target.families import pinned
+from hs_assets_tests.training.test_muon import assert_steps_equal_muon
 from hs_assets_tests.training.test_optimizer import assert_steps_equal_adamw
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -72,15 +71,5 @@ def test_compiled_steps_equal_torchs_adamw():
     assert_steps_equal_adamw("cuda")
 
 
-def test_compiled_muon_steps_match_the_plain_ones():
-    torch.manual_seed(0)
-    start, gradients, moves = torch.nn.Linear(64, 96, bias=False), torch.randn(3, 96, 64), []
-    start.tables = {}
-    for device in map(torch.device, ("cpu", "cuda")):
-        model = copy.deepcopy(start).to(device)
-        optimizer = Optimizer(model, device, torch.float32, "muon")
-        for step, gradient in enumerate(gradients):
-            (model.weight * gradient.to(device)).sum().backward()
-            optimizer.step(step, 0.01)
-        moves.append(model.weight.cpu() - start.weight)
-    assert (moves[1] - moves[0]).norm() < 1e-3 * moves[0].norm()
+def test_compiled_steps_equal_torchs_muon():
+    assert_steps_equal_muon("cuda")

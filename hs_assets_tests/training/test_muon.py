@@ -5,11 +5,13 @@ import torch
 
 from hs_assets.training import muon
 from hs_assets.training.optimizer import Optimizer
-from hs_assets_tests.training.test_optimizer import GPU
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_steps_equal_torchs_muon(device):
+def test_steps_equal_torchs_muon():
+    assert_steps_equal_muon("cpu")
+
+
+def assert_steps_equal_muon(device):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(24, 64, False), torch.nn.Tanh(), torch.nn.Linear(64, 16, False))
     ours.to(device)
