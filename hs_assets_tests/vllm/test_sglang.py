@@ -81,7 +81,7 @@ def test_sglang_gets_a_draft_of_one_layer_wrong(sglang, target, tmp_path, no_ref
 @pytest.mark.parametrize(
     ("keys", "error"),
     [
-        ({"layers": [1, 3, 7]}, "shapes cannot be multiplied"),
+        ({"layers": [1, 3, 7]}, "Expected hidden_size to be 64"),
         ({"type": "dspark", "vocab_size": 128}, "Attempted to load"),
     ],
     ids=str,
@@ -89,7 +89,7 @@ def test_sglang_gets_a_draft_of_one_layer_wrong(sglang, target, tmp_path, no_ref
 def test_sglang_fails_on_the_last_layer_and_on_a_reduced_block_draft(
     sglang, target, tmp_path, no_refusals, keys, error
 ):
-    with pytest.raises((RuntimeError, AssertionError), match=error):
+    with pytest.raises((ValueError, AssertionError), match=error):
         both_logits(sglang, Exported(target, tmp_path, **keys))
 
 
