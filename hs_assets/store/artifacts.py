@@ -130,6 +130,20 @@ class Artifact:
         ours = (path for path, name in names.items() if re.fullmatch(LEFT, name))
         return [path for path in ours if not standing or not names[path].startswith(f"{standing.writer}/")]
 
+    def abandoned(self, standing: Manifest | None) -> list[str]:
+        """The leftovers but those of other live processes, which may still be writing and remove their own."""
+        if not (left := self.leftovers(standing)):  # before the leases are read, so that no writer begins unseen
+            return []
+        others = {lease.process for lease in leases.live(self.store)} - {leases.process()}
+        return [path for path in left if process_of(path) not in others]
+
+    def remove(self) -> None:
+        """Delete it, committed or not, and spare what another live process is still writing."""
+        manifest = self.committed()
+        committed = [f"{self.path}/{manifest.writer}/{name}" for name in manifest.files] if manifest else []
+        self.store.delete_files([f"{self.path}/{MANIFEST}"])
+        self.store.delete_files([*committed, *self.abandoned(manifest)])
+
     def _matches(self, manifest: Manifest, name: str) -> bool:
         """Whether the file is there, and all of it matches its checksum."""
         return self.store.checksum(f"{self.path}/{manifest.writer}/{name}") == manifest.files[name].xxh3_128
@@ -184,8 +198,8 @@ class Writer:
             if not (winner := self.artifact.committed()):  # whose commit may have removed this writer's files
                 raise
             standing = winner
-        with suppress(UserError):  # a live one may still be adding files, and will remove them itself
-            store.delete_files(self.artifact.leftovers(standing))  # they can never be committed now
+        with suppress(UserError):
+            store.delete_files(self.artifact.abandoned(standing))  # they can never be committed now
         return standing
 
     def supersede(self, old: Manifest, **facts: Any) -> None:

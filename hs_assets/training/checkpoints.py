@@ -43,7 +43,7 @@ class Checkpoints:
                 writer.commit(step=step, samples=self._samples)
             for older in saved_steps(self._store, self._draft):
                 if older < step and older != self._step:
-                    self._store.delete(self._at(older).path)
+                    self._at(older).remove()
         for _ in () if self._ranks.leads else state:
             pass
         self._ranks.any(False)
@@ -63,7 +63,8 @@ class Checkpoints:
         return self._ranks.leaders(tensor)
 
     def clear(self) -> None:
-        self._store.delete(self._folder)
+        for step in saved_steps(self._store, self._draft):
+            self._at(step).remove()
 
     def _at(self, step: int) -> Artifact:
         return Artifact(self._store, f"{self._folder}/{step:09d}")
@@ -76,7 +77,7 @@ class Checkpoints:
                 self._at(step).open(name).close()
         except Damaged:
             progress.say(f"The checkpoint of step {step:,} is unfinished or damaged, or for other rows: passed over")
-            self._store.delete(self._at(step).path)
+            self._at(step).remove()
             return False
         return True
 

@@ -1,5 +1,7 @@
 import errno
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +49,38 @@ def test_the_first_commit_stands_and_sweeps_up_after_dead_writers(artifact):
     assert commit(artifact, b"second") == first
     assert artifact.read("data") == b"first"
     assert artifact.store.names(artifact.path) == sorted([first.writer, "manifest.json"])
+
+
+def in_another_process(code, store):
+    """The code has `store`, `Artifact` and `Writer`."""
+    imports = "from hs_assets.store.artifacts import Artifact, Store, Writer"
+    subprocess.run([sys.executable, "-c", f"{imports}\nstore = Store({store.url('')!r})\n{code}"], check=True)
+
+
+def test_a_writer_that_loses_in_mid_file_takes_the_winners_commit(store):
+    winner = "with Writer(Artifact(store, 'chunk')) as writer: writer.write('data', b'winner'); writer.commit()"
+    artifact = Artifact(store, "chunk")
+    with Writer(artifact) as loser:
+        loser.write("first", b"loser")
+        with loser.create("data") as stream:
+            stream.write(b"loser")
+            in_another_process(winner, store)
+        loser.write("last", b"loser")
+        standing = loser.commit()
+    assert standing == artifact.committed() and artifact.read("data") == b"winner"
+    assert store.names("chunk") == sorted([standing.writer, "manifest.json"])
+
+
+def test_removing_a_checkpoint_spares_another_trainer_that_is_writing_it(store):
+    artifact = Artifact(store, "checkpoints/draft/1")
+    with Writer(artifact) as writer:
+        with writer.create("data") as stream:
+            stream.write(b"sound")
+            in_another_process(f"Artifact(store, {artifact.path!r}).remove()", store)
+        writer.commit()
+    assert artifact.read("data") == b"sound"
+    artifact.remove()
+    assert store.files("checkpoints") == {}
 
 
 def test_racing_writers_agree_on_one_winner(store):
