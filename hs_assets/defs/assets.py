@@ -43,7 +43,7 @@ DESCRIPTIONS = {
 }
 CHECKS = {
     "evaluation": {"served_check": "vLLM accepts the tokens that the trainer predicts."},
-    "release": {"gate": "The draft is not clearly worse than the released one, overall or on any dataset."},
+    "release": {"gate": "The draft is worth serving, and shown to be no worse than the best release on each dataset."},
 }
 CAPTURE_CHECK = "The states give the log-probabilities that the engine gave, and the first layer is transformers'."
 KINDS = {"source": "python", "conversations": "parquet", "tokens": "huggingface"}

@@ -19,7 +19,7 @@ ROLLBACKS = 32  # in a row
 
 
 class Comparison(BaseModel):
-    """Two drafts' tokens a step on the same prompts."""
+    """Two drafts' acceptance lengths on the same prompts."""
 
     on: str
     prompts: int

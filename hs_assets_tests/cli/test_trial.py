@@ -7,7 +7,8 @@ def test_a_trial_takes_a_few_rows_through_and_leaves_the_recipes_own_state_alone
     def state():
         with local_instance() as instance:
             runs = len(instance.get_runs())
-        return runs, project.status(), {file: file.stat().st_mtime_ns for file in project.store.rglob("*")}
+        files = [file for file in project.store.rglob("*") if file.name != "leases"]  # a trial holds one meanwhile
+        return runs, project.status(), {file: file.stat().st_mtime_ns for file in files}
 
     project.data(sums(0, 100))
     project.recipe(dataset={"chunk_rows": 64})
