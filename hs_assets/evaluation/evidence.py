@@ -14,7 +14,9 @@ from hs_assets.evaluation.paired import Difference, difference
 from hs_assets.evaluation.pointer import Comparison
 
 RISK = 0.05  # that the last round's bound is wrong
-EARLY_RISK = 0.005  # the same for an earlier round, so that looking several times adds little
+# The same for an estimate from under ten prompts, whose 95% bound is so wide that it refuses a third of clear gains.
+SMALL_SAMPLE_RISK, SMALL_SAMPLE = 0.2, 10
+EARLY_RISK = 0.001  # the same for an earlier round, so that looking several times adds little
 MARGIN = 2  # times the tolerance: the loss that the lower bound must rule out
 FIRST_ROUND, GROWTH = 16, 4  # answers from each source, and how many times as many the next round ends with
 FEWEST_PROMPTS = 5  # from which the spread between prompts can be estimated
@@ -43,8 +45,9 @@ class _Measurement:
     answers: int
     baseline_accepted: int
 
-    def shows_no_loss(self, tolerance: float, risk: float) -> bool:
-        lower, _ = self.difference.bounds(risk)
+    def shows_no_loss(self, tolerance: float) -> bool:
+        small = self.difference.degrees + 1 < SMALL_SAMPLE
+        lower, _ = self.difference.bounds(SMALL_SAMPLE_RISK if small else RISK)
         return self.difference.change >= -tolerance and lower >= -MARGIN * tolerance
 
     def conclude(self, tolerance: float, tests: int) -> Comparison:
@@ -65,7 +68,7 @@ class _Measurement:
             interval=[lower, upper] if math.isfinite(upper) else None,
             p=p,
             worse=worse,
-            unproven=self.check.needs_evidence and not worse and not self.shows_no_loss(tolerance, RISK),
+            unproven=self.check.needs_evidence and not worse and not self.shows_no_loss(tolerance),
         )
 
 
@@ -128,4 +131,4 @@ def _is_clear(measurements: list[_Measurement], tolerance: float, tests: int) ->
         return True
     if not measurements or any(one.conclude(tolerance, tests).worse for one in measurements):
         return False
-    return all(one.shows_no_loss(tolerance, EARLY_RISK) for one in measurements if one.check.needs_evidence)
+    return all(one.difference.bounds(EARLY_RISK)[0] >= -tolerance for one in measurements if one.check.needs_evidence)

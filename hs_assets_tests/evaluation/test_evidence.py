@@ -75,10 +75,10 @@ def test_it_stops_early_only_when_the_verdict_is_clear(gain, answers, released):
 
 def test_more_answers_are_never_taken_for_more_prompts():
     """The drafts differ much from prompt to prompt, and on average by exactly the margin."""
-    random, check, released = np.random.default_rng(0), Check("all", "old", range(6)), 0
+    random, check, released = np.random.default_rng(0), Check("all", "old", range(10)), 0
     for _ in range(300):
-        score = scorer(random, random.normal(-0.04, 0.1, 6))
-        released += not failures(compare([schedule(range(6), 256)], [check], score, 0.01))
+        score = scorer(random, random.normal(-0.04, 0.1, 10))
+        released += not failures(compare([schedule(range(10), 256)], [check], score, 0.01))
     assert released < 0.08 * 300
 
 
