@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hs_assets.drafts.method import Draft
-from hs_assets.evaluation.prediction import accepted_runs
-from hs_assets.hardware import upload
-from hs_assets.progress import Progress
+from hs_assets.drafts.base import Draft
+from hs_assets.evaluation.acceptance import accepted_runs
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head
+from hs_assets.utils.device import upload
+from hs_assets.utils.progress import Progress
 
 ROWS_AT_ONCE = 1024  # of full-vocabulary logits
 

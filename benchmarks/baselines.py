@@ -11,8 +11,8 @@ from transformers import LlamaConfig, Qwen3Config
 
 from benchmarks.peer_training import import_peer, optimizers_of
 from benchmarks.workload import ANSWER_SHARE
-from hs_assets.hardware import default_device
 from hs_assets.tokens.chunks import StoredSample
+from hs_assets.utils.device import default_device
 
 
 def timed(work: Callable[[], Any], times: int = 1) -> float:

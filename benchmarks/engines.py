@@ -40,17 +40,17 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
-from hs_assets.answers.backend import Request, generate
-from hs_assets.answers.backends import open_backend
+from hs_assets.engines.generation import Request, generate
+from hs_assets.engines.generators import open_backend
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.vllm.runtime import import_vllm
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import AnswerSettings
+from hs_assets.registry.versions import Inputs
 from hs_assets.states.capture import capture
-from hs_assets.states.engines import load_engine
-from hs_assets.states.vllm_runtime import import_vllm
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.tokens.chunks import StoredSample
-from hs_assets.training.versions import Inputs
 
 Figures = dict[str, Any]
 Group = dict[str, tuple[Any, ...]]

@@ -9,14 +9,14 @@ import argparse
 import csv
 from pathlib import Path
 
-from hs_assets.drafts.methods import load_draft
+from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.evaluation.answering import Answerer
-from hs_assets.evaluation.counts import steps_and_accepted
 from hs_assets.evaluation.held_out import given_prompts
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.evaluation.statistics import steps_and_accepted
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.target.weights import read_parts
+from hs_assets.utils.progress import Progress
 
 
 def main() -> None:

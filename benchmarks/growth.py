@@ -20,7 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from hs_assets.progress import Progress
+from hs_assets.utils.progress import Progress
 
 CHUNK_ROWS = 2048
 STAGES = ["conversations", "tokens", "states", "draft", "release"]
@@ -51,8 +51,8 @@ class Laps(Progress):
 
 
 def run_stage(recipe: Path, rows: int, stage: str) -> dict[str, Any]:
-    from hs_assets.defs.local import run
-    from hs_assets.pipeline import Pipeline
+    from hs_assets.defs.local.run import run
+    from hs_assets.pipeline.pipeline import Pipeline
     from hs_assets.recipe import load_recipe
 
     run(Pipeline(load_recipe(recipe)), stage, laps := Laps(rows))
@@ -76,7 +76,7 @@ def make_project(folder: Path, rows: int) -> Path:
     if not (model := folder.parent / "model").exists():
         from transformers import LlamaConfig
 
-        from hs_assets_tests.tiny import SIZES, save_target
+        from hs_assets_tests.support.tiny import SIZES, save_target
 
         save_target(model, LlamaConfig(**SIZES | {"num_hidden_layers": 4}))
     if not folder.exists():

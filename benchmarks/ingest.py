@@ -42,11 +42,11 @@ def write_rows(file: Path, rows: int) -> None:
 
 def ours(file: Path, model: str) -> Figures:
     from hs_assets.conversations.ingest import ingest
-    from hs_assets.pipeline import Pipeline
-    from hs_assets.progress import Progress
+    from hs_assets.pipeline.pipeline import Pipeline
     from hs_assets.recipe import load_recipe
-    from hs_assets.stages import Worker
-    from hs_assets.tokens.samples import Sampler
+    from hs_assets.stages.worker import Worker
+    from hs_assets.tokens.tokenizer import Sampler
+    from hs_assets.utils.progress import Progress
 
     os.environ["HS_ASSETS_HOME"] = str(file.with_suffix(".home"))
     os.environ.pop("HS_ASSETS_STORE", None)

@@ -21,17 +21,17 @@ from typing import Any
 
 import yaml
 
-from hs_assets.answers.backend import Request, generate
-from hs_assets.answers.vllm_backend import VllmBackend
+from hs_assets.engines.generation import Request, generate
+from hs_assets.engines.vllm.generate import VllmBackend
+from hs_assets.engines.vllm.memory import Workload
+from hs_assets.engines.vllm.runtime import running_vllm
 from hs_assets.evaluation.held_out import given_prompts
 from hs_assets.evaluation.timing import Speed, speedups, time_generation
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
-from hs_assets.states.vllm_memory import Workload
-from hs_assets.states.vllm_runtime import running_vllm
 from hs_assets.store.store import Store
-from hs_assets.tokens.samples import Sampler
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.utils.progress import Progress
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp")
 COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from hs_assets.progress import Progress
+from hs_assets.utils.progress import Progress
 
 
 class Meter(Progress):

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import yaml
 
-from hs_assets.defs import local
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.defs.local import run
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import load_recipe
-from hs_assets.status import Drafts
+from hs_assets.utils.progress import Progress
 
 KINDS = {
     "maths": ("gsm8k_train.jsonl", 360),
@@ -94,7 +94,7 @@ class Nights:
 
 def cpu_seconds(pipeline: Pipeline, until: str) -> float:
     began = time.process_time()
-    local.run(pipeline, until, Progress())
+    run.run(pipeline, until, Progress())
     return time.process_time() - began
 
 

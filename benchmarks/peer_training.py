@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 from transformers import LlamaConfig, get_linear_schedule_with_warmup
 
-from hs_assets.drafts.decoder import decoder_like
-from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import from_export
+from hs_assets.drafts.base import Draft
+from hs_assets.drafts.checkpoint_io import from_export
+from hs_assets.drafts.layers.decoder import decoder_like
 from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors
-from hs_assets.hardware import default_device, fast_dtype, upload
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import read_parts
-from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.dataset import Corpus, pack
+from hs_assets.utils.device import default_device, fast_dtype, upload
+from hs_assets.utils.progress import Progress
 
 NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 DEFAULTS: dict[str, Any] = {  # its own, but for the batch, which suits no small corpus

@@ -22,10 +22,10 @@ from dagster._core.storage.event_log.schema import SqlEventLogStorageTable
 
 from hs_assets.conversations import catalog
 from hs_assets.conversations.conversation import Account
-from hs_assets.defs import keys, metadata, runs
-from hs_assets.defs.instance import local_instance
+from hs_assets.defs import keys, metadata, queries
+from hs_assets.defs.local.instance import local_instance
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline import Pipeline, chunked_stages
+from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
 from hs_assets.recipe import load_recipe
 from hs_assets.store.artifacts import MANIFEST, Manifest
 from hs_assets.store.fingerprints import fingerprint
@@ -46,7 +46,7 @@ def make_project(folder: Path, count: int, instance: dg.DagsterInstance) -> Pipe
     snapshot = catalog.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
     store.replace(catalog.snapshot_path(source), snapshot)
     instance.add_dynamic_partitions(keys.chunk_partitions(source), [chunk.key for chunk in chunks])
-    tags = {runs.DATA_VERSION: metadata.snapshot_fingerprint(snapshot)}
+    tags = {queries.DATA_VERSION: metadata.snapshot_fingerprint(snapshot)}
     record(instance, [dg.AssetMaterialization(keys.asset_key("source", pipeline.recipe, source), tags=tags)])
     return pipeline
 
@@ -57,7 +57,7 @@ def finish(pipeline: Pipeline, stage: str, chunks: list[catalog.Chunk], instance
         artifact = pipeline.artifact(stage, chunk.digest)
         (folder := Path(pipeline.store.url(artifact.path))).mkdir(parents=True)
         (folder / MANIFEST).write_text(EMPTY.model_dump_json())
-        tags = {runs.DATA_VERSION: metadata.data_version(posixpath.dirname(artifact.path))}
+        tags = {queries.DATA_VERSION: metadata.data_version(posixpath.dirname(artifact.path))}
         shown = metadata.of_artifact(artifact, EMPTY)
         events.append(dg.AssetMaterialization(asset, metadata=shown, partition=chunk.key, tags=tags))
     record(instance, events)

@@ -21,8 +21,8 @@ import torch
 
 from benchmarks import peer_training
 from benchmarks.trial_ground import arguments, change, pipeline, pool, prepare, score, train
-from hs_assets.progress import Progress
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.utils.progress import Progress
 
 Keys = dict[str, Any]
 TUNING, TEST = 0, 1

@@ -30,20 +30,20 @@ from safetensors.torch import save_file
 from benchmarks.meter import TrainingMeter
 from benchmarks.options import read_options
 from benchmarks.workload import SHAPES, capture_pairs, mixed_lengths, random_model, random_samples, store_tokens
-from hs_assets.hardware import default_device
-from hs_assets.progress import Progress
+from hs_assets.engines.capture import Stepwise
+from hs_assets.engines.torch.capture import TorchEngine
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import BLOCK_TYPES
 from hs_assets.states.capture import capture
-from hs_assets.states.engine import Stepwise
 from hs_assets.states.layers import layer_ids
-from hs_assets.states.memory import free_memory
-from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.store.store import Store
 from hs_assets.target.pin import pin_target
 from hs_assets.target.weights import read_parts
-from hs_assets.training.live import InProcess, Live
-from hs_assets.training.loop import train
+from hs_assets.training.online import InProcess, Live
+from hs_assets.training.trainer import train
+from hs_assets.utils.device import default_device
+from hs_assets.utils.memory import free_memory
+from hs_assets.utils.progress import Progress
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp")
 CARD_BYTES = 79e9  # of an 80 GB card, less CUDA's own

@@ -40,15 +40,15 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.torch import packing
+from hs_assets.engines.torch.capture import TorchEngine
 from hs_assets.recipe import Recipe
-from hs_assets.states import packing
 from hs_assets.states.capture import capture
-from hs_assets.states.engines import load_engine
-from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.store.store import Store
 from hs_assets.target.pin import pin_target
 from hs_assets.target.weights import read_parts
-from hs_assets.training.loop import train
+from hs_assets.training.trainer import train
 
 CHUNK_ROWS = 128
 

@@ -19,13 +19,13 @@ import torch
 from benchmarks import baselines
 from benchmarks.trial_ground import pool
 from benchmarks.workload import ANSWER_SHARE, SHAPES
-from hs_assets.drafts.methods import new_draft
-from hs_assets.hardware import default_device
+from hs_assets.drafts.checkpoint_io import new_draft
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
 from hs_assets.training.optimizer import Optimizer
+from hs_assets.utils.device import default_device
 
 TOKENS, CONVERSATIONS, ANCHORS = 8192, 8, 512
 SHARE = ANCHORS / TOKENS / ANSWER_SHARE

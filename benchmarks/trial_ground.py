@@ -19,17 +19,17 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from benchmarks.agreement import predict
 from hs_assets.conversations.conversation import Account
 from hs_assets.conversations.ingest import ingest
-from hs_assets.drafts.method import Draft
-from hs_assets.drafts.methods import load_draft
-from hs_assets.hardware import default_device, fast_dtype
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.drafts.base import Draft
+from hs_assets.drafts.checkpoint_io import load_draft
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
-from hs_assets.stages import Worker
+from hs_assets.stages.worker import Worker
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
-from hs_assets.training import loop
-from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training import trainer
+from hs_assets.training.dataset import Corpus, pack
+from hs_assets.utils.device import default_device, fast_dtype
+from hs_assets.utils.progress import Progress
 
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}<end>{% endfor %}"
@@ -80,7 +80,7 @@ def prepare(options: Any, variants: list[dict[str, Any]]) -> None:
 def train(own: Pipeline, progress: Progress | None = None) -> Draft:
     inputs, target = own.inputs(), read_parts(own.target)
     if not inputs.draft(own.store).committed():
-        loop.train(own.store, inputs, target, progress or Progress())
+        trainer.train(own.store, inputs, target, progress or Progress())
     return load_draft(own.store.url(inputs.draft(own.store).folder()), target, inputs.settings)
 
 

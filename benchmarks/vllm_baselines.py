@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hs_assets.answers.backend import Request
-from hs_assets.states.vllm_runtime import import_vllm, start_vllm
+from hs_assets.engines.generation import Request
+from hs_assets.engines.vllm.runtime import import_vllm, start_vllm
 from hs_assets.target.pin import Target
 from hs_assets.tokens.chunks import StoredSample
 

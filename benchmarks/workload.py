@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
-from hs_assets.hardware import default_device
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.registry.versions import Inputs, PinnedChunk
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import StoredSample, tokens_artifact, write_samples
-from hs_assets.tokens.samples import TokenSpec
-from hs_assets.training.versions import Inputs, PinnedChunk
+from hs_assets.tokens.tokenizer import TokenSpec
+from hs_assets.utils.device import default_device
 
 ANSWER_SHARE = 0.75
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from hs_assets.errors import UserError
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.store.read_only import ReadOnlyStore
+from hs_assets.utils.errors import UserError
 
 if TYPE_CHECKING:
     import dagster as dg
@@ -39,7 +39,7 @@ class Samples:
     ) -> None:
         import torch
 
-        from hs_assets.training.corpus import Corpus
+        from hs_assets.training.dataset import Corpus
 
         if split not in ("training", "validation"):
             raise UserError(f"The split cannot be {split!r}. Choose 'training' or 'validation'.")

@@ -10,8 +10,8 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 from hypothesis import settings
 
 from hs_assets.store.store import Store
-from hs_assets_tests import tiny
-from hs_assets_tests.project import project_in
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.project import project_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
 from hs_assets.api import Samples, UserError, definitions
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.tiny import sums
 
 
 def test_samples_hold_the_targets_states_and_the_splits_part_them(project):

@@ -3,10 +3,10 @@
 import shutil
 from datetime import date
 
-from hs_assets import defaults
 from hs_assets.defs import keys
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline import defaults
+from hs_assets.pipeline.pipeline import Pipeline
 
 DUMMY = {"engine_args": {"load_format": "dummy"}}
 

@@ -11,7 +11,7 @@ import yaml
 from hs_assets.cli.main import app
 from hs_assets.recipe import load_recipe
 from hs_assets.recipe.settings import Settings
-from hs_assets_tests.tiny import ROOT, sums
+from hs_assets_tests.support.tiny import ROOT, sums
 
 PAGES = {file: file.read_text() for file in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)

@@ -4,7 +4,7 @@ import ast
 import re
 from graphlib import TopologicalSorter
 
-from hs_assets_tests.tiny import ROOT
+from hs_assets_tests.support.tiny import ROOT
 
 TABLE = re.findall(r"^\| (`.+?) \|", (ROOT / "docs/architecture.md").read_text().partition("## The code")[2], re.M)
 ORDER = ["", *re.findall(r"`(\w+)", " ".join(TABLE))]

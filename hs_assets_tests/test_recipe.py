@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 import yaml
 
-from hs_assets.errors import UserError
 from hs_assets.recipe import load_recipe
 from hs_assets.recipe.schema import recipe_schema
-from hs_assets_tests.tiny import ROOT
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.tiny import ROOT
 
 BASE = "target: {model: some/model}\ndatasets: {chat: {path: data/chat.jsonl}}\n"
 

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.answers import server
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
+from hs_assets.engines import openai
 from hs_assets.states.capture import capture
 from hs_assets.training.optimizer import Optimizer
-from hs_assets_tests import tiny
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
 from hs_assets_tests.answers import test_server
-from hs_assets_tests.answers.endpoint import answered, questions
-from hs_assets_tests.drafts.test_eagle3 import CPU, make_batch, make_draft
-from hs_assets_tests.states.test_capture import Altered, tokenized
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.target import families, test_families
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support import families, tiny
+from hs_assets_tests.support.capture import Altered, tokenized
+from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
+from hs_assets_tests.support.endpoint import answered, questions
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.torch_engine import samples
+from hs_assets_tests.target import test_families
 
 
 def test_a_row_that_the_template_refuses_is_counted_and_keeping_none_is_an_error(project):
@@ -33,7 +33,7 @@ def test_a_row_that_the_template_refuses_is_counted_and_keeping_none_is_an_error
 
 
 def test_answers_that_were_interrupted_are_not_asked_for_again_after_the_rows_are_reordered(project, monkeypatch):
-    monkeypatch.setattr(server, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(openai, "FIRST_PAUSE", 0.002)
     asked, limit = [], [11]
 
     def respond(body, headers):

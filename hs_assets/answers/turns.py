@@ -3,11 +3,11 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
-from hs_assets.answers.backend import Reply, Request
 from hs_assets.answers.spec import AnswerSpec
 from hs_assets.conversations.conversation import Conversation, Message, Unusable
+from hs_assets.engines.generation import Reply, Request
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.tokens.samples import Sampler
+from hs_assets.tokens.tokenizer import Sampler
 
 GENERATION_MARKS = ("token_ids", "tokenizer", "cut")
 

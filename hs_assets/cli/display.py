@@ -10,8 +10,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from hs_assets.cli.text import counted, printable
-from hs_assets.progress import Progress
-from hs_assets.recipe.secrets import hide
+from hs_assets.utils.progress import Progress
+from hs_assets.utils.secrets import hide
 
 
 @contextmanager

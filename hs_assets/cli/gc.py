@@ -11,7 +11,7 @@ from hs_assets.cli.arguments import AsJson
 from hs_assets.cli.text import printable
 
 if TYPE_CHECKING:
-    from hs_assets.repair.garbage import Garbage
+    from hs_assets.tools.gc import Garbage
 
 Forget = Annotated[list[str] | None, typer.Option(metavar="RECIPE", help="Free a retired recipe's data too.")]
 
@@ -23,10 +23,10 @@ def gc(
 ) -> None:
     """List what no recipe or kept version needs."""
     from hs_assets.cli.display import display
-    from hs_assets.repair.garbage import Garbage
     from hs_assets.store.leases import sole
     from hs_assets.store.read_only import ReadOnlyStore
     from hs_assets.store.store import Store
+    from hs_assets.tools.gc import Garbage
 
     store = Store() if delete else ReadOnlyStore()
     with sole(store) if delete and store.names("") else nullcontext(), display() as progress:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from hs_assets.cli.text import printable
-from hs_assets.errors import UserError, has_secret
+from hs_assets.utils.errors import UserError, has_secret
 
 SCHEMA = "recipe.schema.json"
 ROWS = 50  # that are read to see whether the data has answers
@@ -95,7 +95,7 @@ def schema() -> None:
 def _look_at(data: str) -> tuple[bool, str]:
     """Whether the target has to write the answers, and what to tell the user. Data that is not there is refused."""
     from hs_assets.conversations.conversation import Account
-    from hs_assets.conversations.shapes import has_answer
+    from hs_assets.conversations.formats.detect import has_answer
     from hs_assets.conversations.source import Source
     from hs_assets.recipe.data import DatasetSettings
 

@@ -18,7 +18,7 @@ from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
 from hs_assets.cli.text import counted, printable
 from hs_assets.cli.verify import verify
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 INTERRUPTED = 130  # what Typer exits with on Ctrl-C
 QUIET_LIBRARIES = {
@@ -63,7 +63,7 @@ def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
     pipeline = pipeline_of(recipe)
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
-    from hs_assets.planning.plan import plan
+    from hs_assets.tools.estimate import plan
 
     with display() as progress:
         planned = plan(pipeline, progress)
@@ -88,7 +88,7 @@ def evaluate(
     from hs_assets.cli import summary
     from hs_assets.cli.display import display
     from hs_assets.conversations.ingest import ingest
-    from hs_assets.stages import Worker
+    from hs_assets.stages.worker import Worker
 
     with display() as progress:
         pipeline.read_prompts()
@@ -111,7 +111,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     """Show progress, the fate of every row, sizes and drafts."""
     from hs_assets.cli.notes import print_notes
     from hs_assets.cli.summary import print_status
-    from hs_assets.status import status
+    from hs_assets.pipeline.status import status
 
     state = status(query_of(recipe))
     if as_json:
@@ -169,7 +169,7 @@ def ui(
     automate: Annotated[bool, typer.Option("--automate", help="Switch the sensor and the schedules on.")] = False,
 ) -> None:
     """Start Dagster's UI and daemon on loopback. It serves the recipes in HS_ASSETS_RECIPES."""
-    from hs_assets.defs.ui import serve
+    from hs_assets.defs.local.ui import serve
 
     serve(port, automate)
 
@@ -200,7 +200,7 @@ def _run_command() -> None:
     try:
         app()
     except UserError as error:
-        from hs_assets.recipe.secrets import hide
+        from hs_assets.utils.secrets import hide
 
         print(printable(f"Error: {hide(str(error))}"), file=sys.stderr)
         sys.exit(1)

@@ -9,10 +9,10 @@ import typer
 
 from hs_assets.cli.arguments import RecipeFile, pipeline_of, query_of
 from hs_assets.cli.text import printable
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from hs_assets.pipeline import Pipeline
+    from hs_assets.pipeline.pipeline import Pipeline
 
 
 def release(
@@ -47,8 +47,8 @@ def _move(recipe: Path, version: str | None) -> None:
 
 
 def _tell_dagster(pipeline: "Pipeline") -> None:
-    from hs_assets.defs.instance import has_local_database, local_instance, usable_database
-    from hs_assets.defs.release_events import report_release
+    from hs_assets.defs.automation.release_events import report_release
+    from hs_assets.defs.local.instance import has_local_database, local_instance, usable_database
 
     # A rollback must not fail for Dagster's sake: the sensor or the next run reports it.
     if has_local_database():
@@ -58,8 +58,8 @@ def _tell_dagster(pipeline: "Pipeline") -> None:
 
 def _print_released(recipe: Path) -> None:
     from hs_assets.cli.notes import WEIGHTS
+    from hs_assets.pipeline.status import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
     from hs_assets.release.gate import released_folder
-    from hs_assets.status import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
 
     pipeline = query_of(recipe)
     folder, weights = released_folder(pipeline), released_for(pipeline)
@@ -79,9 +79,9 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: RECIPE-VERSION.html, here.")] = None,
 ) -> None:
     """Write a version's report as one HTML page."""
+    from hs_assets.registry.warm_start import find_version
     from hs_assets.release.documents import page
     from hs_assets.release.findings import facts_of
-    from hs_assets.training.origin import find_version
 
     pipeline = query_of(recipe)
     versions = pipeline.versions()

@@ -6,10 +6,10 @@ import typer
 
 from hs_assets.cli.arguments import RecipeFile, pipeline_of
 from hs_assets.cli.text import counted
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from hs_assets.pipeline import Pipeline
+    from hs_assets.pipeline.pipeline import Pipeline
 
 Stage = Literal["conversations", "answers", "tokens", "states", "draft", "evaluation", "release"]
 
@@ -27,9 +27,9 @@ def run(
     ] = False,
 ) -> None:
     """Compute what is missing. The same command resumes."""
-    from hs_assets.pipeline import STAGES
-    from hs_assets.preflight import preflight
-    from hs_assets.repair.claims import take_name
+    from hs_assets.pipeline.gc_roots import take_name
+    from hs_assets.pipeline.pipeline import STAGES
+    from hs_assets.pipeline.preflight import preflight
 
     pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
     if shard is not None and trial:
@@ -46,7 +46,7 @@ def run(
         return _run_shard(pipeline, last, shard)
     if not trial:
         return _run(pipeline, last)
-    from hs_assets.cli.trial import trial_of
+    from hs_assets.tools.trial import trial_of
 
     with trial_of(pipeline) as small:
         preflight(small, stages)
@@ -56,7 +56,7 @@ def run(
 
 def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
     from hs_assets.cli.display import display
-    from hs_assets.defs.shard import parse_shard, run_shard
+    from hs_assets.stages.job_array import parse_shard, run_shard
 
     with display() as progress:
         count = run_shard(pipeline, until, *parse_shard(shard), progress)
@@ -67,9 +67,9 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     from hs_assets.cli import summary
     from hs_assets.cli.display import display
     from hs_assets.cli.notes import print_notes
-    from hs_assets.defs import local
-    from hs_assets.pipeline import CHUNKED, Pipeline
-    from hs_assets.status import status
+    from hs_assets.defs.local import run as local
+    from hs_assets.pipeline.pipeline import CHUNKED, Pipeline
+    from hs_assets.pipeline.status import status
 
     try:
         with display() as progress:

@@ -11,13 +11,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from hs_assets.answers.chunks import read_answers
+from hs_assets.answers.regenerate import read_answers
 from hs_assets.cli.text import printable
 from hs_assets.conversations.catalog import Chunk
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
-from hs_assets.errors import UserError
-from hs_assets.pipeline import Pipeline
-from hs_assets.tokens.samples import Sampler
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.utils.errors import UserError
 
 OPTIONAL = ("tools", "input_ids", "loss_mask", "category")  # of a row in JSON
 NOT_EXTRAS = ("role", "content", "token_ids", "tokenizer")  # of a message on the screen

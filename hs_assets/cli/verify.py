@@ -4,7 +4,7 @@ import json
 
 from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of
 from hs_assets.cli.text import printable
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 SHOWN = 20
 
@@ -14,10 +14,10 @@ def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from rich.filesize import decimal
 
     from hs_assets.cli.display import display
-    from hs_assets.defs.greens import withdraw
-    from hs_assets.defs.instance import has_local_database, local_instance, set_aside_damaged, usable_database
+    from hs_assets.defs.invalidate import withdraw
+    from hs_assets.defs.local.instance import has_local_database, local_instance, set_aside_damaged, usable_database
     from hs_assets.defs.planner import Holdings
-    from hs_assets.repair.verify import verify
+    from hs_assets.tools.verify import verify
 
     pipeline = pipeline_of(recipe)
     with display() as progress:

@@ -5,13 +5,13 @@ import logging
 from hs_assets.conversations import chunks
 from hs_assets.conversations.catalog import Snapshot, last_snapshot, snapshot_path
 from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.pool import Pool
+from hs_assets.conversations.row_index import Pool
 from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.source import Source
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
 
 
 def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:

@@ -8,14 +8,14 @@ from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.conversations.changes import RecordedStream
-from hs_assets.conversations.containers import Reader, is_csv
 from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.dump import dump_row
-from hs_assets.conversations.expansion import ExpansionLimit
-from hs_assets.conversations.files import MARKS_OF_CHANGE, Files
-from hs_assets.conversations.shapes import Shapes, instances_of
-from hs_assets.errors import UserError, first_line
+from hs_assets.conversations.formats.detect import Shapes, instances_of
+from hs_assets.conversations.readers.changes import RecordedStream
+from hs_assets.conversations.readers.expansion import ExpansionLimit
+from hs_assets.conversations.readers.files import MARKS_OF_CHANGE, Files
+from hs_assets.conversations.readers.modelopt import dump_row
+from hs_assets.conversations.readers.records import Reader, is_csv
+from hs_assets.utils.errors import UserError, first_line
 
 # Parquet's columns are read in turn. A remote file's default cache holds one stretch, and would fetch each many times.
 BLOCKS = {"cache_type": "background", "block_size": 4 << 20}

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 CACHE_KIB = 64 << 10
 

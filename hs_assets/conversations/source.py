@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from hs_assets.conversations import hub
-from hs_assets.conversations.columns import AMBIGUOUS, UNKNOWN, Unsettled
 from hs_assets.conversations.conversation import Account, Conversation, Unusable
-from hs_assets.conversations.files import list_files
+from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, Unsettled
+from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.readers import hub
+from hs_assets.conversations.readers.files import list_files
 from hs_assets.conversations.reading import PlacedRow, read_dataset
 from hs_assets.conversations.scratch import scratch_database
-from hs_assets.conversations.shapes import Shapes
-from hs_assets.errors import UserError
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.utils.errors import UserError
 
 DUPLICATE = "duplicate"
 ROWS_TO_RECOGNISE = 10_000

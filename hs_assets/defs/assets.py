@@ -12,21 +12,23 @@ import dagster as dg
 from hs_assets.conversations.catalog import digest_of
 from hs_assets.conversations.ingest import ingest
 from hs_assets.conversations.source import Source
-from hs_assets.defs import executors, keys, kubernetes, metadata, report_server, runs
-from hs_assets.defs.logged import LoggedProgress, discreet
+from hs_assets.defs import keys, metadata, queries
+from hs_assets.defs.k8s import config, executor
+from hs_assets.defs.local import report_server
+from hs_assets.defs.logs import LoggedProgress, discreet
 from hs_assets.defs.planner import chunks_per_run
-from hs_assets.errors import CheckFailed, UserError
-from hs_assets.pipeline import Pipeline, chunked_stages, sources_of
+from hs_assets.pipeline.gc_roots import claim
+from hs_assets.pipeline.pipeline import Pipeline, chunked_stages, sources_of
+from hs_assets.pipeline.results import outcome
+from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.secrets import hide
 from hs_assets.release import gate
 from hs_assets.release.documents import markdown
-from hs_assets.repair.claims import claim
-from hs_assets.results import outcome
-from hs_assets.stages import Worker
-from hs_assets.status import Drafts
+from hs_assets.stages.worker import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
+from hs_assets.utils.errors import CheckFailed, UserError
+from hs_assets.utils.secrets import hide
 
 Context = dg.AssetExecutionContext
 Sharers = list[tuple[Recipe, Source]]  # the recipes that share an asset, each with its own label for the dataset
@@ -87,8 +89,8 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
         group_name=keys.dataset_name(source) if source else keys.recipe_name(recipe),
         kinds={KINDS.get(stage, "pytorch")},
         required_resource_keys={"worker"},
-        op_tags=kubernetes.op_tags(recipe, stage),
-        pool=kubernetes.POOL if recipe.gpus(stage) else None,
+        op_tags=config.op_tags(recipe, stage),
+        pool=config.POOL if recipe.gpus(stage) else None,
         **options,
     )
 
@@ -157,7 +159,7 @@ def _chunked(stage: str, sharers: Sharers, deps: list[dg.AssetKey]) -> dg.Assets
                 if stage == "tokens":
                     shown |= metadata.masked_sample(artifact, worker.sampler(pipeline).tokenizer)
                 if streams:
-                    tags = {runs.DATA_VERSION: version}
+                    tags = {queries.DATA_VERSION: version}
                     yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown, tags=tags)
                 else:
                     context.add_asset_metadata(shown, partition_key=chunk)
@@ -196,7 +198,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
             check = metadata.served_check(name, served, passed=True)
         else:
-            executors.spread_draft(context, pipeline, version.inputs)
+            executor.spread_draft(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
         result = outcome(pipeline, stage, version)
         described = metadata.of_artifact(result, manifest)

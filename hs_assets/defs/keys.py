@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 import dagster as dg
 
 from hs_assets.conversations.source import Source
-from hs_assets.defaults import written_id
+from hs_assets.pipeline.defaults import written_id
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.secrets import public
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.utils.secrets import public
 
 
 def dataset_name(source: Source) -> str:

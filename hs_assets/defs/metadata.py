@@ -8,15 +8,15 @@ import dagster as dg
 import numpy as np
 
 from hs_assets.conversations.catalog import Snapshot
-from hs_assets.defs.logged import QUOTE
-from hs_assets.evaluation.pointer import Pointer
-from hs_assets.recipe.secrets import hide
+from hs_assets.defs.logs import QUOTE
+from hs_assets.pipeline.status import Drafts
+from hs_assets.registry.releases import Pointer
+from hs_assets.registry.versions import Version
 from hs_assets.release.documents import markdown
-from hs_assets.status import Drafts
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.tokens.chunks import read_samples
-from hs_assets.training.versions import Version
+from hs_assets.utils.secrets import hide
 
 BARS = "▁▂▃▄▅▆▇█"
 NO_RELEASE = "none"

@@ -16,15 +16,15 @@ import dagster as dg
 from hs_assets.conversations.catalog import Chunk, last_snapshot
 from hs_assets.conversations.ingest import current_snapshot
 from hs_assets.conversations.source import Source
-from hs_assets.defs import keys, runs
+from hs_assets.defs import keys, queries
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
-from hs_assets.evaluation.history import standing_version
-from hs_assets.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
+from hs_assets.pipeline.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
+from hs_assets.pipeline.results import outcome
 from hs_assets.recipe import Recipe
-from hs_assets.results import outcome
+from hs_assets.registry.history import standing_version
+from hs_assets.registry.versions import Version
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import Store
-from hs_assets.training.versions import Version
 
 CHUNKS_PER_RUN = {"conversations": 1024, "tokens": 16}  # of the stages that load no model
 
@@ -45,8 +45,8 @@ class Work:
     @property
     def tags(self) -> dict[str, str]:
         if len(self.partitions) < 2:
-            return {runs.PARTITION: self.partitions[0]} if self.partitions else {}
-        return {runs.FIRST: self.partitions[0], runs.LAST: self.partitions[-1]}
+            return {queries.PARTITION: self.partitions[0]} if self.partitions else {}
+        return {queries.FIRST: self.partitions[0], queries.LAST: self.partitions[-1]}
 
     def split(self, size: int, alone: Container[str]) -> Iterator["Work"]:
         for is_alone, group in groupby(self.chunks, lambda chunk: chunk.key in alone):
@@ -110,7 +110,7 @@ class Planner:
         """Whether Dagster and the store both hold the last reading of the source, however old that is."""
         if not (snapshot := self.snapshot(source)):
             return False
-        _, reported = runs.latest(self._instance, keys.asset_key("source", self._recipe, source))
+        _, reported = queries.latest(self._instance, keys.asset_key("source", self._recipe, source))
         digests = {chunk.digest for chunk in snapshot.chunks}
         held = self._holdings.among(self._pipeline.store, self._pipeline.folder("conversations"), digests)
         return (
@@ -157,7 +157,7 @@ class Planner:
 
     def holds(self, asset: dg.AssetKey, version: str, paths: list[str]) -> bool:
         """Whether a version's draft or evaluation is done, as one of these results."""
-        reported, store = runs.data_versions(self._instance, asset).get(version), self._pipeline.store
+        reported, store = queries.data_versions(self._instance, asset).get(version), self._pipeline.store
         # Each is looked at, green or not: a step would take one that has lost a file for done.
         whole = [path for path in paths if Artifact(store, path).confirm_or_discard()]
         return any(reported == data_version(path) for path in whole)
@@ -167,7 +167,7 @@ class Planner:
 
     def _missing(self, stage: str, source: Source) -> dict[str, Chunk]:
         folder, chunks = self._pipeline.folder(stage), self.chunks(source)
-        reported = runs.data_versions(self._instance, keys.asset_key(stage, self._recipe, source))
+        reported = queries.data_versions(self._instance, keys.asset_key(stage, self._recipe, source))
         wanted = data_version(folder)
         green = {chunk.key: chunk.digest for chunk in chunks if reported.get(chunk.key) == wanted}
         asked = {chunk.digest for chunk in chunks} if self._holdings.thorough else set(green.values())

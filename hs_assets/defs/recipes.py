@@ -6,14 +6,15 @@ from typing import Any
 
 import dagster as dg
 
-from hs_assets.defs import executors, keys
+from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
-from hs_assets.defs.prepare import prepare_job
-from hs_assets.defs.schedule import nightly_schedule
-from hs_assets.defs.sensors import reap_sensor, reconcile_sensor, releases_sensor
-from hs_assets.errors import UserError
-from hs_assets.pipeline import sources_of
+from hs_assets.defs.automation.prepare import prepare_job
+from hs_assets.defs.automation.schedule import nightly_schedule
+from hs_assets.defs.automation.sensors import reap_sensor, reconcile_sensor, releases_sensor
+from hs_assets.defs.k8s import executor as executors
+from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import Recipe, load_recipe
+from hs_assets.utils.errors import UserError
 
 
 def definitions_for(folder: Path) -> dg.Definitions:

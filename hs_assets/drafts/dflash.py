@@ -10,20 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
-from hs_assets.drafts.block_attention import TILE, Sight
-from hs_assets.drafts.blocks import Blocks, all_blocks, sample_blocks
-from hs_assets.drafts.chains import step_weights
-from hs_assets.drafts.decoder import MLP, Rope, answer_states, decoder_like, even_out, last_state_size, linear, rotate
+from hs_assets.drafts.base import Config, Draft, Proposals
 from hs_assets.drafts.distillation import Teacher, Term, choose, distil
 from hs_assets.drafts.formats import kind_of, require_fit
+from hs_assets.drafts.layers.block_attention import TILE, Sight
+from hs_assets.drafts.layers.blocks import Blocks, all_blocks, sample_blocks
+from hs_assets.drafts.layers.decoder import (
+    MLP,
+    Rope,
+    answer_states,
+    decoder_like,
+    even_out,
+    last_state_size,
+    linear,
+    rotate,
+)
+from hs_assets.drafts.layers.rollout import step_weights
 from hs_assets.drafts.losses import Loss, objective
-from hs_assets.drafts.method import Config, Draft, Proposals
 from hs_assets.drafts.vocabulary import vocabulary_tensors
-from hs_assets.errors import UserError
-from hs_assets.hardware import compiled_on_cuda, upload
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
+from hs_assets.utils.device import compiled_on_cuda, upload
+from hs_assets.utils.errors import UserError
 
 DEPTH, ANCHOR_SHARE = 5, 0.25
 BLOCKS_AT_ONCE = 2048  # when proposing

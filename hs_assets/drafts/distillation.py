@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hs_assets.drafts import float8
+from hs_assets.drafts.layers import float8
 from hs_assets.drafts.losses import Loss
-from hs_assets.hardware import compiled_on_cuda
 from hs_assets.target.weights import Head
+from hs_assets.utils.device import compiled_on_cuda
 
 LOGITS_AT_ONCE = {True: 2**28, False: 2**22}  # on a GPU, and on a CPU, where fresh pages cost more than the sums
 

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hs_assets.drafts.blocks import Blocks
+from hs_assets.drafts.base import Config
 from hs_assets.drafts.dflash import DFlash
 from hs_assets.drafts.distillation import Term
+from hs_assets.drafts.layers.blocks import Blocks
 from hs_assets.drafts.losses import Loss, objective
-from hs_assets.drafts.method import Config
-from hs_assets.errors import UserError
-from hs_assets.hardware import upload
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
+from hs_assets.utils.device import upload
+from hs_assets.utils.errors import UserError
 
 RANK = 256
 

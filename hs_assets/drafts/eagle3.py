@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from hs_assets.drafts.chain_attention import Pair, attend
-from hs_assets.drafts.chain_draft import ChainDraft
-from hs_assets.drafts.chains import Chains
-from hs_assets.drafts.decoder import MLP, Rope, answer_states, decoder_like, even_out, linear, rotate
+from hs_assets.drafts.autoregressive import ChainDraft
+from hs_assets.drafts.base import Config
 from hs_assets.drafts.formats import kind_of, require_fit
-from hs_assets.drafts.method import Config
+from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, decoder_like, even_out, linear, rotate
+from hs_assets.drafts.layers.rollout import Chains
+from hs_assets.drafts.layers.rollout_attention import Pair, attend
 from hs_assets.drafts.sglang import eagle3_layer_list
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
-from hs_assets.errors import UserError
-from hs_assets.hardware import compiled_on_cuda, upload
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
+from hs_assets.utils.device import compiled_on_cuda, upload
+from hs_assets.utils.errors import UserError
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 # Release 0.1's default. Its stored settings and defaults name no norms, and must go on meaning the same draft.

@@ -1,8 +1,8 @@
 """What the configs of published drafts have in common."""
 
-from hs_assets.drafts.method import Config
-from hs_assets.errors import UserError
+from hs_assets.drafts.base import Config
 from hs_assets.target.weights import TargetParts
+from hs_assets.utils.errors import UserError
 
 
 def kind_of(config: Config) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 import fsspec
 
-from hs_assets.errors import UserError
 from hs_assets.recipe.draft import DEFAULT_NORMS
 from hs_assets.target.pin import Target
+from hs_assets.utils.errors import UserError
 
 ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel"}
 # SGLang runs these families, by the type of their text model, with DeepSeek's code or a copy of it.

@@ -6,7 +6,7 @@ The target's distribution says little of how it got there. The probe serves only
 import torch
 from torch import Tensor, nn
 
-from hs_assets.drafts.decoder import answer_states, floored, linear
+from hs_assets.drafts.layers.decoder import answer_states, floored, linear
 from hs_assets.states.shards import Batch
 
 FARTHEST = 10.0  # spreads from the centre. A few tokens have states that are thousands away.

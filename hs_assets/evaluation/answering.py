@@ -7,24 +7,24 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from hs_assets.answers.backend import Backend, Reply, Request, generate
-from hs_assets.answers.torch_backend import TorchBackend
-from hs_assets.answers.vllm_backend import VllmBackend
-from hs_assets.drafts.method import Config
+from hs_assets.drafts.base import Config
+from hs_assets.engines.generation import Backend, Reply, Request, generate
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.torch.generate import TorchBackend
+from hs_assets.engines.vllm.generate import VllmBackend
+from hs_assets.engines.vllm.memory import Workload
+from hs_assets.engines.vllm.runtime import running_vllm
+from hs_assets.evaluation.acceptance import Predictor
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
-from hs_assets.evaluation.prediction import Predictor
-from hs_assets.evaluation.serving_lines import serving_arguments
-from hs_assets.hardware import default_device, draft_dtype
-from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
-from hs_assets.states.engines import load_engine
-from hs_assets.states.vllm_memory import Workload
-from hs_assets.states.vllm_runtime import running_vllm
+from hs_assets.registry.serving_lines import serving_arguments
+from hs_assets.registry.versions import Inputs
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.pin import Target
-from hs_assets.tokens.samples import Sampler
-from hs_assets.training.versions import Inputs
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.utils.device import default_device, draft_dtype
+from hs_assets.utils.progress import Progress
 
 TORCH_BATCH_TOKENS = 32_768  # that transformers generates on at once, in 4 to 64 requests
 VLLM_SEQUENCES = 256  # more would need more CUDA graphs, and so a longer start

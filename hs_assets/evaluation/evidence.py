@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hs_assets.evaluation.counts import COLLAPSE
 from hs_assets.evaluation.paired import Difference, difference
-from hs_assets.evaluation.pointer import Comparison
+from hs_assets.evaluation.statistics import COLLAPSE
+from hs_assets.registry.releases import Comparison
 
 RISK = 0.05  # that the last round's bound is wrong
 # The same for an estimate from under ten prompts, whose 95% bound is so wide that it refuses a third of clear gains.

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from hs_assets.errors import UserError, first_line
-from hs_assets.hardware import default_device
-from hs_assets.states.engine import Engine, states_of
+from hs_assets.engines.capture import Engine, states_of
 from hs_assets.states.shards import Batch
-from hs_assets.training.corpus import pack
+from hs_assets.training.dataset import pack
+from hs_assets.utils.device import default_device
+from hs_assets.utils.errors import UserError, first_line
 
 
 @dataclass(frozen=True)

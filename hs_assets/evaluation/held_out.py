@@ -10,16 +10,16 @@ import numpy as np
 
 from hs_assets.conversations.chunks import conversations_artifact, is_hole, read_conversations
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.evaluation.prompts import NO_CATEGORY, in_turns, opening
+from hs_assets.registry.eval_prompts import NO_CATEGORY, in_turns, opening
+from hs_assets.registry.versions import Inputs
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import StoredSample, read_samples, tokens_artifact
-from hs_assets.tokens.samples import Sampler
-from hs_assets.training.live import INDEX, read_index
-from hs_assets.training.refresh import learnt_by
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.training.online import INDEX, read_index
+from hs_assets.training.replay import learnt_by
 from hs_assets.training.split import Split
-from hs_assets.training.versions import Inputs
 
 SPARE = 2  # times as many rows are read as are wanted, because some repeat a prompt or are too long
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.answers.backend import Backend, Reply, Request, generate
-from hs_assets.progress import Progress
+from hs_assets.engines.generation import Backend, Reply, Request, generate
+from hs_assets.utils.progress import Progress
 
 REPEATS = 4
 T_QUANTILE = 3.182  # Student's t at 97.5%, with REPEATS - 1 degrees of freedom

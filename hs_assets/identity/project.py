@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from hs_assets.errors import UserError
 from hs_assets.store.store import Record, Store, home
+from hs_assets.utils.errors import UserError
 
 PROJECT_FILE = "project.json"
 

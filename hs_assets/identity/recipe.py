@@ -5,15 +5,15 @@ import shlex
 import uuid
 from functools import cached_property
 
-from hs_assets.errors import UserError
 from hs_assets.identity import unowned
 from hs_assets.identity.project import Location, project_id, real_path
 from hs_assets.identity.records import Claim, Owner, all_owners, owner_path
 from hs_assets.identity.unowned import History
 from hs_assets.recipe import Recipe
+from hs_assets.registry.versions import Version, list_versions
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
-from hs_assets.training.versions import Version, list_versions
+from hs_assets.utils.errors import UserError
 
 
 class NameTaken(UserError):

@@ -7,12 +7,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from hs_assets.evaluation.pointer import Releases
 from hs_assets.identity.project import real_path
 from hs_assets.identity.records import Claim, all_claims
+from hs_assets.registry.releases import Releases
+from hs_assets.registry.versions import Version
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store, home
-from hs_assets.training.versions import Version
 
 
 @dataclass(frozen=True)

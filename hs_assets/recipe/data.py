@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator
 
-from hs_assets.errors import has_secret
 from hs_assets.recipe.section import AnyCase, Concurrency, Engine, OneOrMore, Section, Text
+from hs_assets.utils.errors import has_secret
 
 NO_URL = "is a URL, and models are not read from one. Give a hub id such as Qwen/Qwen3-8B, or copy it to a folder."
 

@@ -8,9 +8,9 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
-from hs_assets.errors import UserError, has_secret, suggestion
 from hs_assets.recipe.safe_yaml import parse_yaml
 from hs_assets.recipe.settings import Recipe, Settings
+from hs_assets.utils.errors import UserError, has_secret, suggestion
 
 MAX_RECIPE_BYTES = 1 << 20
 PASTED = {

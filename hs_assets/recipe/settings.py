@@ -14,9 +14,9 @@ from hs_assets.recipe.draft import BLOCK_TYPES, DraftSettings, WrittenDraftSetti
 from hs_assets.recipe.evaluation import EvaluationSettings
 from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
-from hs_assets.recipe.secrets import note_secrets
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import StateSettings
+from hs_assets.utils.secrets import note_secrets
 
 
 class Settings(Section):

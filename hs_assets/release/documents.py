@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
-from hs_assets.recipe.secrets import hide
+from hs_assets.utils.secrets import hide
 
 
 @dataclass(frozen=True)

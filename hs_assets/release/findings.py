@@ -4,15 +4,15 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.evaluation.history import dataset_group
-from hs_assets.evaluation.serving_lines import NO_LINES, serving_lines
 from hs_assets.evaluation.timing import fastest
-from hs_assets.pipeline import Pipeline, chunked_stages
-from hs_assets.recipe.secrets import hide, public
-from hs_assets.status import Drafts, evaluation_of, rows_of
+from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
+from hs_assets.pipeline.status import Drafts, evaluation_of, rows_of
+from hs_assets.registry.history import dataset_group
+from hs_assets.registry.serving_lines import NO_LINES, serving_lines
+from hs_assets.registry.versions import Version
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Record
-from hs_assets.training.versions import Version
+from hs_assets.utils.secrets import hide, public
 
 FINDINGS = "findings.json"
 OVERALL, EARLIER, GIVEN = "all prompts", "earlier rows", "prompts"

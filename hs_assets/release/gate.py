@@ -2,19 +2,19 @@
 
 import time
 
-from hs_assets.errors import UserError
-from hs_assets.evaluation.pointer import Pointer, Releases
-from hs_assets.evaluation.reports import last_report
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.pipeline.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
+from hs_assets.pipeline.status import CARD, REPORT
+from hs_assets.registry.eval_reports import last_report
+from hs_assets.registry.releases import Pointer, Releases
+from hs_assets.registry.versions import Version, natural
+from hs_assets.registry.warm_start import FILES, find_version
 from hs_assets.release import documents, hub
 from hs_assets.release.findings import FINDINGS, Cost, Findings, facts_of, findings_of
 from hs_assets.release.verdict import is_whole, judge
-from hs_assets.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
-from hs_assets.stages import Worker
-from hs_assets.status import CARD, REPORT
+from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
-from hs_assets.training.origin import FILES, find_version
-from hs_assets.training.versions import Version, natural
+from hs_assets.utils.errors import UserError
 
 
 def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, Pointer]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hs_assets.errors import UserError, first_line
+from hs_assets.pipeline.status import CARD
 from hs_assets.recipe.release import ReleaseSettings
-from hs_assets.recipe.secrets import hide
-from hs_assets.status import CARD
+from hs_assets.registry.warm_start import FILES, local_copy
 from hs_assets.store.artifacts import Artifact
-from hs_assets.training.origin import FILES, local_copy
+from hs_assets.utils.errors import UserError, first_line
+from hs_assets.utils.secrets import hide
 
 WITHDRAWN_CARD = "# Withdrawn\n\nThe draft that was here has been withdrawn, and no other is released.\n"
 

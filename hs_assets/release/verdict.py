@@ -1,15 +1,15 @@
 """The gate's rules: what keeps a version from release, whom it is compared with, and the reason in words."""
 
 from hs_assets.evaluation.evidence import MARGIN, failures
-from hs_assets.evaluation.history import best_after, best_released, is_loss
-from hs_assets.evaluation.pointer import Comparison, Pointer, Releases
-from hs_assets.evaluation.reports import Report
 from hs_assets.evaluation.timing import fastest, speedups
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
-from hs_assets.status import evaluation_of
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.pipeline.status import evaluation_of
+from hs_assets.registry.eval_reports import Report
+from hs_assets.registry.history import best_after, best_released, is_loss
+from hs_assets.registry.releases import Comparison, Pointer, Releases
+from hs_assets.registry.versions import Inputs, Version, natural
 from hs_assets.store.artifacts import Artifact
-from hs_assets.training.versions import Inputs, Version, natural
+from hs_assets.utils.progress import Progress
 
 
 def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, progress: Progress) -> Pointer:
@@ -110,7 +110,7 @@ def _compare(
 ) -> list[Comparison]:
     if not released and inputs.settings.type != "mtp":  # only such a target ships a draft of its own
         return []
-    from hs_assets.release.comparison import compare_drafts
+    from hs_assets.evaluation.compare import compare_drafts
 
     usable = {}
     for dataset in {chunk.dataset for chunk in inputs.chunks} & best.keys():

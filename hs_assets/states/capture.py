@@ -11,13 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
+from hs_assets.engines.capture import Engine, Forward, Result, Stepwise, states_of
 from hs_assets.states import shards
+from hs_assets.states.batch_queue import Line
 from hs_assets.states.codec import Codec
-from hs_assets.states.engine import Engine, Forward, Result, Stepwise, states_of
-from hs_assets.states.line import Line
-from hs_assets.states.memory import free_memory, is_out_of_memory
 from hs_assets.states.pending import (
     Part,
     PendingBatch,
@@ -28,9 +25,12 @@ from hs_assets.states.pending import (
     write_batch,
 )
 from hs_assets.states.spec import StateSpec
-from hs_assets.states.transfer import Transfer
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.tokens.chunks import StoredSample
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.memory import free_memory, is_out_of_memory
+from hs_assets.utils.progress import Progress
+from hs_assets.utils.transfer import Transfer
 
 STAGING_BYTES = 2 << 30  # of states that have left the model and are not yet in the store
 WRITERS = 4

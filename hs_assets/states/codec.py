@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hs_assets.hardware import compiled_on_cuda
+from hs_assets.utils.device import compiled_on_cuda
 
 GROUP = 64
 CALIBRATION_TOKENS = 1024

@@ -19,16 +19,16 @@ import torch
 from torch import Tensor
 
 from hs_assets.conversations.catalog import Chunk
-from hs_assets.errors import UserError, first_line
-from hs_assets.progress import Progress
-from hs_assets.states.reference import Reference
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target
+from hs_assets.target.reference import Reference
 from hs_assets.tokens.chunks import StoredSample, read_samples
+from hs_assets.utils.errors import UserError, first_line
+from hs_assets.utils.progress import Progress
 
 
 class Format(ABC):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 
 DFLASH_LAYERS = 5
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hs_assets.errors import CheckFailed, UserError
-from hs_assets.hardware import compiled_on_cuda
+from hs_assets.engines.capture import Request
+from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt, layer_name
 from hs_assets.states import shards
-from hs_assets.states.check import CaptureCheck, Probe, excerpt, layer_name
 from hs_assets.states.codec import ERROR_BOUNDS, Codec
-from hs_assets.states.engine import Request
 from hs_assets.states.spec import StateSpec
-from hs_assets.states.transfer import Transfer
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.tokens.chunks import StoredSample
+from hs_assets.utils.device import compiled_on_cuda
+from hs_assets.utils.errors import CheckFailed, UserError
+from hs_assets.utils.transfer import Transfer
 
 OUT_OF_MEMORY = "out of memory"
 

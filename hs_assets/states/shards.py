@@ -12,13 +12,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hs_assets.hardware import upload
 from hs_assets.states.codec import Codec, Encoded
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.tables import read_table, write_table
 from hs_assets.store.tensors import bytes_of, write_tensors
 from hs_assets.tokens.chunks import StoredSample
+from hs_assets.utils.device import upload
 
 INDEX = "index.parquet"
 CALIBRATION = "calibration.safetensors"

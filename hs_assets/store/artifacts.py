@@ -17,11 +17,11 @@ from typing import IO, Any
 
 from pydantic import BaseModel
 
-from hs_assets.errors import UserError
 from hs_assets.store import leases
-from hs_assets.store.files import BLOCK_BYTES
+from hs_assets.store.filesystem import BLOCK_BYTES
 from hs_assets.store.fingerprints import checksum_of, new_checksum
 from hs_assets.store.store import Damaged, Record, Store
+from hs_assets.utils.errors import UserError
 
 MANIFEST = "manifest.json"
 SAVED = "saved"  # the subfolder of work that a later writer may take up

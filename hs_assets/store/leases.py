@@ -18,9 +18,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from hs_assets.errors import UserError
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
+from hs_assets.utils.errors import UserError
 
 FOLDER = "leases"
 NAME = r"[0-9a-f]{16}\.(?:work|gc)"

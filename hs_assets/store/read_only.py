@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hs_assets.errors import UserError
 from hs_assets.store.store import Store
+from hs_assets.utils.errors import UserError
 
 
 class ReadOnlyStore(Store):

@@ -11,8 +11,8 @@ from typing import TypeVar
 import xxhash
 from pydantic import BaseModel
 
-from hs_assets.errors import UserError
-from hs_assets.store.files import Files
+from hs_assets.store.filesystem import Files
+from hs_assets.utils.errors import UserError
 
 CHECKSUM = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
 COPIES = "copies/"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hs_assets.errors import UserError, first_line
 from hs_assets.target.model import decoder_of, model_without_weights
 from hs_assets.target.pin import Target
+from hs_assets.utils.errors import UserError, first_line
 
 PRODUCTS = torch.tensor([2.0**-12, -1, 0.5, 4, -30, 300, 2.0**30])
 

@@ -14,9 +14,9 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from hs_assets.errors import UserError
-from hs_assets.hardware import default_device, fast_dtype
 from hs_assets.target.pin import Target
+from hs_assets.utils.device import default_device, fast_dtype
+from hs_assets.utils.errors import UserError
 
 WORKING_BYTES = 6 << 30  # of each GPU, kept free of weights
 # Unless it is told not to, transformers downloads kernels from the hub on a GPU, and runs them.

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hs_assets.errors import UserError, first_line, hub_problem
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import NO_URL
 from hs_assets.store.fingerprints import checksum_of, fingerprint
 from hs_assets.store.store import Record, Store
+from hs_assets.utils.errors import UserError, first_line, hub_problem
 
 TOKENIZER_FILES = [
     *("token*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),

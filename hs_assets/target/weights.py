@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
-from hs_assets.errors import UserError, first_line
 from hs_assets.target.logits import scale_and_cap
 from hs_assets.target.model import load_model
 from hs_assets.target.pin import Target
+from hs_assets.utils.errors import UserError, first_line
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 HEAD_NAMES = ("lm_head", "embed_out", "output")

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from hs_assets.conversations.chunks import is_hole
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.progress import Progress
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table, write_table
-from hs_assets.tokens.samples import Sampler, TokenSpec
+from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets.utils.progress import Progress
 
 FILE = "samples.parquet"
 SCHEMA = pa.schema(

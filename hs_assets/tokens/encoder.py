@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from hs_assets.tokens.ends import any_of
+from hs_assets.tokens.end_of_turn import any_of
 
 CACHE_CHARACTERS = 1 << 20
 MARGIN = 64  # tokens, within which cutting a text may change its last ones

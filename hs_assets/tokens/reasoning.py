@@ -2,7 +2,7 @@
 
 import re
 
-from hs_assets.tokens.ends import any_of
+from hs_assets.tokens.end_of_turn import any_of
 
 USUAL = "<think>"
 LAST_TAG = re.compile(r"([<\[◁][\w:|]+[>\]▷])\s*$")

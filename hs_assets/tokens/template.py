@@ -12,8 +12,8 @@ from os.path import commonprefix
 from typing import Any
 
 from hs_assets.conversations.conversation import Message
-from hs_assets.tokens.dialect import ANSWER, QUESTION, RESULT, THOUGHT, TOOLS, VALUE, Dialect, Tools, calling, said
-from hs_assets.tokens.ends import any_of, find_call_ending, find_ending
+from hs_assets.tokens.capabilities import ANSWER, QUESTION, RESULT, THOUGHT, TOOLS, VALUE, Dialect, Tools, calling, said
+from hs_assets.tokens.end_of_turn import any_of, find_call_ending, find_ending
 from hs_assets.tokens.reasoning import Tags
 
 # Put into an answer before it is rendered, and taken out afterwards.

@@ -10,12 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hs_assets.progress import Progress
+from hs_assets.registry.versions import saved_steps
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Store
 from hs_assets.store.tensors import write_tensors
-from hs_assets.training.ranks import Ranks
-from hs_assets.training.versions import saved_steps
+from hs_assets.training.distributed import Ranks
+from hs_assets.utils.progress import Progress
 
 SHORTEST_INTERVAL = 30.0
 COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving

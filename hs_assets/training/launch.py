@@ -11,25 +11,25 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from hs_assets.errors import UserError, first_line
-from hs_assets.hardware import VISIBLE, visible_gpus
-from hs_assets.progress import Progress
+from hs_assets.engines.capture import Engine
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.vllm.runtime import LOOPBACK, vllm_installed
 from hs_assets.recipe import Recipe
-from hs_assets.states.engine import Engine
-from hs_assets.states.engines import load_engine
-from hs_assets.states.memory import is_out_of_memory
-from hs_assets.states.vllm_runtime import LOOPBACK, vllm_installed
+from hs_assets.registry.versions import Inputs
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.target.weights import read_parts
-from hs_assets.training.children import Children, Forwarded
-from hs_assets.training.feeds import Feed
-from hs_assets.training.live import InProcess, Live, held_tokens
-from hs_assets.training.loop import train
-from hs_assets.training.ranks import ALONE, Ranks
-from hs_assets.training.remote import Remote, serve
-from hs_assets.training.signals import on_sigterm
-from hs_assets.training.versions import Inputs
+from hs_assets.training.distributed import ALONE, Ranks
+from hs_assets.training.loader import Feed
+from hs_assets.training.online import InProcess, Live, held_tokens
+from hs_assets.training.remote_engines import Remote, serve
+from hs_assets.training.trainer import train
+from hs_assets.utils.device import VISIBLE, visible_gpus
+from hs_assets.utils.errors import UserError, first_line
+from hs_assets.utils.memory import is_out_of_memory
+from hs_assets.utils.processes import Children, Forwarded
+from hs_assets.utils.progress import Progress
+from hs_assets.utils.signals import on_sigterm
 
 PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hs_assets.hardware import compiled_on_cuda
+from hs_assets.utils.device import compiled_on_cuda
 
 MOMENTUM, DECAY = 0.9, 0.1
 SIDE = 1024  # The cost grows with a block's shorter side. Whole, an 8B target's draft would train a third slower.

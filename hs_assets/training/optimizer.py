@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hs_assets.hardware import compiled_on_cuda, upload
 from hs_assets.training import muon
 from hs_assets.training.parallel import Whole
+from hs_assets.utils.device import compiled_on_cuda, upload
 
 MAX_GRADIENT_NORM = 1.0
 BETAS, EPSILON = (0.9, 0.95), 1e-8

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hs_assets.training.ranks import Ranks
+from hs_assets.training.distributed import Ranks
 
 BYTES_PER_PARAMETER = 18  # the weight, its gradient, DDP's copy of that, the master and two moments
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.dataset import Corpus, pack
 
 FULL_BATCH, LARGEST_BATCH = 8192, 2**19
 FEWEST_STEPS = 1000  # a small corpus gets smaller batches, down to one sample, to take about this many

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from hs_assets.errors import UserError
+from hs_assets.registry.versions import Inputs
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
-from hs_assets.training.refresh import Lesson
-from hs_assets.training.versions import Inputs
+from hs_assets.training.replay import Lesson
+from hs_assets.utils.errors import UserError
 
 CROWD = 10  # conversations
 

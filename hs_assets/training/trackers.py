@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, Protocol
 
-from hs_assets.errors import UserError, first_line, has_secret
-from hs_assets.progress import Progress
 from hs_assets.recipe import Recipe
+from hs_assets.registry.versions import Inputs
 from hs_assets.store.store import Store, home
-from hs_assets.training.versions import Inputs
+from hs_assets.utils.errors import UserError, first_line, has_secret
+from hs_assets.utils.progress import Progress
 
 FLUSH_SECONDS = 60
 # Defaults: a variable that the user has set wins.

@@ -5,12 +5,12 @@ import json
 import torch
 from transformers import AutoModelForCausalLM
 
-from hs_assets.answers.backend import Request
-from hs_assets.answers.torch_backend import _Draw, _Row
 from hs_assets.defs import keys
+from hs_assets.engines.generation import Request
+from hs_assets.engines.torch.generate import _Draw, _Row
 from hs_assets.tokens.chunks import read_samples
-from hs_assets_tests import tiny
-from hs_assets_tests.answers.endpoint import answered, questions
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.endpoint import answered, questions
 
 ANSWERS = {"regenerate": True, "max_tokens": 6, "engine": "torch"}
 

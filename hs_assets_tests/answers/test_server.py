@@ -7,19 +7,19 @@ from copy import deepcopy
 
 import pytest
 
-from hs_assets.answers import server
-from hs_assets.answers.chat_messages import chat_messages
-from hs_assets.errors import UserError
-from hs_assets_tests.answers.endpoint import answered, endpoint, questions
-from hs_assets_tests.answers.test_turns import CALL, TEMPLATE, say
+from hs_assets.engines import openai
+from hs_assets.engines.chat_messages import chat_messages
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.endpoint import answered, endpoint, questions
+from hs_assets_tests.support.turns import CALL, TEMPLATE, say
 
 KEY = "test-key-4f1d"
 
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_PAUSE", 0.002)
-    monkeypatch.setenv(server.KEY_VARIABLE, KEY)
+    monkeypatch.setattr(openai, "FIRST_PAUSE", 0.002)
+    monkeypatch.setenv(openai.KEY_VARIABLE, KEY)
 
 
 def choice(finish="stop", **message):
@@ -170,7 +170,7 @@ def test_the_key_is_sent_but_never_shown_or_stored(project, cli):
     with chat(project, lambda _, headers: (401, {"error": f"bad {headers['Authorization']}"})) as url:
         recipe(project, url)
         status, output, error = cli("run", "demo.yaml")
-    assert status == 1 and "bad Bearer [key]" in error and server.KEY_VARIABLE in error
+    assert status == 1 and "bad Bearer [key]" in error and openai.KEY_VARIABLE in error
     recipe(project, f"http://user:{KEY}@127.0.0.1:1/v1")
     error += cli("run", "demo.yaml")[2]
     assert "no password" in error and KEY not in output + error

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hs_assets.answers.backend import Reply, Request, generate
-from hs_assets.answers.torch_backend import TorchBackend
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.target.families import make_family, pinned
+from hs_assets.engines.generation import Reply, Request, generate
+from hs_assets.engines.torch.generate import TorchBackend
+from hs_assets_tests.support.families import make_family, pinned
+from hs_assets_tests.support.torch_engine import samples
 
 
 @torch.no_grad()

@@ -3,18 +3,14 @@ from datetime import date
 
 import pytest
 
-from hs_assets.answers.backend import Reply
 from hs_assets.answers.spec import AnswerSpec
 from hs_assets.answers.turns import Rewriter
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.tokens.samples import Sampler, TokenSpec
-from hs_assets_tests import tiny
+from hs_assets.engines.generation import Reply
+from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.turns import CALL, TEMPLATE, say
 
-TEMPLATE = tiny.TEMPLATE.replace(
-    "{{ message.content }}",
-    "{{ message.content }}{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}",
-)
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 END = 2
 
 
@@ -22,10 +18,6 @@ END = 2
 def sampler():
     spec = TokenSpec(tokenizer="", chat_template=TEMPLATE, template_options={}, today=date(2025, 1, 1), max_length=256)
     return Sampler(tiny.make_tokenizer(), spec)
-
-
-def say(role, content="", **more):
-    return {"role": role, "content": content, **more}
 
 
 def rewrite(sampler, messages, reply=None, context=256, **row):

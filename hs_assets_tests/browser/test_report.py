@@ -7,9 +7,9 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.evaluation.sample import SAMPLE_PROMPT
-from hs_assets_tests.browser.test_ui import FLAGS
-from hs_assets_tests.release.nights import diverge, fitted_target, night, write_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.nights import diverge, fitted_target, night, write_recipe
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.ui import FLAGS
 
 MARKUP = "</pre><img src=x onerror=alert(1)><script>alert(2)</script>"
 

@@ -13,13 +13,13 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import dagster_home, local_instance
-from hs_assets.pipeline import VERSIONED
-from hs_assets_tests.project import COMMAND
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.local.instance import dagster_home, local_instance
+from hs_assets.pipeline.pipeline import VERSIONED
+from hs_assets_tests.support.project import COMMAND
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.ui import FLAGS
 
 SECONDS = 600
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 GREEN = "{ assetNodes { assetKey { path } partitionStats { numMaterialized } } }"
 BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { status } } } }"
 

@@ -11,8 +11,8 @@ import pytest
 from hs_assets.cli import display
 from hs_assets.cli.summary import print_status
 from hs_assets.tokens.chunks import read_samples
-from hs_assets_tests.project import COMMAND
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.project import COMMAND
+from hs_assets_tests.support.tiny import sums
 
 LONG = "word " * 100
 TYPERS_OWN = {"annotated_doc", "click", "shellingham", "typing_extensions"}
@@ -40,7 +40,7 @@ def test_plan_foresees_the_tokens_of_a_run(project, cli):
 
 
 def test_plan_gives_tokens_and_bytes_where_the_target_cannot_run(project, cli, monkeypatch):
-    monkeypatch.setattr("hs_assets.preflight.vllm_installed", lambda: False)
+    monkeypatch.setattr("hs_assets.pipeline.preflight.vllm_installed", lambda: False)
     project.data(sums(0, 5))
     project.recipe(states={"engine": "vllm"}, answers={"regenerate": True})
     status, output, _ = cli("plan", "demo.yaml")
@@ -198,7 +198,7 @@ def test_help_imports_no_library_but_typer():
     assert {"hs_assets", "typer"} <= loaded <= {"hs_assets", "typer", *TYPERS_OWN}
 
 
-@pytest.mark.parametrize("moment", ["hs_assets.preflight.preflight", "hs_assets.stages.tokenize"])
+@pytest.mark.parametrize("moment", ["hs_assets.pipeline.preflight.preflight", "hs_assets.stages.worker.tokenize"])
 def test_ctrl_c_says_how_to_resume(project, cli, monkeypatch, moment):
     project.data(sums(0, 4))
     project.recipe("my demo")

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from hs_assets.recipe import load_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.tiny import sums
 
 
 def test_the_recipe_finds_its_files_and_the_first_step_works(project, cli):

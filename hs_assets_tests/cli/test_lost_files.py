@@ -1,6 +1,6 @@
 """Files that go missing or change behind the command's back."""
 
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.tiny import sums
 
 
 def test_a_changed_source_is_not_exported(project, cli):

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import torch
 
-from hs_assets import preflight
-from hs_assets.stages import Worker
-from hs_assets_tests.hub import serving
-from hs_assets_tests.tiny import sums
+from hs_assets.pipeline import preflight
+from hs_assets.stages.worker import Worker
+from hs_assets_tests.support.hub import serving
+from hs_assets_tests.support.tiny import sums
 
 COMMIT = "a" * 40
 

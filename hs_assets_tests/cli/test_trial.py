@@ -1,6 +1,6 @@
-from hs_assets.cli.trial import trial_of
-from hs_assets.defs.instance import local_instance
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.local.instance import local_instance
+from hs_assets.tools.trial import trial_of
+from hs_assets_tests.support.tiny import sums
 
 
 def test_a_trial_takes_a_few_rows_through_and_leaves_the_recipes_own_state_alone(project, cli):

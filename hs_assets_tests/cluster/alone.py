@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from hs_assets_tests.project import Project
-from hs_assets_tests.training.helpers import trained
+from hs_assets_tests.support.project import Project
+from hs_assets_tests.support.training import trained
 
 if __name__ == "__main__":
     recipe = Path(sys.argv[1])

@@ -9,12 +9,12 @@ import requests
 from kubernetes import client
 
 from hs_assets.defs import keys
-from hs_assets.pipeline import VERSIONED, sources_of
+from hs_assets.pipeline.pipeline import VERSIONED, sources_of
 from hs_assets.recipe import load_recipe
-from hs_assets_tests import tiny
 from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
 from hs_assets_tests.cluster.seaweed import BUCKET
-from hs_assets_tests.project import COMMAND
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.project import COMMAND
 
 NAME, NAMESPACE, STORE = "hs", "drafts", f"{BUCKET}/cluster"
 CHART = tiny.ROOT / "helm"

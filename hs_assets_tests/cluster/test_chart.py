@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from hs_assets_tests.cluster.release import CHART
-from hs_assets_tests.tiny import ROOT
+from hs_assets_tests.support.tiny import ROOT
 
 
 def render(**values):

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from hs_assets_tests.tiny import ROOT
+from hs_assets_tests.support.tiny import ROOT
 
 
 def test_each_story_survives_its_faults_on_a_disk_or_on_s3():

@@ -10,10 +10,11 @@ import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
 from kubernetes import client
 
-from hs_assets.defs import keys, pods, runs
+from hs_assets.defs import keys, queries
+from hs_assets.defs.k8s import pods
 from hs_assets_tests.cluster.control_plane import control_plane
 from hs_assets_tests.cluster.processes import LOOPBACK
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.tiny import sums
 
 NAMESPACE = "default"
 
@@ -68,9 +69,9 @@ def test_a_step_that_cannot_be_scheduled_fails_with_the_reason_and_leaves_no_pod
     monkeypatch.setenv("HS_ASSETS_RECIPES", str(project.folder))
     name = keys.job_name(keys.asset_key("states", pipeline.recipe, *pipeline.sources))
     job = ReconstructableRepository.for_module("hs_assets.definitions", "defs").get_reconstructable_job(name)
-    with dg.execute_job(job, instance, tags={runs.PARTITION: "000000"}) as result:
+    with dg.execute_job(job, instance, tags={queries.PARTITION: "000000"}) as result:
         assert not result.success
-        why = runs.why_it_failed(instance, result.dagster_run)
+        why = queries.why_it_failed(instance, result.dagster_run)
     assert "cluster.pending_seconds (5)" in why and "Insufficient nvidia.com/gpu" in why
     eventually(lambda: not pods_with("hs-assets/stage=states"))
 

@@ -11,7 +11,7 @@ import torch
 from kubernetes import client
 
 from hs_assets_tests.cluster.release import NAME, NAMESPACE, STORE
-from hs_assets_tests.training.helpers import assert_same
+from hs_assets_tests.support.training import assert_same
 
 LOAD = "Loading the target"
 STAGES = ("source", "conversations", "tokens", "states", "draft", "evaluation", "release")

@@ -6,13 +6,13 @@ import pytest
 import s3fs
 import torch
 
-from hs_assets.errors import UserError
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Record, Store
-from hs_assets.training.corpus import Corpus
-from hs_assets_tests import tiny
+from hs_assets.training.dataset import Corpus
+from hs_assets.utils.errors import UserError
 from hs_assets_tests.cluster.seaweed import BUCKET
-from hs_assets_tests.store.test_artifacts import race
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.artifacts import race
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import bz2
-import csv
 import gzip
 import io
 import json
@@ -19,24 +18,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather
 
-from hs_assets.conversations import arrow_rows
 from hs_assets.conversations.conversation import MAX_ROW_SIZE
-from hs_assets.errors import UserError
-from hs_assets_tests.conversations.reading import assistant, ids, jsonl, lines, read, user
-from hs_assets_tests.tiny import sums
+from hs_assets.conversations.readers import arrow
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.containers import ROWS, save, table
+from hs_assets_tests.support.reading import assistant, ids, jsonl, lines, read, user
+from hs_assets_tests.support.tiny import sums
 
-ROWS = [
-    {"id": "007", "question": 'Où; "ça", ici?', "answer": " NA\n\n\tnull"},
-    {"id": "2", "question": "]} \\ \u2028", "answer": "1.50"},
-]
 EXPECTED = [(row["id"], [user(row["question"]), assistant(row["answer"])]) for row in ROWS]
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
-
-
-def table(delimiter=",", rows=ROWS):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
-    return text.getvalue()
 
 
 def written(write, **options):
@@ -76,11 +66,6 @@ FILES = {
     "a.jsonl.zst": pa.compress(lines(ROWS).encode(), "zstd", asbytes=True),
     "a.jsonl.lz4": pa.compress(lines(ROWS).encode(), "lz4", asbytes=True),
 }
-
-
-def save(folder, name, content):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder / name
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -183,7 +168,7 @@ def test_the_padding_of_a_table_changes_no_row(tmp_path):
 def test_times_in_nanoseconds_need_no_pandas():
     time = pa.timestamp("ns", "UTC")
     turns = pa.array([[{"role": "user", "at": 1_001}]], pa.list_(pa.struct({"role": pa.string(), "at": time})))
-    [[turn]] = arrow_rows._values(turns)
+    [[turn]] = arrow._values(turns)
     assert (type(turn["at"]), turn["at"].microsecond, turn["role"]) == (datetime, 1, "user")
 
 

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_assets.conversations.conversation import Account
-from hs_assets.errors import UserError
-from hs_assets_tests.conversations.reading import ids, jsonl, lines, read, source, user
-from hs_assets_tests.conversations.test_containers import save, table
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.containers import save, table
+from hs_assets_tests.support.reading import ids, jsonl, lines, read, source, user
+from hs_assets_tests.support.tiny import sums
 
 
 def pairs(rows):

@@ -12,17 +12,17 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from hs_assets.conversations.arrow_sizes import row_sizes
-from hs_assets.conversations.expansion import ExpansionLimit
-from hs_assets.conversations.parquet_batches import parquet_batches
-from hs_assets_tests.conversations.reading import jsonl, read
-from hs_assets_tests.tiny import ROOT, sums
+from hs_assets.conversations.readers.arrow_sizes import row_sizes
+from hs_assets.conversations.readers.expansion import ExpansionLimit
+from hs_assets.conversations.readers.parquet import parquet_batches
+from hs_assets_tests.support.reading import jsonl, read
+from hs_assets_tests.support.tiny import ROOT, sums
 
 CAPPED = """
 import json, resource, sys
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 from hs_assets.recipe import load_recipe
-from hs_assets_tests.conversations.reading import read
+from hs_assets_tests.support.reading import read
 import pyarrow
 
 pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # the default one reserves a gigabyte of addresses at once

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.conversations import catalog, pool
+from hs_assets.conversations import catalog, row_index
 from hs_assets.conversations import ingest as ingesting
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.source import Source
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.store import Store
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 
 def ingest(folder, rows, name="rows.jsonl", **settings):
@@ -69,7 +69,7 @@ def test_a_large_loss_stops_ingest_and_changes_nothing(tmp_path):
 
 
 def test_a_chunk_closes_early_at_the_cap_on_its_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(row_index, "MAX_CHUNK_CHARACTERS", 1000)
     rows = [{"question": str(n), "answer": "a" * 600} for n in range(5)]
     assert [chunk.rows for chunk in ingest(tmp_path, rows).chunks] == [2, 2, 1]
 

@@ -6,10 +6,10 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from hs_assets.errors import UserError
-from hs_assets_tests.conversations.reading import ids, jsonl, lines, read, source
-from hs_assets_tests.hub import serving
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.hub import serving
+from hs_assets_tests.support.reading import ids, jsonl, lines, read, source
+from hs_assets_tests.support.tiny import sums
 
 CARD = """---
 configs:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hs_assets.errors import UserError
+from hs_assets.utils.errors import UserError
 from hs_assets_tests.conversations.test_source import jsonl, read
 
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hs_assets.conversations import columns
 from hs_assets.conversations.conversation import Unusable
-from hs_assets.conversations.shapes import Shapes
+from hs_assets.conversations.formats import columns
+from hs_assets.conversations.formats.detect import Shapes
 from hs_assets.recipe.data import Columns
-from hs_assets_tests.conversations.reading import assistant, user
+from hs_assets_tests.support.reading import assistant, user
 
 SYSTEM = {"role": "system", "content": "S"}
 PAIR = [user("Q"), assistant("A")]

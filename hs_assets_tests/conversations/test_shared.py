@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hs_assets.errors import UserError
-from hs_assets_tests.conversations.reading import read
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.reading import read
 
 MEDIA = "image, audio or video"
 COLUMNS = {

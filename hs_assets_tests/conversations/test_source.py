@@ -4,9 +4,9 @@ import re
 import pytest
 import yaml
 
-from hs_assets.errors import UserError
-from hs_assets_tests.conversations.reading import assistant, ids, jsonl, read, source, user
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.reading import assistant, ids, jsonl, read, source, user
+from hs_assets_tests.support.tiny import sums
 
 
 def test_ids_are_taken_as_they_are(tmp_path):

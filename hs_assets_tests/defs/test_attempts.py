@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from hs_assets.defs import attempts
-from hs_assets.defs.instance import local_instance
-from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.automation import retries
+from hs_assets.defs.local.instance import local_instance
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon, describe
+from hs_assets_tests.support.tiny import sums
 
 NAMES = ("first", "second")
 
@@ -31,7 +31,7 @@ def test_recipes_that_share_an_asset_wait_and_give_up_together(project, daemon, 
         assert describe(request).split()[0] == stage
         daemon.instance.report_run_failed(daemon.queue(request))
         assert daemon.tick() == []
-        monkeypatch.setattr(attempts, "time", SimpleNamespace(time=lambda ahead=seconds: time.time() + ahead))
+        monkeypatch.setattr(retries, "time", SimpleNamespace(time=lambda ahead=seconds: time.time() + ahead))
     assert daemon.tick() == []
     for name in NAMES:
         [given_up] = project.status(name)["given_up"]

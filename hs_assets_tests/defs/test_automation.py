@@ -12,15 +12,15 @@ import dagster as dg
 import pytest
 from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
-from hs_assets.defs import keys, runs
-from hs_assets.defs.instance import local_instance
-from hs_assets.errors import UserError
-from hs_assets.repair.claims import claim
+from hs_assets.defs import keys, queries
+from hs_assets.defs.local.instance import local_instance
+from hs_assets.pipeline.gc_roots import claim
 from hs_assets.store.artifacts import Artifact
 from hs_assets.training.checkpoints import Checkpoints
-from hs_assets_tests.defs.daemon import AT_ONCE, Daemon, describe
-from hs_assets_tests.project import Project
-from hs_assets_tests.tiny import ROOT, sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon, describe
+from hs_assets_tests.support.project import Project
+from hs_assets_tests.support.tiny import ROOT, sums
 
 pytestmark = pytest.mark.slow
 
@@ -41,9 +41,9 @@ def ticked(daemon):
 
 
 def later(monkeypatch, seconds):
-    from hs_assets.defs import attempts
+    from hs_assets.defs.automation import retries
 
-    monkeypatch.setattr(attempts, "time", type("Clock", (), {"time": lambda: time.time() + seconds}))
+    monkeypatch.setattr(retries, "time", type("Clock", (), {"time": lambda: time.time() + seconds}))
 
 
 def test_a_dropped_file_becomes_a_draft_and_a_second_costs_only_its_own_chunk(project, start):
@@ -218,10 +218,10 @@ def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monk
     daemon.instance.add_backfill(backfill)
     assert ticked(daemon) == []
     daemon.instance.update_backfill(backfill.with_status(BulkActionStatus.CANCELED))
-    with runs.local_lock(project.pipeline().recipe):
+    with queries.local_lock(project.pipeline().recipe):
         assert ticked(daemon) == []
-    Path(runs.local_lock(project.pipeline().recipe).lock_file).touch()  # it and its run are left by a kill
-    daemon.queue(first.with_replaced_attrs(tags={**first.tags, runs.LOCAL_RUN: "demo", runs.RECIPE: ""}))
+    Path(queries.local_lock(project.pipeline().recipe).lock_file).touch()  # it and its run are left by a kill
+    daemon.queue(first.with_replaced_attrs(tags={**first.tags, queries.LOCAL_RUN: "demo", queries.RECIPE: ""}))
     assert len(ticked(daemon)) == 3
 
 
@@ -246,8 +246,8 @@ def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_run_that_prepar
     project.data(sums(0, 8))
     daemon = start()
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
-    monkeypatch.setattr("hs_assets.defs.reconcile.claim", fail)
-    monkeypatch.setattr("hs_assets.defs.prepare.withdraw", fail)
+    monkeypatch.setattr("hs_assets.defs.automation.reconcile.claim", fail)
+    monkeypatch.setattr("hs_assets.defs.automation.prepare.withdraw", fail)
     assert not daemon.tick() and "refused ***" in daemon.said
     assert not daemon.execute(dg.RunRequest(job_name="prepare_demo"))
     events = str(daemon.instance.all_logs(daemon.instance.get_runs()[0].run_id))
@@ -308,7 +308,7 @@ def test_a_recipe_whose_name_is_taken_gets_no_runs_and_stops_none_that_shares_it
     project.recipe("chat", automation=AT_ONCE)
     daemon = start()
     assert daemon.settle(until="prepare") == ["source"]
-    assert [request.tags[runs.RECIPE] for request in daemon.tick()] == ["demo", "demo"]
+    assert [request.tags[queries.RECIPE] for request in daemon.tick()] == ["demo", "demo"]
     assert project.status()["rows"]["kept"] == 8 and "other/chat.yaml" in project.status("chat")["name_held_by"]
 
 
@@ -320,8 +320,8 @@ def test_a_tick_opens_no_data_and_no_model(project, start):
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from hs_assets.defs.instance import local_instance
-from hs_assets_tests.defs.daemon import Daemon, describe
+from hs_assets.defs.local.instance import local_instance
+from hs_assets_tests.support.daemon import Daemon, describe
 def refuse(event, arguments):
     name = str(arguments[0]) if event == "open" else ""
     assert not name.endswith((".jsonl", ".parquet")) and {str(project.target)!r} not in name, name

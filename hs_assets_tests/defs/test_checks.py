@@ -4,10 +4,10 @@ import dagster as dg
 import pytest
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import local_instance
-from hs_assets.errors import CheckFailed
-from hs_assets.states.torch_engine import TorchEngine
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.local.instance import local_instance
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.utils.errors import CheckFailed
+from hs_assets_tests.support.tiny import sums
 
 
 def test_the_asset_check_is_red_for_zero_states_and_then_green_with_its_figures(project, monkeypatch):

@@ -6,8 +6,8 @@ import sys
 import dagster as dg
 
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline import VERSIONED
-from hs_assets_tests.tiny import ROOT, sums
+from hs_assets.pipeline.pipeline import VERSIONED
+from hs_assets_tests.support.tiny import ROOT, sums
 
 QUERY = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
                           assetMaterializations(limit: 1) { runId } } }"""

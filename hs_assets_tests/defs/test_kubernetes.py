@@ -4,10 +4,10 @@ import pytest
 from dagster_k8s.job import DagsterK8sJobConfig, construct_dagster_k8s_job, get_user_defined_k8s_config
 
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.errors import UserError
 from hs_assets.recipe import load_recipe
-from hs_assets_tests.defs.daemon import repository
-from hs_assets_tests.tiny import ROOT
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.daemon import repository
+from hs_assets_tests.support.tiny import ROOT
 
 
 def ops(folder):

@@ -10,13 +10,13 @@ import pytest
 from filelock import FileLock
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import dagster_home, local_instance
-from hs_assets.errors import UserError
-from hs_assets.preflight import preflight
-from hs_assets.states.vllm_runtime import vllm_installed
-from hs_assets_tests import tiny
-from hs_assets_tests.project import Project
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.local.instance import dagster_home, local_instance
+from hs_assets.engines.vllm.runtime import vllm_installed
+from hs_assets.pipeline.preflight import preflight
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.project import Project
+from hs_assets_tests.support.tiny import sums
 
 FOLDERS = ("conversations", "tokens", "states", "drafts", "evaluations")
 
@@ -138,7 +138,7 @@ def test_what_the_store_has_lost_is_not_taken_for_done(finished):
 
 
 def test_changing_our_defaults_recomputes_nothing(finished):
-    from hs_assets import pipeline
+    from hs_assets.pipeline import pipeline
     from hs_assets.recipe.states import StateSettings
 
     class Later(StateSettings):

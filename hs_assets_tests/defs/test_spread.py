@@ -4,9 +4,9 @@ import multiprocessing
 
 import pytest
 
-from hs_assets.progress import Progress
-from hs_assets.stages import Worker
-from hs_assets_tests.tiny import sums
+from hs_assets.stages.worker import Worker
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def test_a_wrong_shard_is_refused_before_any_work(project, cli, options, words):
 
 def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
     """The processes are real. With no GPU behind these names, they compute on the CPU."""
-    from hs_assets.defs.local import run
+    from hs_assets.defs.local.run import run
 
     class Counted(Progress):
         def start(self, label, total, unit, done=0):
@@ -51,7 +51,7 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
 
     project.data(sums(0, 24))
     project.recipe(cluster={"gpus": {"states": 2}})
-    monkeypatch.setattr("hs_assets.hardware.visible_gpus", lambda: ["90", "91", "92", "93", "94"])
+    monkeypatch.setattr("hs_assets.utils.device.visible_gpus", lambda: ["90", "91", "92", "93", "94"])
     monkeypatch.setattr(Worker, "_engine", lambda *_: pytest.fail("the first process loaded the target"))
     run(project.pipeline(), "states", progress := Counted())
     assert project.count("states") == 3
@@ -59,7 +59,7 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
 
 
 def test_a_killed_process_leaves_its_chunks_and_stops_no_other(project, monkeypatch, capsys):
-    from hs_assets.defs.spread import spread
+    from hs_assets.stages.local_parallel import spread
 
     class Killer(Progress):
         def say(self, message):
@@ -71,7 +71,7 @@ def test_a_killed_process_leaves_its_chunks_and_stops_no_other(project, monkeypa
     project.recipe()
     pipeline = project.tokenize()
     digests = [chunk.digest for chunk in pipeline.inputs().chunks]
-    monkeypatch.setattr("hs_assets.hardware.visible_gpus", lambda: ["90", "91"])
+    monkeypatch.setattr("hs_assets.utils.device.visible_gpus", lambda: ["90", "91"])
     spread(pipeline, "states", digests, Killer(), lambda: None)
     assert [bool(pipeline.artifact("states", digest).committed()) for digest in digests] == [False, True] * 2
     assert "GPU 90 stopped, and its chunks will be tried again: GPU 90 ended with signal 9\n" in capsys.readouterr().err

@@ -4,8 +4,8 @@ import pytest
 
 from hs_assets.drafts.eagle3 import NORMS
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets_tests.drafts.test_eagle3 import make_draft
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.drafts import make_draft
+from hs_assets_tests.support.tiny import sums
 
 
 def norms_of(settings):

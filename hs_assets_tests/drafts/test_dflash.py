@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_mask
 
-from hs_assets.drafts import block_attention, blocks
-from hs_assets.drafts.block_attention import TILE, Sight
-from hs_assets.drafts.blocks import all_blocks, sample_blocks
-from hs_assets.drafts.methods import from_export
-from hs_assets_tests.drafts.served import ServedBlock
-from hs_assets_tests.drafts.test_eagle3 import CPU, make_batch, make_draft
+from hs_assets.drafts.checkpoint_io import from_export
+from hs_assets.drafts.layers import block_attention, blocks
+from hs_assets.drafts.layers.block_attention import TILE, Sight
+from hs_assets.drafts.layers.blocks import all_blocks, sample_blocks
+from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
+from hs_assets_tests.support.served_eagle3 import ServedBlock
 
 both = pytest.mark.parametrize("kind", ["dflash", "dspark"])
 

@@ -3,55 +3,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig
 
 from hs_assets.drafts import eagle3
-from hs_assets.drafts.chains import STEP_DECAY, find_chains
-from hs_assets.drafts.methods import from_export, new_draft
+from hs_assets.drafts.checkpoint_io import from_export, new_draft
+from hs_assets.drafts.layers.rollout import STEP_DECAY, find_chains
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.states.shards import Batch
-from hs_assets.target.weights import Head, TargetParts
-from hs_assets_tests.drafts.served import ServedEagle3
-from hs_assets_tests.tiny import SIZES, VOCABULARY
-
-CPU = torch.device("cpu")
-MASKS = ["00011111", "0011100011111", "000", "011111000"]
-
-
-def make_batch(masks=MASKS, seed=0):
-    generator, mask = torch.Generator().manual_seed(seed), np.array([c == "1" for c in "".join(masks)])
-    ids = torch.randint(VOCABULARY, mask.shape, generator=generator).int().numpy()
-    states = torch.randn(len(mask), 4, 64, generator=generator) * torch.linspace(0.1, 3, 64)
-    return Batch(np.array(list(map(len, masks))), ids, mask, states)
-
-
-def make_draft(steps=3, **keys):
-    torch.manual_seed(0)
-    config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
-    target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
-    draft = new_draft(target, DraftSettings(steps=steps, **keys), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
-    draft.begin(make_batch(), warm=False)
-    for name, parameter in draft.named_parameters():
-        parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
-    return draft, target
-
-
-@torch.no_grad()
-def logits_of(draft, batch):
-    chains = find_chains(batch, draft.steps, CPU)
-    return chains, torch.stack([draft.head(output) for output in draft.unroll(batch, chains)], 1)
-
-
-def served_steps(draft, target, batch):
-    """For each drafted token: its row in the batch, its step, and a server's logits for it."""
-    server = ServedEagle3(draft.config, draft.export(), target.embedding)
-    for start, length in zip(np.cumsum(batch.lengths) - batch.lengths, batch.lengths, strict=True):
-        ids, mask, states = (x[start : start + length] for x in (batch.input_ids, batch.loss_mask, batch.states))
-        for row in range(length):
-            steps = sum(row + 2 + k < length and mask[row + 1 : row + 3 + k].all() for k in range(draft.steps))
-            for step, logits in enumerate(server.draft(states[:, :-1], ids, row, steps) if steps else ()):
-                yield start + row, step, logits
+from hs_assets_tests.support.drafts import (
+    CPU,
+    assert_float8_is_close,
+    logits_of,
+    make_batch,
+    make_draft,
+    served_steps,
+)
 
 
 def test_chains_by_hand():
@@ -163,16 +128,3 @@ def test_the_vocabulary_is_the_most_frequent_tokens_padded_with_the_lowest_ids()
 
 def test_float8_products_give_nearly_the_same_loss_and_gradients():
     assert_float8_is_close("cpu")
-
-
-def assert_float8_is_close(device):
-    batch, results = make_batch(), []
-    for float8 in (False, True):
-        draft = make_draft(float8=float8)[0].to(device, torch.bfloat16)
-        loss = draft.loss(replace(batch, states=batch.states.to(device, torch.bfloat16)), 0)
-        results.append([loss.detach(), *torch.autograd.grad(loss, list(draft.parameters()))])
-    errors = [
-        float((small - plain).float().norm() / plain.float().norm()) for plain, small in zip(*results, strict=True)
-    ]
-    assert errors[0] < 0.01
-    assert 0.01 < max(errors[1:]) < 0.25

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hs_assets.drafts import float8
-from hs_assets.drafts.methods import new_draft
+from hs_assets.drafts.checkpoint_io import new_draft
+from hs_assets.drafts.layers import float8
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.target.weights import read_parts
-from hs_assets_tests.drafts.test_eagle3 import make_batch
-from hs_assets_tests.target.families import pinned
-from hs_assets_tests.tiny import VOCABULARY
+from hs_assets_tests.support.drafts import make_batch
+from hs_assets_tests.support.families import pinned
+from hs_assets_tests.support.tiny import VOCABULARY
 
 MLP, HEAD = {(256, 64), (64, 128)}, {(VOCABULARY, 64)}
 

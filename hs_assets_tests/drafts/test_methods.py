@@ -1,23 +1,17 @@
 import json
 
 import pytest
-import safetensors.torch
 import torch
 from transformers import DeepseekV3Config, GptOssConfig, Qwen3Config
 
-from hs_assets.drafts.decoder import decoder_like
+from hs_assets.drafts.checkpoint_io import load_draft, new_draft, save_draft
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.drafts.methods import load_draft, new_draft, save_draft
-from hs_assets.errors import UserError
+from hs_assets.drafts.layers.decoder import decoder_like
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets_tests.drafts.test_eagle3 import logits_of, make_batch, make_draft, served_steps
-
-
-def write(folder, config, tensors):
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
-    return str(folder)
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.draft_methods import write
+from hs_assets_tests.support.drafts import logits_of, make_batch, make_draft, served_steps
 
 
 def test_a_saved_draft_loads_back(store):

@@ -7,19 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hs_assets.drafts import mtp_layer
-from hs_assets.drafts.chains import STEP_DECAY, find_chains
-from hs_assets.drafts.methods import from_export, new_draft
-from hs_assets.drafts.mtp_layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_heads
-from hs_assets.errors import UserError
+from hs_assets.drafts.checkpoint_io import from_export
+from hs_assets.drafts.layers.rollout import STEP_DECAY, find_chains
+from hs_assets.drafts.mtp import layer as mtp_layer
+from hs_assets.drafts.mtp.layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_heads
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
-from hs_assets.training.start import starting_draft
-from hs_assets_tests.drafts.heads import TARGETS, ServedMtp, save_with_head
-from hs_assets_tests.drafts.test_eagle3 import CPU, make_batch
-from hs_assets_tests.target.families import pinned
-from hs_assets_tests.tiny import SIZES, VOCABULARY, sums
+from hs_assets.training.model_init import starting_draft
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.drafts import CPU, make_batch
+from hs_assets_tests.support.families import pinned
+from hs_assets_tests.support.mtp_drafts import make_draft
+from hs_assets_tests.support.mtp_heads import TARGETS, ServedMtp, save_with_head
+from hs_assets_tests.support.tiny import SIZES, VOCABULARY, sums
 
 CASES = [*((name, None) for name in TARGETS), ("llama", 3), ("deepseek_v3", 3), ("qwen3_5", 3)]
 MASKS = ["0011111", "011100111", "000"]
@@ -34,15 +35,6 @@ def folders(tmp_path_factory):
 def targets(folders, tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("store"))
     return cache(lambda name: read_parts(pinned(folders(name), store)))
-
-
-def make_draft(target, heads=None, disturbed=True):
-    torch.manual_seed(0)
-    draft = new_draft(target, DraftSettings(type="mtp", heads=heads), [], torch.arange(VOCABULARY))
-    draft.begin(make_batch(), warm=False)
-    for parameter in draft.parameters() if disturbed else ():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    return draft
 
 
 @torch.no_grad()

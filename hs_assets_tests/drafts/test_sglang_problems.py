@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hs_assets.drafts.methods import load_draft
+from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.drafts.sglang import sglang_problem
 from hs_assets.target.weights import read_parts
-from hs_assets_tests.drafts.exported import Exported
+from hs_assets_tests.support.exported_drafts import Exported
 
 
 def edit_config(folder, **keys):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from benchmarks.agreement import predict
-from hs_assets.progress import Progress
-from hs_assets_tests.drafts.test_eagle3 import make_batch, make_draft, served_steps
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.drafts import make_batch, make_draft, served_steps
 
 
 def test_prediction_counts_unbroken_agreement_with_the_targets_whole_vocabulary():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.evaluation.counts import by_category, disagreement, predicted_tally, served_tally, summary
+from hs_assets.evaluation.statistics import by_category, disagreement, predicted_tally, served_tally, summary
 
 
 def test_a_hand_worked_generation():
@@ -43,7 +43,7 @@ def test_the_verdict(served, predicted, exact, message):
 
 
 def test_the_interval_covers_the_true_length_about_as_often_as_it_says(monkeypatch):
-    monkeypatch.setattr("hs_assets.evaluation.counts.RESAMPLES", 200)
+    monkeypatch.setattr("hs_assets.evaluation.statistics.RESAMPLES", 200)
     generator, covered = np.random.default_rng(0), 0
     for _ in range(100):  # prompts differ, so steps are not independent
         tallies = np.stack([np.full(40, 50), generator.binomial(50, generator.uniform(0.1, 0.9, 40))], 1)

@@ -2,7 +2,7 @@
 
 import json
 
-from hs_assets_tests.evaluation.fitted import altered, write_recipes
+from hs_assets_tests.support.fitted import altered, write_recipes
 
 
 def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_path):

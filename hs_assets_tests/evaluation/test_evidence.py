@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from hs_assets.evaluation.evidence import Check, compare, failures, schedule
-from hs_assets.evaluation.history import best_after
 from hs_assets.evaluation.paired import Difference, difference
+from hs_assets.registry.history import best_after
 
 
 def scorer(random, gains, steps=60):

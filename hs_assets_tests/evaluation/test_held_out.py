@@ -5,10 +5,10 @@ import pytest
 from hs_assets.conversations.ingest import ingest
 from hs_assets.evaluation.answering import Answerer
 from hs_assets.evaluation.held_out import held_out_prompts
-from hs_assets.progress import Progress
-from hs_assets.stages import Worker
-from hs_assets.training.corpus import Corpus
-from hs_assets_tests.tiny import sums
+from hs_assets.stages.worker import Worker
+from hs_assets.training.dataset import Corpus
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 
 def greetings(count):

@@ -1,12 +1,12 @@
 import pytest
 
 from hs_assets.conversations.conversation import Conversation
-from hs_assets.errors import UserError
-from hs_assets.evaluation.prompts import in_turns
-from hs_assets.evaluation.repeats import TurnReader
-from hs_assets.results import served_evaluation
-from hs_assets_tests.tiny import make_tokenizer, sums
-from hs_assets_tests.tokens.published import NAMES, published, sampler
+from hs_assets.pipeline.results import served_evaluation
+from hs_assets.registry.decontamination import TurnReader
+from hs_assets.registry.eval_prompts import in_turns
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.published_templates import NAMES, published, sampler
+from hs_assets_tests.support.tiny import make_tokenizer, sums
 
 
 def prompt(text, **more):

@@ -1,8 +1,8 @@
 import numpy as np
 
-from hs_assets.answers.backend import Reply, Request
+from hs_assets.engines.generation import Reply, Request
 from hs_assets.evaluation.timing import REPEATS, Speed, speedups, time_generation
-from hs_assets.progress import Progress
+from hs_assets.utils.progress import Progress
 
 
 class Echo:

@@ -22,13 +22,13 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 from hs_assets.store.store import Store
-from hs_assets_tests import tiny
 from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.cluster.seaweed import BUCKET, seaweed
 from hs_assets_tests.faults.campaign import RUN, Campaign, Place, Undisturbed
 from hs_assets_tests.faults.migration import Migration
+from hs_assets_tests.support import tiny
 from hs_assets_tests.support.commands import run_command, seed_range
-from hs_assets_tests.target.families import pinned
+from hs_assets_tests.support.families import pinned
 
 
 class World:

@@ -9,21 +9,21 @@ from collections import Counter
 
 import torch
 
-from hs_assets.pipeline import CHUNKED
-from hs_assets.repair.claims import folders_of
-from hs_assets.repair.layout import take_inventory
+from hs_assets.pipeline.gc_roots import folders_of
+from hs_assets.pipeline.pipeline import CHUNKED
 from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.shards import CALIBRATION, EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
+from hs_assets.tools.store_listing import take_inventory
 from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
 from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
-from hs_assets_tests.project import Project
-from hs_assets_tests.repair.stores import live_states
-from hs_assets_tests.states.test_torch_engine import one_at_a_time
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.project import Project
+from hs_assets_tests.support.stores import live_states
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.torch_engine import one_at_a_time
 
 SOURCE, MODEL = "source changed", "model changed"
 FIRST, REFRESH, CHANGING = STORIES = ("first night", "second night", "changing inputs")

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from hs_assets.identity.unowned import old_claims
-from hs_assets.repair.layout import take_inventory
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import COPIES, Record, Store
+from hs_assets.tools.store_listing import take_inventory
 from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
 from hs_assets_tests.faults.strikes import CUT, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
 from hs_assets_tests.support import format_1

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.packed_attention import attend_plainly
+from hs_assets.engines.torch.packing import pack
 from hs_assets.states.codec import Codec
-from hs_assets.states.packed_attention import attend_plainly
-from hs_assets.states.packing import pack
-from hs_assets.states.torch_engine import TorchEngine
-from hs_assets_tests.states.test_codec import awkward_states, errors, round_trip
-from hs_assets_tests.states.test_packing import relatives
-from hs_assets_tests.states.test_torch_engine import FAMILIES, one_at_a_time, samples
-from hs_assets_tests.tiny import make_model
+from hs_assets_tests.support.codec import awkward_states, errors, round_trip
+from hs_assets_tests.support.packing import relatives
+from hs_assets_tests.support.tiny import make_model
+from hs_assets_tests.support.torch_engine import FAMILIES, one_at_a_time, samples
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

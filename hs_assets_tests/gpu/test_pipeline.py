@@ -8,9 +8,9 @@ import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 
-from hs_assets.states.vllm_runtime import vllm_installed
-from hs_assets_tests import tiny
-from hs_assets_tests.gpu.runs import released_draft
+from hs_assets.engines.vllm.runtime import vllm_installed
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.default_runs import released_draft
 
 pytestmark = pytest.mark.skipif(not vllm_installed(), reason="needs vLLM")
 

@@ -17,8 +17,8 @@ import yaml
 
 from hs_assets.evaluation.held_out import held_out_prompts
 from hs_assets.evaluation.timing import fastest
-from hs_assets.tokens.samples import Sampler
-from hs_assets_tests.gpu.runs import released_draft
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets_tests.support.default_runs import released_draft
 
 MODEL = os.environ.get("HS_ASSETS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")  # or a folder that holds it
 START_SECONDS = 600

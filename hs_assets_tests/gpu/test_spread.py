@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers.integrations import accelerate
 
-from hs_assets.errors import UserError
-from hs_assets.states.torch_engine import TorchEngine
+from hs_assets.engines.torch.capture import TorchEngine
 from hs_assets.target import model as loading
 from hs_assets.target.pin import Pin, Target
-from hs_assets_tests.states.test_torch_engine import one_at_a_time, samples
-from hs_assets_tests.tiny import make_model, save_target
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.tiny import make_model, save_target
+from hs_assets_tests.support.torch_engine import one_at_a_time, samples
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hs_assets.hardware import has_float8
 from hs_assets.target.weights import read_parts
-from hs_assets_tests.drafts.heads import save_with_head
-from hs_assets_tests.drafts.test_eagle3 import assert_float8_is_close, make_batch, make_draft
-from hs_assets_tests.drafts.test_mtp import make_draft as make_mtp_draft
-from hs_assets_tests.target.families import pinned
-from hs_assets_tests.training.test_muon import assert_steps_equal_muon
-from hs_assets_tests.training.test_optimizer import assert_steps_equal_adamw
+from hs_assets.utils.device import has_float8
+from hs_assets_tests.support.drafts import assert_float8_is_close, make_batch, make_draft
+from hs_assets_tests.support.families import pinned
+from hs_assets_tests.support.mtp_drafts import make_draft as make_mtp_draft
+from hs_assets_tests.support.mtp_heads import save_with_head
+from hs_assets_tests.support.optimizer import assert_steps_equal_adamw, assert_steps_equal_muon
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

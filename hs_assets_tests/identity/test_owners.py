@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
-from hs_assets.errors import UserError
 from hs_assets.identity.recipe import NameTaken
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline.gc_roots import claim, take_name
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
-from hs_assets.repair.claims import claim, take_name
 from hs_assets.store.store import Store
-from hs_assets_tests.project import Project, project_in
-from hs_assets_tests.repair.stores import captured, collect, contents, live_states
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.project import Project, project_in
+from hs_assets_tests.support.stores import captured, collect, contents, live_states
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture

@@ -4,19 +4,19 @@ from collections import namedtuple
 import pytest
 
 from hs_assets.conversations.conversation import Conversation
-from hs_assets.errors import UserError
-from hs_assets.planning import rehearsal
-from hs_assets.planning.census import take_census
-from hs_assets.planning.plan import plan
-from hs_assets.progress import Progress
-from hs_assets.tokens.samples import Sampler
-from hs_assets_tests.tiny import sums
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tools import profiling_run
+from hs_assets.tools.estimate import plan
+from hs_assets.tools.token_estimate import take_census
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture(autouse=True)
 def short_rehearsal(monkeypatch):
-    monkeypatch.setattr(rehearsal, "TRAINING_SECONDS", 0.2)
-    monkeypatch.setitem(rehearsal.SIZES, "cpu", (2500, 3))
+    monkeypatch.setattr(profiling_run, "TRAINING_SECONDS", 0.2)
+    monkeypatch.setitem(profiling_run.SIZES, "cpu", (2500, 3))
 
 
 @pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from hs_assets_tests.project import project_in
-from hs_assets_tests.release.nights import fitted_target, night, write_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.nights import fitted_target, night, write_recipe
+from hs_assets_tests.support.project import project_in
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture(scope="package")

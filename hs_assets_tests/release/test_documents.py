@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from hs_assets.defs.instance import local_instance
+from hs_assets.defs.local.instance import local_instance
 from hs_assets.evaluation.sample import SAMPLE_PROMPT
-from hs_assets.recipe.secrets import hide, public
 from hs_assets.release.documents import markdown
-from hs_assets.stages import Worker
-from hs_assets_tests import tiny
-from hs_assets_tests.release.nights import night, write_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets.stages.worker import Worker
+from hs_assets.utils.secrets import hide, public
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.nights import night, write_recipe
+from hs_assets_tests.support.tiny import sums
 
 HOSTILE = "</pre><img src=x onerror=alert(1)>![a](//x.invalid/a)\x1b[2J{{ 7*7 }}"
 SECRETS = {"hf_token": "hf_in_the_recipe_1", "api_key": ["key_in_the_recipe_2"]}

@@ -9,22 +9,23 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
-from hs_assets.defs.instance import dagster_home, local_instance
-from hs_assets.errors import UserError
-from hs_assets.evaluation.history import best_released
-from hs_assets.evaluation.reports import Report, commit_report
+from hs_assets.defs.local.instance import dagster_home, local_instance
+from hs_assets.evaluation import compare
 from hs_assets.evaluation.timing import Speed
-from hs_assets.release import comparison, gate
+from hs_assets.pipeline.results import served_evaluation
+from hs_assets.pipeline.status import evaluation_of
+from hs_assets.registry.eval_reports import Report, commit_report
+from hs_assets.registry.history import best_released
+from hs_assets.release import gate
 from hs_assets.release.findings import SHIPPED
-from hs_assets.results import served_evaluation
-from hs_assets.stages import Worker
-from hs_assets.status import evaluation_of
+from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Writer
-from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
-from hs_assets_tests.drafts.heads import save_with_head
-from hs_assets_tests.release.hub import hub
-from hs_assets_tests.release.nights import STRICT, diverge, finish, night, planned, write_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon
+from hs_assets_tests.support.model_hub import hub
+from hs_assets_tests.support.mtp_heads import save_with_head
+from hs_assets_tests.support.nights import STRICT, diverge, finish, night, planned, write_recipe
+from hs_assets_tests.support.tiny import sums
 
 
 def test_a_wrecked_night_is_not_released_and_the_next_trains_from_scratch(released, cli, monkeypatch):
@@ -92,7 +93,7 @@ def test_small_losses_cannot_add_up(released, monkeypatch):
         pairs = {name: [[1000, 1000 * (new - 1)], [1000, 1000 * (lengths[name] - 1)]] for name in baselines}
         return {name: np.array([pair] * len(answers)) for name, pair in pairs.items()}
 
-    monkeypatch.setattr(comparison, "_score", score)
+    monkeypatch.setattr(compare, "_score", score)
     decisions = []
     for rows in (66, 68):
         released.data(sums(0, rows))
@@ -136,14 +137,14 @@ def test_a_rollback_during_the_comparison_is_not_overwritten(released, monkeypat
     released.data(sums(0, 68))
     night(released)
     released.data(sums(0, 72))
-    version, real, moves = planned(released), comparison.compare_drafts, [None]
+    version, real, moves = planned(released), compare.compare_drafts, [None]
 
     def run(*arguments):
         while moves:
             gate.move(released.pipeline(), moves.pop())
         return real(*arguments)
 
-    monkeypatch.setattr(comparison, "compare_drafts", run)
+    monkeypatch.setattr(compare, "compare_drafts", run)
     assert finish(released, version).released == "v0001"
 
 

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from hs_assets.drafts.vocabulary import vocabulary_of
-from hs_assets.errors import UserError
 from hs_assets.release import gate
-from hs_assets.stages import Worker
-from hs_assets.training.corpus import Corpus
-from hs_assets.training.refresh import Lesson
-from hs_assets_tests.evaluation.fitted import altered
-from hs_assets_tests.release.hub import hub
-from hs_assets_tests.release.nights import finish, night, planned, write_recipe
-from hs_assets_tests.tiny import VOCABULARY, sums
+from hs_assets.stages.worker import Worker
+from hs_assets.training.dataset import Corpus
+from hs_assets.training.replay import Lesson
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.fitted import altered
+from hs_assets_tests.support.model_hub import hub
+from hs_assets_tests.support.nights import finish, night, planned, write_recipe
+from hs_assets_tests.support.tiny import VOCABULARY, sums
 
 
 def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(released):

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import pytest
 import requests
 
+from hs_assets.defs.local.report_server import VARIABLE
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.defs.report_server import VARIABLE
 
-SCRIPT = "from hs_assets.defs.report_server import start; print(*start().values(), flush=True); input()"
+SCRIPT = "from hs_assets.defs.local.report_server import start; print(*start().values(), flush=True); input()"
 
 
 def test_the_ui_links_to_a_server_that_gives_reports_alone_and_ends_with_it(released, monkeypatch):

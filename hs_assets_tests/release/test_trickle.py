@@ -1,9 +1,9 @@
 """`automation.min_new_share`: the sensor waits until enough rows are new."""
 
-from hs_assets.defs.instance import local_instance
-from hs_assets_tests.defs.daemon import AT_ONCE, Daemon
-from hs_assets_tests.release.nights import planned, write_recipe
-from hs_assets_tests.tiny import sums
+from hs_assets.defs.local.instance import local_instance
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon
+from hs_assets_tests.support.nights import planned, write_recipe
+from hs_assets_tests.support.tiny import sums
 
 
 def test_the_sensor_lets_a_trickle_add_up_and_a_run_does_not_wait(released):

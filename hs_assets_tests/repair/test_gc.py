@@ -11,22 +11,22 @@ import pytest
 import torch
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.errors import UserError
-from hs_assets.evaluation.pointer import Pointer
-from hs_assets.progress import Progress
-from hs_assets.repair.claims import claim
-from hs_assets.repair.compaction import compact
-from hs_assets.repair.garbage import Garbage
-from hs_assets.repair.layout import FOLDERS, UNLISTED, take_inventory
-from hs_assets.stages import Worker
-from hs_assets.states.torch_engine import TorchEngine
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.pipeline.gc_roots import claim
+from hs_assets.registry.releases import Pointer
+from hs_assets.registry.versions import version_for
+from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.leases import LAPSE_SECONDS, Lease, lease
 from hs_assets.store.store import Store
-from hs_assets.training.versions import version_for
-from hs_assets_tests.project import Project
-from hs_assets_tests.repair.stores import captured, collect, contents, live_states, text_of, writers
-from hs_assets_tests.tiny import sums
+from hs_assets.tools.compaction import compact
+from hs_assets.tools.gc import Garbage
+from hs_assets.tools.store_listing import FOLDERS, UNLISTED, take_inventory
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.project import Project
+from hs_assets_tests.support.stores import captured, collect, contents, live_states, text_of, writers
+from hs_assets_tests.support.tiny import sums
 
 
 def commit(artifact):

@@ -8,16 +8,16 @@ import pytest
 from dagster._core.storage.event_log.schema import DynamicPartitionsTable
 from sqlalchemy import event
 
-from hs_assets.defs import keys, runs
-from hs_assets.defs.instance import local_instance
-from hs_assets.progress import Progress
-from hs_assets.repair.verify import verify
-from hs_assets.stages import Worker
+from hs_assets.defs import keys, queries
+from hs_assets.defs.local.instance import local_instance
+from hs_assets.registry.versions import version_for
+from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Writer
-from hs_assets.training.versions import version_for
-from hs_assets_tests import tiny
-from hs_assets_tests.repair.stores import contents, flip, live_states, writers
-from hs_assets_tests.tiny import sums
+from hs_assets.tools.verify import verify
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.stores import contents, flip, live_states, writers
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def green(project, stage):
     name = keys.chunk_partitions(*source) if source else keys.version_partitions(pipeline.recipe)
     with local_instance() as instance:
         asset, known = keys.asset_key(stage, pipeline.recipe, *source), set(instance.get_dynamic_partitions(name))
-        return sorted(runs.green(instance, asset, dg.DynamicPartitionsDefinition(name=name), known))
+        return sorted(queries.green(instance, asset, dg.DynamicPartitionsDefinition(name=name), known))
 
 
 def recomputed(before, project):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from hs_assets_tests import tiny
+from hs_assets_tests.support import tiny
 
 
 @dataclass(frozen=True)

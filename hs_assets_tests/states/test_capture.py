@@ -8,37 +8,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
 from hs_assets.states import shards
 from hs_assets.states.capture import capture
 from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets.states.torch_engine import TorchEngine
 from hs_assets.tokens.chunks import read_samples
-from hs_assets_tests.states.test_torch_engine import one_at_a_time
-from hs_assets_tests.tiny import QUICKSTART, sums
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.capture import Altered, tokenized
+from hs_assets_tests.support.tiny import QUICKSTART, sums
+from hs_assets_tests.support.torch_engine import one_at_a_time
 
 CPU = torch.device("cpu")
-
-
-def tokenized(project, rows, **sections):
-    """The pipeline, its pairs of tokens and states, and an engine with small batches."""
-    project.data(rows)
-    project.recipe(**sections)
-    pipeline = project.tokenize()
-    digests = [chunk.digest for chunk in pipeline.chunks(pipeline.sources[0])]
-    engine = TorchEngine.load(pipeline.target, pipeline.states)
-    engine.batch_tokens = 128
-    return pipeline, [(pipeline.artifact("tokens", d), pipeline.artifact("states", d)) for d in digests], engine
-
-
-class Altered:
-    def __init__(self, engine, change):
-        self.batch_tokens, self._engine, self._change = engine.batch_tokens, engine, change
-
-    def __call__(self, samples):
-        return self._change(self._engine(samples))
 
 
 @pytest.mark.parametrize("codec", ["bf16", "int8", "int4"])

@@ -5,18 +5,18 @@ import pytest
 import torch
 import transformers
 
-from hs_assets.errors import CheckFailed
-from hs_assets.progress import Progress
+from hs_assets.engines.capture import Stepwise
+from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt
+from hs_assets.engines.table import load_engine
 from hs_assets.recipe.states import StateSettings
-from hs_assets.states import reference
 from hs_assets.states.capture import capture
-from hs_assets.states.check import CaptureCheck, Probe, excerpt
-from hs_assets.states.engine import Stepwise
-from hs_assets.states.engines import load_engine
 from hs_assets.states.spec import StateSpec
+from hs_assets.target import reference
 from hs_assets.target.pin import Pin, Target
-from hs_assets_tests.states.test_capture import Altered, tokenized
-from hs_assets_tests.tiny import SIZES, VOCABULARY, make_model, sums
+from hs_assets.utils.errors import CheckFailed
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.capture import Altered, tokenized
+from hs_assets_tests.support.tiny import SIZES, VOCABULARY, make_model, sums
 
 FAMILIES = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hs_assets.errors import CheckFailed
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets_tests import tiny
-from hs_assets_tests.states.test_torch_engine import samples
+from hs_assets.utils.errors import CheckFailed
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.torch_engine import samples
 
 LAYERS = [1, 3, 4]  # the eagle preset's
 ROWS = samples(20, 50, 33, 12)

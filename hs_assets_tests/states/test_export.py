@@ -3,12 +3,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
 from hs_assets.states import export as formats
-from hs_assets_tests.states.test_torch_engine import one_at_a_time
-from hs_assets_tests.target.families import make_family
-from hs_assets_tests.tiny import make_tokenizer, sums
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.export import exported
+from hs_assets_tests.support.families import make_family
+from hs_assets_tests.support.tiny import make_tokenizer, sums
+from hs_assets_tests.support.torch_engine import one_at_a_time
 
 IDS = ["same", "same", "../../escape", "/etc/escape", "x" * 400, "a\0b"]
 
@@ -73,12 +73,6 @@ def test_rows_that_left_the_source_are_left_out(captured, cli):
     captured.capture()
     export(cli, "dump")
     assert len(list((captured.folder / "dump").iterdir())) == 5
-
-
-def exported(project, name):
-    pipeline, out = project.pipeline(), project.folder / name
-    formats.export(name, pipeline.store, pipeline.states, pipeline.target, pipeline.inputs().chunks, out, Progress())
-    return out
 
 
 def test_specforge_gets_the_names_of_each_of_its_methods(captured):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hs_assets.states.isolated import Isolated, ProcessLost
+from hs_assets.utils.isolated import Isolated, ProcessLost
 
 
 def test_calls_reach_the_object_in_another_process():

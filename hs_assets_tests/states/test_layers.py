@@ -2,8 +2,8 @@ from fractions import Fraction
 
 import pytest
 
-from hs_assets.errors import UserError
 from hs_assets.states.layers import layer_ids
+from hs_assets.utils.errors import UserError
 
 MODELOPT = {
     12: ([1, 5, 8], [1, 3, 5, 7, 9]),

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
-from hs_assets.stages import Worker
+from hs_assets.engines.capture import Result, Stepwise
+from hs_assets.engines.table import load_engine
+from hs_assets.stages.worker import Worker
 from hs_assets.states.capture import capture
-from hs_assets.states.engine import Result, Stepwise
-from hs_assets.states.engines import load_engine
-from hs_assets_tests.repair.stores import live_states
-from hs_assets_tests.states.test_capture import tokenized
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.capture import tokenized
+from hs_assets_tests.support.stores import live_states
+from hs_assets_tests.support.tiny import sums
 
 
 class Cramped(Stepwise):

@@ -1,19 +1,13 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig, MistralConfig
 
-from hs_assets.states.packing import SHORTEST_SHARED, pack
-from hs_assets.states.torch_engine import TorchEngine
-from hs_assets_tests.tiny import SIZES, VOCABULARY, make_model
-
-
-def relatives(*recipes):
-    """Each sample is made of runs of tokens; equal letters give equal runs."""
-    runs = {name: np.random.default_rng(ord(name)).integers(VOCABULARY, size=ord(name) - 80) for name in "abcxyz"}
-    return [np.concatenate([runs[name] for name in recipe]) for recipe in recipes]
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.packing import SHORTEST_SHARED, pack
+from hs_assets_tests.support.packing import relatives
+from hs_assets_tests.support.tiny import SIZES, make_model
 
 
 @given(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=8))

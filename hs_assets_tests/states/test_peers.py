@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hs_assets_tests.states.test_export import exported
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.export import exported
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture

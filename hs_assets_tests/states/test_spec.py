@@ -1,4 +1,4 @@
-from hs_assets.defaults import written_id
+from hs_assets.pipeline.defaults import written_id
 
 
 def test_only_engine_arguments_that_change_the_model_change_the_states(project):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.states.vllm_memory import GIB, LARGEST_SHARE, Footprint, Workload, memory_arguments
+from hs_assets.engines.vllm.memory import GIB, LARGEST_SHARE, Footprint, Workload, memory_arguments
 
 H100, H200 = 79 * GIB, 140 * GIB
 SMOLLM2 = Footprint(270 * 10**6, 29_184, 4096, plain=True)

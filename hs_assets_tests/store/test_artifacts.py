@@ -2,37 +2,23 @@ import errno
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from hs_assets.errors import UserError
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.store.tensors import DTYPES, write_tensors
-
-
-@pytest.fixture(params=["disk", "object store"])
-def artifact(request, tmp_path):
-    return Artifact(Store(tmp_path if request.param == "disk" else f"memory://{tmp_path.name}"), "stage/chunk")
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.artifacts import race
 
 
 def commit(artifact, data):
     with Writer(artifact) as writer:
         writer.write("data", data)
         return writer.commit(size=len(data))
-
-
-def race(artifact):
-    """Six writers commit at once. Returns the manifest that each was given."""
-    writers = [Writer(artifact) for _ in range(6)]
-    for number, writer in enumerate(writers):
-        writer.write("data", bytes([number]))
-    with ThreadPoolExecutor(6) as pool:
-        return list(pool.map(lambda n: writers[n].commit(number=n), range(6)))
 
 
 def test_nothing_shows_before_the_commit_or_stays_after_a_failure(artifact):

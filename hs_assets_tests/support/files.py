@@ -3,7 +3,7 @@
 import stat
 from contextlib import contextmanager
 
-from hs_assets_tests.repair.stores import contents
+from hs_assets_tests.support.stores import contents
 
 
 @contextmanager

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.drafts.methods import new_draft
-from hs_assets.progress import Progress
+from hs_assets.drafts.checkpoint_io import new_draft
+from hs_assets.engines.table import load_engine
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.capture import capture
-from hs_assets.states.engines import load_engine
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
 from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.target.weights import read_parts
 from hs_assets.tokens.chunks import StoredSample, write_samples
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.target.families import FAMILIES, make_family, pinned
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.families import FAMILIES, make_family, pinned
+from hs_assets_tests.support.torch_engine import samples
 
 
 @pytest.mark.parametrize("family", FAMILIES)

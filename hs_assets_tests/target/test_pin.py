@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import constants
 from transformers import BertConfig, T5Config, ViTConfig
 
-from hs_assets.errors import UserError
-from hs_assets_tests.target.families import pinned
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.families import pinned
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ class ShippedConfig(LlamaConfig):
     model_type = "shipped"
 """
 SCRIPT = f"""
-from hs_assets.states.reference import Reference
+from hs_assets.target.reference import Reference
 from hs_assets.target.pin import Pin, Target
 from hs_assets.target.weights import read_parts
 target = Target("maker/shipped", True, Pin(commit="{PINNED}", tokenizer="", weights="", num_layers=8, hidden_size=64))

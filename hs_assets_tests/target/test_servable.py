@@ -3,10 +3,10 @@
 import pytest
 from transformers import MixtralConfig
 
-from hs_assets.errors import UserError
-from hs_assets.pipeline import STAGES
-from hs_assets.preflight import check_recipe
-from hs_assets_tests.tiny import SIZES, save_target, sums
+from hs_assets.pipeline.pipeline import STAGES
+from hs_assets.pipeline.preflight import check_recipe
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.tiny import SIZES, save_target, sums
 
 
 @pytest.fixture

@@ -1,24 +1,11 @@
-import json
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from hs_assets.errors import UserError
 from hs_assets.target.model import load_model
 from hs_assets.target.weights import read_parts
-from hs_assets_tests.target.families import SMALL, TIED, make_family, pinned
-
-
-def saved(folder, family="llama", settings=SMALL, edit=None, **config):
-    model = make_family(family, settings)
-    model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    if edit:
-        edit(tensors)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    return model
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.families import SMALL, TIED, pinned
+from hs_assets_tests.support.weights import saved
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])

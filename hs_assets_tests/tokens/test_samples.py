@@ -5,10 +5,10 @@ from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.errors import UserError
-from hs_assets.tokens.dialect import TOOLS, calling, said
-from hs_assets_tests import tiny
-from hs_assets_tests.tokens.published import answers, sampler, tokenizer_for
+from hs_assets.tokens.capabilities import TOOLS, calling, said
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.published_templates import answers, sampler, tokenizer_for
 
 
 @pytest.fixture(scope="module")

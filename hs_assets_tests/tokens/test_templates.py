@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.tokens.dialect import NO_TOOLS, TOOLS, said
-from hs_assets_tests.tokens.published import NAMES, SPECIAL, TODAY, answers, published, sampler
+from hs_assets.tokens.capabilities import NO_TOOLS, TOOLS, said
+from hs_assets_tests.support.published_templates import NAMES, SPECIAL, TODAY, answers, published, sampler
 
 pytestmark = [pytest.mark.usefixtures("shared"), pytest.mark.parametrize("name", NAMES)]
 

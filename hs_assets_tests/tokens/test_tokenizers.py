@@ -7,10 +7,9 @@ from transformers import MistralConfig
 
 from hs_assets.target.pin import Pin, Target
 from hs_assets.tokens.encoder import Encoder
-from hs_assets.tokens.samples import Sampler, TokenSpec
-from hs_assets_tests.tiny import SIZES, make_tokenizer
-
-SPEC = TokenSpec(tokenizer="", chat_template=None, template_options={}, today="2026-01-01", max_length=64)
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets_tests.support.tiny import SIZES, make_tokenizer
+from hs_assets_tests.support.tokenizers import SPEC
 
 
 def test_a_mistral_target_keeps_its_template_and_splits_text_as_it_is_served(tmp_path):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.errors import UserError
-from hs_assets_tests.tiny import sums
-from hs_assets_tests.training.helpers import DRAFT, Watcher, assert_same, trained
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.training import DRAFT, Watcher, assert_same, trained
 
 LOSS = Eagle3.loss
 LONG = {"question": "What is long? " * 20, "answer": "This row is."}

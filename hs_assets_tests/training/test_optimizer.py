@@ -3,28 +3,12 @@ import copy
 import pytest
 import torch
 
-from hs_assets.training.optimizer import BETAS, Optimizer
+from hs_assets.training.optimizer import Optimizer
+from hs_assets_tests.support.optimizer import assert_steps_equal_adamw
 
 
 def test_steps_equal_torchs_adamw_with_clipping():
     assert_steps_equal_adamw("cpu")
-
-
-def assert_steps_equal_adamw(device):
-    torch.manual_seed(0)
-    ours = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)).to(device)
-    theirs = copy.deepcopy(ours)
-    optimizer = Optimizer(ours, torch.device(device), torch.float32)
-    reference = torch.optim.AdamW(theirs.parameters(), 0.01, BETAS, weight_decay=0)
-    for step, size in enumerate([0.01, 30, 0.1, 5, 1]):
-        inputs = size * torch.randn(5, 8, device=device)
-        for model in (ours, theirs):
-            model(inputs).square().mean().backward()
-        optimizer.step(step, 0.01)
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-        reference.step()
-        reference.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_updates_too_small_for_bfloat16_still_add_up():

@@ -12,22 +12,22 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_assets.drafts.checkpoint_io import METHODS
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.drafts.methods import METHODS
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
-from hs_assets.stages import Worker
+from hs_assets.engines.vllm.runtime import LOOPBACK
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.stages.worker import Worker
 from hs_assets.states.shards import Shard
-from hs_assets.states.vllm_runtime import LOOPBACK
 from hs_assets.target.weights import read_parts
-from hs_assets.training.children import Children, Lost
-from hs_assets.training.corpus import Corpus
+from hs_assets.training.dataset import Corpus
+from hs_assets.training.distributed import Ranks
 from hs_assets.training.launch import Node, engine_gpus, join
-from hs_assets.training.loop import train
-from hs_assets.training.ranks import Ranks
 from hs_assets.training.schedule import Schedule, default_batch_tokens
-from hs_assets_tests.tiny import sums
-from hs_assets_tests.training.helpers import DRAFT, Watcher, assert_same, take, trained
+from hs_assets.training.trainer import train
+from hs_assets.utils.processes import Children, Lost
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.training import DRAFT, Watcher, assert_same, take, trained
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks would share one GPU")
 CASES = {name: {"type": name, "optimizer": "adamw"} for name in METHODS} | {"muon": {"optimizer": "muon"}}

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.drafts.methods import load_draft, save_draft
-from hs_assets.errors import UserError
+from hs_assets.drafts.checkpoint_io import load_draft, save_draft
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.training.start import starting_draft
-from hs_assets_tests.drafts.test_eagle3 import CPU, MASKS, make_batch, make_draft
-from hs_assets_tests.drafts.test_methods import write
+from hs_assets.training.model_init import starting_draft
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.draft_methods import write
+from hs_assets_tests.support.drafts import CPU, MASKS, make_batch, make_draft
 
 KINDS = [{"type": "eagle3"}, {"norms": ["norm_before_residual"]}, {"type": "dflash", "depth": 2}, {"type": "dspark"}]
 each_kind = pytest.mark.parametrize("keys", KINDS, ids=str)

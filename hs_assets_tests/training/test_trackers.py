@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
-from hs_assets.errors import UserError
-from hs_assets.stages import Worker
-from hs_assets.training import loop, trackers
-from hs_assets_tests.tiny import sums
-from hs_assets_tests.training.helpers import DRAFT, Watcher
+from hs_assets.stages.worker import Worker
+from hs_assets.training import trackers, trainer
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.training import DRAFT, Watcher
 
 
 def stopped_and_resumed(project, monkeypatch, **metrics):
     """The loss that training measured, by step."""
-    monkeypatch.setattr(loop, "STEPS_PER_REPORT", 2)
+    monkeypatch.setattr(trainer, "STEPS_PER_REPORT", 2)
     project.data(sums(0, 11))
     project.recipe(draft=DRAFT, metrics=metrics)
     pipeline, watcher = project.capture(), Watcher(2)

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.agreement import predict
-from hs_assets.drafts.methods import load_draft
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
-from hs_assets.stages import Worker
+from hs_assets.drafts.checkpoint_io import load_draft
+from hs_assets.stages.worker import Worker
 from hs_assets.target.weights import read_parts
-from hs_assets.training.corpus import Corpus, pack
+from hs_assets.training.dataset import Corpus, pack
 from hs_assets.training.split import validation_split
-from hs_assets_tests.tiny import sums
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])

@@ -8,13 +8,13 @@ from safetensors.torch import load
 from transformers import AutoTokenizer
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.pipeline import Pipeline
-from hs_assets.progress import Progress
+from hs_assets.pipeline.gc_roots import claim
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
-from hs_assets.repair.claims import claim
-from hs_assets_tests.repair.stores import collect
+from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.format_1 import PRODUCTION
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.stores import collect
+from hs_assets_tests.support.tiny import sums
 
 KEPT, ROW, PROMPT, BAD_ROW = "kq7kept", "zq7row", "zq7prompt", "zq7bad"
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from hs_assets_tests.repair.stores import contents
 from hs_assets_tests.support.files import read_only
 from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, RECIPES, name_the_experiment, sample_digests
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.stores import contents
+from hs_assets_tests.support.tiny import sums
 
 RESULTS = ("conversations", "answers", "tokens", "states", "drafts", "evaluations", "reports")
 WORDING = ("command", "changed")  # a serving line may improve, and unpacking gives the data new file times

@@ -3,7 +3,7 @@
 import pytest
 
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets_tests.support.format_1 import RECIPES
 

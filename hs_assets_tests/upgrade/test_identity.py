@@ -8,15 +8,15 @@ import pytest
 from transformers import LlamaConfig
 
 from hs_assets.defs import keys
-from hs_assets.defs.instance import local_instance
+from hs_assets.defs.local.instance import local_instance
 from hs_assets.defs.metadata import of_release
-from hs_assets.pipeline import Pipeline
+from hs_assets.pipeline.gc_roots import claim, take_name
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import load_recipe
-from hs_assets.repair.claims import claim, take_name
-from hs_assets.status import Drafts
-from hs_assets.store.files import Files
-from hs_assets_tests import tiny
-from hs_assets_tests.defs.daemon import repository
+from hs_assets.store.filesystem import Files
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.daemon import repository
 from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, name_the_experiment
 
 

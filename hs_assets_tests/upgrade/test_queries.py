@@ -3,10 +3,10 @@
 import json
 
 from hs_assets import api
-from hs_assets.evaluation import repeats
-from hs_assets_tests.repair.stores import captured
+from hs_assets.registry import decontamination
 from hs_assets_tests.support.files import read_only
-from hs_assets_tests.tiny import sums
+from hs_assets_tests.support.stores import captured
+from hs_assets_tests.support.tiny import sums
 
 
 def test_a_query_pins_nothing_for_a_new_or_edited_recipe(project, cli, monkeypatch):
@@ -23,7 +23,7 @@ def test_a_query_pins_nothing_for_a_new_or_edited_recipe(project, cli, monkeypat
     monkeypatch.setenv("HS_ASSETS_RECIPES", str(project.folder))
     with read_only(project.folder):
         assert sum(len(api.Samples("demo.yaml", split)) for split in ("training", "validation")) == 5
-        monkeypatch.delattr(repeats, "read_conversations")  # `status` reads no rows
+        monkeypatch.delattr(decontamination, "read_conversations")  # `status` reads no rows
         for command in (["status", "demo.yaml"], ["status", "edited.yaml"], ["gc"]):
             assert cli(*command)[0] == 0
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import vllm
 
-from hs_assets_tests.answers.endpoint import questions
+from hs_assets_tests.support.endpoint import questions
 
 NEEDS_V2 = pytest.mark.skipif(vllm.__version__ < "0.34", reason="only Model Runner V2 serves it: see test_newest.py")
 

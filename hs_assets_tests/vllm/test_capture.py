@@ -8,20 +8,21 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.errors import CheckFailed, UserError
-from hs_assets.progress import Progress
-from hs_assets.states import shards, vllm_connector
+from hs_assets.engines.capture import Request, states_of
+from hs_assets.engines.capture_check import CaptureCheck
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.vllm import connector
+from hs_assets.engines.vllm.capture import VllmEngine
+from hs_assets.engines.vllm.connector import INBOX, StatesConnector
+from hs_assets.states import shards
 from hs_assets.states.capture import capture
-from hs_assets.states.check import CaptureCheck
-from hs_assets.states.engine import Request, states_of
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets.states.torch_engine import TorchEngine
-from hs_assets.states.vllm_connector import INBOX, StatesConnector
-from hs_assets.states.vllm_engine import VllmEngine
-from hs_assets_tests.states.test_capture import tokenized
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.tiny import sums
-from hs_assets_tests.vllm.targets import pinned, relative_error, spec_of
+from hs_assets.utils.errors import CheckFailed, UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.capture import tokenized
+from hs_assets_tests.support.targets import pinned, relative_error, spec_of
+from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.torch_engine import samples
 
 LAYERS = [1, 4, 7]  # the top layer too, which is stored both before and after the norm
 
@@ -128,7 +129,7 @@ def test_a_capture_many_times_the_staging_bound_stays_under_it(job, engine, monk
 
 
 def skipped_norm(monkeypatch):
-    monkeypatch.setattr(vllm_connector.get_kv_transfer_group(), "norm", lambda states: states)
+    monkeypatch.setattr(connector.get_kv_transfer_group(), "norm", lambda states: states)
 
 
 def zero_states(monkeypatch):
@@ -151,8 +152,8 @@ def lost_result(monkeypatch):
 
 
 def other_tokens(monkeypatch):
-    made = vllm_connector.Finished
-    monkeypatch.setattr(vllm_connector, "Finished", lambda key, name, ids, slots: made(key, name, ids[::-1], slots))
+    made = connector.Finished
+    monkeypatch.setattr(connector, "Finished", lambda key, name, ids, slots: made(key, name, ids[::-1], slots))
 
 
 def failed_write(monkeypatch):

@@ -10,11 +10,11 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hs_assets.errors import UserError
 from hs_assets.evaluation import answering, held_out
-from hs_assets_tests.answers.endpoint import questions
-from hs_assets_tests.evaluation.fitted import altered, write_recipes
-from hs_assets_tests.project import project_in
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.endpoint import questions
+from hs_assets_tests.support.fitted import altered, write_recipes
+from hs_assets_tests.support.project import project_in
 
 
 @pytest.fixture(scope="module")

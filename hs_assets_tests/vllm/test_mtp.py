@@ -8,10 +8,10 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hs_assets.errors import UserError
-from hs_assets_tests.answers.endpoint import questions
-from hs_assets_tests.drafts.heads import save_with_head
-from hs_assets_tests.vllm.test_newest import ON_NEWEST
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.endpoint import questions
+from hs_assets_tests.support.mtp_heads import save_with_head
+from hs_assets_tests.support.newest_vllm import ON_NEWEST
 
 ANSWER_TOKENS = 24
 FULL = {"layer_types": ["full_attention"] * 4}  # linear attention needs kernels that this build lacks

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from hs_assets.states.reference import Reference
 from hs_assets.target.model import decoder_of, load_model
+from hs_assets.target.reference import Reference
 from hs_assets.target.weights import read_parts
-from hs_assets_tests.target.families import LINEAR, SMALL, TOWER, make_family, pinned
-from hs_assets_tests.target.test_weights import saved
+from hs_assets_tests.support.families import LINEAR, SMALL, TOWER, make_family, pinned
+from hs_assets_tests.support.weights import saved
 
 packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 import requests
 
-from hs_assets.errors import UserError
-from hs_assets.tokens.samples import Sampler
-from hs_assets_tests.answers.endpoint import answered, endpoint, questions
+from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.endpoint import answered, endpoint, questions
 
 ANSWERS = {"regenerate": True, "max_tokens": 24}
 TOKENS = {"max_length": 128}

@@ -9,11 +9,11 @@ from torch._dynamo.convert_frame import _bytecode_hooks
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from hs_assets.answers.backend import Request, generate
-from hs_assets.answers.vllm_backend import VllmBackend
-from hs_assets.errors import UserError
-from hs_assets.states.vllm_runtime import THREADS, running_vllm
+from hs_assets.engines.generation import Request, generate
+from hs_assets.engines.vllm.generate import VllmBackend
+from hs_assets.engines.vllm.runtime import THREADS, running_vllm
 from hs_assets.target.pin import pin_target
+from hs_assets.utils.errors import UserError
 
 KEY = "states.engine_args"
 
@@ -81,7 +81,7 @@ def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request
 
 def test_to_ask_whether_it_is_usable_takes_no_threads():
     script = (
-        "import os; from hs_assets.states.vllm_runtime import COMPILE_THREADS, vllm_usable; assert vllm_usable(); "
+        "import os; from hs_assets.engines.vllm.runtime import COMPILE_THREADS, vllm_usable; assert vllm_usable(); "
         "from torch._inductor import config; print(config.compile_threads, os.environ[COMPILE_THREADS])"
     )
     variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "3"}

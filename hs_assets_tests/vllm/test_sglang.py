@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hs_assets.drafts.eagle3 import UNNAMED_NORMS
-from hs_assets.evaluation import serving_lines
+from hs_assets.registry import serving_lines
 from hs_assets.states.shards import Batch
 from hs_assets_tests.drafts import test_dflash, test_eagle3
-from hs_assets_tests.drafts.exported import Exported
-from hs_assets_tests.tiny import VOCABULARY
+from hs_assets_tests.support.exported_drafts import Exported
+from hs_assets_tests.support.tiny import VOCABULARY
 from hs_assets_tests.vllm import sglang_process
 
 pytestmark = pytest.mark.skipif(not sglang_process.sglang_installed(), reason="needs SGLang: run scripts/test-vllm")

@@ -7,18 +7,18 @@ from transformers.models.llama.modeling_llama import LlamaModel
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_eagle3
 
-from hs_assets.errors import UserError
-from hs_assets.progress import Progress
+from hs_assets.engines.capture import Request, states_of
+from hs_assets.engines.capture_check import Probe, excerpt
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.vllm import support
+from hs_assets.engines.vllm.memory import DRAFT_LAYERS, footprint_of
+from hs_assets.engines.vllm.runtime import model_config
 from hs_assets.recipe.states import StateSettings
-from hs_assets.states import vllm_support
-from hs_assets.states.check import Probe, excerpt
-from hs_assets.states.engine import Request, states_of
-from hs_assets.states.engines import load_engine
-from hs_assets.states.vllm_memory import DRAFT_LAYERS, footprint_of
-from hs_assets.states.vllm_runtime import model_config
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.tiny import SIZES, save_target, sums
-from hs_assets_tests.vllm.targets import pinned, spec_of
+from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.targets import pinned, spec_of
+from hs_assets_tests.support.tiny import SIZES, save_target, sums
+from hs_assets_tests.support.torch_engine import samples
 
 
 class Listener(Progress):
@@ -53,14 +53,14 @@ def test_a_draft_that_vllm_could_not_serve_is_refused_before_any_work(project, g
 
 
 def test_the_list_for_machines_without_vllm_is_that_of_its_release():
-    if not vllm.__version__.startswith(vllm_support.LISTED_RELEASE):
-        pytest.skip(f"the list is that of vLLM {vllm_support.LISTED_RELEASE}")
+    if not vllm.__version__.startswith(support.LISTED_RELEASE):
+        pytest.skip(f"the list is that of vLLM {support.LISTED_RELEASE}")
     lacking = set()
     for architecture in registry._TEXT_GENERATION_MODELS:
         model_class = registry._try_load_model_cls(architecture, vllm.ModelRegistry.models[architecture])
         if model_class and not supports_eagle3(model_class):  # a few need a GPU, or libraries for images, to load
             lacking.add(architecture)
-    assert lacking == vllm_support.WITHOUT_INTERFACE
+    assert lacking == support.WITHOUT_INTERFACE
 
 
 def test_the_footprint_is_read_from_vllms_config(target, gemma):

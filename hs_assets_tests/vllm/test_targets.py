@@ -12,16 +12,16 @@ from vllm import EngineArgs
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 
-from hs_assets.errors import UserError
+from hs_assets.engines.capture import Request
+from hs_assets.engines.capture_check import Probe, excerpt
+from hs_assets.engines.table import load_engine
+from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.vllm.capture import SPLITTING
 from hs_assets.recipe.states import StateSettings
-from hs_assets.states.check import Probe, excerpt
-from hs_assets.states.engine import Request
-from hs_assets.states.engines import load_engine
-from hs_assets.states.torch_engine import TorchEngine
-from hs_assets.states.vllm_engine import SPLITTING
-from hs_assets_tests.states.test_torch_engine import samples
-from hs_assets_tests.tiny import QUICKSTART, SIZES, save_target
-from hs_assets_tests.vllm.targets import pinned, relative_error, spec_of
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.targets import pinned, relative_error, spec_of
+from hs_assets_tests.support.tiny import QUICKSTART, SIZES, save_target
+from hs_assets_tests.support.torch_engine import samples
 
 SMALL = SIZES | {"num_hidden_layers": 4}
 

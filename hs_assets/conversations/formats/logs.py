@@ -1,0 +1,103 @@
+"""Requests and responses as an OpenAI-compatible server, or a proxy before it, logs them."""
+
+from typing import Any
+
+from hs_assets.conversations.conversation import MALFORMED, Unusable
+from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first
+from hs_assets.conversations.formats.messages import is_turn
+
+REQUESTS = ("request", "request_body", "req", "body", "payload", "input")
+RESPONSES = ("response_body", "res", "resp", "result")
+FAILED = "failed request"
+
+
+def unwrap_request(row: Fields) -> Fields | None:
+    """The row as if its request's fields were columns, or None if it holds no request."""
+    for name in REQUESTS:
+        if name not in row or not isinstance(request := _body(row[name]), dict):
+            continue
+        if "messages" in request or (request.keys() & {"prompt", "input"} and (name != "input" or "model" in request)):
+            _refuse_failure(row)
+            renamed = {"system": request.get("instructions"), "response": first(row, *RESPONSES)}
+            wanted = {key: request.get(key) for key in ("messages", "prompt", "input", "tools", "functions", "system")}
+            outer = {key: value for key, value in row.items() if key not in (name, "user", "prompt", "messages")}
+            return fields_of(renamed) | outer | fields_of(wanted)
+    return None
+
+
+def answer_turns(response: Any) -> list[Any] | None:
+    """The turns in a response, whole or streamed. None if it is no response."""
+    if isinstance(response, str) and response.startswith("data: {"):
+        response = [line.removeprefix("data:") for line in response.split("\n") if line.startswith("data: {")]
+        response = [decoded(event) for event in response]
+    body = _body(response)
+    if isinstance(body, list) and body and all(isinstance(item, dict) for item in body):
+        if "choices" in body[0]:
+            return [_streamed(body)]
+        body = {"choices": body} if body[0].keys() & {"message", "finish_reason"} and not is_turn(body[0]) else body
+    if not isinstance(body, dict):
+        return body if isinstance(body, list) and body and is_turn(body[0]) else None
+    if isinstance(response, dict):  # an answer that is JSON text may well speak of an error
+        _refuse_failure(response)
+        _refuse_failure(body)
+    elif isinstance(body.get("error"), dict) and len(body) == 1:
+        _refuse_failure(body)
+    if choice := _choice(body):
+        return [{"role": "assistant", **_object(choice.get("message") or {"content": choice.get("text")})}]
+    _refuse_cut(body)
+    if isinstance(body.get("output"), list) and body["output"] and is_turn(body["output"][0]):
+        return list(body["output"])
+    return next(([turn] for turn in (body, body.get("message")) if is_turn(turn)), None)
+
+
+def _body(value: Any) -> Any:
+    value = decoded(value)
+    return decoded(value["body"]) if isinstance(value, dict) and value.get("body") else value
+
+
+def _choice(body: Fields) -> Fields:
+    choices = body.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    _refuse_cut(choice)
+    return choice
+
+
+def _streamed(events: list[Fields]) -> Fields:
+    texts: dict[str, list[str]] = {}
+    calls: dict[str, Fields] = {}
+    finished = False
+    for event in events:
+        _refuse_failure(event)
+        if (choice := _choice(event)).get("index"):
+            continue
+        finished |= bool(choice.get("finish_reason"))
+        delta = _object(choice.get("delta") or {"content": choice.get("text")})
+        for key in ("content", "reasoning_content", "reasoning"):
+            texts.setdefault(key, []).append(str(delta.get(key) or ""))
+        pieces = delta.get("tool_calls") or []
+        for piece in map(_object, pieces if isinstance(pieces, list) else [pieces]):
+            call = calls.setdefault(str(piece.get("index")), {"id": piece.get("id"), "name": "", "arguments": ""})
+            for key in ("name", "arguments"):
+                call[key] += str(_object(piece.get("function") or {}).get(key) or "")
+    if not finished:
+        raise Unusable("answer cut off", "its stream has no finish_reason")
+    return {"role": "assistant", "tool_calls": list(calls.values())} | {key: "".join(texts[key]) for key in texts}
+
+
+def _object(value: Any) -> Fields:
+    if not isinstance(value, dict):
+        raise Unusable(MALFORMED, "the response is not in OpenAI's form")
+    return value
+
+
+def _refuse_failure(record: Fields) -> None:
+    status = str(record.get("status_code") or record.get("status"))
+    if record.get("error") or record.get("object") == "error" or (len(status) == 3 and status[0] in "45"):
+        raise Unusable(FAILED)
+
+
+def _refuse_cut(record: Fields) -> None:
+    """Rendered, such an answer would gain an end of turn that the model did not write."""
+    for name in ("finish_reason", "stop_reason", "done_reason", "status"):
+        if record.get(name) in ("length", "max_tokens", "incomplete", "content_filter", "abort"):
+            raise Unusable("answer cut off", f"{name}: {record[name]}")

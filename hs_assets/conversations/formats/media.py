@@ -1,0 +1,40 @@
+"""Find the images, audio and video that a row's text would make no sense without."""
+
+import re
+
+from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.formats.fields import Fields
+
+MEDIA = "image, audio or video"
+
+KINDS = ("image", "img", "audio", "video")
+ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_bytes", "_base64", "_data", "_0", "_1")
+COLUMNS = {kind + ending for kind in KINDS for ending in ENDINGS} | {"pixel_values", "input_features", "speech"}
+SOUND = {"array", "sampling_rate"}
+NOTHING = ("[]", "null", "none", "nan", "false", "0")  # as a CSV cell says it
+
+# A placeholder opens a line, or is stuck to the end of one. `docker run <image>` is text, and so is HTML.
+_TAG = r"(?:<(?:image|audio|video)(?:[_ ]?\d+)?>|<start_of_(?:image|audio)>|<img>(?=[^<]*</img>))"
+PLACEHOLDER = re.compile(rf"^{_TAG}|(?<=[^\s=:/]){_TAG}$|<\|(?:image|audio|video|vision)\w*\|>", re.I | re.M)
+HTML = re.compile(r"</(?:image|audio|video)>", re.I)
+
+
+def refuse_media_columns(fields: Fields) -> None:
+    for name, value in fields.items():
+        if name in COLUMNS:
+            found = bool(value) and not (isinstance(value, str) and value[:9].strip().lower() in NOTHING)
+        else:  # the way `datasets` stores them, under any name
+            item = value[0] if isinstance(value, list) else value
+            found = isinstance(item, dict) and (isinstance(item.get("bytes"), bytes) or item.keys() >= SOUND)
+        if found:
+            raise Unusable(MEDIA, f"in '{name:.40}'")
+
+
+def refuse_media_part(kind: str) -> None:
+    if any(word in kind for word in (*KINDS, "inline")):
+        raise Unusable(MEDIA, f"a part of type '{kind:.40}'")
+
+
+def refuse_placeholders(text: str) -> None:
+    if "<" in text and (found := PLACEHOLDER.search(text)) and not HTML.search(text):
+        raise Unusable(MEDIA, f"the placeholder {found[0]:.40}")

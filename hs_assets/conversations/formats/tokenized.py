@@ -1,0 +1,77 @@
+"""Rows that come as token ids with a mask."""
+
+from itertools import compress
+from typing import Any
+
+from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.formats.fields import Fields, decoded, first
+
+IDS = ("input_ids", "token_ids")
+PROMPT_IDS = ("prompt_ids", "prompt_token_ids", "prompt_input_ids")
+ANSWER_IDS = ("completion_ids", "completion_token_ids", "completion_input_ids", "response_ids", "output_token_ids")
+MASKS = ("loss_mask", "loss_masks", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask")
+COLUMNS = (*IDS, *PROMPT_IDS)
+IGNORED = -100
+BAD_TOKENS = "malformed tokens"
+
+
+def to_tokens(row: Fields) -> tuple[list[int], list[int]]:
+    """The ids without their padding, and a mask that is 1 where every mask in the row is."""
+    masks = []
+    if (prompt := first(row, *PROMPT_IDS)) is not None and "input_ids" not in row:
+        ids, answer = _numbers(prompt, "the prompt"), _numbers(first(row, *ANSWER_IDS, *IDS) or [], "the answer")
+        masks.append([0] * len(ids) + [1] * len(answer))
+        ids += answer
+    else:
+        ids = _numbers(first(row, *IDS), "input_ids")
+    _check_range(ids)
+    masks += [_mask(row[name], name, len(ids)) for name in MASKS if name in row]
+    if "labels" in row:
+        masks.append(_labelled(ids, _numbers(row["labels"], "labels", len(ids))))
+    if not masks:
+        raise Unusable("tokens without a mask", "add loss_mask, or labels that are -100 outside the answers")
+    mask = [min(flags) for flags in zip(*masks, strict=True)]
+    real = _mask(row["attention_mask"], "attention_mask", len(ids)) if "attention_mask" in row else [1] * len(ids)
+    starts = list(compress(_numbers(row.get("position_ids", []), "position_ids"), real)).count(0)
+    if starts > 1 or len(_numbers(row.get("seq_lengths", []), "seq_lengths")) > 1:
+        raise Unusable("packed tokens", "give each conversation a row of its own")
+    ids, mask = list(compress(ids, real)), list(compress(mask, real))
+    if not any(mask[1:]):
+        raise Unusable("no answer", "its mask trains no token")
+    return ids, mask
+
+
+def to_ids(value: Any, name: str) -> list[int]:
+    """Return the token ids in the field `name`, or raise Unusable."""
+    _check_range(ids := _numbers(value, name))
+    return ids
+
+
+def _check_range(ids: list[int]) -> None:
+    if not ids or min(ids) < 0 or max(ids) >= 2**31:
+        raise Unusable(BAD_TOKENS, "an id is out of range")
+
+
+def _labelled(ids: list[int], labels: list[int]) -> list[int]:
+    for aligned in (labels, [IGNORED, *labels[:-1]]):  # some trainers store them shifted
+        if all(label in (token, IGNORED, -1) for token, label in zip(ids, aligned, strict=True)):
+            return [int(label >= 0) for label in aligned]
+    raise Unusable(BAD_TOKENS, "the labels are neither the input_ids nor -100")
+
+
+def _mask(value: Any, name: str, length: int) -> list[int]:
+    mask = _numbers(value, name, length)
+    if not set(mask) <= {0, 1}:
+        raise Unusable(BAD_TOKENS, f"{name} holds more than 0 and 1")
+    return mask
+
+
+def _numbers(value: Any, name: str, length: int | None = None) -> list[int]:
+    value = decoded(value)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # a batch of one
+        value = value[0]
+    if not isinstance(value, list) or not all(isinstance(n, int | float) and n % 1 == 0 for n in value):
+        raise Unusable(BAD_TOKENS, f"{name} is not a list of whole numbers")
+    if length is not None and len(value) != length:
+        raise Unusable(BAD_TOKENS, f"{name} has {len(value)} values for {length} tokens")
+    return list(map(int, value))

@@ -1,0 +1,128 @@
+"""The files that a dataset's path stands for."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import filterfalse
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from hs_assets.conversations.conversation import MAX_ROW_SIZE
+from hs_assets.conversations.readers import hub
+from hs_assets.conversations.readers.records import DECOMPRESSORS, FORMATS, is_document, is_hidden, is_readable
+from hs_assets.conversations.readers.splits import choose_files
+from hs_assets.recipe.data import DatasetSettings
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.utils.errors import UserError, first_line
+
+Info = dict[str, Any]
+
+KINDS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
+MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
+
+
+@dataclass(frozen=True)
+class Files:
+    fs: Any
+    root: str  # ends with a slash
+    infos: dict[str, Info]  # by path under the root, in the order of reading
+    is_dump: bool = False  # of ModelOpt's, with a `.pt` file for each row
+    unread: tuple[str, ...] = ()  # files that may hold rows, in a format that is not read
+    on_hub: bool = False
+
+    def signature(self) -> str:
+        """Return a hash that changes when a file is added, removed or written to."""
+        marked = [[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in self.infos.items()]
+        return fingerprint([*marked, *self.unread])
+
+
+def list_files(location: str, settings: DatasetSettings) -> Files:
+    """Raises UserError with a message that continues "Dataset 'name': "."""
+    on_hub = location.startswith(hub.PREFIX)
+    if settings.revision and not on_hub:
+        raise UserError(f"`revision` is for a path that starts with {hub.PREFIX}. Remove it.")
+    url = hub.at_commit(location, settings.revision) if on_hub else location
+    try:
+        fs, path = fsspec.url_to_fs(url, skip_instance_cache=True)
+        if fs.isfile(path):
+            files = _one_file(fs, path, settings)
+        else:
+            files = _many_files(fs, path.rstrip("/"), settings, on_hub)
+        problem = None if files.infos else f"holds no file of {KINDS}" if _exists(fs, path) else "does not exist"
+    except UserError as error:
+        raise UserError(f"{location}: {error}") from None
+    except Exception as error:  # every file system has errors of its own
+        refusal = hub.refusal(error)
+        raise UserError(
+            f"{location} {refusal}" if refusal else f"cannot list {location}: {first_line(error)}"
+        ) from None
+    if problem:
+        raise UserError(
+            f"{location} {problem}. Fix its `path`, which is relative to the recipe or starts with "
+            f"{hub.PREFIX}, or mount its volume."
+        )
+    return replace(files, on_hub=on_hub)
+
+
+def _exists(fs: Any, path: str) -> bool:
+    """fsspec's `exists` says no at any error, such as a refused permission."""
+    try:
+        return bool(fs.info(path))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if hub.refusal(error):
+            raise
+        return False
+
+
+def _one_file(fs: Any, path: str, settings: DatasetSettings) -> Files:
+    if not is_readable(path):
+        raise UserError(f"its format is not known. Save it as one of: {KINDS}.")
+    if settings.config or settings.split:
+        raise UserError("`config` and `split` choose among the files of a folder, and this is one file. Remove them.")
+    folder, _, name = path.rpartition("/")
+    return Files(fs, folder + "/", {name: fs.info(path)})
+
+
+def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> Files:
+    is_pattern = glob.has_magic(path) and not fs.isdir(path)
+    root = (posixpath.dirname(re.split(r"[*?\[]", path)[0]) if is_pattern else path) + "/"
+    found = fs.glob(path, detail=True) if is_pattern else {path: {"type": "directory"}} if fs.isdir(path) else {}
+    infos = dict(sorted(_walk(fs, root, found, set()), key=lambda entry: entry[0]))
+
+    dumped = {name: info for name, info in infos.items() if name.endswith(".pt")}
+    if 2 * len(dumped) > len(infos):
+        others = (name for name in infos if name not in dumped and not name.endswith(".json"))
+        return Files(fs, root, dumped, is_dump=True, unread=tuple(filterfalse(is_document, others)))
+
+    def read(name: str) -> bytes:
+        with fs.open(root + name, "rb") as stream:
+            return stream.read(MAX_ROW_SIZE)
+
+    names = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern) if infos else []
+    unread = tuple(name for name in infos if not (is_readable(name) or is_document(name)))
+    return Files(fs, root, {name: infos[name] for name in names}, unread=unread)
+
+
+def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:
+    for path, info in found.items():
+        name = path.removeprefix(root)
+        if is_hidden(name + "/" if info["type"] == "directory" else name) and path + "/" != root:
+            continue
+        if info.get("islink") and (is_readable(name) or fs.exists(path)):
+            info = fs.info(path)  # of what it leads to. Data behind a broken link is an error.
+        if info["type"] == "file":
+            yield name, info
+        elif info["type"] == "directory" and (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield from _walk(fs, root, _below(fs, path), seen)
+
+
+def _below(fs: Any, folder: str) -> dict[str, Info]:
+    if isinstance(fs, LocalFileSystem):  # whose `find` takes a folder that cannot be read for an empty one
+        return dict(sorted((info["name"], info) for info in fs.ls(folder, detail=True)))
+    return fs.find(folder, detail=True)

@@ -1,0 +1,150 @@
+"""Stream the rows of a file, whatever they mean."""
+
+import bz2
+import gzip
+import lzma
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+
+from hs_assets.conversations.conversation import Account, Rows
+from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.readers import hub
+from hs_assets.conversations.readers.arrow import read_arrow, read_parquet
+from hs_assets.conversations.readers.csv import read_csv
+from hs_assets.conversations.readers.expansion import ExpansionLimit
+from hs_assets.conversations.readers.json import read_json
+from hs_assets.utils.errors import UserError, first_line
+
+JSON = (".jsonl", ".json", ".ndjson", ".jsonlines")
+CSV = (".csv", ".tsv")
+PARQUET = (".parquet", ".pq")
+ARROW = (".arrow", ".feather")
+ARCHIVES = (".zip", ".tar", ".tgz")
+FORMATS = (*JSON, *CSV, *PARQUET, *ARROW, *ARCHIVES)
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys((".gz", ".gzip"), gzip.open),
+    ".bz2": bz2.open,
+    **dict.fromkeys((".xz", ".lzma"), lzma.open),
+    **dict.fromkeys((".zst", ".zstd"), lambda stream: pa.CompressedInputStream(stream, "zstd")),
+    ".lz4": lambda stream: pa.CompressedInputStream(stream, "lz4"),
+}
+# The number or date that a rotated log has after its suffix, as in chat.jsonl.1 or chat.csv-20250131.
+ROTATED = re.compile(rf"({'|'.join(map(re.escape, (*JSON, *CSV)))})[-._]\d[-._:t\d]*$")
+# Files that say something about the data, and hold none.
+DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)\b.*|_success|.*\.(md|rst|py|crc|md5|sha256)")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one file, and the members of it if it is an archive."""
+
+    shapes: Shapes
+    limit: ExpansionLimit
+    account: Account  # for the members that are not read
+    is_local: bool
+
+    def rows(self, stream: IO[bytes], name: str) -> Rows:
+        """Yield each row with its place, and then close the stream."""
+        try:
+            with stream, ExitStack() as stack:
+                for place, row in self._parse(self._unpacked(stream, name, stack), name):
+                    yield f"{name}, {place}", row
+        except UserError as error:  # of an archive's member
+            raise UserError(f"{name}: {error}") from None
+        except Exception as error:  # every codec, parser and file system has errors of its own
+            if refusal := hub.refusal(error):
+                raise UserError(f"{name} {refusal}") from None
+            remote = "" if self.is_local else ", or check the network and your access to it"
+            cause = first_line(error).rstrip(".")
+            raise UserError(f"cannot read {name}: {cause}. Fix or replace the file{remote}.") from None
+
+    def _unpacked(self, stream: IO[bytes], name: str, stack: ExitStack) -> IO[bytes]:
+        """Return the stream without its compression, in a temporary file if its format needs to seek."""
+        kind, compression = suffixes(name)
+        if compression and not _is_parquet(stream):  # x.parquet.gzip names the codec inside the file
+            stream = self.limit.around(DECOMPRESSORS[compression](stream))
+        if kind in (*JSON, *CSV) or stream.seekable():
+            return stream
+        unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
+        shutil.copyfileobj(stream, unpacked)
+        unpacked.seek(0)
+        return unpacked
+
+    def _parse(self, stream: IO[bytes], name: str) -> Rows:
+        kind = suffixes(name)[0]
+        if kind in JSON:
+            return read_json(stream, self.shapes)
+        if kind in CSV:
+            return read_csv(stream, self.shapes)
+        if kind in PARQUET:
+            return read_parquet(stream, self.limit)
+        if kind in ARROW:
+            return read_arrow(stream, self.limit)
+        return self._zip(stream, name) if kind == ".zip" else self._tar(stream, name)
+
+    def _zip(self, stream: IO[bytes], name: str) -> Rows:
+        with zipfile.ZipFile(stream) as archive:
+            self.limit.check(sum(member.file_size for member in archive.infolist()))
+            for member in sorted(archive.infolist(), key=lambda member: member.filename):
+                if not member.is_dir() and self._takes(member.filename, name):
+                    yield from self.rows(archive.open(member), member.filename)
+
+    def _tar(self, stream: IO[bytes], name: str) -> Rows:
+        with tarfile.open(fileobj=stream) as archive:
+            for member in archive:
+                self.limit.check(member.offset_data + member.size)
+                if member.isfile() and self._takes(member.name, name) and (file := archive.extractfile(member)):
+                    yield from self.rows(file, member.name)
+
+    def _takes(self, member: str, archive: str) -> bool:
+        """Return whether a member is read, and count it if it is not. An archive inside an archive is not opened."""
+        if is_hidden(member):
+            return False
+        if is_readable(member) and suffixes(member)[0] not in ARCHIVES:
+            return True
+        if not is_document(member):
+            self.account.pass_over(f"{archive}, {member}")
+        return False
+
+
+def suffixes(name: str) -> tuple[str, str]:
+    """Return the suffix of the format, and that of the compression around it, which may be empty."""
+    base = name.lower().rpartition("/")[2]
+    compression = next((suffix for suffix in DECOMPRESSORS if base.endswith(suffix)), "")
+    _, dot, kind = ROTATED.sub(r"\1", base.removesuffix(compression)).rpartition(".")
+    return dot + kind if dot else "", compression
+
+
+def is_readable(name: str) -> bool:
+    return suffixes(name)[0] in FORMATS
+
+
+def is_csv(name: str) -> bool:
+    """Return whether the file is CSV or TSV without compression."""
+    kind, compression = suffixes(name)
+    return kind in CSV and not compression
+
+
+def is_document(name: str) -> bool:
+    return bool(DOCUMENTS.fullmatch(name.lower().rpartition("/")[2]))
+
+
+def is_hidden(path: str) -> bool:
+    """What editors, Spark, macOS and a volume's file system leave in a folder."""
+    *folders, name = path.removeprefix("./").split("/")
+    return name.startswith((".", "~$")) or any(folder.startswith((".", "_", "lost+found")) for folder in folders)
+
+
+def _is_parquet(stream: IO[bytes]) -> bool:
+    magic = stream.read(4)
+    stream.seek(0)
+    return magic == b"PAR1"

@@ -1,0 +1,229 @@
+"""Answers from an OpenAI-compatible server."""
+
+import logging
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any, Literal, TypeVar
+
+import requests
+from pydantic import BaseModel, Field, Json, NonNegativeInt, ValidationError
+
+from hs_assets.conversations.conversation import Message
+from hs_assets.engines.chat_messages import chat_messages
+from hs_assets.engines.generation import Reply, Request
+from hs_assets.recipe.data import AnswerSettings, TargetSettings
+from hs_assets.utils.errors import UserError
+
+KEY_VARIABLE = "HS_ASSETS_API_KEY"  # not OPENAI_API_KEY, which would be sent to whichever server a recipe names
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
+CONNECT_SECONDS, ANSWER_SECONDS = 10, 3600
+NOTICE_SECONDS = 60
+MAX_REPLY_BYTES = 32 << 20
+
+Parsed = TypeVar("Parsed")
+
+
+class _Model(BaseModel):
+    id: str
+    root: str | None = None
+    owned_by: str | None = None
+
+
+class _Models(BaseModel):
+    data: list[_Model] = Field(min_length=1)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: Json[dict[str, Any]] | dict[str, Any] | str = Field(union_mode="left_to_right")
+
+
+class _Call(BaseModel):
+    function: _Function
+
+
+class _Message(BaseModel):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # a server may send both names, with null or nothing under one
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    # A server that is shutting down ends its requests with "abort", which must not pass for an answer.
+    finish_reason: Literal["stop", "eos", "eos_token", "tool_calls", "function_call", "length", "content_filter"]
+    text: str | None = None
+    message: _Message = _Message()
+    token_ids: list[NonNegativeInt] | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    prompt_token_ids: list[int] | None = None
+
+
+class _Refused(UserError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    def __init__(self, settings: AnswerSettings, target: TargetSettings) -> None:
+        self._settings, self._target, self._url = settings, target, str(settings.url)
+        self._model, self._chat = settings.model or target.model, settings.api != "completions"
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} holds characters that a key cannot. Set it again.")
+        self.width = settings.concurrency or 64
+        self._finished: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
+        self._closed, self._next_notice = threading.Event(), 0.0
+
+    def connect(self) -> None:
+        """Wait for the server, and make sure that it serves the target."""
+        try:
+            models = self._call("models", None, _Models.model_validate_json).data
+        except _Refused as refusal:
+            if refusal.status in (404, 405):  # it keeps no list, and will judge the name itself
+                return
+            raise
+        wanted = _last_part(self._model)
+        named = [model for model in models if model.id == self._model]
+        named = named or [model for model in models if wanted in (_last_part(model.id), _last_part(model.root or ""))]
+        if not named:
+            raise UserError(
+                f"{self._url} does not serve {self._model}, but {', '.join(model.id for model in models):.300}. "
+                "If one of those is the target, give its name in answers.model."
+            )
+        self._model = named[0].id
+        if self._settings.api == "auto":
+            self._chat = named[0].owned_by != "vllm"
+
+    def submit(self, key: int, request: Request) -> None:
+        def work() -> None:
+            try:
+                self._finished.put((key, self._ask(request)))
+            except Exception as error:
+                self._finished.put(error)
+
+        threading.Thread(target=work, daemon=True).start()  # a pool would make Ctrl-C wait for every answer
+
+    def collect(self) -> list[tuple[int, Reply]]:
+        try:
+            outcome = self._finished.get(timeout=1)
+        except queue.Empty:
+            return []
+        if isinstance(outcome, Exception):
+            raise outcome
+        return [outcome]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _ask(self, request: Request) -> Reply:
+        body = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+        body |= {"model": self._model, "return_token_ids": True}
+        if self._chat:
+            optional = {"tools": request.tools, "chat_template_kwargs": self._target.template_options}
+            body |= {"messages": chat_messages(request.history)} | {k: v for k, v in optional.items() if v}
+        else:
+            body |= {"prompt": request.prompt_ids, "stop_token_ids": request.stop_ids, "skip_special_tokens": False}
+            body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # or it takes them from the model's files
+        try:
+            path = "chat/completions" if self._chat else "completions"
+            answer = self._call(path, body, _Completion.model_validate_json)
+        except _Refused as refusal:
+            raise UserError(
+                f"{refusal} It was asked for up to {request.max_tokens} tokens after {len(request.prompt_ids)}, "
+                f"for row {request.row_id!r:.80}. If that is too long for it, lower tokens.max_length."
+            ) from None
+        if answer.prompt_token_ids not in (None, request.prompt_ids):
+            raise UserError(
+                f"{self._url} turns row {request.row_id!r:.80} into other tokens than the recipe's chat template "
+                "does. Give it the same template, or set answers.api: completions."
+            )
+        choice = answer.choices[0]
+        cut = choice.finish_reason in ("length", "content_filter")
+        return Reply(cut, choice.token_ids or None, _message(choice) if self._chat or not choice.token_ids else None)
+
+    def _call(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """Tries until the server has failed this request for `wait_seconds`."""
+        deadline, pause = None, FIRST_PAUSE
+        while True:
+            asked = 0.0
+            try:
+                status, headers, content = self._send(path, body)
+                if status == 200:
+                    return parse(content)
+                problem = f"it answered {status}: {self._quote(content.decode(errors='replace'))}"
+                if status < 500 and status not in (408, 409, 429):
+                    hint = f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "Check answers.url."
+                    raise _Refused(f"{self._url}/{path} refused a request, {problem}. {hint}", status)
+                with suppress(ValueError):
+                    asked = float(int(headers.get("Retry-After", "")))
+            except requests.exceptions.SSLError as error:
+                raise UserError(f"Cannot trust {self._url}: {self._quote(str(error))}. Check answers.url.") from None
+            except requests.RequestException as error:
+                problem = f"it did not answer ({type(error).__name__})"
+            except ValidationError as error:
+                problem = f"its answer was not OpenAI's ({error.errors()[0]['msg']})"
+            deadline = deadline or time.monotonic() + self._settings.wait_seconds
+            left = deadline - time.monotonic()
+            if left > 0 and time.monotonic() >= self._next_notice:
+                self._next_notice = time.monotonic() + NOTICE_SECONDS
+                logging.getLogger(__name__).warning("Waiting up to %.0f s for %s: %s.", left, self._url, problem)
+            if left <= 0 or self._closed.wait(min(left, max(asked, pause * random.uniform(0.5, 1)))):
+                raise UserError(
+                    f"Gave up on {self._url}/{path} after {self._settings.wait_seconds:g} s (answers.wait_seconds): "
+                    f"{problem}. Finished rows are kept, and the same command resumes."
+                )
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, Any, bytes]:
+        with requests.request(
+            "POST" if body else "GET",
+            f"{self._url}/{path}",
+            json=body,
+            auth=self._authorize,
+            timeout=(CONNECT_SECONDS, ANSWER_SECONDS if body else CONNECT_SECONDS),
+            allow_redirects=False,  # conversations go only where the recipe says
+            stream=True,
+        ) as response:
+            content = bytearray()
+            for block in response.iter_content(1 << 16):
+                content += block
+                if len(content) > MAX_REPLY_BYTES:
+                    raise UserError(f"{self._url}/{path} sent an answer of over 32 MiB. Check answers.url.")
+            return response.status_code, response.headers, bytes(content)
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+    def _quote(self, text: str) -> str:
+        """Servers repeat a key that they refuse."""
+        text = " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
+        return "".join(filter(str.isprintable, text))
+
+
+def _last_part(name: str) -> str:
+    return PurePosixPath(name).name.lower()
+
+
+def _message(choice: _Choice) -> Message:
+    said = choice.message
+    functions = [call.function for call in said.tool_calls or () if isinstance(call.function.arguments, dict)]
+    optional = {
+        "reasoning_content": said.reasoning or said.reasoning_content,
+        "tool_calls": [{"type": "function", "function": dict(function)} for function in functions],
+    }
+    return {"role": "assistant", "content": choice.text or said.content or ""} | {
+        k: v for k, v in optional.items() if v
+    }

@@ -1,0 +1,112 @@
+"""Answers from transformers, a padded batch at a time. It needs nothing else, and is the slowest."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from hs_assets.engines.generation import Reply, Request
+from hs_assets.target.model import load_model
+from hs_assets.target.pin import Target
+from hs_assets.utils.memory import free_memory
+
+
+@dataclass
+class _Row:
+    request: Request
+    answer: list[int] = field(default_factory=list)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.request.prompt_ids + self.answer
+
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.answer)
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.answer) and self.answer[-1] in self.request.stop_ids
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or self.room <= 0
+
+
+class TorchBackend:
+    def __init__(self, target: Target, dtype: str, width: int | None = None) -> None:
+        self._model = load_model(target, dtype)
+        self._model.generation_config = GenerationConfig()  # the recipe says how to sample, not the model's files
+        self._waiting: dict[int, _Row] = {}
+        self._edge = _edge(self._model.config.get_text_config())
+        self.width = width or 16
+
+    def submit(self, key: int, request: Request) -> None:
+        self._waiting[key] = _Row(request)
+
+    def collect(self) -> list[tuple[int, Reply]]:
+        rows, self._waiting = self._waiting, {}
+        if together := [row for row in rows.values() if len(row.ids) <= self._edge]:
+            self._extend(together)
+        for row in rows.values():
+            while not row.done:
+                self._extend([row])
+        return [(key, Reply(not row.stopped, row.answer)) for key, row in rows.items()]
+
+    def _extend(self, rows: list[_Row]) -> None:
+        """Until each is done, or the batch passes the edge."""
+        longest, device, first = max(len(row.ids) for row in rows), self._model.device, rows[0].request
+        ids = torch.tensor([[-1] * (longest - len(row.ids)) + row.ids for row in rows], device=device)
+        limits = torch.tensor([longest + row.room for row in rows], device=device)
+        written = self._model.generate(
+            ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            max_length=int(min(int(limits.max()), self._edge + 1 if longest <= self._edge else math.inf)),
+            eos_token_id=first.stop_ids,
+            pad_token_id=0,
+            logits_processor=LogitsProcessorList([_Draw(rows)] if first.temperature else []),
+            stopping_criteria=StoppingCriteriaList([lambda ids, scores, **_: ids.shape[1] >= limits]),
+        )
+        for row, padded in zip(rows, written[:, longest:].tolist(), strict=True):
+            for token in padded:
+                if not row.done:
+                    row.answer.append(token)
+
+    def close(self) -> None:
+        del self._model
+        free_memory()
+
+
+def _edge(config: Any) -> float:
+    """The length past which transformers treats every row of a batch as long, so that each must go on alone.
+
+    Phi-3 changes its RoPE there and drops its cache, which only a new call to `generate` fills again.
+    Llama 4 starts to scale its queries by their position, and counts the padding.
+    """
+    if getattr(config, "attn_temperature_tuning", False):
+        return config.floor_scale - 1
+    rope = getattr(config, "rope_parameters", None) or {}
+    own = rope if rope.get("rope_type") == "longrope" else vars(config)
+    return own.get("original_max_position_embeddings") or math.inf
+
+
+class _Draw:
+    """Samples each row from its own seed, so that an answer does not depend on the rest of its batch."""
+
+    def __init__(self, rows: list[_Row]) -> None:
+        self._temperature, self._top_p = rows[0].request.temperature, rows[0].request.top_p
+        self._generators = [np.random.default_rng(row.request.seed) for row in rows]
+        for generator, row in zip(self._generators, rows, strict=True):
+            generator.random(len(row.answer))  # the draws that it has used
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        chances, tokens = (scores.float() / self._temperature).softmax(-1).sort(descending=True)
+        totals = chances.cumsum(-1)
+        nucleus = (chances * (totals - chances < self._top_p)).sum(-1, keepdim=True)
+        draws = totals.new_tensor([[generator.random()] for generator in self._generators])
+        places = torch.searchsorted(totals, draws * nucleus).clamp(max=scores.shape[1] - 1)
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens.gather(1, places), 0)

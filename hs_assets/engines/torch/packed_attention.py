@@ -1,0 +1,113 @@
+"""Attention over conversations laid end to end, plugged into transformers' own model classes."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from hs_assets.utils.device import has_flash_attention
+
+PACKED, PROBE = "hs_assets_packed", "hs_assets_probe"
+
+
+def enable_packing(model: Any, num_layers: int) -> bool:
+    """Switch a model to packed attention, if that computes just what it computes for one conversation.
+
+    It does not when anything but plain attention carries information between tokens, or when a
+    token's result depends on the length of the batch.
+    """
+    config = model.config.get_text_config()
+    rope_types = {str(getattr(module, "rope_type", "")) for module in model.modules()}
+    if (
+        not model.is_backend_compatible()
+        or not set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
+        or any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+        or any("dynamic" in kind or "longrope" in kind for kind in rope_types)
+        or getattr(config, "attention_chunk_size", None)
+    ):
+        return False
+    own = config._attn_implementation
+    calls: list[dict[str, Any]] = []
+    model.set_attn_implementation(PROBE)
+    with torch.no_grad():
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False, hs_calls=calls)
+    windowed = getattr(config, "sliding_window", None) and "sliding_attention" in (
+        getattr(config, "layer_types", None) or ["sliding_attention"]
+    )
+    plain = (
+        len(calls) == num_layers
+        and all(call.get(extra) is None for call in calls for extra in ("mask", "softcap", "s_aux", "position_bias"))
+        and (not windowed or any(call.get("sliding_window") for call in calls))  # else only its mask knows
+    )
+    model.set_attn_implementation(PACKED if plain else own)
+    return plain
+
+
+def _probe(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    options.get("hs_calls", []).append({**options, "mask": attention_mask})
+    return query.new_zeros(query.shape[0], query.shape[2], query.shape[1], value.shape[3]), None
+
+
+def _packed(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    window = options.get("sliding_window") or 0
+    return _attend(query, key, value, *options["hs_layout"], scale, window)[None], None
+
+
+@torch.library.custom_op("hs_assets::packed_attention", mutates_args=())
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sources: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    blocks: Tensor,
+    scale: float,
+    window: int,
+) -> Tensor:
+    """[rows, heads, size] each, then a Layout. Opaque to the compiler, so that lengths never reach its guards."""
+    if len(sources) > len(key):
+        key, value = key.index_select(0, sources), value.index_select(0, sources)
+    queries, keys = host_bounds.diff(dim=0).T.tolist()
+    size, windowed = query.shape[-1], 0 < window < max(keys)
+    if not (has_flash_attention(query.device, query.dtype) and size == value.shape[-1] <= 256):
+        samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+        return torch.cat([attend_plainly(*sample, scale, window) for sample in samples]).contiguous()
+    if torch.cuda.get_device_capability(query.device)[0] == 9 and size in (64, 128) and not windowed:
+        from hs_assets.engines.torch import hopper_attention
+
+        with torch.cuda.device(query.device):
+            return hopper_attention.attend(query, key, value, bounds.to(query.device), blocks.to(query.device), scale)
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if windowed else {}
+    starts = bounds.to(query.device).T.contiguous()
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *starts, max(queries), max(keys), 0.0, True, False, scale=scale, **limits
+    )[0].contiguous()
+
+
+def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    """One sample, whose last query lines up with its last key: the reference, and the path for CPUs."""
+    mask, skipped = None, len(key) - len(query)
+    if skipped or 0 < window < len(key):
+        mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(skipped)
+        mask = mask.triu(skipped + 1 - window) if window else mask
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+@_attend.register_fake
+def _attend_shape(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:2], value.shape[2])
+
+
+AttentionInterface.register(PACKED, _packed)
+AttentionInterface.register(PROBE, _probe)

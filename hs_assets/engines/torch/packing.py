@@ -1,0 +1,68 @@
+"""Lay samples end to end for one forward pass, with the tokens that they begin with in common only once.
+
+A system prompt with tools, or the earlier turns of one conversation, can be most of a batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hs_assets.utils.device import upload
+
+QUERY_BLOCK = 128
+SHORTEST_SHARED = 16  # below this, gathering the rows costs more than sharing saves
+
+
+class Layout(NamedTuple):
+    """A sample's keys are all of its tokens. Its queries are those at its end that it does not share."""
+
+    sources: Tensor  # [tokens]: the computed row that stands for each token
+    bounds: Tensor  # [samples + 1, 2]: where each sample's queries and keys start
+    host_bounds: Tensor
+    blocks: Tensor  # [blocks, 2]: a sample, and the first of QUERY_BLOCK of its queries
+
+
+@dataclass(frozen=True)
+class Packed:
+    input_ids: Tensor  # [1, computed rows]
+    position_ids: Tensor
+    layout: Layout
+
+    def expand(self, rows: Tensor) -> Tensor:
+        """From a result for each computed row to one for each token."""
+        return rows if len(rows) == len(self.layout.sources) else rows.index_select(0, self.layout.sources)
+
+
+def pack(samples: Sequence[np.ndarray], device: torch.device) -> Packed:
+    shared = np.zeros(len(samples), np.int64)
+    twins = np.arange(len(samples))
+    # In sorted order, the longest prefix that a sample shares with any before it is with its neighbour.
+    order = sorted(range(len(samples)), key=lambda number: samples[number].astype(">u4").tobytes())
+    for before, number in pairwise(order):
+        size = min(len(samples[before]), len(samples[number]) - 1)
+        common = int(np.argmin(np.r_[samples[before][:size] == samples[number][:size], False]))
+        if common >= SHORTEST_SHARED:
+            shared[number], twins[number] = common, before
+
+    lengths = np.array([len(sample) for sample in samples])
+    bounds = np.cumsum([(0, 0), *zip(lengths - shared, lengths, strict=True)], 0, dtype=np.int32)
+    sources: dict[int, np.ndarray] = {}
+    for number in order:
+        own = np.arange(bounds[number, 0], bounds[number + 1, 0])
+        sources[number] = np.r_[sources[twins[number]][: shared[number]], own] if shared[number] else own
+    blocks = [(n, first) for n, count in enumerate(lengths - shared) for first in range(0, count, QUERY_BLOCK)]
+    blocks.sort(key=lambda block: -shared[block[0]] - block[1])  # the longest work first
+    layout = Layout(
+        sources=upload(np.concatenate([sources[number] for number in range(len(samples))]), device),
+        bounds=upload(bounds, device),
+        host_bounds=torch.from_numpy(bounds),
+        blocks=upload(np.array([*blocks, (0, 0)], np.int32), device),  # one spare: the compiler singles out size 1
+    )
+    ids = np.concatenate([sample[skip:] for sample, skip in zip(samples, shared, strict=True)], dtype=np.int64)
+    positions = np.concatenate([np.arange(skip, length) for skip, length in zip(shared, lengths, strict=True)])
+    return Packed(upload(ids, device)[None], upload(positions, device)[None], layout)

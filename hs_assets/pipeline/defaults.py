@@ -1,0 +1,85 @@
+"""What a recipe leaves open is pinned at its first run, so that neither an upgrade nor a new day recomputes data."""
+
+from datetime import date
+from typing import Any, TypeVar
+
+from hs_assets.answers.spec import AnswerSpec
+from hs_assets.recipe import Recipe
+from hs_assets.recipe.section import Section
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store
+from hs_assets.tokens.tokenizer import TokenSpec
+
+SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
+
+S = TypeVar("S", bound=Section)
+
+
+class Defaults(Record):
+    """Our defaults on the day of a first run."""
+
+    today: date
+    sections: dict[str, dict[str, Any]]
+
+    def fill(self, name: str, section: S) -> S:
+        """Return the section with these defaults for the keys that the recipe left out."""
+        return type(section)(**self.sections[name] | section.model_dump(exclude_unset=True))
+
+
+class TemplateDate(Record):
+    """The date that a tokenizer's template prints, however a recipe spells the target."""
+
+    today: date
+
+
+class FirstModel(Record):
+    """The engine arguments of the model whose answers lie under a fingerprint that names none."""
+
+    model_changes: dict[str, Any]
+
+
+def written_id(recipe: Recipe, stage: str) -> str:
+    """Return an id that is equal for recipes whose text agrees on what the stage is made from."""
+    target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
+    dtype = target.pop("dtype", None)
+    answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
+    tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
+    settings = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args", "gpus", "buffer_gib"})
+    states = fingerprint(tokens, dtype, settings, recipe.states.model_changes)
+    return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
+
+
+def defaults_path(recipe: Recipe, stage: str) -> str:
+    return f"defaults/{stage}-{written_id(recipe, stage)}.json"
+
+
+def pin_defaults(store: Store, recipe: Recipe, stage: str, *sections: str) -> Defaults:
+    """Return the defaults of these sections, which are today's unless an earlier run has pinned them."""
+    values = {name: type(getattr(recipe, name))().model_dump() for name in sections}
+    return store.publish(defaults_path(recipe, stage), Defaults(today=date.today(), sections=values))
+
+
+def pin_date(store: Store, recipe: Recipe, undated: TokenSpec) -> TokenSpec:
+    """Return the spec with its date: that of the recipe's text if one is pinned, and else that of its tokenizer."""
+    path = defaults_path(recipe, "tokens")
+    pinned = store.read(path, Defaults)
+    first = TemplateDate(today=pinned.today if pinned else date.today())
+    shared = store.publish(f"defaults/date-{fingerprint(undated.model_dump(exclude={'today'}))}.json", first)
+    if not pinned:
+        pinned = store.publish(path, Defaults(today=shared.today, sections={"tokens": token_defaults(store, recipe)}))
+    return undated.model_copy(update={"today": pinned.today})
+
+
+def token_defaults(store: Store, recipe: Recipe) -> dict[str, Any]:
+    """Return the defaults of `tokens`. They are pinned with the date, which depends on them."""
+    pinned = store.read(defaults_path(recipe, "tokens"), Defaults)
+    return pinned.sections["tokens"] if pinned else type(recipe.tokens)().model_dump()
+
+
+def pin_model_changes(store: Store, spec: AnswerSpec, changes: dict[str, Any]) -> AnswerSpec:
+    """Return the spec of the answers that the target writes under these engine arguments.
+
+    The first arguments that a store sees keep the fingerprint without them, since stored answers may lie there already.
+    """
+    first = store.publish(f"defaults/model-{spec.fingerprint}.json", FirstModel(model_changes=changes))
+    return spec if first.model_changes == changes else spec.model_copy(update={"model_changes": changes})

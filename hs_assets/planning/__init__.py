@@ -1,1 +1,0 @@
-"""What a recipe will cost, before anything is spent."""

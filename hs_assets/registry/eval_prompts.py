@@ -1,0 +1,80 @@
+"""The prompts that a draft is measured on. Importing this loads no torch."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, zip_longest
+from typing import TypeVar
+
+from hs_assets.conversations.conversation import Account, Conversation
+from hs_assets.conversations.source import Source
+from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.store import Record, Store
+from hs_assets.utils.errors import UserError
+
+MAX_PROMPT_CHARACTERS = 32 << 20
+NO_CATEGORY = "other"
+
+T = TypeVar("T")
+
+
+class Prompts(Record):
+    """`evaluation.prompts` as it was last read, each row cut after its first user turn."""
+
+    signature: str
+    digest: str
+    rows: list[Conversation]
+
+
+def pinned_prompts(source: Source, store: Store) -> Prompts | None:
+    return store.read(prompts_path(source), Prompts)
+
+
+def pin_prompts(source: Source, store: Store) -> Prompts:
+    """Reads the files only if they have changed."""
+    try:
+        signature = source.signature()
+        if (last := pinned_prompts(source, store)) and last.signature == signature:
+            return last
+        rows, size = [], 0
+        for row in map(opening, source.conversations(Account())):
+            rows.append(row)
+            if (size := size + len(repr(row))) > MAX_PROMPT_CHARACTERS:
+                raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")
+    except UserError as error:
+        message = str(error).removeprefix(f"Dataset '{source.label}': ")
+        message = message.replace(f"datasets.{source.label}", "evaluation.prompts")
+        raise UserError(f"Cannot use evaluation.prompts. {message}") from None
+    rows.sort(key=lambda row: (row.key, row.category or ""))  # so a sample of them is fair, and ignores their order
+    prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
+    store.replace(prompts_path(source), prompts)
+    return prompts
+
+
+def opening(row: Conversation) -> Conversation:
+    """The row up to where its first answer would begin."""
+    if row.input_ids is not None:
+        mask = row.loss_mask or []
+        return replace(row, input_ids=row.input_ids[: mask.index(1) if 1 in mask else None], loss_mask=None)
+    first = next(turn for turn, m in enumerate(row.messages) if m["role"] == "user" and m["content"].strip())
+    return replace(row, messages=row.messages[: first + 1])
+
+
+def plain_prompt(text: str) -> Conversation:
+    return Conversation(None, [{"role": "user", "content": text}])
+
+
+def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
+    """One row of each category after another, so that a few from the front cover them all."""
+    groups: dict[str | None, list[Conversation]] = {}
+    for row in rows:
+        groups.setdefault(row.category, []).append(row)
+    return interleave(groups.values())
+
+
+def interleave(groups: Iterable[list[T]]) -> Iterator[T]:
+    """Yield the first item of each group, then the second of each, and so on."""
+    return filter(None, chain.from_iterable(zip_longest(*groups)))
+
+
+def prompts_path(source: Source) -> str:
+    return f"prompts/{fingerprint(source.place, source.settings.model_dump(exclude_defaults=True))}.json"

@@ -1,0 +1,81 @@
+"""What an evaluation found, and where that is kept. Importing this loads no torch."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from hs_assets.evaluation.timing import Speed, fastest, speedups
+from hs_assets.recipe import Recipe
+from hs_assets.registry.serving_lines import NO_LINES, serving_lines
+from hs_assets.registry.versions import Inputs
+from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.store import Record, Store
+from hs_assets.target.pin import Target
+from hs_assets.utils.errors import CheckFailed
+from hs_assets.utils.secrets import hide
+
+
+class SampleAnswer(BaseModel):
+    prompt: str
+    spans: list[tuple[str, bool]]  # each with whether the draft supplied it
+
+
+class Report(Record):
+    method: str = ""
+    tokens: int = 0
+    measured_on: str | None = None  # in words. Format 1 did not record it
+    predicted: dict[str, Any] | None = None
+    served: dict[str, Any] | None = None
+    speeds: list[Speed] = Field(default_factory=list)
+    same_text: float | None = None  # the share of greedy answers that the draft left as they were
+    problems: list[str] = Field(default_factory=list)
+    vllm: str | None = None
+    hf_overrides: dict[str, Any] | None = None  # what the draft needs in the target's config
+    accelerator: bool = False  # whether vLLM ran on one. Timings on a CPU decide nothing
+    sample: SampleAnswer | None = None
+
+    @property
+    def figures(self) -> dict[str, Any] | None:
+        """Return the acceptance that vLLM counted, or else the predicted one."""
+        return self.served or self.predicted
+
+    @property
+    def basis(self) -> str | None:
+        """Return what the figures were measured on, in words."""
+        if self.measured_on or not self.figures:
+            return self.measured_on
+        if "prompts" in self.figures:
+            return f"the target's greedy answers to prompts ({self.figures['prompts']:,})"
+        return "the dataset's own held-out answers, which can overstate what is served"
+
+    def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
+        """Return the report with each speed-up, and the commands that serve the draft at its best length."""
+        speeds = speedups(self.speeds)
+        lines = NO_LINES
+        if target and self.predicted and not self.problems:
+            length = best["draft_length"] if (best := fastest(speeds)) else len(self.predicted["per_position"])
+            lines = serving_lines(recipe, target, self.method, folder, length, self.hf_overrides)
+        return self.model_dump(exclude={"format", "sample"}) | {"speeds": speeds, "measured_on": self.basis} | lines
+
+
+def last_report(store: Store, inputs: Inputs) -> Report | None:
+    """Of the draft's last served evaluation, passed or failed."""
+    return store.read(_last_path(inputs), Report)
+
+
+def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
+    """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
+    report.problems = list(map(hide, report.problems))
+    writer.artifact.store.replace(_last_path(inputs), report)
+    if report.problems:
+        raise CheckFailed(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
+    return commit_report(report, writer)
+
+
+def commit_report(report: Report, writer: Writer, **facts: Any) -> Manifest:
+    writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
+    return writer.commit(**report.model_dump(), **facts)
+
+
+def _last_path(inputs: Inputs) -> str:
+    return f"evaluations/{inputs.fingerprint}-last.json"

@@ -1,0 +1,43 @@
+"""Whether a version's draft can be served with a target. Importing this loads no torch."""
+
+from dataclasses import dataclass
+
+from hs_assets.registry.versions import Inputs
+from hs_assets.target.pin import Pin
+
+
+@dataclass(frozen=True)
+class TargetTraits:
+    """What a draft depends on in its target."""
+
+    weights: str
+    tokenizer: str
+    num_layers: int
+    hidden_size: int
+
+    @classmethod
+    def of_pin(cls, pin: Pin) -> "TargetTraits":
+        return cls(pin.weights, pin.tokenizer, pin.num_layers, pin.hidden_size)
+
+    @classmethod
+    def of_inputs(cls, inputs: Inputs) -> "TargetTraits":
+        states = inputs.states
+        return cls(states.weights, inputs.tokens.tokenizer, states.num_layers, states.hidden_size)
+
+
+def misfit(inputs: Inputs, target: TargetTraits) -> str | None:
+    """Return why a draft made from these inputs does not fit the target, or None if it does.
+
+    A draft fits later weights of the same shape and tokenizer, such as a fine-tune, though it may be accepted less.
+    """
+    trained_on = TargetTraits.of_inputs(inputs)
+    if trained_on.weights == target.weights:
+        return None
+    if (trained_on.num_layers, trained_on.hidden_size) != (target.num_layers, target.hidden_size):
+        return (
+            f"it was made for a target of {trained_on.num_layers} layers and hidden size {trained_on.hidden_size}, "
+            f"and the target now has {target.num_layers} and {target.hidden_size}"
+        )
+    if trained_on.tokenizer != target.tokenizer:
+        return "it was made for a target with other weights and another tokenizer"
+    return None

@@ -1,1 +1,0 @@
-"""Finding damage in the store, and freeing what nothing needs."""

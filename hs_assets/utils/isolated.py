@@ -1,0 +1,81 @@
+"""An object that lives in a Python process of its own, with no GPU. That process runs this module.
+
+multiprocessing is not used, because its children would run the user's script again.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from hs_assets.utils.errors import UserError, first_line
+
+
+class Isolated:
+    def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
+        """Start the process, and wait until `build(*arguments)` has made the object there."""
+        self._pipe, theirs = Pipe()
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(theirs.fileno())],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the parent. The child ends when the pipe closes
+            )
+        self.close = weakref.finalize(self, _stop, process, self._pipe)
+        self.call(build, *arguments)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(the object, *arguments)`. An error in it is raised as a RuntimeError."""
+        try:
+            self._pipe.send_bytes(pickle.dumps((function, arguments)))
+            problem, result = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise ProcessLost(
+                "The process that checks the captured states ended unexpectedly, so their chunk was not committed. "
+                "Run again to resume. If the host ran out of memory, raise cluster.memory."
+            ) from None
+        if problem:
+            raise RuntimeError(problem)
+        return result
+
+
+class ProcessLost(UserError):
+    """The process was killed."""
+
+
+def _stop(process: subprocess.Popen[bytes], pipe: Connection) -> None:
+    process.kill()
+    process.wait()
+    pipe.close()
+
+
+def _serve(pipe: Connection) -> None:
+    """Build the object from the first message, and answer each later one with its call's result."""
+    built = None
+    while True:
+        function, arguments = pickle.loads(pipe.recv_bytes())
+        reply: tuple[str | None, Any]
+        try:
+            if built is None:
+                built = function(*arguments)
+                reply = None, None
+            else:
+                reply = None, function(built, *arguments)
+        except Exception as error:  # a model's code may fail in any way
+            reply = first_line(error), None
+        pipe.send_bytes(pickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit()  # the parent has gone
