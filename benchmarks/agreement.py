@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hs_assets.drafts.base import Draft
-from hs_assets.evaluation.acceptance import accepted_runs
+from hs_assets.evaluation.acceptance import accepted_lengths
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head
 from hs_assets.utils.device import upload
@@ -28,7 +28,7 @@ def predict(draft: Draft, head: Head, batches: Iterable[Batch], progress: Progre
     accepted, started = [], []
     for batch in batches:
         proposals = draft.propose(batch)
-        runs = accepted_runs(proposals, first_choices(head, batch, proposals.judges))
+        runs = accepted_lengths(proposals, first_choices(head, batch, proposals.label_rows))
         accepted.append((runs[:, None] > np.arange(proposals.valid.shape[1])).sum(0))
         started.append(proposals.valid.sum(0))
         progress.advance(len(batch.input_ids))

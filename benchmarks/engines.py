@@ -40,13 +40,12 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
-from hs_assets.engines.generation import Request, generate
-from hs_assets.engines.generators import open_backend
-from hs_assets.engines.table import load_engine
-from hs_assets.engines.vllm.runtime import import_vllm
+from hs_assets.engines.generation import GenerationRequest, generate
+from hs_assets.engines.table import load_capture_engine, open_generation_engine
+from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import AnswerSettings
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.capture import capture
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target
@@ -111,7 +110,7 @@ class Bench:
         warm_up, inputs = self._stored(f"warm-up-{engine_name}", [self._warm_up()]), self._stored(engine_name)
         settings = self.recipe.states.model_copy(update={"engine": engine_name})
         began = time.perf_counter()
-        engine = load_engine(self.target, inputs.states, settings, MAX_LENGTH)
+        engine = load_capture_engine(self.target, inputs.states, settings, MAX_LENGTH)
         started = time.perf_counter()
         list(capture(capture_pairs(self.store, warm_up), warm_up.states, lambda: engine, first := Meter()))
         first.stop()
@@ -168,7 +167,7 @@ class Bench:
             requests = self._requests(lengths, top_p)
             if caller == "vllm":
                 return vllm_baselines.generate(backend._llm, requests)
-            return sum(len(reply.token_ids or ()) for _, reply in generate(backend, requests, backend.width))
+            return sum(len(reply.token_ids or ()) for _, reply in generate(backend, requests, backend.concurrency))
 
         answer(4 + np.arange(self.rows) % 16)  # compiles the sampler's kernels, for batches of many sizes
         # A quarter of capture's lengths, and at most 512: in so short a run, one long answer would decide the time.
@@ -182,17 +181,19 @@ class Bench:
     def _backend(self) -> tuple[Any, float]:
         """The default back end, which stays open, and the seconds that it took to start."""
         began = time.perf_counter()
-        backend = self._open.enter_context(open_backend(self.recipe, self.target, MAX_LENGTH))
+        backend = self._open.enter_context(open_generation_engine(self.recipe, self.target, MAX_LENGTH))
         return backend, time.perf_counter() - began
 
-    def _requests(self, lengths: np.ndarray, top_p: float) -> list[Request]:
+    def _requests(self, lengths: np.ndarray, top_p: float) -> list[GenerationRequest]:
         """Return a request for each length, with other tokens at each call so that no run finds a cached prefix."""
         self._runs += 1
         requests = []
         for sample in random_samples(lengths, self.config.vocab_size, self._runs):
             answer_length = int(len(sample.input_ids) * ANSWER_SHARE)
             prompt = sample.input_ids[:-answer_length].tolist()
-            requests.append(Request(prompt, answer_length, [], self.recipe.answers.temperature, top_p, sample.row))
+            requests.append(
+                GenerationRequest(prompt, answer_length, [], self.recipe.answers.temperature, top_p, sample.row)
+            )
         return requests
 
     def _chunks(self) -> list[list[StoredSample]]:
@@ -203,7 +204,7 @@ class Bench:
         """Return other rows than are timed, enough to fill a batch."""
         return random_samples(mixed_lengths(self.rows // 16 + 1, CHUNKS), self.config.vocab_size, CHUNKS)
 
-    def _stored(self, name: str, chunks: list[list[StoredSample]] | None = None) -> Inputs:
+    def _stored(self, name: str, chunks: list[list[StoredSample]] | None = None) -> DraftSpec:
         return store_tokens(self.store, name, self.config, chunks or self._chunks())
 
     def _capture_rates(self, seconds: float, size: int) -> Figures:

@@ -41,7 +41,7 @@ def main() -> None:
     numbers = [(prompt, variant) for prompt in range(len(prompts)) for variant in range(options.answers)]
     generations = answerer.varied_answers([(prompts[n], variant) for n, variant in numbers], options.tokens, "answers")
     with answerer.predictor(generations, sorted({layer for draft in drafts for layer in draft.layers})) as predictor:
-        counts = [steps_and_accepted(predictor.runs(draft), draft.steps) for draft in drafts]
+        counts = [steps_and_accepted(predictor.accepted_lengths(draft), draft.steps) for draft in drafts]
     with options.out.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["prompt", "answer", *(f"{name}_{kind}" for name in folders for kind in ("steps", "accepted"))])

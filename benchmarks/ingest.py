@@ -45,7 +45,7 @@ def ours(file: Path, model: str) -> Figures:
     from hs_assets.pipeline.pipeline import Pipeline
     from hs_assets.recipe import load_recipe
     from hs_assets.stages.worker import Worker
-    from hs_assets.tokens.tokenizer import Sampler
+    from hs_assets.tokens.tokenizer import ChatTokenizer
     from hs_assets.utils.progress import Progress
 
     os.environ["HS_ASSETS_HOME"] = str(file.with_suffix(".home"))
@@ -54,7 +54,7 @@ def ours(file: Path, model: str) -> Figures:
     recipe.write_text(json.dumps({"target": {"model": model}, "datasets": {"rows": {"path": file.name}}}))
     pipeline, figures, opened = Pipeline(load_recipe(recipe)), {}, []
     [source] = pipeline.sources
-    Sampler.load(pipeline.target, pipeline.tokens)  # for its imports
+    ChatTokenizer.load(pipeline.target, pipeline.tokens)  # for its imports
     sys.addaudithook(lambda event, values: opened.append(1) if event == "open" and values[0] == str(file) else None)
 
     with timed(figures, "ingest"):

@@ -21,16 +21,17 @@ from typing import Any
 
 import yaml
 
-from hs_assets.engines.generation import Request, generate
-from hs_assets.engines.vllm.generate import VllmBackend
+from hs_assets.engines.generation import GenerationRequest, generate
+from hs_assets.engines.vllm.generate import VllmGenerationEngine
 from hs_assets.engines.vllm.memory import Workload
 from hs_assets.engines.vllm.runtime import running_vllm
 from hs_assets.evaluation.held_out import given_prompts
-from hs_assets.evaluation.timing import Speed, speedups, time_generation
+from hs_assets.evaluation.timing import time_generation
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.registry.speeds import Speed, speedups
 from hs_assets.store.store import Store
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp")
@@ -112,14 +113,14 @@ def run_engine(
 
 def open_engine(
     options: argparse.Namespace, recipe: str, draft: dict[str, Any] | None, dtype: str, cleanup: ExitStack
-) -> tuple[VllmBackend, list[Request], int]:
+) -> tuple[VllmGenerationEngine, list[GenerationRequest], int]:
     """Return a back end with this draft, the evaluation's requests, and the number of tokens drafted."""
     os.environ["HS_ASSETS_HOME"] = str(options.folder / recipe)
     pipeline = Pipeline(load_recipe(options.folder / recipe / f"{recipe}.yaml"), Store(store(options)))
-    sampler = Sampler.load(pipeline.target, pipeline.tokens)
+    sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     assert pipeline.prompts
     prompts = given_prompts(pipeline.prompts.rows, sampler, 1024, options.samples)
-    requests = [Request(prompt.ids, options.max_tokens, sampler.stop_ids) for prompt in prompts]
+    requests = [GenerationRequest(prompt.ids, options.max_tokens, sampler.stop_ids) for prompt in prompts]
     arguments: dict[str, Any] = {"enable_prefix_caching": False, "max_num_seqs": max(BATCH_SIZES)}
     length = len(draft["served"]["per_position"]) if draft else 0
     if draft:
@@ -127,7 +128,7 @@ def open_engine(
         arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "detailed"}
         arguments |= {"hf_overrides": draft["hf_overrides"] or {}}
     engine = running_vllm(pipeline.target, dtype, 1536, arguments, "the benchmark", Workload(len(requests) * 1536))
-    return VllmBackend(cleanup.enter_context(engine)), requests, length
+    return VllmGenerationEngine(cleanup.enter_context(engine)), requests, length
 
 
 def store(options: argparse.Namespace) -> str:

@@ -16,8 +16,8 @@ from pathlib import Path
 import yaml
 
 from hs_assets.defs.local import run
+from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import load_recipe
 from hs_assets.utils.progress import Progress
 
@@ -85,7 +85,7 @@ class Nights:
         drafts = Drafts(Pipeline(load_recipe(self.work / f"{night['recipe']}.yaml")))
         evaluated = drafts.report_of(drafts.releases.versions[night["version"]]).manifest().facts["lengths"]
         cells = {name: f"{length:.2f}" for name, length in evaluated.items()}
-        decision = drafts.releases.by_gate(night["version"])
+        decision = drafts.releases.gate_decision(night["version"])
         for comparison in decision.comparisons:
             if comparison.against == decision.against:
                 cells[comparison.on] = f"{comparison.released:.2f} → {comparison.candidate:.2f}"

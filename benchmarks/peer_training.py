@@ -17,7 +17,7 @@ from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import read_parts
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.utils.device import default_device, fast_dtype, upload
 from hs_assets.utils.progress import Progress
 
@@ -57,7 +57,7 @@ def train_peer(own: Pipeline, keys: dict[str, Any], progress: Progress, whole_co
     """With our vocabulary and our order of samples. Compiled whole it is faster, after minutes for each setting."""
     peer, inputs, target, device = import_peer(), own.inputs(), read_parts(own.target), default_device()
     corpus, dtype, seed, on_gpu = (
-        Corpus(own.store, inputs),
+        DraftDataset(own.store, inputs),
         fast_dtype(device),
         inputs.settings.seed,
         device.type != "cpu",

@@ -21,11 +21,11 @@ from dagster._core.events import StepMaterializationData
 from dagster._core.storage.event_log.schema import SqlEventLogStorageTable
 
 from hs_assets.conversations import catalog
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.defs import keys, metadata, queries
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
+from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.recipe import load_recipe
 from hs_assets.store.artifacts import MANIFEST, Manifest
 from hs_assets.store.fingerprints import fingerprint
@@ -43,7 +43,7 @@ def make_project(folder: Path, count: int, instance: dg.DagsterInstance) -> Pipe
     pinned = pin.Pin(commit="0" * 40, tokenizer="t", weights="w", num_layers=32, hidden_size=4096, positions=8192)
     store.publish(pin._locate(pipeline.recipe)[1], pinned)
     chunks = [catalog.Chunk(key=f"{n:06d}", digest=fingerprint(n), rows=2048, absent=[]) for n in range(count)]
-    snapshot = catalog.Snapshot(signature=source.signature(), account=Account(), chunks=chunks)
+    snapshot = catalog.Snapshot(signature=source.signature(), account=DropStats(), chunks=chunks)
     store.replace(catalog.snapshot_path(source), snapshot)
     instance.add_dynamic_partitions(keys.chunk_partitions(source), [chunk.key for chunk in chunks])
     tags = {queries.DATA_VERSION: metadata.snapshot_fingerprint(snapshot)}
@@ -76,7 +76,7 @@ def record(instance: dg.DagsterInstance, materializations: list[dg.AssetMaterial
 
 
 def baseline(pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
-    for stage in chunked_stages(pipeline.recipe):
+    for stage in data_stage_names(pipeline.recipe):
         asset, cursor, more = keys.asset_key(stage, pipeline.recipe, *pipeline.sources), None, True
         while more:
             _, cursor, more = instance.fetch_materializations(asset, limit=1000, cursor=cursor)

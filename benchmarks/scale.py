@@ -30,8 +30,8 @@ from safetensors.torch import save_file
 from benchmarks.meter import TrainingMeter
 from benchmarks.options import read_options
 from benchmarks.workload import SHAPES, capture_pairs, mixed_lengths, random_model, random_samples, store_tokens
-from hs_assets.engines.capture import Stepwise
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.capture import SynchronousEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import BLOCK_TYPES
 from hs_assets.states.capture import capture
@@ -39,7 +39,7 @@ from hs_assets.states.layers import layer_ids
 from hs_assets.store.store import Store
 from hs_assets.target.pin import pin_target
 from hs_assets.target.weights import read_parts
-from hs_assets.training.online import InProcess, Live
+from hs_assets.training.online import InProcessProvider, OnlineLoader
 from hs_assets.training.trainer import train
 from hs_assets.utils.device import default_device
 from hs_assets.utils.memory import free_memory
@@ -109,9 +109,9 @@ class Bench:
         return live | rates | {"predicted_tokens_per_s": predicted, "of_predicted": live["tokens_per_s"] / predicted}
 
     @cached_property
-    def engine(self) -> Stepwise:
+    def engine(self) -> SynchronousEngine:
         layers = layer_ids("eagle", self.config.num_hidden_layers)
-        return Stepwise(TorchEngine(random_model(self.config).model, layers))
+        return SynchronousEngine(TorchForward(random_model(self.config).model, layers))
 
     def _chunks(self, count: int, rows: int) -> list[list[Any]]:
         lengths = [mixed_lengths(rows, n).clip(max=self.usual) for n in range(count)]
@@ -134,7 +134,7 @@ class Bench:
         """Up to the last step: the draft is not exported."""
         _free()
         meter, buffer = _WithoutExport(settled), self.recipe.states.buffer_gib * 2**30
-        feed = Live(self.store, inputs, InProcess(self.engine), buffer) if live else None
+        feed = OnlineLoader(self.store, inputs, InProcessProvider(self.engine), buffer) if live else None
         with suppress(_Trained):
             train(self.store, inputs, read_parts(pin_target(self.recipe, self.store)), meter, feed)
         return meter.result

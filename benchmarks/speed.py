@@ -40,9 +40,9 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
-from hs_assets.engines.table import load_engine
+from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.torch import packing
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.recipe import Recipe
 from hs_assets.states.capture import capture
 from hs_assets.store.store import Store
@@ -111,7 +111,7 @@ class Bench:
         self.config = SHAPES["qwen3-30b-a3b"]
         inputs = self._inputs("experts", self._chunks(3))
         return self._capture(
-            inputs, self._chunks(3), TorchEngine(random_model(self.config).model, inputs.states.layers)
+            inputs, self._chunks(3), TorchForward(random_model(self.config).model, inputs.states.layers)
         )
 
     def train(self, chunks: int, epochs: int, keys: dict[str, Any]) -> dict[str, float]:
@@ -145,7 +145,7 @@ class Bench:
         return store_tokens(self.store, name, self.config, chunks, **draft)
 
     def _engine(self, inputs: Any) -> Any:
-        return load_engine(pin_target(self.recipe, self.store), inputs.states, self.recipe.states, 32768)
+        return load_capture_engine(pin_target(self.recipe, self.store), inputs.states, self.recipe.states, 32768)
 
     def _capture(self, inputs: Any, chunks: list[list[Any]], engine: Any, kept: int = 10) -> dict[str, float]:
         """A short capture of other tokens compiles. The clock then runs until the last manifest is published."""

@@ -17,7 +17,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from benchmarks.agreement import predict
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import load_draft
@@ -27,7 +27,7 @@ from hs_assets.stages.worker import Worker
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
 from hs_assets.training import trainer
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.utils.device import default_device, fast_dtype
 from hs_assets.utils.progress import Progress
 
@@ -86,14 +86,14 @@ def train(own: Pipeline, progress: Progress | None = None) -> Draft:
 
 def score(draft: Draft, own: Pipeline, half: int | None = None) -> dict[str, Any]:
     """On the validation split of `own`, or on one half of its conversations."""
-    corpus, device = Corpus(own.store, own.inputs()), default_device()
+    corpus, device = DraftDataset(own.store, own.inputs()), default_device()
     dtype, samples = fast_dtype(device), corpus.validation
     if half is not None:
         lower = own.inputs().model_copy(update={"validation_share": own.inputs().validation_share / 2})
-        samples = samples[np.isin(samples, Corpus(own.store, lower).validation, invert=bool(half))]
+        samples = samples[np.isin(samples, DraftDataset(own.store, lower).validation, invert=bool(half))]
     batches = corpus.read(pack(samples, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, dtype)
     head = read_parts(own.target).head.select(slice(None), device, dtype)
-    with torch.compiler.set_stance("force_eager" if draft.longest is None else "default"):  # flex attention needs it
+    with torch.compiler.set_stance("force_eager" if draft.max_steps is None else "default"):  # flex attention needs it
         return predict(draft.to(device, dtype), head, batches, Progress())
 
 
@@ -105,7 +105,7 @@ def change(lengths: Any, base: Any) -> str:
 
 def _train_target(options: Any, steps: int = 500) -> None:
     """An 8-layer Llama of 29M parameters."""
-    rows = [row.messages for source in pipeline(options).sources for row in source.conversations(Account())]
+    rows = [row.messages for source in pipeline(options).sources for row in source.conversations(DropStats())]
     model = ByteLevelBPETokenizer()
     model.train_from_iterator((m["content"] for row in rows for m in row), 8192, 2, False, ["<turn>", "<end>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=model._tokenizer, eos_token="<end>", chat_template=TEMPLATE)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from hs_assets.engines.generation import Request
-from hs_assets.engines.vllm.runtime import import_vllm, start_vllm
+from hs_assets.engines.generation import GenerationRequest
+from hs_assets.engines.vllm.installation import import_vllm
+from hs_assets.engines.vllm.runtime import start_vllm
 from hs_assets.target.pin import Target
 from hs_assets.tokens.chunks import StoredSample
 
@@ -72,7 +73,7 @@ def _step_until_written(llm: Any, file: Path) -> None:
         time.sleep(0.001)
 
 
-def generate(llm: Any, requests: Sequence[Request]) -> int:
+def generate(llm: Any, requests: Sequence[GenerationRequest]) -> int:
     """Return the number of tokens that one call of `vllm.LLM.generate` gives for the requests. It sets no seeds."""
     vllm = import_vllm()
     prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]

@@ -9,14 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.registry.versions import Inputs, PinnedChunk
+from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.states.layers import layer_ids
-from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import StateSpec, TokenSpec, states_artifact, tokens_artifact
 from hs_assets.store.store import Store
-from hs_assets.tokens.chunks import StoredSample, tokens_artifact, write_samples
-from hs_assets.tokens.tokenizer import TokenSpec
+from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.utils.device import default_device
 
 ANSWER_SHARE = 0.75
@@ -69,7 +68,7 @@ def capture_flops(config: Any, lengths: np.ndarray) -> float:
 
 def store_tokens(
     store: Store, name: str, config: Any, chunks: list[list[StoredSample]], codec: str = "int8", **draft: Any
-) -> Inputs:
+) -> DraftSpec:
     """Commit the chunks as the tokens stage would, and return the inputs of a draft over them."""
     tokens = TokenSpec(tokenizer=name, chat_template=None, template_options={}, today=date.min, max_length=32768)
     states = StateSpec(
@@ -88,10 +87,12 @@ def store_tokens(
         if not (artifact := tokens_artifact(store, tokens, chunk.digest)).committed():
             with Writer(artifact) as writer:
                 writer.commit(**write_samples(writer, samples))
-    return Inputs(tokens=tokens, states=states, chunks=pinned, settings=DraftSettings(**draft), validation_share=0.02)
+    return DraftSpec(
+        tokens=tokens, states=states, chunks=pinned, settings=DraftSettings(**draft), validation_share=0.02
+    )
 
 
-def capture_pairs(store: Store, inputs: Inputs) -> list[tuple[Artifact, Artifact]]:
+def capture_pairs(store: Store, inputs: DraftSpec) -> list[tuple[Artifact, Artifact]]:
     return [
         (tokens_artifact(store, inputs.tokens, chunk.digest), states_artifact(store, inputs.states, chunk.digest))
         for chunk in inputs.chunks

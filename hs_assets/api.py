@@ -39,13 +39,13 @@ class Samples:
     ) -> None:
         import torch
 
-        from hs_assets.training.dataset import Corpus
+        from hs_assets.training.dataset import DraftDataset
 
         if split not in ("training", "validation"):
             raise UserError(f"The split cannot be {split!r}. Choose 'training' or 'validation'.")
         pipeline = Pipeline(load_recipe(recipe), ReadOnlyStore())
         require_states(pipeline)
-        self._corpus = Corpus(pipeline.store, pipeline.inputs())
+        self._corpus = DraftDataset(pipeline.store, pipeline.inputs())
         self._numbers, self._dtype = getattr(self._corpus, split), dtype or torch.bfloat16
         self.layers: list[int] = pipeline.states.layers
         self.lengths: np.ndarray = self._corpus.lengths[self._numbers]

@@ -9,7 +9,7 @@ from hs_assets.states.capture import capture
 from hs_assets.training.optimizer import Optimizer
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.answers import test_server
+from hs_assets_tests.engines import test_openai
 from hs_assets_tests.support import families, tiny
 from hs_assets_tests.support.capture import Altered, tokenized
 from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
@@ -39,11 +39,11 @@ def test_answers_that_were_interrupted_are_not_asked_for_again_after_the_rows_ar
     def respond(body, headers):
         if len(asked) < limit[0]:
             asked.append(body["messages"][-1]["content"])
-            return test_server.echo(body)
+            return test_openai.echo(body)
 
     project.data(questions(0, 20))
-    with test_server.chat(project, respond) as url:
-        test_server.recipe(project, url, wait_seconds=0.3, concurrency=1)
+    with test_openai.chat(project, respond) as url:
+        test_openai.recipe(project, url, wait_seconds=0.3, concurrency=1)
         with pytest.raises(UserError, match="Gave up"):
             project.tokenize()
         project.data(questions(0, 20)[::-1])

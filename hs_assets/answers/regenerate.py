@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from hs_assets.answers.turns import Rewriter, Rewritten
-from hs_assets.conversations.chunks import FILE, HOLE, SCHEMA, is_hole, read_conversations, to_row
-from hs_assets.conversations.conversation import Conversation, Message, Unusable
-from hs_assets.engines.generation import Backend, Reply, Request
+from hs_assets.conversations.chunks import FILE, SCHEMA, TOMBSTONE, is_tombstone, read_conversations, to_row
+from hs_assets.conversations.conversation import Conversation, InvalidRow, Message
+from hs_assets.engines.generation import GenerationEngine, GenerationRequest, Reply
 from hs_assets.store.artifacts import SAVED, Artifact, Manifest, Writer
 from hs_assets.store.store import Record
 from hs_assets.store.tables import write_table
@@ -37,12 +37,16 @@ class _Saved(Record):
 
 
 def regenerate(
-    conversations: Artifact, out: Artifact, rewriter: Rewriter, backend: Callable[[], Backend], progress: Progress
+    conversations: Artifact,
+    out: Artifact,
+    rewriter: Rewriter,
+    backend: Callable[[], GenerationEngine],
+    progress: Progress,
 ) -> Manifest:
     """`backend` is called only when there is something to ask."""
     with Writer(out) as writer, closing(sqlite3.connect("")) as table:
         journal = _Journal(out, table)
-        flying: dict[int, tuple[Conversation, Generator[Request, Reply, Rewritten]]] = {}
+        flying: dict[int, tuple[Conversation, Generator[GenerationRequest, Reply, Rewritten]]] = {}
 
         def advance(number: int, reply: Any) -> None:
             row, turns = flying[number]
@@ -50,7 +54,7 @@ def regenerate(
                 request = turns.send(reply)
             except StopIteration as end:
                 journal.add(number, _Row(**vars(end.value)))
-            except Unusable as problem:
+            except InvalidRow as problem:
                 example = problem.at(f"id {row.id:.80}")
                 journal.add(number, _Row(drop={"reason": problem.reason, "example": example}))
             else:
@@ -66,12 +70,12 @@ def regenerate(
 
         try:
             for number, row in enumerate(read_conversations(conversations)):
-                if is_hole(row) or journal.get(number):
+                if is_tombstone(row) or journal.get(number):
                     progress.advance(1)
                     continue
                 flying[number] = row, rewriter.rewrite(row)
                 advance(number, None)
-                wait_for_fewer_than(lambda: backend().width)
+                wait_for_fewer_than(lambda: backend().concurrency)
             wait_for_fewer_than(lambda: 1)
         finally:
             journal.save()
@@ -80,7 +84,7 @@ def regenerate(
 
 def read_answers(artifact: Artifact) -> Iterator[Conversation | None]:
     """None for a dropped row."""
-    return (None if is_hole(row) else row for row in read_conversations(artifact))
+    return (None if is_tombstone(row) else row for row in read_conversations(artifact))
 
 
 def _commit(writer: Writer, conversations: Artifact, journal: "_Journal") -> Manifest:
@@ -88,8 +92,8 @@ def _commit(writer: Writer, conversations: Artifact, journal: "_Journal") -> Man
 
     def rows() -> Iterator[dict[str, Any]]:
         for number, row in enumerate(read_conversations(conversations)):
-            if is_hole(row):
-                yield HOLE
+            if is_tombstone(row):
+                yield TOMBSTONE
                 continue
             done = journal.get(number)
             assert done

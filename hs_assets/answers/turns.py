@@ -3,11 +3,11 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 
-from hs_assets.answers.spec import AnswerSpec
-from hs_assets.conversations.conversation import Conversation, Message, Unusable
-from hs_assets.engines.generation import Reply, Request
+from hs_assets.conversations.conversation import Conversation, InvalidRow, Message
+from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.store.specs import AnswerSpec
+from hs_assets.tokens.tokenizer import ChatTokenizer
 
 GENERATION_MARKS = ("token_ids", "tokenizer", "cut")
 
@@ -20,12 +20,12 @@ class Rewritten:
 
 
 class Rewriter:
-    def __init__(self, sampler: Sampler, spec: AnswerSpec, context: int) -> None:
+    def __init__(self, sampler: ChatTokenizer, spec: AnswerSpec, context: int) -> None:
         self._sampler, self._spec, self._context = sampler, spec, context
         added = sampler.tokenizer.added_tokens_decoder
         self._special = {number for number, token in added.items() if token.special}
 
-    def rewrite(self, row: Conversation) -> Generator[Request, Reply, Rewritten]:
+    def rewrite(self, row: Conversation) -> Generator[GenerationRequest, Reply, Rewritten]:
         """Yields a request for each answer in order, and is sent its reply. Raises Unusable."""
         if row.input_ids is not None:
             return Rewritten(row.messages)
@@ -38,10 +38,10 @@ class Rewriter:
             prompt = self._sampler.prompt_ids(done.messages, row.tools)
             if (room := self._context - len(prompt)) <= 0:
                 if not said:
-                    raise Unusable("prompt over tokens.max_length", f"{len(prompt)} tokens")
+                    raise InvalidRow("prompt over tokens.max_length", f"{len(prompt)} tokens")
                 done.truncated = True
                 break
-            reply = yield Request(
+            reply = yield GenerationRequest(
                 prompt,
                 min(room, spec.max_tokens or room),
                 self._sampler.stop_ids,
@@ -66,7 +66,7 @@ class Rewriter:
                 answer = recorded if ids else recorded | {"train": False}
             done.messages.append(answer | marks | ({"token_ids": ids} if ids else {}))
         if not any(said):
-            raise Unusable("empty answer from the target" if said else "no answer")
+            raise InvalidRow("empty answer from the target" if said else "no answer")
         return done
 
     def _read(self, ids: list[int]) -> Message:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from hs_assets.cli.text import counted, printable
 from hs_assets.utils.progress import Progress
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 
 @contextmanager
@@ -49,7 +49,7 @@ class _Meter(Progress):
     def say(self, message: str) -> None:
         if self.label and self.total and self.done >= self.total:
             self._finish()  # the message belongs to what comes next
-        print(printable(hide(message)), file=sys.stderr, flush=True)
+        print(printable(redact(message)), file=sys.stderr, flush=True)
 
     def loaded(self) -> None:
         if self.label and not self._loading_seconds:  # with several GPUs, work starts when the first has loaded

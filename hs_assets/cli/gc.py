@@ -23,13 +23,13 @@ def gc(
 ) -> None:
     """List what no recipe or kept version needs."""
     from hs_assets.cli.display import display
-    from hs_assets.store.leases import sole
+    from hs_assets.store.leases import exclusive
     from hs_assets.store.read_only import ReadOnlyStore
     from hs_assets.store.store import Store
     from hs_assets.tools.gc import Garbage
 
     store = Store() if delete else ReadOnlyStore()
-    with sole(store) if delete and store.names("") else nullcontext(), display() as progress:
+    with exclusive(store) if delete and store.names("") else nullcontext(), display() as progress:
         garbage = Garbage(store, forget or ())
         if delete:
             garbage.delete(progress)

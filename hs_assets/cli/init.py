@@ -49,7 +49,7 @@ def init(
 ) -> None:
     """Write a commented recipe, and beside it a schema for editors."""
     from hs_assets.recipe import recipes_folder
-    from hs_assets.recipe.data import NO_URL
+    from hs_assets.recipe.data import MODEL_IS_A_URL
     from hs_assets.recipe.schema import recipe_schema
 
     if not (model.strip() and data.strip()):
@@ -57,7 +57,7 @@ def init(
     if has_secret(data) or has_secret(model):
         raise UserError("That URL holds a password or a signature. Give credentials in the environment instead.")
     if "://" in model:
-        raise UserError(f"MODEL {NO_URL}")
+        raise UserError(f"MODEL {MODEL_IS_A_URL}")
     name = re.sub(r"[^\w.]+", "-", Path(os.path.abspath(model)).name.lower()).strip("-.") or "draft"
     file = out or recipes_folder() / f"{name}.yaml"
     if os.path.lexists(file):
@@ -94,14 +94,14 @@ def schema() -> None:
 
 def _look_at(data: str) -> tuple[bool, str]:
     """Whether the target has to write the answers, and what to tell the user. Data that is not there is refused."""
-    from hs_assets.conversations.conversation import Account
+    from hs_assets.conversations.conversation import DropStats
     from hs_assets.conversations.formats.detect import has_answer
     from hs_assets.conversations.source import Source
     from hs_assets.recipe.data import DatasetSettings
 
     source = Source("main", DatasetSettings(path=data), os.path.abspath(data))
     try:
-        with closing(source.conversations(Account())) as rows:
+        with closing(source.conversations(DropStats())) as rows:
             first = list(islice(rows, ROWS))
     except UserError as error:
         if not os.path.exists(data) and "does not exist" in str(error):

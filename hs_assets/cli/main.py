@@ -111,7 +111,7 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
     """Show progress, the fate of every row, sizes and drafts."""
     from hs_assets.cli.notes import print_notes
     from hs_assets.cli.summary import print_status
-    from hs_assets.pipeline.status import status
+    from hs_assets.tools.status import status
 
     state = status(query_of(recipe))
     if as_json:
@@ -200,9 +200,9 @@ def _run_command() -> None:
     try:
         app()
     except UserError as error:
-        from hs_assets.utils.secrets import hide
+        from hs_assets.utils.secrets import redact
 
-        print(printable(f"Error: {hide(str(error))}"), file=sys.stderr)
+        print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
         sys.exit(1)
     except SystemExit as ended:
         if ended.code == INTERRUPTED:

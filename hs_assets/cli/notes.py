@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hs_assets.cli.text import printable
-from hs_assets.pipeline.status import ANOTHER_TARGET, EARLIER_WEIGHTS, UNKNOWN_WEIGHTS
+from hs_assets.pipeline.drafts import ANOTHER_TARGET, EARLIER_WEIGHTS, UNKNOWN_WEIGHTS
 
 WEIGHTS = {
     EARLIER_WEIGHTS: "The released draft is for earlier weights of the target, so it may be accepted less.",

@@ -35,12 +35,12 @@ def rollback(recipe: RecipeFile) -> None:
 
 def _move(recipe: Path, version: str | None) -> None:
     """Release the version, or else the draft before the released one, and tell this home's Dagster if it has one."""
-    from hs_assets.release.gate import move
+    from hs_assets.release.gate import set_release
 
     pipeline = pipeline_of(recipe)
     pipeline.identity.refuse_namesake()
     try:
-        pointer = move(pipeline, version)
+        pointer = set_release(pipeline, version)
     finally:  # a push that failed comes after the release
         _tell_dagster(pipeline)
     print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
@@ -58,7 +58,7 @@ def _tell_dagster(pipeline: "Pipeline") -> None:
 
 def _print_released(recipe: Path) -> None:
     from hs_assets.cli.notes import WEIGHTS
-    from hs_assets.pipeline.status import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
+    from hs_assets.pipeline.drafts import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
     from hs_assets.release.gate import released_folder
 
     pipeline = query_of(recipe)
@@ -80,8 +80,8 @@ def report(
 ) -> None:
     """Write a version's report as one HTML page."""
     from hs_assets.registry.warm_start import find_version
-    from hs_assets.release.documents import page
-    from hs_assets.release.findings import facts_of
+    from hs_assets.release.documents import render_report
+    from hs_assets.release.findings import template_context
 
     pipeline = query_of(recipe)
     versions = pipeline.versions()
@@ -89,7 +89,7 @@ def report(
     if not (chosen := next((own for own in reversed(wanted) if own.inputs.draft(pipeline.store).committed()), None)):
         raise UserError(f"The store holds no draft of {version or pipeline.recipe.name}. `hs-assets run` makes one.")
     file = (out or Path(f"{pipeline.recipe.name}-{chosen.name}.html")).expanduser().absolute()
-    text = page(facts_of(pipeline, chosen))
+    text = render_report(template_context(pipeline, chosen))
     try:
         file.write_text(text, encoding="utf-8")
     except OSError as error:

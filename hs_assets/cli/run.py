@@ -27,20 +27,20 @@ def run(
     ] = False,
 ) -> None:
     """Compute what is missing. The same command resumes."""
-    from hs_assets.pipeline.gc_roots import take_name
-    from hs_assets.pipeline.pipeline import STAGES
-    from hs_assets.pipeline.preflight import preflight
+    from hs_assets.pipeline.pipeline import STAGE_NAMES
+    from hs_assets.tools.gc_roots import take_name
+    from hs_assets.tools.preflight import check_machine
 
-    pipeline, last = pipeline_of(recipe, from_scratch), until or STAGES[-1]
+    pipeline, last = pipeline_of(recipe, from_scratch), until or STAGE_NAMES[-1]
     if shard is not None and trial:
         raise UserError("A trial is too small to share out. Leave out --shard or --trial.")
-    stages = STAGES[: STAGES.index(last) + 1]
+    stages = STAGE_NAMES[: STAGE_NAMES.index(last) + 1]
     if adopt and trial:
         raise UserError("A trial takes no name. Leave out --adopt or --trial.")
     if not trial:
         if not adopt:
             pipeline.identity.require_name()
-        preflight(pipeline, stages)
+        check_machine(pipeline, stages)
         take_name(pipeline, adopt)
     if shard is not None:
         return _run_shard(pipeline, last, shard)
@@ -49,14 +49,14 @@ def run(
     from hs_assets.tools.trial import trial_of
 
     with trial_of(pipeline) as small:
-        preflight(small, stages)
+        check_machine(small, stages)
         _run(small, last)
     print(f"\nThe trial passed. It shows that the recipe works up to `{last}`, not how good its draft will be.")
 
 
 def _run_shard(pipeline: "Pipeline", until: str, shard: str) -> None:
     from hs_assets.cli.display import display
-    from hs_assets.stages.job_array import parse_shard, run_shard
+    from hs_assets.tools.job_array import parse_shard, run_shard
 
     with display() as progress:
         count = run_shard(pipeline, until, *parse_shard(shard), progress)
@@ -68,8 +68,8 @@ def _run(pipeline: "Pipeline", until: str) -> None:
     from hs_assets.cli.display import display
     from hs_assets.cli.notes import print_notes
     from hs_assets.defs.local import run as local
-    from hs_assets.pipeline.pipeline import CHUNKED, Pipeline
-    from hs_assets.pipeline.status import status
+    from hs_assets.pipeline.pipeline import CHUNKED_NAMES, Pipeline
+    from hs_assets.tools.status import status
 
     try:
         with display() as progress:
@@ -80,7 +80,7 @@ def _run(pipeline: "Pipeline", until: str) -> None:
         print("Nothing to do: everything is up to date.")
     state = status(Pipeline(pipeline.recipe))  # the target may have changed on the way
     summary.print_rows(state["rows"])
-    for draft in () if until in CHUNKED else state["drafts"]:
+    for draft in () if until in CHUNKED_NAMES else state["drafts"]:
         if draft["released"] or draft is state["drafts"][-1]:
             summary.print_draft(draft)
     print_notes(state)

@@ -14,9 +14,9 @@ from rich.text import Text
 from hs_assets.answers.regenerate import read_answers
 from hs_assets.cli.text import printable
 from hs_assets.conversations.catalog import Chunk
-from hs_assets.conversations.conversation import Account, Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 
 OPTIONAL = ("tools", "input_ids", "loss_mask", "category")  # of a row in JSON
@@ -62,7 +62,7 @@ def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
 
 
 def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    sampler, answered = Sampler.load(pipeline.target, pipeline.tokens), pipeline.recipe.answers.regenerate
+    sampler, answered = ChatTokenizer.load(pipeline.target, pipeline.tokens), pipeline.recipe.answers.regenerate
     if answered and not as_json and not _answered_chunks(pipeline):  # the template and the mask can still be checked
         answered = False
         print("The target has written no answers yet, so the recorded ones stand in for them.", file=sys.stderr)
@@ -70,7 +70,7 @@ def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
         _show_samples(islice(samples, limit), sampler, as_json)
 
 
-def _show_samples(samples: Iterable[dict[str, Any]], sampler: Sampler, as_json: bool) -> None:
+def _show_samples(samples: Iterable[dict[str, Any]], sampler: ChatTokenizer, as_json: bool) -> None:
     console = Console(soft_wrap=True)
     marked = "{}" if console.is_terminal and not console.no_color else "⟦{}⟧"
     for sample in samples:
@@ -87,9 +87,9 @@ def _show_samples(samples: Iterable[dict[str, Any]], sampler: Sampler, as_json: 
 
 
 @contextmanager
-def _with_drops(as_json: bool) -> Iterator[Account]:
+def _with_drops(as_json: bool) -> Iterator[DropStats]:
     """Ends the output with the rows that were passed over on the way."""
-    yield (account := Account())
+    yield (account := DropStats())
     out = sys.stderr if as_json else sys.stdout
     if account.dropped:
         note = f"Dropped {account.read - account.kept:,} of the {account.read:,} rows read: {account.explain()}."
@@ -98,7 +98,7 @@ def _with_drops(as_json: bool) -> Iterator[Account]:
         print(account.explain_unread(), file=out)
 
 
-def _conversations(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:
+def _conversations(pipeline: Pipeline, account: DropStats) -> Generator[Conversation, None, None]:
     for source in pipeline.sources:
         yield from source.conversations(account)
 
@@ -108,7 +108,7 @@ def _answered_chunks(pipeline: Pipeline) -> list[Chunk]:
     return [chunk for chunk in chunks if pipeline.artifact("answers", chunk.digest).committed()]
 
 
-def _answered(pipeline: Pipeline, account: Account) -> Generator[Conversation, None, None]:
+def _answered(pipeline: Pipeline, account: DropStats) -> Generator[Conversation, None, None]:
     """The rows whose chunks have their answers, in the order in which they were first read."""
     if not (done := _answered_chunks(pipeline)):
         raise _unanswered(pipeline)
@@ -129,14 +129,14 @@ def _unanswered(pipeline: Pipeline) -> UserError:
 
 
 def _samples(
-    pipeline: Pipeline, sampler: Sampler, account: Account, answered: bool
+    pipeline: Pipeline, sampler: ChatTokenizer, account: DropStats, answered: bool
 ) -> Generator[dict[str, Any], None, None]:
     with closing((_answered if answered else _conversations)(pipeline, account)) as rows:
         for row in rows:
             try:
                 for sample in sampler.samples(row):
                     yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
-            except Unusable as problem:
+            except InvalidRow as problem:
                 account.drop(problem.reason, problem.at(f"id {row.id:.80}"))
     if not account.kept and pipeline.recipe.answers.regenerate and not answered and "no answer" in account.dropped:
         raise _unanswered(pipeline)

@@ -14,9 +14,9 @@ def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
     from rich.filesize import decimal
 
     from hs_assets.cli.display import display
-    from hs_assets.defs.invalidate import withdraw
+    from hs_assets.defs.invalidate import invalidate_lost
     from hs_assets.defs.local.instance import has_local_database, local_instance, set_aside_damaged, usable_database
-    from hs_assets.defs.planner import Holdings
+    from hs_assets.defs.planner import ChunkCache
     from hs_assets.tools.verify import verify
 
     pipeline = pipeline_of(recipe)
@@ -25,7 +25,7 @@ def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
     if has_local_database() and not pipeline.identity.holder():
         damage |= dict.fromkeys(set_aside_damaged(), "It was damaged, and is set aside. The next run rebuilds it.")
         with usable_database(), local_instance() as instance:
-            damage |= withdraw(pipeline, instance, Holdings()) | damage  # ours come first, and say more
+            damage |= invalidate_lost(pipeline, instance, ChunkCache()) | damage  # ours come first, and say more
     if as_json:
         found = [{"path": path, "problem": problem} for path, problem in damage.items()]
         print(json.dumps({"bytes": size, "damage": found}, indent=2))

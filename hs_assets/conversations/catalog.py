@@ -5,19 +5,19 @@ import re
 from pydantic import BaseModel
 
 from hs_assets.conversations import chunks
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.source import Source
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Damaged, Record, Store
 
 
-class Seal(Record):
+class ChunkPointer(Record):
     """Gives a chunk its number in a dataset."""
 
     digest: str
 
 
-class Roster(Record):
+class RowKeys(Record):
     """Which rows a chunk holds."""
 
     keys: list[str]
@@ -34,7 +34,7 @@ class Snapshot(Record):
     """The source as the last ingest saw it."""
 
     signature: str
-    account: Account
+    account: DropStats
     chunks: list[Chunk]
     sealed: int = 0
 
@@ -52,32 +52,32 @@ def all_snapshots(store: Store) -> dict[str, Snapshot]:
 
 def digest_of(source: Source, store: Store, key: str) -> str:
     """What the dataset's chunk of that number holds."""
-    if (seal := store.read(seal_path(source.id, key), Seal)) and seal.digest:
+    if (seal := store.read(seal_path(source.id, key), ChunkPointer)) and seal.digest:
         return seal.digest
     raise Damaged(f"Dataset '{source.label}' has no chunk {key} in this store. Materialize its source first.")
 
 
-def seals_of(store: Store, dataset: str) -> dict[str, str]:
+def chunk_digests(store: Store, dataset: str) -> dict[str, str]:
     """Each chunk's digest, by its key."""
     names = store.names(f"datasets/{dataset}/chunks")
     keys = [name.removesuffix(".json") for name in names if re.fullmatch(r"[0-9]+\.json", name)]
-    seals = store.each(lambda key: store.read(seal_path(dataset, key), Seal), keys)
+    seals = store.each(lambda key: store.read(seal_path(dataset, key), ChunkPointer), keys)
     return {key: seal.digest for key, seal in zip(keys, seals, strict=True) if seal}
 
 
-def roster_of(store: Store, digest: str) -> list[str]:
+def row_keys_of(store: Store, digest: str) -> list[str]:
     """Empty for a chunk of which nothing is left."""
-    if roster := store.read(roster_path(digest), Roster):
+    if roster := store.read(roster_path(digest), RowKeys):
         return roster.keys
     if not (keys := [key for key, _ in identities_of(store, digest)]):
         return []
-    return store.publish(roster_path(digest), Roster(keys=keys)).keys
+    return store.publish(roster_path(digest), RowKeys(keys=keys)).keys
 
 
-def strike_off(store: Store, digest: str, rows: set[int]) -> None:
+def delete_rows(store: Store, digest: str, rows: set[int]) -> None:
     """From now on these rows are not the chunk's. One that comes back to a source is new."""
-    if (keys := roster_of(store, digest)) and any(keys[row] for row in rows):
-        store.replace(roster_path(digest), Roster(keys=["" if row in rows else key for row, key in enumerate(keys)]))
+    if (keys := row_keys_of(store, digest)) and any(keys[row] for row in rows):
+        store.replace(roster_path(digest), RowKeys(keys=["" if row in rows else key for row, key in enumerate(keys)]))
 
 
 def identities_of(store: Store, digest: str) -> list[tuple[str, str]]:

@@ -40,10 +40,10 @@ def to_row(conversation: Conversation) -> dict[str, Any]:
     }
 
 
-HOLE = to_row(Conversation("", [])) | {"key": ""}  # keeps the place of a row that was removed for good
+TOMBSTONE = to_row(Conversation("", [])) | {"key": ""}  # keeps the place of a row that was removed for good
 
 
-def is_hole(row: Conversation) -> bool:
+def is_tombstone(row: Conversation) -> bool:
     return not row.messages and row.input_ids is None
 
 

@@ -63,7 +63,7 @@ class Conversation:
         return int.from_bytes(hashlib.blake2b(opening.strip().encode(), digest_size=6).digest()) / 2**48
 
 
-class Unusable(Exception):
+class InvalidRow(Exception):
     """Drops one row. `reason` is one of a few fixed phrases, by which drops are counted."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
@@ -75,7 +75,7 @@ class Unusable(Exception):
         return f"{place} ({self.detail})" if self.detail else place
 
 
-class Account(BaseModel):
+class DropStats(BaseModel):
     """read = kept + dropped."""
 
     read: int = 0
@@ -95,7 +95,7 @@ class Account(BaseModel):
         """Count a file that may hold rows, and is not read."""
         self._count_unread(1, [_showable(file)])
 
-    def add(self, other: "Account") -> None:
+    def add(self, other: "DropStats") -> None:
         self.read += other.read
         self._count_unread(other.unread_files, other.unread_examples)
         for reason, count in other.dropped.items():

@@ -4,8 +4,8 @@ import logging
 
 from hs_assets.conversations import chunks
 from hs_assets.conversations.catalog import Snapshot, last_snapshot, snapshot_path
-from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.row_index import Pool
+from hs_assets.conversations.conversation import DropStats
+from hs_assets.conversations.row_index import RowIndex
 from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.source import Source
 from hs_assets.store.leases import lease
@@ -17,10 +17,10 @@ from hs_assets.utils.progress import Progress
 def ingest(source: Source, store: Store, progress: Progress) -> Snapshot:
     if snapshot := current_snapshot(source, store):
         return snapshot
-    signature, account = source.signature(), Account()
+    signature, account = source.signature(), DropStats()
     progress.start(f"reading {source.label}", source.settings.limit, "rows")
     with lease(store), scratch_database() as index:
-        pool = Pool(source, store, index)
+        pool = RowIndex(source, store, index)
         for conversation in source.conversations(account):
             pool.add(conversation)
             progress.advance(1)
@@ -45,7 +45,7 @@ def current_snapshot(source: Source, store: Store) -> Snapshot | None:
     return snapshot if whole else None
 
 
-def _refuse_large_loss(source: Source, account: Account, last: Snapshot | None, pool: Pool) -> None:
+def _refuse_large_loss(source: Source, account: DropStats, last: Snapshot | None, pool: RowIndex) -> None:
     if not last or account.read == source.settings.limit:  # a filled limit is all that the recipe asked for
         return
     lost = sum(len(set(pool.absent(chunk.key)) - set(chunk.absent)) for chunk in last.chunks)

@@ -8,11 +8,11 @@ from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.conversations.conversation import Account
-from hs_assets.conversations.formats.detect import Shapes, instances_of
+from hs_assets.conversations.conversation import DropStats
+from hs_assets.conversations.formats.detect import FormatDetector, instances_of
 from hs_assets.conversations.readers.changes import RecordedStream
 from hs_assets.conversations.readers.expansion import ExpansionLimit
-from hs_assets.conversations.readers.files import MARKS_OF_CHANGE, Files
+from hs_assets.conversations.readers.files import CHANGE_MARKERS, DatasetFiles
 from hs_assets.conversations.readers.modelopt import dump_row
 from hs_assets.conversations.readers.records import Reader, is_csv
 from hs_assets.utils.errors import UserError, first_line
@@ -28,7 +28,7 @@ class _Enough(Exception):
 
 
 @contextmanager
-def read_dataset(files: Files, shapes: Shapes, account: Account) -> Iterator[Iterator[PlacedRow]]:
+def read_dataset(files: DatasetFiles, shapes: FormatDetector, account: DropStats) -> Iterator[Iterator[PlacedRow]]:
     """Give the rows of these files, and enter the files that are not read in `account`.
 
     Raises UserError if a file was overwritten meanwhile, also where the caller stops before the last row.
@@ -41,7 +41,7 @@ def read_dataset(files: Files, shapes: Shapes, account: Account) -> Iterator[Ite
             rows.throw(_Enough())  # which checks the file that is still open
 
 
-def _rows(files: Files, shapes: Shapes, account: Account) -> Generator[PlacedRow, None, None]:
+def _rows(files: DatasetFiles, shapes: FormatDetector, account: DropStats) -> Generator[PlacedRow, None, None]:
     for name, info in files.infos.items():
         path, folder = files.root + name, posixpath.dirname(name)
         if files.is_dump:
@@ -55,7 +55,7 @@ def _rows(files: Files, shapes: Shapes, account: Account) -> Generator[PlacedRow
 
 
 @contextmanager
-def _unchanged(files: Files, name: str) -> Iterator[IO[bytes]]:
+def _unchanged(files: DatasetFiles, name: str) -> Iterator[IO[bytes]]:
     """Open a file, and raise UserError afterwards if what was read of it is no longer there. It may have grown."""
     path = files.root + name
     with _open(files.fs, path) as stream:
@@ -68,7 +68,7 @@ def _unchanged(files: Files, name: str) -> Iterator[IO[bytes]]:
         _refuse_change(files, name, recorded, stream)
 
 
-def _refuse_change(files: Files, name: str, recorded: RecordedStream, stream: IO[bytes]) -> None:
+def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, stream: IO[bytes]) -> None:
     path = files.root + name
     if _is_as_listed(files, name):
         return
@@ -85,7 +85,7 @@ def _refuse_change(files: Files, name: str, recorded: RecordedStream, stream: IO
         )
 
 
-def _is_as_listed(files: Files, name: str) -> bool:
+def _is_as_listed(files: DatasetFiles, name: str) -> bool:
     if files.on_hub:  # it is read at one commit
         return True
     path, listed = files.root + name, files.infos[name]
@@ -95,7 +95,7 @@ def _is_as_listed(files: Files, name: str) -> bool:
     except Exception:  # every file system has errors of its own
         return False
     # A listing and a look at one file need not give the same marks.
-    return all(listed[mark] == now[mark] for mark in MARKS_OF_CHANGE if mark in listed and mark in now)
+    return all(listed[mark] == now[mark] for mark in CHANGE_MARKERS if mark in listed and mark in now)
 
 
 def _open(fs: Any, path: str) -> IO[bytes]:

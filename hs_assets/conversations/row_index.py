@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hs_assets.conversations import catalog, chunks
-from hs_assets.conversations.catalog import Chunk, Roster, Seal, roster_of
+from hs_assets.conversations.catalog import Chunk, ChunkPointer, RowKeys, row_keys_of
 from hs_assets.conversations.conversation import Conversation, to_json
 from hs_assets.conversations.source import Source
 from hs_assets.store.store import Store
@@ -20,7 +20,7 @@ from hs_assets.utils.errors import UserError
 MAX_CHUNK_CHARACTERS = 32 << 20
 
 
-class Pool:
+class RowIndex:
     """Every row ever sealed for a dataset, and the new ones, indexed on disk."""
 
     def __init__(self, source: Source, store: Store, index: sqlite3.Connection) -> None:
@@ -31,7 +31,7 @@ class Pool:
             CREATE TABLE queued (key TEXT, id TEXT, row TEXT);
             CREATE TABLE recovered (chunk TEXT, row INT, text TEXT, PRIMARY KEY (chunk, row));
         """)
-        self.digests = catalog.seals_of(store, source.id)
+        self.digests = catalog.chunk_digests(store, source.id)
         last = catalog.last_snapshot(source, store)
         for chunk in last.chunks if last else ():
             if chunk.key not in self.digests:
@@ -40,7 +40,7 @@ class Pool:
         self.lost: set[str] = set()
         for key, digest in self.digests.items():
             if digest:
-                self._enter(key, roster_of(store, digest), present=False)
+                self._enter(key, row_keys_of(store, digest), present=False)
                 self.lost |= set() if chunks.conversations_artifact(store, digest).committed() else {key}
 
     def add(self, conversation: Conversation) -> None:
@@ -76,8 +76,8 @@ class Pool:
                 for row in rows.values():
                     self._hold(self._mark_present(row["key"]), row)
                 continue
-            catalog.strike_off(self.store, digest, holes)
-            _write(self.store, digest, [rows.get(number, chunks.HOLE) for number in range(len(rows) + len(holes))])
+            catalog.delete_rows(self.store, digest, holes)
+            _write(self.store, digest, [rows.get(number, chunks.TOMBSTONE) for number in range(len(rows) + len(holes))])
 
     def absent(self, chunk: str) -> list[int]:
         return [row for (row,) in self.index.execute("SELECT row FROM sealed WHERE chunk = ? AND NOT present", [chunk])]
@@ -95,7 +95,7 @@ class Pool:
         found = [((min(places), -len(places)), digest) for digest in stored if (places := self._queued_in(digest))]
         for _, digest in sorted(found):
             if places := self._queued_in(digest):  # the chunks before it may have taken its rows
-                self._number(digest, roster_of(self.store, digest))
+                self._number(digest, row_keys_of(self.store, digest))
                 self._take(places)
 
     def seal_queued(self) -> None:
@@ -104,9 +104,9 @@ class Pool:
             for row in rows.values():
                 digest.update(f"{row['key']}{len(row['id'])}:{row['id']}".encode())
             keys = [row["key"] for row in rows.values()]
-            while roster_of(self.store, digest.hexdigest()) not in ([], keys):  # these rows once, but now with holes
+            while row_keys_of(self.store, digest.hexdigest()) not in ([], keys):  # these rows once, but now with holes
                 digest.update(b"again")
-            self.store.publish(catalog.roster_path(digest.hexdigest()), Roster(keys=keys))
+            self.store.publish(catalog.roster_path(digest.hexdigest()), RowKeys(keys=keys))
             self._number(digest.hexdigest(), keys, present=True)
             _write(self.store, digest.hexdigest(), list(rows.values()))
             self.index.execute("DELETE FROM queued WHERE rowid <= ?", [max(rows)])
@@ -115,7 +115,7 @@ class Pool:
         """The keys of a stored chunk's queued rows, by their place in the queue, if it is worth adopting."""
         try:
             identities = catalog.identities_of(self.store, digest)
-            kept = set(roster_of(self.store, digest)) - {""}
+            kept = set(row_keys_of(self.store, digest)) - {""}
         except UserError:  # another dataset's trouble is no reason to stop
             return {}
         identities = [(key, name) for key, name in identities if key in kept]
@@ -149,7 +149,7 @@ class Pool:
 
     def _seal(self, key: str, digest: str) -> None:
         # Publishing the number only if it is free keeps a dataset to one writer, on any store.
-        if self.store.publish(catalog.seal_path(self.source.id, key), Seal(digest=digest)).digest != digest:
+        if self.store.publish(catalog.seal_path(self.source.id, key), ChunkPointer(digest=digest)).digest != digest:
             raise UserError(f"Another run is reading dataset '{self.source.label}'. Run again when it has finished.")
         self.digests[key] = digest
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from hs_assets.conversations.conversation import Account, Conversation, Unusable
-from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, Unsettled
-from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
+from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns
+from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.conversations.readers import hub
 from hs_assets.conversations.readers.files import list_files
 from hs_assets.conversations.reading import PlacedRow, read_dataset
@@ -55,9 +55,9 @@ class Source:
         with self._named():
             return list_files(self.location, self.settings).is_dump
 
-    def conversations(self, account: Account) -> Generator[Conversation, None, None]:
+    def conversations(self, account: DropStats) -> Generator[Conversation, None, None]:
         """The usable rows in order, each once. Every row read is entered in `account`."""
-        shapes, own, unsettled = Shapes(self.settings.columns, self.prompts_only), Account(), None
+        shapes, own, unsettled = FormatDetector(self.settings.columns, self.prompts_only), DropStats(), None
         try:
             with scratch_database() as seen, self._rows(shapes, own) as rows:
                 seen.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
@@ -67,10 +67,10 @@ class Source:
                         conversation = shapes.conversation(row, folder)
                         key = bytes.fromhex(conversation.key)
                         if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount:
-                            raise Unusable(DUPLICATE)
-                    except Unusable as problem:
+                            raise InvalidRow(DUPLICATE)
+                    except InvalidRow as problem:
                         own.drop(problem.reason, problem.at(place))
-                        if isinstance(problem, Unsettled):
+                        if isinstance(problem, AmbiguousColumns):
                             unsettled = unsettled or problem
                             if own.read >= ROWS_TO_RECOGNISE and not own.kept:
                                 break
@@ -86,12 +86,12 @@ class Source:
                 f"Mend datasets.{self.label}.columns."
             )
 
-    def is_mostly_bad(self, account: Account) -> bool:
+    def is_mostly_bad(self, account: DropStats) -> bool:
         bad = account.read - account.kept - account.dropped.get(DUPLICATE, 0)
         return not account.kept or bad > self.settings.max_dropped * account.read
 
     @contextmanager
-    def _rows(self, shapes: Shapes, account: Account) -> Iterator[Iterator[PlacedRow]]:
+    def _rows(self, shapes: FormatDetector, account: DropStats) -> Iterator[Iterator[PlacedRow]]:
         with self._named(), read_dataset(list_files(self.location, self.settings), shapes, account) as rows:
             yield rows
 
@@ -102,7 +102,7 @@ class Source:
         except UserError as error:
             raise UserError(f"Dataset '{self.label}': {error}") from None
 
-    def _mostly_bad(self, account: Account, unsettled: Unsettled | None) -> UserError:
+    def _mostly_bad(self, account: DropStats, unsettled: AmbiguousColumns | None) -> UserError:
         bad = {reason: count for reason, count in account.dropped.items() if reason != DUPLICATE}
         if unsettled and max(bad, key=bad.__getitem__) in (UNKNOWN, AMBIGUOUS):
             wanted = self.settings.columns.model_dump(exclude_none=True)

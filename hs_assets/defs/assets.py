@@ -17,18 +17,18 @@ from hs_assets.defs.k8s import config, executor
 from hs_assets.defs.local import report_server
 from hs_assets.defs.logs import LoggedProgress, discreet
 from hs_assets.defs.planner import chunks_per_run
-from hs_assets.pipeline.gc_roots import claim
-from hs_assets.pipeline.pipeline import Pipeline, chunked_stages, sources_of
+from hs_assets.pipeline.drafts import Drafts
+from hs_assets.pipeline.pipeline import Pipeline, data_stage_names, sources_of
 from hs_assets.pipeline.results import outcome
-from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import Recipe
 from hs_assets.release import gate
-from hs_assets.release.documents import markdown
+from hs_assets.release.documents import escape_markdown
 from hs_assets.stages.worker import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.errors import CheckFailed, UserError
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 Context = dg.AssetExecutionContext
 Sharers = list[tuple[Recipe, Source]]  # the recipes that share an asset, each with its own label for the dataset
@@ -57,7 +57,7 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
     assets: dict[dg.AssetKey, dg.AssetsDefinition] = {}
     sharers: dict[dg.AssetKey, Sharers] = defaultdict(list)
     for recipe, source in pairs:
-        for stage in ("source", *chunked_stages(recipe)):
+        for stage in ("source", *data_stage_names(recipe)):
             sharers[keys.asset_key(stage, recipe, source)].append((recipe, source))
 
     def add(key: dg.AssetKey, build: Callable[..., dg.AssetsDefinition], *arguments: Any) -> None:
@@ -70,11 +70,11 @@ def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
             add(key := keys.asset_key("source", recipe, source), _source, sharers[key])
             # Recipes that set different limits on one dataset each have a source, and fill the same chunks.
             deps = {keys.asset_key("source", *pair) for pair in pairs if pair[1].id == source.id}
-            for stage in chunked_stages(recipe):
+            for stage in data_stage_names(recipe):
                 add(key := keys.asset_key(stage, recipe, source), _chunked, stage, sharers[key], sorted(deps))
                 deps = {key}
         for recipe, _ in pairs:
-            states = [keys.asset_key(chunked_stages(recipe)[-1], recipe, source) for source in sources_of(recipe)]
+            states = [keys.asset_key(data_stage_names(recipe)[-1], recipe, source) for source in sources_of(recipe)]
             fan_in = [dg.AssetDep(key, partition_mapping=dg.AllPartitionMapping()) for key in states]
             add(draft := keys.asset_key("draft", recipe), _versioned, "draft", recipe, fan_in)
             add(evaluation := keys.asset_key("evaluation", recipe), _versioned, "evaluation", recipe, [draft])
@@ -107,7 +107,7 @@ def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) ->
 
 def _claimed(recipe: Recipe) -> Pipeline:
     """Return the recipe's pipeline, once it has its name and gc spares what it computes, even with the sensor off."""
-    claim(pipeline := Pipeline(recipe), alone=False)
+    record_gc_root(pipeline := Pipeline(recipe), alone=False)
     return pipeline
 
 
@@ -164,7 +164,7 @@ def _chunked(stage: str, sharers: Sharers, deps: list[dg.AssetKey]) -> dg.Assets
                 else:
                     context.add_asset_metadata(shown, partition_key=chunk)
         except CheckFailed as failure:
-            yield dg.AssetCheckResult(passed=False, description=markdown(hide(str(failure))))
+            yield dg.AssetCheckResult(passed=False, description=escape_markdown(redact(str(failure))))
             raise
         yield metadata.capture_check(done) if streams else dg.MaterializeResult(data_version=dg.DataVersion(version))
 
@@ -198,7 +198,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
             check = metadata.served_check(name, served, passed=True)
         else:
-            executor.spread_draft(context, pipeline, version.inputs)
+            executor.train_on_nodes_if_needed(context, pipeline, version.inputs)
             manifest = worker.draft(pipeline, version.inputs)
         result = outcome(pipeline, stage, version)
         described = metadata.of_artifact(result, manifest)

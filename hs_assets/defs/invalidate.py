@@ -8,12 +8,12 @@ from itertools import groupby
 import dagster as dg
 
 from hs_assets.conversations import chunks as conversations
-from hs_assets.conversations.catalog import last_snapshot, seals_of
+from hs_assets.conversations.catalog import chunk_digests, last_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, queries
 from hs_assets.defs.metadata import data_version
-from hs_assets.defs.planner import Holdings, Work
-from hs_assets.pipeline.pipeline import VERSIONED, Pipeline, chunked_stages
+from hs_assets.defs.planner import ChunkCache, Work
+from hs_assets.pipeline.pipeline import VERSIONED_NAMES, Pipeline, data_stage_names
 from hs_assets.registry.releases import Releases
 from hs_assets.registry.versions import list_versions
 from hs_assets.store.artifacts import Artifact
@@ -21,7 +21,7 @@ from hs_assets.store.artifacts import Artifact
 LOST = "The store no longer holds it. The next run computes it again."
 
 
-def withdraw(pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings) -> dict[str, str]:
+def invalidate_lost(pipeline: Pipeline, instance: dg.DagsterInstance, holdings: ChunkCache) -> dict[str, str]:
     """Returns what was green and lost, by store path where that is known. Needs no target and no source.
 
     What `gc` has deleted is not lost: its partition is removed.
@@ -31,17 +31,17 @@ def withdraw(pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holding
 
 
 def _chunks(
-    pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings, source: Source
+    pipeline: Pipeline, instance: dg.DagsterInstance, holdings: ChunkCache, source: Source
 ) -> Iterator[tuple[str, str]]:
     store, partitions = pipeline.store, keys.chunk_partitions(source)
     # Dagster is asked first: a run that goes on meanwhile writes to the store before it reports.
     order, read = instance.get_dynamic_partitions(partitions), keys.asset_key("source", pipeline.recipe, source)
-    assets = {stage: keys.asset_key(stage, pipeline.recipe, source) for stage in chunked_stages(pipeline.recipe)}
+    assets = {stage: keys.asset_key(stage, pipeline.recipe, source) for stage in data_stage_names(pipeline.recipe)}
     reports = {stage: queries.data_versions(instance, asset) for stage, asset in assets.items()}
     was_read, snapshot = queries.latest(instance, read)[0], last_snapshot(source, store)
     digests = own = {chunk.key: chunk.digest for chunk in snapshot.chunks} if snapshot else {}
     if set(order).union(*reports.values()) - own.keys():
-        digests = seals_of(store, source.id) | own
+        digests = chunk_digests(store, source.id) | own
     if was_read and not snapshot:
         instance.wipe_assets([read])
         yield read.to_user_string(), "The store has no record of its rows."
@@ -67,21 +67,23 @@ def _versions(pipeline: Pipeline, instance: dg.DagsterInstance) -> Iterator[tupl
     store, partitions = pipeline.store, keys.version_partitions(pipeline.recipe)
     if not (order := instance.get_dynamic_partitions(partitions)):
         return
-    reports = {stage: queries.data_versions(instance, keys.asset_key(stage, pipeline.recipe)) for stage in VERSIONED}
+    reports = {
+        stage: queries.data_versions(instance, keys.asset_key(stage, pipeline.recipe)) for stage in VERSIONED_NAMES
+    }
     releases = Releases(store, pipeline.recipe.name, list_versions(store, pipeline.recipe.name))
     stored = [f"{folder}/{name}" for folder in ("drafts", "evaluations") for name in store.names(folder)]
     paths = {data_version(path): path for path in stored}
     kept, spent = pipeline.kept(), set()
-    for stage in VERSIONED:
+    for stage in VERSIONED_NAMES:
         asset = keys.asset_key(stage, pipeline.recipe)
         reported = {name: paths.get(own) for name, own in reports[stage].items()}
         if stage == "release":  # its decision is what counts
-            gone = {name for name in reported if not releases.last_on(name)}
+            gone = {name for name in reported if not releases.last_decision(name)}
         else:
             held = store.each(lambda path: path and Artifact(store, path).committed(), reported.values())
             gone = {name for name, manifest in zip(reported, held, strict=True) if not manifest}
         if stage == "draft":
-            spent = {name for name in gone & releases.versions.keys() if releases.draft_of(name) not in kept}
+            spent = {name for name in gone & releases.versions.keys() if releases.draft_path(name) not in kept}
         for name in _mark(instance, asset, partitions, gone - spent, everything=len(gone) == len(reported)):
             yield reported[name] or f"{asset.to_user_string()} {name}", LOST
     for name in order:
@@ -96,7 +98,7 @@ def _mark(
     if not gone:
         return []
     order, definition = instance.get_dynamic_partitions(partitions), dg.DynamicPartitionsDefinition(name=partitions)
-    green = queries.green(instance, asset, definition, gone.intersection(order))
+    green = queries.materialized_partitions(instance, asset, definition, gone.intersection(order))
     if everything:
         instance.wipe_assets([asset])
         return sorted(green)

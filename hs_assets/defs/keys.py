@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 import dagster as dg
 
 from hs_assets.conversations.source import Source
-from hs_assets.pipeline.defaults import written_id
+from hs_assets.pipeline.defaults import config_hash
 from hs_assets.recipe import Recipe
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.utils.secrets import public
+from hs_assets.utils.secrets import without_secrets
 
 
 def dataset_name(source: Source) -> str:
@@ -32,7 +32,7 @@ def asset_key(stage: str, recipe: Recipe, source: Source | None = None) -> dg.As
     if stage in ("source", "conversations"):
         return dg.AssetKey([dataset_name(source), stage])
     model = _slug(PurePosixPath(recipe.target.model).name)
-    return dg.AssetKey([dataset_name(source), f"{model}_{written_id(recipe, stage)[:8]}{recipe.variant}", stage])
+    return dg.AssetKey([dataset_name(source), f"{model}_{config_hash(recipe, stage)[:8]}{recipe.variant}", stage])
 
 
 def with_variants(recipes: list[Recipe]) -> list[Recipe]:
@@ -42,10 +42,10 @@ def with_variants(recipes: list[Recipe]) -> list[Recipe]:
     """
     suffixes = defaultdict(set)
     for recipe in recipes:
-        suffixes[written_id(recipe, "tokens")].add(_suffix(recipe))
+        suffixes[config_hash(recipe, "tokens")].add(_suffix(recipe))
     contested = {key for key, found in suffixes.items() if len(found) > 1}
     return [
-        recipe.model_copy(update={"variant": _suffix(recipe)}) if written_id(recipe, "tokens") in contested else recipe
+        recipe.model_copy(update={"variant": _suffix(recipe)}) if config_hash(recipe, "tokens") in contested else recipe
         for recipe in recipes
     ]
 
@@ -53,7 +53,7 @@ def with_variants(recipes: list[Recipe]) -> list[Recipe]:
 def _suffix(recipe: Recipe) -> str:
     # A length that is written counts as it stands, where the default is cut to the target's positions.
     length = recipe.tokens.model_dump(exclude_unset=True)
-    changes = public(recipe.answer_model_changes)
+    changes = without_secrets(recipe.answer_model_changes)
     return f"_{fingerprint(length, changes)[:4]}" if length or changes else ""
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 INTERVAL_SECONDS = 60
 # An example of a bad row is a place, such as "a.csv, line 3" or a dump's file, and then in brackets what may quote it.
@@ -23,7 +23,7 @@ class LoggedProgress(Progress):
         self.start("tokens or rows", None, "done")
 
     def say(self, message: str) -> None:
-        self._log.info(hide(message))
+        self._log.info(redact(message))
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit, self._done, self._shown = label, total, unit, done, time.monotonic()
@@ -49,12 +49,12 @@ def discreet() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, UserError) and QUOTE.search(str(error)):
             vars(error)["quoting"] = str(error)
-            error.args = (QUOTE.sub(r"\1", hide(str(error))) + UNQUOTED,)
+            error.args = (QUOTE.sub(r"\1", redact(str(error))) + UNQUOTED,)
             error.__context__ = None
             raise error from None
-        if hide(told := "".join(traceback.format_exception(error))) == told:
+        if redact(told := "".join(traceback.format_exception(error))) == told:
             raise
         if isinstance(error, UserError):
-            error.args = (hide(str(error)),)
+            error.args = (redact(str(error)),)
             raise error from None
-        raise RuntimeError(hide(told)) from None
+        raise RuntimeError(redact(told)) from None

@@ -9,14 +9,14 @@ import numpy as np
 
 from hs_assets.conversations.catalog import Snapshot
 from hs_assets.defs.logs import QUOTE
-from hs_assets.pipeline.status import Drafts
+from hs_assets.pipeline.drafts import Drafts
 from hs_assets.registry.releases import Pointer
 from hs_assets.registry.versions import Version
-from hs_assets.release.documents import markdown
+from hs_assets.release.documents import escape_markdown
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.tokens.chunks import read_samples
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 BARS = "▁▂▃▄▅▆▇█"
 NO_RELEASE = "none"
@@ -98,14 +98,14 @@ def of_release(drafts: Drafts, version: Version) -> dict[str, Any]:
 
 
 def served_check(version: str, finding: str, passed: bool) -> dg.AssetCheckResult:
-    return dg.AssetCheckResult(passed=passed, description=markdown(hide(f"{version}: {finding}")))
+    return dg.AssetCheckResult(passed=passed, description=escape_markdown(redact(f"{version}: {finding}")))
 
 
 def gate_check(decision: Pointer) -> dg.AssetCheckResult:
     """The UI reads a description as Markdown, and a category's name is a dataset's text."""
     return dg.AssetCheckResult(
         passed=decision.passed,
-        description=markdown(
+        description=escape_markdown(
             f"{decision.version} {'passed' if decision.passed else 'is not released'}. {decision.why}"
         ),
         metadata={"comparisons": dg.MetadataValue.json([own.model_dump() for own in decision.comparisons])},

@@ -18,7 +18,7 @@ from hs_assets.conversations.ingest import current_snapshot
 from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, queries
 from hs_assets.defs.metadata import data_version, snapshot_fingerprint
-from hs_assets.pipeline.pipeline import CHUNKED, VERSIONED, Pipeline, chunked_stages, unskipped
+from hs_assets.pipeline.pipeline import CHUNKED_NAMES, VERSIONED_NAMES, Pipeline, data_stage_names, unskipped
 from hs_assets.pipeline.results import outcome
 from hs_assets.recipe import Recipe
 from hs_assets.registry.history import standing_version
@@ -56,7 +56,7 @@ class Work:
                 yield Work(self.asset, [chunk.key for chunk in part], part)
 
 
-class Holdings:
+class ChunkCache:
     """Which chunks a store holds. Each manifest is looked for once: after that, a listing shows that it is there."""
 
     def __init__(self, thorough: bool = False) -> None:
@@ -82,9 +82,9 @@ class Holdings:
 class Planner:
     """Looks at each thing once. After a run, make a new one."""
 
-    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance, holdings: Holdings | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance, holdings: ChunkCache | None = None) -> None:
         self._pipeline, self._recipe, self._instance = pipeline, pipeline.recipe, instance
-        self._holdings = holdings or Holdings(thorough=True)
+        self._holdings = holdings or ChunkCache(thorough=True)
         self.snapshot = cache(lambda source: last_snapshot(source, pipeline.store))
         self.missing = cache(self._missing)
         self._order = cache(lambda source: instance.get_dynamic_partitions(keys.chunk_partitions(source)))
@@ -94,10 +94,10 @@ class Planner:
         sources = self._pipeline.sources
         if stage == "source":
             return [Work(keys.asset_key(stage, self._recipe, s)) for s in sources if not self._is_current(s)]
-        if stage in CHUNKED:
+        if stage in CHUNKED_NAMES:
             return [work for source in sources for work in self.chunk_work(stage, source)]
         if version := self.version():
-            for step in VERSIONED[: VERSIONED.index(stage) + 1]:
+            for step in VERSIONED_NAMES[: VERSIONED_NAMES.index(stage) + 1]:
                 asset, artifact = keys.asset_key(step, self._recipe), outcome(self._pipeline, step, version)
                 if not self.holds(asset, version.name, [artifact.path]):
                     return [Work(asset, [version.name])] if step == stage else []
@@ -126,11 +126,11 @@ class Planner:
 
     def blocked(self, stage: str, source: Source) -> Container[str]:
         """The chunks whose input to the stage is missing."""
-        stages = chunked_stages(self._recipe)
+        stages = data_stage_names(self._recipe)
         return self.missing(stages[position - 1], source) if (position := stages.index(stage)) else ()
 
     def chunk_work(self, stage: str, source: Source, without: Container[str] = ()) -> list[Work]:
-        if stage not in chunked_stages(self._recipe) or not (missing := self.missing(stage, source)):
+        if stage not in data_stage_names(self._recipe) or not (missing := self.missing(stage, source)):
             return []
         asset, blocked = keys.asset_key(stage, self._recipe, source), self.blocked(stage, source)
         groups = groupby(self._order(source), lambda key: key in missing and key not in blocked and key not in without)
@@ -138,7 +138,7 @@ class Planner:
         return [Work(asset, stretch, [missing[key] for key in stretch]) for stretch in stretches]
 
     def has_states(self) -> bool:
-        last = chunked_stages(self._recipe)[-1]
+        last = data_stage_names(self._recipe)[-1]
         return all(self.chunks(source) and not self.missing(last, source) for source in self._pipeline.sources)
 
     def version(self, min_new_share: float = 0) -> Version | None:

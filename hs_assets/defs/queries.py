@@ -34,7 +34,7 @@ def data_versions(instance: dg.DagsterInstance, asset: dg.AssetKey) -> dict[str,
     return {partition: own[DATA_VERSION] for partition, own in tags.items()}
 
 
-def green(
+def materialized_partitions(
     instance: dg.DagsterInstance, asset: dg.AssetKey, definition: dg.PartitionsDefinition, partitions: set[str]
 ) -> set[str]:
     """Those that the UI shows as materialized."""

@@ -51,7 +51,7 @@ class ChainDraft(Draft):
     def propose(self, batch: Batch) -> Proposals:
         chains = find_chains(batch, self.steps, batch.states.device)
         choices = choose(self._terms(self.unroll(batch, chains)))
-        return Proposals(self.vocabulary[choices], chains.judges, chains.valid)
+        return Proposals(self.vocabulary[choices], chains.label_rows, chains.valid)
 
     def _terms(self, outputs: list[Tensor]) -> list[Term]:
         return [(torch.stack(outputs, 1), self.head_weight())]

@@ -19,7 +19,7 @@ class Proposals:
     """Greedy drafts from each of several starting points, each step following the batch's own tokens."""
 
     tokens: Tensor  # [starts, steps], in the target's vocabulary
-    judges: np.ndarray  # [starts, steps]: the row whose last state says what the target would choose
+    label_rows: np.ndarray  # [starts, steps]: the row whose last state says what the target would choose
     valid: np.ndarray  # [starts, steps]: false once the answer has ended
 
 
@@ -27,14 +27,14 @@ class Draft(nn.Module, ABC):
     """What it borrows from the target it holds as buffers that are not persistent."""
 
     method: ClassVar[str]  # its name in a recipe, and in vLLM
-    whole_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
+    full_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
     # Parameters with a row for each token. Muon leaves them to AdamW, at these shares of its rate.
     tables: ClassVar[dict[str, float]] = {}
-    own_rope: ClassVar[bool] = True  # or else the target decides it
+    has_own_rope: ClassVar[bool] = True  # or else the target decides it
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
     pace = 1.0  # times the default learning rate
     layers: list[int]  # of the target, whose states it takes
-    longest: int | None = None  # the most tokens that it can draft at a time
+    max_steps: int | None = None  # the most tokens that it can draft at a time
     vocabulary: Tensor
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
@@ -54,7 +54,7 @@ class Draft(nn.Module, ABC):
     def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
         """A folder's config in the form of `new_config`, read as vLLM reads it. None if it is another method's."""
 
-    def begin(self, batch: Batch, warm: bool) -> None:
+    def calibrate(self, batch: Batch, warm: bool) -> None:
         """Look at a sample of the data before training. A `warm` draft must go on computing what it did."""
 
     @abstractmethod

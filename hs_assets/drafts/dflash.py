@@ -40,7 +40,7 @@ BLOCKS_AT_ONCE = 2048  # when proposing
 
 class DFlash(Draft):
     method, architecture = "dflash", "DFlashDraftModel"
-    whole_vocabulary = True
+    full_vocabulary = True
     from_anchor = False  # whether the anchor's own slot drafts a token, where the config does not say
     embedding: Tensor
     own_head: Tensor | None
@@ -100,7 +100,7 @@ class DFlash(Draft):
         own = config["dflash_config"]
         self.layers, self._mask = own["target_layer_ids"], own["mask_token_id"]
         self._idle = int(not own["sample_from_anchor"])  # slots that draft nothing
-        self.longest = config["block_size"] - self._idle if config.get("block_size") else None
+        self.max_steps = config["block_size"] - self._idle if config.get("block_size") else None
         shape: Any = Qwen3Config(**copy.deepcopy({k: v for k, v in config.items() if k != "layer_types"}))
         hidden, eps = shape.hidden_size, shape.rms_norm_eps
         self.rope, self.fc = Rope(shape), linear(len(self.layers) * hidden, hidden)
@@ -118,9 +118,9 @@ class DFlash(Draft):
     def _objective(self) -> Loss:
         return objective(self.settings, "dpace")
 
-    def begin(self, batch: Batch, warm: bool) -> None:
+    def calibrate(self, batch: Batch, warm: bool) -> None:
         even_out(self.input_scale, self.fc, answer_states(batch)[:, :-1], warm)
-        self.config["block_size"], self.longest = self.steps + self._idle, self.steps
+        self.config["block_size"], self.max_steps = self.steps + self._idle, self.steps
         if not warm:
             self.norm.weight.data.copy_(last_state_size(batch) * self._logit_scale)
 
@@ -129,7 +129,7 @@ class DFlash(Draft):
         blocks = sample_blocks(batch, self.steps, share, [self.settings.seed, step], self._least(batch))
         decay = math.exp(-1 / (1 + 3 * (self.steps + 1) / 8))  # e-fold in 4 steps of a block of 8, and in 7 of 16
         weights = upload(step_weights(blocks.valid, decay) * blocks.stands_for[:, None], device)
-        rows, places = np.unique(blocks.judges, return_inverse=True)
+        rows, places = np.unique(blocks.label_rows, return_inverse=True)
         terms = self.terms(batch, blocks)
         teacher = self.teacher(batch.states, upload(rows, device))
         total, acceptance = distil(terms, teacher, upload(places, device), weights, self.objective)
@@ -144,7 +144,9 @@ class DFlash(Draft):
         groups = np.array_split(usable, len(usable) // BLOCKS_AT_ONCE + 1)
         parts = [every.take(group, self._least(batch)) for group in groups]
         tokens = torch.cat([self.vocabulary[choose(self.terms(batch, part))] for part in parts])
-        return Proposals(tokens, np.vstack([part.judges for part in parts]), np.vstack([part.valid for part in parts]))
+        return Proposals(
+            tokens, np.vstack([part.label_rows for part in parts]), np.vstack([part.valid for part in parts])
+        )
 
     def _least(self, batch: Batch) -> int:
         """Blocks in a batch. With under two tiles of slots, a GPU would compile again."""

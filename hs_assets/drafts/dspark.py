@@ -64,9 +64,9 @@ class DSpark(DFlash):
         return replace(objective(self.settings, "l1"), whole=True)  # the confidence head learns true acceptance
 
     @torch.no_grad()
-    def begin(self, batch: Batch, warm: bool) -> None:
+    def calibrate(self, batch: Batch, warm: bool) -> None:
         """The Markov head starts with no say, and with like rows for tokens that the target embeds alike."""
-        super().begin(batch, warm)
+        super().calibrate(batch, warm)
         if not warm:
             first, second = (self.get_parameter(name) for name in self.tables)
             picked = self.embedding[:, : first.shape[1]].float()
@@ -75,7 +75,7 @@ class DSpark(DFlash):
                 parameter.zero_()
 
     def terms(self, batch: Batch, blocks: Blocks) -> list[Term]:
-        before = upload(batch.input_ids[blocks.judges], batch.states.device)
+        before = upload(batch.input_ids[blocks.label_rows], batch.states.device)
         first, second = (self.get_parameter(name) for name in self.tables)
         return [*super().terms(batch, blocks), (F.embedding(before, first), second)]
 

@@ -115,7 +115,7 @@ class Eagle3(ChainDraft):
             query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * OWN_ROW_SCORE / size**0.5
 
     @torch.no_grad()
-    def begin(self, batch: Batch, warm: bool) -> None:
+    def calibrate(self, batch: Batch, warm: bool) -> None:
         inputs = self._normed_inputs(answer_states(batch).to(self.fc.weight.dtype))
         even_out(self.input_scale, self.fc, inputs, warm)
         if self.settings.state_weight and not warm:  # an untrained probe would shake up what a warm draft knows

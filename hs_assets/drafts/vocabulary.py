@@ -7,14 +7,14 @@ from torch import Tensor
 USUAL_SIZE = 32_000
 
 
-def default_size(used: int) -> int:
+def default_vocabulary_size(used: int) -> int:
     """A corpus too small to fill the usual size gets twice the tokens that it uses."""
     return min(USUAL_SIZE, -(-2 * used // 1024) * 1024)
 
 
 def choose_vocabulary(counts: np.ndarray, size: int | None) -> Tensor:
     """Ascending ids of the most frequent answer tokens. Ties, and so the padding, go to the lowest ids."""
-    size = size or default_size(int(np.count_nonzero(counts)))
+    size = size or default_vocabulary_size(int(np.count_nonzero(counts)))
     return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
 
 

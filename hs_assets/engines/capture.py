@@ -12,26 +12,26 @@ from hs_assets.utils.memory import free_memory
 
 
 @dataclass(frozen=True)
-class Request:
+class CaptureRequest:
     samples: Sequence[np.ndarray]
     ids: Sequence[str] = ()  # of their conversations, where they have any
     probed: Sequence[int] = ()  # the samples that the capture check will look at
 
 
 @dataclass(frozen=True)
-class Result:
+class CaptureResult:
     states: Tensor  # [tokens, layers + 1, hidden], for the samples laid end to end
     logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # by probed sample, if the engine has its own
 
 
 @runtime_checkable
-class Engine(Protocol):
+class CaptureEngine(Protocol):
     name: str
     batch_tokens: int
     token_bytes: int  # of the states that it holds ahead of its reader. 0 if it holds none
     check: CaptureCheck | None
 
-    def stream(self, requests: Iterable[Request], held_tokens: int) -> Generator[Result, None, None]:
+    def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
         """A result for each request, in order. It may read ahead, and hold the states of `held_tokens` tokens."""
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class Forward(Protocol):
         """[tokens, layers + 1, hidden] for the samples laid end to end. It need not wait for the device."""
 
 
-class Stepwise:
+class SynchronousEngine:
     """An engine that runs one batch at a time."""
 
     name = "torch"
@@ -55,16 +55,16 @@ class Stepwise:
         self.forward, self.check = forward, check
         self.batch_tokens = forward.batch_tokens
 
-    def stream(self, requests: Iterable[Request], held_tokens: int) -> Generator[Result, None, None]:
+    def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
         for request in requests:
-            yield Result(self.forward(request.samples))
+            yield CaptureResult(self.forward(request.samples))
 
     def close(self) -> None:
         vars(self).pop("forward", None)
         free_memory()
 
 
-def states_of(engine: Engine, samples: Sequence[np.ndarray]) -> Tensor:
+def capture_batch(engine: CaptureEngine, samples: Sequence[np.ndarray]) -> Tensor:
     """One batch, unencoded."""
-    (result,) = engine.stream([Request(samples)], 0)
+    (result,) = engine.stream([CaptureRequest(samples)], 0)
     return result.states

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hs_assets.states.spec import StateSpec
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
 from hs_assets.target.reference import Reference
 from hs_assets.target.weights import Head, read_parts

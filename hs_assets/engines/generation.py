@@ -9,7 +9,7 @@ from hs_assets.conversations.conversation import Message
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     prompt_ids: list[int]
     max_tokens: int
     stop_ids: list[int]
@@ -30,20 +30,22 @@ class Reply:
     accepted: list[int] | None = None  # drafted tokens, at each step that had a draft
 
 
-class Backend(Protocol):
-    width: int  # how many requests it should hold at once
+class GenerationEngine(Protocol):
+    concurrency: int  # how many requests it should hold at once
 
-    def submit(self, key: int, request: Request) -> None: ...
+    def submit(self, key: int, request: GenerationRequest) -> None: ...
 
     def collect(self) -> list[tuple[int, Reply]]:
         """Work for a while, and return the requests that finished, which may be none."""
 
 
-def generate(backend: Backend, requests: Iterable[Request], width: int) -> Iterable[tuple[int, Reply]]:
+def generate(
+    backend: GenerationEngine, requests: Iterable[GenerationRequest], concurrency: int
+) -> Iterable[tuple[int, Reply]]:
     """Each request's number and reply as it finishes, with `width` of them in flight."""
     waiting, flying = enumerate(requests), 0
     while True:
-        for key, request in islice(waiting, width - flying):
+        for key, request in islice(waiting, concurrency - flying):
             backend.submit(key, request)
             flying += 1
         if not flying:

@@ -14,13 +14,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hs_assets.conversations.conversation import Unusable
-from hs_assets.conversations.readers.modelopt import Dumped, dump_id, read_dump
+from hs_assets.conversations.conversation import InvalidRow
+from hs_assets.conversations.readers.modelopt import DumpedSample, dump_id, read_dump
 from hs_assets.conversations.source import Source
-from hs_assets.engines.capture import Request, Result
+from hs_assets.engines.capture import CaptureRequest, CaptureResult
 from hs_assets.engines.capture_check import LAYER_BOUND, CaptureCheck
-from hs_assets.engines.torch.capture import TorchEngine
-from hs_assets.states.spec import StateSpec
+from hs_assets.engines.torch.capture import TorchForward
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.model import decoder_of, load_model
 from hs_assets.target.pin import Target
 from hs_assets.target.reference import find_decoder
@@ -39,7 +39,7 @@ class DumpEngine:
         """`model` is the target's decoder."""
         self.check = check
         self._spec, self._files = spec, _Files(fs, names)
-        self._model, self._target = model, TorchEngine(model, list(range(spec.num_layers)))
+        self._model, self._target = model, TorchForward(model, list(range(spec.num_layers)))
         self.batch_tokens = min(16384, 2**27 // (spec.shape[0] * spec.shape[1]))
 
     @classmethod
@@ -47,7 +47,7 @@ class DumpEngine:
         fs, names = source.files()
         return cls(decoder_of(load_model(target, spec.dtype)), spec, fs, names, CaptureCheck(target, spec, ADVICE))
 
-    def stream(self, requests: Iterable[Request], held_tokens: int) -> Generator[Result, None, None]:
+    def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
         step = max(1, self._target.batch_tokens // TOKENS)
         for request in requests:
             states: list[Tensor] = []
@@ -56,7 +56,7 @@ class DumpEngine:
                 openings = [sample[:TOKENS] for sample in samples]
                 expected = self._target(openings).split(list(map(len, openings)))
                 states += map(self._states, samples, ids, expected)
-            yield Result(torch.cat(states))
+            yield CaptureResult(torch.cat(states))
 
     def close(self) -> None:
         vars(self).pop("_model", None)
@@ -111,7 +111,7 @@ class _Files:
         for name in self._names:
             self._by_id.setdefault(dump_id(name), []).append(name)
 
-    def find(self, given_id: str, sample: np.ndarray) -> tuple[str, Dumped] | None:
+    def find(self, given_id: str, sample: np.ndarray) -> tuple[str, DumpedSample] | None:
         if found := self._first(self._by_id.get(given_id, []), sample):
             return found
         return self._first(self._by_tokens.get(_key(sample), []), sample)
@@ -126,13 +126,13 @@ class _Files:
                 index.setdefault(_key(ids[: 1 << power]), []).append(name)
         return index
 
-    def _first(self, names: list[str], sample: np.ndarray) -> tuple[str, Dumped] | None:
+    def _first(self, names: list[str], sample: np.ndarray) -> tuple[str, DumpedSample] | None:
         files = self._read(names)
         return next((file for file in files if np.array_equal(file[1].input_ids[: len(sample)].numpy(), sample)), None)
 
-    def _read(self, names: list[str]) -> Iterator[tuple[str, Dumped]]:
+    def _read(self, names: list[str]) -> Iterator[tuple[str, DumpedSample]]:
         for name in names:
-            with suppress(Unusable):  # ingest has counted it
+            with suppress(InvalidRow):  # ingest has counted it
                 yield name, read_dump(self._fs, name)
 
 

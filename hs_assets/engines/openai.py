@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, Json, NonNegativeInt, ValidationError
 
 from hs_assets.conversations.conversation import Message
 from hs_assets.engines.chat_messages import chat_messages
-from hs_assets.engines.generation import Reply, Request
+from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.recipe.data import AnswerSettings, TargetSettings
 from hs_assets.utils.errors import UserError
 
@@ -74,14 +74,14 @@ class _Refused(UserError):
         self.status = status
 
 
-class Server:
+class OpenAIEngine:
     def __init__(self, settings: AnswerSettings, target: TargetSettings) -> None:
         self._settings, self._target, self._url = settings, target, str(settings.url)
         self._model, self._chat = settings.model or target.model, settings.api != "completions"
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds characters that a key cannot. Set it again.")
-        self.width = settings.concurrency or 64
+        self.concurrency = settings.concurrency or 64
         self._finished: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
         self._closed, self._next_notice = threading.Event(), 0.0
 
@@ -105,7 +105,7 @@ class Server:
         if self._settings.api == "auto":
             self._chat = named[0].owned_by != "vllm"
 
-    def submit(self, key: int, request: Request) -> None:
+    def submit(self, key: int, request: GenerationRequest) -> None:
         def work() -> None:
             try:
                 self._finished.put((key, self._ask(request)))
@@ -126,7 +126,7 @@ class Server:
     def close(self) -> None:
         self._closed.set()
 
-    def _ask(self, request: Request) -> Reply:
+    def _ask(self, request: GenerationRequest) -> Reply:
         body = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
         body |= {"model": self._model, "return_token_ids": True}
         if self._chat:

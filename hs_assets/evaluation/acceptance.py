@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 
 from hs_assets.drafts.base import Draft, Proposals
 from hs_assets.drafts.checkpoint_io import CONFIG, WEIGHTS, load_draft
-from hs_assets.engines.capture import Engine
+from hs_assets.engines.capture import CaptureEngine
 from hs_assets.evaluation.generations import Generation, captured, put_aside
 from hs_assets.evaluation.statistics import clearly_better, disagreement, mean_length, predicted_tally
 from hs_assets.target.weights import TargetParts
@@ -24,7 +24,7 @@ PROBED_GENERATIONS = 64
 
 class Predictor:
     def __init__(
-        self, generations: list[Generation], engine: Engine, layers: list[int], folder: str, dtype: torch.dtype
+        self, generations: list[Generation], engine: CaptureEngine, layers: list[int], folder: str, dtype: torch.dtype
     ) -> None:
         """The engine gives the states of `layers`. It is not needed afterwards: they wait in `folder`."""
         self._generations, self._layers, self._dtype = generations, layers, dtype
@@ -32,7 +32,7 @@ class Predictor:
         self._batches = [(group, put_aside(batch, folder, dtype)) for group, batch in batches]
 
     @torch.no_grad()
-    def runs(self, draft: Draft, count: int | None = None) -> list[np.ndarray]:
+    def accepted_lengths(self, draft: Draft, count: int | None = None) -> list[np.ndarray]:
         """Return, for each token of the first `count` answers, how many are accepted of a draft made after it."""
         draft = draft.to(default_device(), self._dtype)
         runs = [np.zeros(len(generation.answer), np.int64) for generation in self._generations]
@@ -42,21 +42,21 @@ class Predictor:
             batch = load()
             if draft.layers != self._layers:
                 batch = replace(batch, states=batch.states[:, [*map(self._layers.index, draft.layers), -1]])
-            accepted = accepted_runs(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
+            accepted = accepted_lengths(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
             for number, sample in zip(group, np.split(accepted, np.cumsum(batch.lengths)[:-1]), strict=True):
                 runs[number] = sample[len(self._generations[number].prompt) :]
         return runs[:count]
 
     def tallies(self, draft: Draft, count: int | None = None) -> np.ndarray:
         """Return the tally of each of the first `count` answers."""
-        return np.array([predicted_tally(accepted, draft.steps) for accepted in self.runs(draft, count)])
+        return np.array([predicted_tally(accepted, draft.steps) for accepted in self.accepted_lengths(draft, count)])
 
 
-def accepted_runs(proposals: Proposals, due: np.ndarray) -> np.ndarray:
+def accepted_lengths(proposals: Proposals, due: np.ndarray) -> np.ndarray:
     """Return [tokens]: how many are accepted of the draft made after each, or -1. `due[t]` is the token after t."""
-    right = (proposals.tokens.cpu().numpy() == due[proposals.judges]) & proposals.valid
+    right = (proposals.tokens.cpu().numpy() == due[proposals.label_rows]) & proposals.valid
     started, runs = proposals.valid[:, 0], np.full(len(due), -1)
-    runs[proposals.judges[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
+    runs[proposals.label_rows[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
     return runs
 
 

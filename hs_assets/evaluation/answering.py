@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from hs_assets.drafts.base import Config
-from hs_assets.engines.generation import Backend, Reply, Request, generate
-from hs_assets.engines.table import load_engine
-from hs_assets.engines.torch.generate import TorchBackend
-from hs_assets.engines.vllm.generate import VllmBackend
+from hs_assets.engines.generation import GenerationEngine, GenerationRequest, Reply, generate
+from hs_assets.engines.table import load_capture_engine
+from hs_assets.engines.torch.generate import TorchGenerationEngine
+from hs_assets.engines.vllm.generate import VllmGenerationEngine
 from hs_assets.engines.vllm.memory import Workload
 from hs_assets.engines.vllm.runtime import running_vllm
 from hs_assets.evaluation.acceptance import Predictor
@@ -19,10 +19,10 @@ from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
 from hs_assets.recipe import Recipe
 from hs_assets.registry.serving_lines import serving_arguments
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.target.pin import Target
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.device import default_device, draft_dtype
 from hs_assets.utils.progress import Progress
 
@@ -32,7 +32,7 @@ MOST_SAMPLED = 32  # tokens at the start of a further answer to a prompt
 
 
 @dataclass(frozen=True)
-class Effort:
+class EvaluationBudget:
     samples: int
     max_tokens: int
     concurrency: list[int]
@@ -40,7 +40,7 @@ class Effort:
     rounds: int  # requests that one repeat of a timing sends, for each one in flight
 
     @classmethod
-    def of(cls, recipe: Recipe, steps: int) -> "Effort":
+    def of(cls, recipe: Recipe, steps: int) -> "EvaluationBudget":
         """Return the recipe's settings, over defaults that suit the device."""
         usual = cls(16, 64, [1, 4], [steps], 1)
         if torch.accelerator.is_available():
@@ -49,33 +49,33 @@ class Effort:
 
 
 class Answerer:
-    def __init__(self, recipe: Recipe, target: Target, inputs: Inputs, progress: Progress, serve: bool) -> None:
+    def __init__(self, recipe: Recipe, target: Target, inputs: DraftSpec, progress: Progress, serve: bool) -> None:
         """`inputs` give the template, the lengths and how states are captured. With `serve`, vLLM answers."""
         self.recipe, self.target, self.inputs = recipe, target, inputs
         self.progress, self.serve = progress, serve
-        self.sampler = Sampler.load(target, inputs.tokens)
+        self.sampler = ChatTokenizer.load(target, inputs.tokens)
         steps = inputs.settings.steps
-        self.effort = Effort.of(recipe, steps)
-        self._margin = 2 * max([steps, *self.effort.draft_lengths]) + 2  # near its limit, vLLM stops drafting
+        self.budget = EvaluationBudget.of(recipe, steps)
+        self._margin = 2 * max([steps, *self.budget.draft_lengths]) + 2  # near its limit, vLLM stops drafting
         self._context = target.context_length(inputs.tokens.max_length + self._margin) - self._margin
         self.longest_prompt = self._context - steps - 1  # that leaves room for a draft
 
-    def request(self, prompt: Prompt, max_tokens: int) -> Request:
+    def request(self, prompt: Prompt, max_tokens: int) -> GenerationRequest:
         """Return the request for a greedy answer of `max_tokens`, or of as many as there is room for."""
         room = self._context - len(prompt.ids)
-        return Request(prompt.ids, min(room, max_tokens), self.sampler.stop_ids, row_id=prompt.row_id)
+        return GenerationRequest(prompt.ids, min(room, max_tokens), self.sampler.stop_ids, row_id=prompt.row_id)
 
     @contextmanager
     def backend(
-        self, requests: list[Request], speculation: Config | None = None, overrides: Config | None = None
-    ) -> Iterator[Backend]:
+        self, requests: list[GenerationRequest], speculation: Config | None = None, overrides: Config | None = None
+    ) -> Iterator[GenerationEngine]:
         """Load the target with room for these requests. `speculation` is vLLM's `speculative_config`."""
         dtype = self.recipe.target.dtype
         longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
         if not self.serve:
             width = min(max(TORCH_BATCH_TOKENS // longest, 4), 64)
             self.progress.say("Loading the target in the torch engine to write answers")
-            with closing(TorchBackend(self.target, dtype, width)) as backend:
+            with closing(TorchGenerationEngine(self.target, dtype, width)) as backend:
                 self.progress.loaded()
                 yield backend
             return
@@ -85,7 +85,7 @@ class Answerer:
             "speculative_config": speculation,
             "per_request_spec_decode_metrics": "detailed" if speculation else "none",
         }
-        in_flight = max([VLLM_SEQUENCES, *self.effort.concurrency])
+        in_flight = max([VLLM_SEQUENCES, *self.budget.concurrency])
         if "max_num_batched_tokens" not in arguments:  # which vLLM wants to be at least as many
             arguments.setdefault("max_num_seqs", in_flight)
         drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if speculation else ""
@@ -93,13 +93,13 @@ class Answerer:
         workload = Workload(tokens=in_flight * longest)
         with running_vllm(self.target, dtype, longest, arguments, key, workload, **fixed) as llm:
             self.progress.loaded()
-            yield VllmBackend(llm)
+            yield VllmGenerationEngine(llm)
 
-    def replies(self, backend: Backend, requests: list[Request], label: str) -> list[Reply]:
+    def replies(self, backend: GenerationEngine, requests: list[GenerationRequest], label: str) -> list[Reply]:
         """Return the reply to each request, in order."""
         self.progress.start(label, len(requests), "answers")
         replies = {}
-        for number, reply in generate(backend, requests, backend.width):
+        for number, reply in generate(backend, requests, backend.concurrency):
             replies[number] = reply
             self.progress.advance(1)
         return [replies[number] for number in range(len(requests))]
@@ -120,7 +120,7 @@ class Answerer:
         unfinished = dict(enumerate(requests))
         with self.backend(requests) as backend:
             numbers = list(beginnings)
-            for place, reply in generate(backend, beginnings.values(), backend.width):
+            for place, reply in generate(backend, beginnings.values(), backend.concurrency):
                 request, sampled = unfinished.pop(numbers[place]), reply.token_ids or []
                 if reply.cut and len(sampled) < request.max_tokens and sampled[-1] not in request.stop_ids:
                     left = request.max_tokens - len(sampled)
@@ -139,12 +139,12 @@ class Answerer:
         with TemporaryDirectory() as folder:
             # With the length of the `states` stage, vLLM finds what it compiled then.
             length = self.inputs.tokens.max_length
-            with closing(load_engine(self.target, spec, self.recipe.states, length, self.progress)) as engine:
+            with closing(load_capture_engine(self.target, spec, self.recipe.states, length, self.progress)) as engine:
                 predictor = Predictor(generations, engine, layers, folder, dtype)
             yield predictor
 
 
-def _sampled_beginning(request: Request, variant: int) -> Request:
+def _sampled_beginning(request: GenerationRequest, variant: int) -> GenerationRequest:
     """Return the request for up to a quarter of an answer. Its length varies, so that short answers are left a rest."""
     seed = int(fingerprint(request.prompt_ids, variant), 16)
     tokens = 1 + seed % min(max(request.max_tokens // 4, 1), MOST_SAMPLED)

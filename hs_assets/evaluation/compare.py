@@ -17,7 +17,7 @@ from hs_assets.evaluation.statistics import steps_and_accepted
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.registry.history import dataset_group
 from hs_assets.registry.releases import Comparison
-from hs_assets.registry.versions import Inputs, Version
+from hs_assets.registry.versions import DraftSpec, Version
 from hs_assets.registry.warm_start import FILES
 from hs_assets.release.findings import EARLIER, GIVEN, OVERALL, SHIPPED, category_group
 from hs_assets.store.artifacts import Artifact
@@ -30,7 +30,7 @@ MEAN_SAMPLE_TOKENS = 1024  # longer prompts get fewer answers, because their sta
 
 
 def compare_drafts(
-    pipeline: Pipeline, inputs: Inputs, released: Version | None, best: Mapping[str, Version], progress: Progress
+    pipeline: Pipeline, inputs: DraftSpec, released: Version | None, best: Mapping[str, Version], progress: Progress
 ) -> list[Comparison]:
     """Return the comparisons of a candidate with the released draft, and on each dataset with its `best` one.
 
@@ -53,7 +53,7 @@ def compare_drafts(
     sources = list(held_out_prompts(store, inputs, sampler, longest, settings.samples, trained).values())
     if pipeline.prompts:
         sources.append(given_prompts(pipeline.prompts.rows, sampler, longest, settings.samples))
-    max_tokens = min(answerer.effort.max_tokens, MOST_ANSWER_TOKENS)
+    max_tokens = min(answerer.budget.max_tokens, MOST_ANSWER_TOKENS)
     prompts: list[Prompt] = []
     schedules = []
     for source in filter(None, sources):
@@ -113,7 +113,7 @@ def _score(
     runs = []
     with answerer.predictor(generations, sorted({layer for draft in drafts for layer in draft.layers})) as predictor:
         for draft in drafts:
-            runs.append(predictor.runs(draft))
+            runs.append(predictor.accepted_lengths(draft))
             draft.cpu()
             free_memory()
     counts = {}
@@ -126,7 +126,7 @@ def _score(
     return counts
 
 
-def _load(stored: Artifact, inputs: Inputs, parts: TargetParts) -> Draft:
+def _load(stored: Artifact, inputs: DraftSpec, parts: TargetParts) -> Draft:
     for name in FILES:
         stored.open(name).close()  # checks it
     return load_draft(stored.store.url(stored.folder()), parts, inputs.settings)

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from hs_assets.engines.capture import Engine, states_of
+from hs_assets.engines.capture import CaptureEngine, capture_batch
 from hs_assets.states.shards import Batch
 from hs_assets.training.dataset import pack
 from hs_assets.utils.device import default_device
@@ -23,7 +23,9 @@ class Generation:
     answer: list[int]
 
 
-def captured(generations: list[Generation], engine: Engine, batch_tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
+def captured(
+    generations: list[Generation], engine: CaptureEngine, batch_tokens: int
+) -> Iterator[tuple[np.ndarray, Batch]]:
     """Yield batches, each with the numbers of its generations. An answer of one token leaves nothing to draft."""
     ids = [np.array(one.prompt + one.answer, np.int32) for one in generations]
     lengths = np.array([len(own) for own in ids], np.int64)
@@ -31,7 +33,7 @@ def captured(generations: list[Generation], engine: Engine, batch_tokens: int) -
     for group in pack(draftable, lengths, batch_tokens):
         samples = [ids[number] for number in group]
         mask = np.concatenate([np.arange(len(ids[number])) >= len(generations[number].prompt) for number in group])
-        yield group, Batch(lengths[group], np.concatenate(samples), mask, states_of(engine, samples))
+        yield group, Batch(lengths[group], np.concatenate(samples), mask, capture_batch(engine, samples))
 
 
 def put_aside(batch: Batch, folder: str, dtype: torch.dtype) -> Callable[[], Batch]:

@@ -8,17 +8,18 @@ from itertools import islice
 
 import numpy as np
 
-from hs_assets.conversations.chunks import conversations_artifact, is_hole, read_conversations
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.chunks import conversations_artifact, is_tombstone, read_conversations
+from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.registry.eval_prompts import NO_CATEGORY, in_turns, opening
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.refresh import rows_seen_by
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import tokens_artifact
 from hs_assets.store.store import Store
-from hs_assets.tokens.chunks import StoredSample, read_samples, tokens_artifact
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.chunks import StoredSample, read_samples
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.online import INDEX, read_index
-from hs_assets.training.replay import learnt_by
 from hs_assets.training.split import Split
 
 SPARE = 2  # times as many rows are read as are wanted, because some repeat a prompt or are too long
@@ -34,14 +35,14 @@ class Prompt:
     row: Row | None = None  # of a held-out row
 
 
-def given_prompts(rows: Iterable[Conversation], sampler: Sampler, longest: int, count: int) -> list[Prompt]:
+def given_prompts(rows: Iterable[Conversation], sampler: ChatTokenizer, longest: int, count: int) -> list[Prompt]:
     """Return up to `count` of `evaluation.prompts` that pass the template and have at most `longest` tokens."""
     encoded = (Prompt(_encode(row, sampler), row.category or NO_CATEGORY, row.id) for row in in_turns(rows))
     return list(islice((prompt for prompt in encoded if 0 < len(prompt.ids) <= longest), count))
 
 
 def held_out_prompts(
-    store: Store, inputs: Inputs, sampler: Sampler, longest: int, count: int, drafts: Iterable[Artifact] = ()
+    store: Store, inputs: DraftSpec, sampler: ChatTokenizer, longest: int, count: int, drafts: Iterable[Artifact] = ()
 ) -> dict[str, list[Prompt]]:
     """Return, by dataset, up to `count` distinct prompts of at most `longest` tokens from the validation split.
 
@@ -63,10 +64,10 @@ def held_out_prompts(
     return found
 
 
-def _validation_rows(split: Split, inputs: Inputs, drafts: Iterable[Artifact]) -> dict[str, set[Row]]:
-    lesson, samples = split.lesson, split.validation
+def _validation_rows(split: Split, inputs: DraftSpec, drafts: Iterable[Artifact]) -> dict[str, set[Row]]:
+    lesson, samples = split.replay_plan, split.validation
     for draft in drafts:  # one that was trained under another validation_share may have learnt some
-        unseen = samples[~lesson.among(learnt_by(draft))[samples]]
+        unseen = samples[~lesson.rows_in(rows_seen_by(draft))[samples]]
         samples = unseen if len(unseen) else samples
     datasets = defaultdict(set)
     for sample in samples.tolist():
@@ -109,7 +110,7 @@ def _before_answers(sample: StoredSample) -> list[np.ndarray]:
     return [ids[: start if start > 1 else len(ids) // 2] for start in starts]
 
 
-def _openings(store: Store, rows: list[Row], sampler: Sampler) -> Choices:
+def _openings(store: Store, rows: list[Row], sampler: ChatTokenizer) -> Choices:
     wanted = set(rows)
     choices: Choices = {}
     for digest in {digest for digest, _ in rows}:
@@ -122,11 +123,11 @@ def _openings(store: Store, rows: list[Row], sampler: Sampler) -> Choices:
 def _conversation_index(conversations: Artifact) -> np.ndarray:
     """Return a chunk's index as if each row were one sample with an answer of two tokens."""
     rows = enumerate(read_conversations(conversations))
-    return np.array([(number, row.split, 0, 2) for number, row in rows if not is_hole(row)], INDEX)
+    return np.array([(number, row.split, 0, 2) for number, row in rows if not is_tombstone(row)], INDEX)
 
 
-def _encode(row: Conversation, sampler: Sampler) -> list[int]:
+def _encode(row: Conversation, sampler: ChatTokenizer) -> list[int]:
     """Return the tokens of a prompt, or none if the template refuses it."""
-    with suppress(Unusable):
+    with suppress(InvalidRow):
         return sampler.prompt_ids(row.messages, row.tools) if row.input_ids is None else row.input_ids
     return []

@@ -7,28 +7,29 @@ import numpy as np
 
 from hs_assets.drafts.base import Config
 from hs_assets.drafts.checkpoint_io import load_draft
-from hs_assets.engines.generation import Backend, Request
-from hs_assets.engines.vllm.runtime import import_vllm
+from hs_assets.engines.generation import GenerationEngine, GenerationRequest
+from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.evaluation.acceptance import rope_fault
 from hs_assets.evaluation.answering import Answerer
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt, given_prompts
 from hs_assets.evaluation.sample import SAMPLE_PROMPT, SAMPLE_TOKENS, marked_spans
 from hs_assets.evaluation.statistics import by_category, disagreement, predicted_tally, served_tally
-from hs_assets.evaluation.timing import Speed, time_generation
+from hs_assets.evaluation.timing import time_generation
 from hs_assets.registry.eval_prompts import plain_prompt
-from hs_assets.registry.eval_reports import Report, SampleAnswer
+from hs_assets.registry.eval_reports import EvaluationReport, SampleAnswer
+from hs_assets.registry.speeds import Speed
 from hs_assets.target.weights import read_parts
 from hs_assets.utils.errors import UserError
 
 
-def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope: bool = True) -> Report:
+def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope: bool = True) -> EvaluationReport:
     """Return the report on the draft in a local folder. Where transformers answers, there is only the prediction."""
-    effort, serve = answerer.effort, answerer.serve
+    effort, serve = answerer.budget, answerer.serve
     parts = read_parts(answerer.target)
     draft = load_draft(str(folder), parts)  # refuses what vLLM would load without a word
-    most, method, overrides = draft.longest or math.inf, draft.method, draft.target_overrides
-    check_rope = check_rope and draft.own_rope
+    most, method, overrides = draft.max_steps or math.inf, draft.method, draft.target_overrides
+    check_rope = check_rope and draft.has_own_rope
     draft.steps = steps = int(min(answerer.inputs.settings.steps, most))
     timed_lengths = {int(min(length, most)) for length in effort.draft_lengths} if serve and effort.concurrency else ()
     requests = _requests(answerer, prompts)
@@ -53,7 +54,7 @@ def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope:
     served = np.array(tallies) if serve else None
 
     with answerer.predictor(generations, draft.layers) as predictor:
-        runs = predictor.runs(draft)
+        runs = predictor.accepted_lengths(draft)
         del draft
         predicted = np.array([predicted_tally(accepted, steps) for accepted in runs[: len(requests)]])
         exact = answerer.recipe.target.dtype == "float32"
@@ -63,7 +64,7 @@ def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope:
         fault = rope_fault(predictor, folder, parts, predicted, served if mismatch else None) if check_rope else None
     categories = [prompt.category for prompt in prompts]
     kind = "held-out prompts" if prompts[0].row else "evaluation prompts"
-    report = Report(
+    report = EvaluationReport(
         method=method,
         hf_overrides=overrides,
         tokens=sum(map(len, answers)),
@@ -88,24 +89,24 @@ def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope:
     return report
 
 
-def _requests(answerer: Answerer, prompts: list[Prompt]) -> list[Request]:
+def _requests(answerer: Answerer, prompts: list[Prompt]) -> list[GenerationRequest]:
     if not prompts:
         raise UserError(
             f"No evaluation prompt passes the chat template and has at most {answerer.longest_prompt} tokens. "
             "Give other evaluation.prompts, or raise tokens.max_length."
         )
-    return [answerer.request(prompt, answerer.effort.max_tokens) for prompt in prompts]
+    return [answerer.request(prompt, answerer.budget.max_tokens) for prompt in prompts]
 
 
-def _sample_request(answerer: Answerer) -> list[Request]:
+def _sample_request(answerer: Answerer) -> list[GenerationRequest]:
     """Return the request for the report's sample answer, or none if its prompt does not fit."""
     prompts = given_prompts([plain_prompt(SAMPLE_PROMPT)], answerer.sampler, answerer.longest_prompt, 1)
-    tokens = min(SAMPLE_TOKENS, answerer.effort.max_tokens)
+    tokens = min(SAMPLE_TOKENS, answerer.budget.max_tokens)
     return [answerer.request(prompt, tokens) for prompt in prompts]
 
 
 def _time(
-    answerer: Answerer, backend: Backend, requests: list[Request], length: int
+    answerer: Answerer, backend: GenerationEngine, requests: list[GenerationRequest], length: int
 ) -> tuple[list[Speed], dict[int, list[int]]]:
-    effort = answerer.effort
+    effort = answerer.budget
     return time_generation(backend, requests, effort.concurrency, effort.rounds, length, answerer.progress)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hs_assets.identity import unowned
 from hs_assets.identity.project import Location, project_id, real_path
-from hs_assets.identity.records import Claim, Owner, all_owners, owner_path
+from hs_assets.identity.records import GcRoot, Owner, all_owners, owner_path
 from hs_assets.identity.unowned import History
 from hs_assets.recipe import Recipe
 from hs_assets.registry.versions import Version, list_versions
@@ -106,10 +106,12 @@ class Identity:
         if self.is_owner:
             return False
         file = self._recipe.file
-        return bool(self.own_old_claims) or any(unowned.is_claim_from(*pair, file) for pair in self._old_claims.items())
+        return bool(self.legacy_roots_of_file) or any(
+            unowned.is_claim_from(*pair, file) for pair in self._old_claims.items()
+        )
 
     @cached_property
-    def own_old_claims(self) -> dict[str, Claim]:
+    def legacy_roots_of_file(self) -> dict[str, GcRoot]:
         """The claims that this very file wrote before names had owners, by their store paths."""
         file = real_path(self._recipe.file)
         claims = self._old_claims.items()
@@ -121,8 +123,8 @@ class Identity:
         return unowned.histories(self._store, self._recipe.name, list_versions(self._store, self._recipe.name))
 
     @cached_property
-    def _old_claims(self) -> dict[str, Claim]:
-        return unowned.old_claims(self._store)
+    def _old_claims(self) -> dict[str, GcRoot]:
+        return unowned.legacy_roots(self._store)
 
     @cached_property
     def _scope(self) -> str:
@@ -130,7 +132,7 @@ class Identity:
 
     def _own_history(self) -> History | None:
         """Return the versions that were set apart for this file when the name went to another."""
-        if not self.owner or not self.owner.set_apart or self.is_owner or not self.own_old_claims:
+        if not self.owner or not self.owner.set_apart or self.is_owner or not self.legacy_roots_of_file:
             return None
         apart = [history for history in self.histories if history.versions[0].name in self.owner.set_apart]
         return unowned.history_of(self._recipe.file, apart)
@@ -140,9 +142,9 @@ class Identity:
         file = self._recipe.file
         if history := unowned.history_of(file, self.histories):
             no_claims = all(claim.location(self._store).name != file.name for claim in self._old_claims.values())
-            return history is self.histories[0] and (bool(self.own_old_claims) or no_claims)
+            return history is self.histories[0] and (bool(self.legacy_roots_of_file) or no_claims)
         # It has run from here, and made no version since it moved.
-        return len(self.histories) == 1 and file.stem == self._recipe.name and bool(self.own_old_claims)
+        return len(self.histories) == 1 and file.stem == self._recipe.name and bool(self.legacy_roots_of_file)
 
     def _first_file(self) -> str:
         return f"{self.histories[0].versions[-1].inputs.recipe_file} from its home"

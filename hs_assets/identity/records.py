@@ -21,7 +21,7 @@ class Owner(Record):
     old_claims: list[str] = Field(default=[])  # the store paths of claims that the name's claim has yet to replace
 
 
-class Claim(Record):
+class GcRoot(Record):
     """What a recipe needs of the store. It is a root for `gc`."""
 
     file: str  # relative to a store on a disk, so that the two can move together
@@ -33,7 +33,7 @@ class Claim(Record):
     def location(self, store: Store) -> Path:
         return Path(os.path.normpath(os.path.join(store.url(""), self.file)))
 
-    def needing(self, needs: set[str]) -> "Claim":
+    def with_needs(self, needs: set[str]) -> "GcRoot":
         """Return the claim with these needs, and with all its former ones retired."""
         retired = {*self.retired, *self.needs} - needs
         return self.model_copy(update={"needs": sorted(needs), "retired": sorted(retired)})
@@ -43,7 +43,7 @@ def owner_path(name: str) -> str:
     return f"owners/{name}.json"
 
 
-def claim_path(name: str) -> str:
+def gc_root_path(name: str) -> str:
     return f"recipes/{fingerprint(name)}.json"
 
 
@@ -52,8 +52,8 @@ def all_owners(store: Store) -> list[Owner]:
     return list(filter(None, store.each(lambda name: store.read(f"owners/{name}", Owner), names)))
 
 
-def all_claims(store: Store) -> dict[str, Claim]:
+def all_gc_roots(store: Store) -> dict[str, GcRoot]:
     """Return every recipe's claim, by its store path."""
     paths = [f"recipes/{name}" for name in store.names("recipes") if re.fullmatch(r"[0-9a-f]{20}\.json", name)]
-    claims = store.each(lambda path: store.read(path, Claim), paths)
+    claims = store.each(lambda path: store.read(path, GcRoot), paths)
     return {path: claim for path, claim in zip(paths, claims, strict=True) if claim}

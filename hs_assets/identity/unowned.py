@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hs_assets.identity.project import real_path
-from hs_assets.identity.records import Claim, all_claims
+from hs_assets.identity.records import GcRoot, all_gc_roots
 from hs_assets.registry.releases import Releases
 from hs_assets.registry.versions import Version
 from hs_assets.store.fingerprints import fingerprint
@@ -57,12 +57,12 @@ def history_of(file: Path, among: list[History]) -> History | None:
     return next((history for history in among if history.includes(file)), None)
 
 
-def old_claims(store: Store) -> dict[str, Claim]:
+def legacy_roots(store: Store) -> dict[str, GcRoot]:
     """Return the claims of the recipes that have not run since names have had owners, by their store paths."""
-    return {path: claim for path, claim in all_claims(store).items() if claim.name is None}
+    return {path: claim for path, claim in all_gc_roots(store).items() if claim.name is None}
 
 
-def is_claim_from(path: str, claim: Claim, file: Path) -> bool:
+def is_claim_from(path: str, claim: GcRoot, file: Path) -> bool:
     """Return whether the claim's recipe lay at this path from its home, whichever home that was."""
     return path == f"recipes/{fingerprint(claim.file, os.path.relpath(file, home()))}.json"
 

@@ -3,12 +3,11 @@
 from datetime import date
 from typing import Any, TypeVar
 
-from hs_assets.answers.spec import AnswerSpec
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.section import Section
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import AnswerSpec, TokenSpec
 from hs_assets.store.store import Record, Store
-from hs_assets.tokens.tokenizer import TokenSpec
 
 SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
 
@@ -38,7 +37,7 @@ class FirstModel(Record):
     model_changes: dict[str, Any]
 
 
-def written_id(recipe: Recipe, stage: str) -> str:
+def config_hash(recipe: Recipe, stage: str) -> str:
     """Return an id that is equal for recipes whose text agrees on what the stage is made from."""
     target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
     dtype = target.pop("dtype", None)
@@ -50,7 +49,7 @@ def written_id(recipe: Recipe, stage: str) -> str:
 
 
 def defaults_path(recipe: Recipe, stage: str) -> str:
-    return f"defaults/{stage}-{written_id(recipe, stage)}.json"
+    return f"defaults/{stage}-{config_hash(recipe, stage)}.json"
 
 
 def pin_defaults(store: Store, recipe: Recipe, stage: str, *sections: str) -> Defaults:

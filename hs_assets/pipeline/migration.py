@@ -24,7 +24,7 @@ from hs_assets.utils.errors import UserError
 def migrate(pipeline: Pipeline) -> list[str]:
     """Copy the recipe's old records to where its project looks. Returns the store paths of its old claims."""
     identity, store = pipeline.identity, pipeline.store
-    if not identity.own_old_claims:
+    if not identity.legacy_roots_of_file:
         return []
     for source in pipeline.sources:
         _copy_snapshot(pipeline, source)
@@ -35,8 +35,8 @@ def migrate(pipeline: Pipeline) -> list[str]:
         _copy_history(pipeline, history)
     # It also left a claim at each place in this project from which it has moved.
     files = history.files if history else set()
-    moved = (path for path, claim in unowned.old_claims(store).items() if claim.location(store) in files)
-    return sorted({*identity.own_old_claims, *moved})
+    moved = (path for path, claim in unowned.legacy_roots(store).items() if claim.location(store) in files)
+    return sorted({*identity.legacy_roots_of_file, *moved})
 
 
 def _refiled(identity: Identity, source: Source) -> Source:
@@ -48,7 +48,7 @@ def _copy_snapshot(pipeline: Pipeline, source: Source) -> None:
     store, path = pipeline.store, snapshot_path(source)
     if not (snapshot := store.read(path, Snapshot)):
         return
-    readers = (claim for claim in unowned.old_claims(store).values() if path in {*claim.needs, *claim.retired})
+    readers = (claim for claim in unowned.legacy_roots(store).values() if path in {*claim.needs, *claim.retired})
     is_ours = len({real_path(claim.location(store)).parent for claim in readers}) == 1
     with suppress(UserError):  # a source that is out of reach proves nothing
         is_ours = is_ours or snapshot.signature == source.signature()
@@ -61,7 +61,10 @@ def _copy_prompts(pipeline: Pipeline, source: Source) -> None:
     if not (prompts := pinned_prompts(source, store)):
         return
     store.publish(prompts_path(_refiled(pipeline.identity, source)), prompts)
-    for path, claim in pipeline.identity.own_old_claims.items():  # they never named the record, so `gc` would keep it
+    for (
+        path,
+        claim,
+    ) in pipeline.identity.legacy_roots_of_file.items():  # they never named the record, so `gc` would keep it
         store.replace(path, claim.model_copy(update={"retired": sorted({*claim.retired, prompts_path(source)})}))
 
 

@@ -10,36 +10,33 @@ from datetime import date
 from functools import cached_property
 from pathlib import Path
 
-from hs_assets.answers.spec import AnswerSpec, answers_artifact
 from hs_assets.conversations.catalog import Chunk, Snapshot, last_snapshot
 from hs_assets.conversations.chunks import conversations_artifact
 from hs_assets.conversations.source import Source
-from hs_assets.engines.vllm.runtime import vllm_usable
+from hs_assets.engines.vllm.installation import vllm_usable
 from hs_assets.identity.recipe import Identity
 from hs_assets.identity.unowned import old_place
 from hs_assets.pipeline.defaults import SAMPLING, Defaults, pin_date, pin_defaults, pin_model_changes, token_defaults
 from hs_assets.recipe import Recipe
-from hs_assets.registry.decontamination import recorded_repeats, repeats
+from hs_assets.registry.decontamination import find_contaminated_rows, recorded_contaminated_rows
 from hs_assets.registry.eval_prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.history import refresh_lost_ground
+from hs_assets.registry.refresh import plan_refresh
 from hs_assets.registry.releases import Releases
-from hs_assets.registry.versions import Inputs, PinnedChunk, Refresh, Version, version_for
-from hs_assets.registry.warm_start import pin_start
+from hs_assets.registry.versions import DraftSpec, PinnedChunk, Refresh, Version, get_or_create_version
+from hs_assets.registry.warm_start import pin_warm_start
 from hs_assets.states.layers import layer_ids
-from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact
+from hs_assets.store.specs import AnswerSpec, StateSpec, TokenSpec, answers_artifact, states_artifact, tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target, pinned_target
-from hs_assets.tokens.chunks import tokens_artifact
-from hs_assets.tokens.tokenizer import TokenSpec
-from hs_assets.training.replay import refresh_of
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.secrets import public
+from hs_assets.utils.secrets import without_secrets
 
-CHUNKED = ("conversations", "answers", "tokens", "states")
-VERSIONED = ("draft", "evaluation", "release")
-STAGES = (*CHUNKED, *VERSIONED)
+CHUNKED_NAMES = ("conversations", "answers", "tokens", "states")
+VERSIONED_NAMES = ("draft", "evaluation", "release")
+STAGE_NAMES = (*CHUNKED_NAMES, *VERSIONED_NAMES)
 
 
 def sources_of(recipe: Recipe) -> list[Source]:
@@ -51,9 +48,9 @@ def sources_of(recipe: Recipe) -> list[Source]:
     return list(sources.values())
 
 
-def chunked_stages(recipe: Recipe) -> list[str]:
+def data_stage_names(recipe: Recipe) -> list[str]:
     unwanted = {"answers": not recipe.answers.regenerate, "states": not recipe.states.keep}
-    return [stage for stage in CHUNKED if not unwanted.get(stage)]
+    return [stage for stage in CHUNKED_NAMES if not unwanted.get(stage)]
 
 
 def unskipped(source: Source, snapshot: Snapshot | None) -> list[Chunk]:
@@ -84,7 +81,7 @@ class Pipeline:
         settings = pin_defaults(self.store, self.recipe, "answers", "answers").fill("answers", self.recipe.answers)
         sampling = settings.model_dump(include=SAMPLING)
         spec = AnswerSpec(prompts=self._templating.fingerprint, weights=self.target.pin.weights, **sampling)
-        return pin_model_changes(self.store, spec, public(self.recipe.answer_model_changes))
+        return pin_model_changes(self.store, spec, without_secrets(self.recipe.answer_model_changes))
 
     @cached_property
     def tokens(self) -> TokenSpec:
@@ -116,7 +113,7 @@ class Pipeline:
         return StateSpec(
             tokens=self.tokens.fingerprint,
             weights=pin.weights,
-            model_changes=public(settings.model_changes),
+            model_changes=without_secrets(settings.model_changes),
             dtype=self.recipe.target.dtype,
             num_layers=pin.num_layers,
             hidden_size=pin.hidden_size,
@@ -124,20 +121,22 @@ class Pipeline:
             codec=settings.codec,
         )
 
-    def inputs(self) -> Inputs:
+    def inputs(self) -> DraftSpec:
         """Return what a draft would be made from now, if from scratch."""
         self.read_prompts()
         return self._inputs(self.start(), read_rows=True)
 
-    def has_moved_on(self, version: Version) -> bool:
+    def is_outdated(self, version: Version) -> bool:
         """Return whether the recipe asks for other settings or rows than the version pins. Reads only records."""
         asked = self._inputs(version.inputs.start, read_rows=False)
-        return asked.request != version.inputs.request or bool(asked.settings.start) != bool(version.inputs.start)
+        return asked.request_hash != version.inputs.request_hash or bool(asked.settings.start) != bool(
+            version.inputs.start
+        )
 
-    def _inputs(self, start: str | None, read_rows: bool) -> Inputs:
+    def _inputs(self, start: str | None, read_rows: bool) -> DraftSpec:
         defaults = self._draft_defaults()
         chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source, read_rows)]
-        return Inputs(
+        return DraftSpec(
             tokens=self.tokens,
             states=self.states,
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
@@ -184,9 +183,9 @@ class Pipeline:
     def _may_refresh(self) -> bool:
         return self.recipe.refresh.enabled and not self.from_scratch
 
-    def _stands(self, newest: Version, asked: Inputs, releases: Releases) -> bool:
+    def _stands(self, newest: Version, asked: DraftSpec, releases: Releases) -> bool:
         """Return whether the newest version meets the request. A refresh must still be wanted, and possible."""
-        if newest.inputs.request != asked.request:
+        if newest.inputs.request_hash != asked.request_hash:
             return False
         if not (refresh := newest.inputs.refresh):
             return True
@@ -195,19 +194,19 @@ class Pipeline:
         is_wanted = refresh.replay == self.recipe.refresh.replay or newest == releases.released
         return self._may_refresh and is_possible and is_wanted
 
-    def _refresh(self, asked: Inputs, parent: Version, releases: Releases) -> Refresh | None:
+    def _refresh(self, asked: DraftSpec, parent: Version, releases: Releases) -> Refresh | None:
         """Return how to meet the request from the parent's draft, or None if training must start from scratch."""
-        if not self._may_refresh or parent.inputs.terms != asked.terms:
+        if not self._may_refresh or parent.inputs.config_hash != asked.config_hash:
             return None
         repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in asked.chunks}
-        refresh = refresh_of(self.store, asked, parent.inputs, self.recipe.refresh.replay, repeated)
+        refresh = plan_refresh(self.store, asked, parent.inputs, self.recipe.refresh.replay, repeated)
         if refresh and refresh.new_rows and refresh_lost_ground(releases, self.recipe.release.tolerance):
             return None
         return refresh
 
-    def _version_for(self, inputs: Inputs, parent: str | None = None) -> Version:
+    def _version_for(self, inputs: DraftSpec, parent: str | None = None) -> Version:
         set_apart = self.identity.owner.set_apart if self.identity.owner else []
-        return version_for(self.store, self.recipe.name, inputs, parent, set_apart)
+        return get_or_create_version(self.store, self.recipe.name, inputs, parent, set_apart)
 
     def kept(self) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
@@ -246,8 +245,8 @@ class Pipeline:
         if not self.prompts or not self.artifact("conversations", chunk.digest).committed():
             return {}
         if not read_rows:
-            return recorded_repeats(self.prompts, self.store, chunk.digest)
-        return repeats(self.prompts, self.store, chunk.digest, lambda: (self.target, self._templating))
+            return recorded_contaminated_rows(self.prompts, self.store, chunk.digest)
+        return find_contaminated_rows(self.prompts, self.store, chunk.digest, lambda: (self.target, self._templating))
 
     def serves(self) -> bool:
         """Whether this machine evaluates in vLLM."""
@@ -271,7 +270,7 @@ class Pipeline:
         if not self.recipe.draft.start:
             return None
         settings = self._draft_defaults().fill("draft", self.recipe.draft)
-        return pin_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
+        return pin_warm_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
 
     def _filed(self, source: Source) -> Source:
         if self.identity.has_old_records:

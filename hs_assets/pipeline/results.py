@@ -1,23 +1,22 @@
 """Where a version's draft, evaluation and report belong in the store, as the recipe stands today."""
 
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.registry.versions import Inputs, Version
+from hs_assets.registry.versions import DraftSpec, Version
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import Store
-from hs_assets.utils.secrets import public
+from hs_assets.utils.secrets import without_secrets
 
 
-def served_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
+def served_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
     """A draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
     keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
     settings = pipeline.recipe.evaluation.model_dump(include=keys, exclude_none=True)
-    arguments = public(pipeline.recipe.engine_args("evaluation")[0])  # so a new token evaluates nothing again
+    arguments = without_secrets(pipeline.recipe.engine_args("evaluation")[0])  # so a new token evaluates nothing again
     how = fingerprint(settings, arguments, pipeline.prompts and pipeline.prompts.digest)
     return Artifact(pipeline.store, f"{inputs.evaluation(pipeline.store).path}-{how}")
 
 
-def predicted_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
+def predicted_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
     """Return a draft's evaluation without vLLM. One that scored the dataset's answers, as format 1 did, stands."""
     plain = inputs.evaluation(pipeline.store)
     settings = pipeline.recipe.evaluation.model_dump(include={"samples", "max_tokens"}, exclude_none=True)
@@ -28,7 +27,7 @@ def predicted_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
     return Artifact(pipeline.store, f"{plain.path}-{how}")
 
 
-def wanted_evaluation(pipeline: Pipeline, inputs: Inputs) -> Artifact:
+def wanted_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
     """Where vLLM is, only a served evaluation will do."""
     served = served_evaluation(pipeline, inputs)
     return served if served.committed() or pipeline.serves() else predicted_evaluation(pipeline, inputs)
@@ -47,15 +46,6 @@ def report_artifact(pipeline: Pipeline, version: Version, evaluation: Artifact) 
     return Artifact(pipeline.store, f"reports/{pipeline.recipe.name}/{version.name}-{how}")
 
 
-def last_reports(store: Store, recipe: str) -> dict[str, Artifact]:
-    """By version, what the release stage last wrote, under whatever settings."""
-    names = store.names(f"reports/{recipe}")
-    reports = {name: Artifact(store, f"reports/{recipe}/{name}") for name in names}
-    manifests = zip(names, store.each(Artifact.committed, reports.values()), strict=True)
-    written = sorted((manifest.facts["time"], name) for name, manifest in manifests if manifest)
-    return {name.partition("-")[0]: reports[name] for _, name in written}
-
-
 def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact:
     """What this machine would make for a stage of a version."""
     draft = version.inputs.draft(pipeline.store)
@@ -68,7 +58,7 @@ def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact:
     # A report counts only with its decision, and for the folder that holds the draft now.
     written, trained = report.committed(), draft.committed()
     current = written and trained and written.facts["draft"] == trained.writer
-    if current and pipeline.releases().by_gate(version.name, gate_fingerprint(pipeline, evaluation)):
+    if current and pipeline.releases().gate_decision(version.name, gate_fingerprint(pipeline, evaluation)):
         return report
     return Artifact(pipeline.store, f"{report.path}-due")  # where nothing is ever written
 

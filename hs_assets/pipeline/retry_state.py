@@ -7,7 +7,7 @@ from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
 
 
-class Trouble(BaseModel):
+class FailureRecord(BaseModel):
     """Work that is still missing after runs that should have done it."""
 
     stage: str
@@ -19,11 +19,11 @@ class Trouble(BaseModel):
     error: str = ""
 
 
-class Ledger(Record):
+class RetryState(Record):
     recipe: str  # the fingerprint of its settings
     since: float | None = None  # runs that ended before this have been counted
     counted: list[str] = Field(default=[])  # and so have these
-    troubles: dict[str, Trouble] = Field(default={})
+    troubles: dict[str, FailureRecord] = Field(default={})
     listings: dict[str, tuple[str, float]] = Field(default={})  # each source's signature, and when it was first seen
 
 
@@ -31,21 +31,21 @@ def recipe_fingerprint(recipe: Recipe) -> str:
     return fingerprint(recipe.model_dump(mode="json", exclude={"file"}))
 
 
-def ledger_path(recipe: Recipe) -> str:
+def retry_state_path(recipe: Recipe) -> str:
     return f"automation/{recipe.name}/ledger.json"
 
 
-def read_ledger(store: Store, recipe: Recipe) -> Ledger:
+def read_retry_state(store: Store, recipe: Recipe) -> RetryState:
     """A recipe that was changed starts afresh: the change may be the mend."""
-    ledger, current = store.read(ledger_path(recipe), Ledger), recipe_fingerprint(recipe)
-    return ledger if ledger and ledger.recipe == current else Ledger(recipe=current)
+    ledger, current = store.read(retry_state_path(recipe), RetryState), recipe_fingerprint(recipe)
+    return ledger if ledger and ledger.recipe == current else RetryState(recipe=current)
 
 
-def given_up(ledger: Ledger, recipe: Recipe) -> list[Trouble]:
+def given_up(ledger: RetryState, recipe: Recipe) -> list[FailureRecord]:
     return [trouble for trouble in ledger.troubles.values() if trouble.attempts >= recipe.automation.max_attempts]
 
 
-def explain(trouble: Trouble) -> str:
+def explain_failure(trouble: FailureRecord) -> str:
     text = f"Gave up on {trouble.stage}"
     if trouble.partition:
         text += f" of {'chunk' if trouble.dataset else 'version'} {trouble.partition}"

@@ -6,8 +6,8 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
+from hs_assets.store.specs import StateSpec
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 

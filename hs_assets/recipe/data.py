@@ -8,7 +8,9 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validat
 from hs_assets.recipe.section import AnyCase, Concurrency, Engine, OneOrMore, Section, Text
 from hs_assets.utils.errors import has_secret
 
-NO_URL = "is a URL, and models are not read from one. Give a hub id such as Qwen/Qwen3-8B, or copy it to a folder."
+MODEL_IS_A_URL = (
+    "is a URL, and models are not read from one. Give a hub id such as Qwen/Qwen3-8B, or copy it to a folder."
+)
 
 
 class TargetSettings(Section):

@@ -16,7 +16,7 @@ from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import StateSettings
-from hs_assets.utils.secrets import note_secrets
+from hs_assets.utils.secrets import register_secrets
 
 
 class Settings(Section):
@@ -57,7 +57,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _secrets_are_known(self) -> "Settings":
-        note_secrets([self.answers.engine_args, self.states.engine_args, self.evaluation.engine_args])
+        register_secrets([self.answers.engine_args, self.states.engine_args, self.evaluation.engine_args])
         return self
 
 

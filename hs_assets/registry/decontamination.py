@@ -6,9 +6,10 @@ from itertools import groupby
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.registry.eval_prompts import Prompts
+from hs_assets.store.specs import TokenSpec
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
-from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets.tokens.tokenizer import ChatTokenizer
 
 PROBE = "a question to find the turn by"
 
@@ -18,7 +19,7 @@ class Repeats(Record):
     template: str | None  # the fingerprint of what read the tokens, if either side had any
 
 
-def repeats(
+def find_contaminated_rows(
     prompts: Prompts, store: Store, digest: str, templating: Callable[[], tuple[Target, TokenSpec]]
 ) -> dict[int, str]:
     """A chunk's rows in which a user says what an evaluation prompt says, letter case and spacing aside."""
@@ -41,7 +42,7 @@ def repeats(
     return ids
 
 
-def recorded_repeats(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
+def recorded_contaminated_rows(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
     """Return what `repeats` last found in a chunk, which is nothing if it has not looked. Reads no rows."""
     found = store.read(_path(prompts, digest), Repeats)
     return found.ids if found else {}
@@ -56,7 +57,7 @@ class TurnReader:
 
     _last: "TurnReader | None" = None
 
-    def __init__(self, sampler: Sampler, template: str) -> None:
+    def __init__(self, sampler: ChatTokenizer, template: str) -> None:
         self.template, self._tokenizer, self._size = template, sampler.tokenizer, len(sampler.tokenizer)
         probe = sampler.prompt_ids([{"role": "user", "content": PROBE}])
         added = self._tokenizer.added_tokens_decoder.items()
@@ -68,7 +69,7 @@ class TurnReader:
     def of(cls, target: Target, spec: TokenSpec) -> "TurnReader":
         """Loaded once for all of a recipe's chunks."""
         if not (reader := cls._last) or reader.template != spec.fingerprint:
-            reader = cls._last = cls(Sampler.load(target, spec), spec.fingerprint)
+            reader = cls._last = cls(ChatTokenizer.load(target, spec), spec.fingerprint)
         return reader
 
     def turns(self, ids: list[int]) -> list[str]:

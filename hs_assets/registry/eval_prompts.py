@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import TypeVar
 
-from hs_assets.conversations.conversation import Account, Conversation
+from hs_assets.conversations.conversation import Conversation, DropStats
 from hs_assets.conversations.source import Source
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
@@ -36,7 +36,7 @@ def pin_prompts(source: Source, store: Store) -> Prompts:
         if (last := pinned_prompts(source, store)) and last.signature == signature:
             return last
         rows, size = [], 0
-        for row in map(opening, source.conversations(Account())):
+        for row in map(opening, source.conversations(DropStats())):
             rows.append(row)
             if (size := size + len(repr(row))) > MAX_PROMPT_CHARACTERS:
                 raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")

@@ -4,15 +4,15 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.evaluation.timing import Speed, fastest, speedups
 from hs_assets.recipe import Recipe
 from hs_assets.registry.serving_lines import NO_LINES, serving_lines
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.speeds import Speed, fastest, speedups
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import CheckFailed
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 
 class SampleAnswer(BaseModel):
@@ -20,7 +20,7 @@ class SampleAnswer(BaseModel):
     spans: list[tuple[str, bool]]  # each with whether the draft supplied it
 
 
-class Report(Record):
+class EvaluationReport(Record):
     method: str = ""
     tokens: int = 0
     measured_on: str | None = None  # in words. Format 1 did not record it
@@ -58,24 +58,24 @@ class Report(Record):
         return self.model_dump(exclude={"format", "sample"}) | {"speeds": speeds, "measured_on": self.basis} | lines
 
 
-def last_report(store: Store, inputs: Inputs) -> Report | None:
+def last_report(store: Store, inputs: DraftSpec) -> EvaluationReport | None:
     """Of the draft's last served evaluation, passed or failed."""
-    return store.read(_last_path(inputs), Report)
+    return store.read(_last_path(inputs), EvaluationReport)
 
 
-def conclude(report: Report, inputs: Inputs, writer: Writer) -> Manifest:
+def commit_or_fail(report: EvaluationReport, inputs: DraftSpec, writer: Writer) -> Manifest:
     """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
-    report.problems = list(map(hide, report.problems))
+    report.problems = list(map(redact, report.problems))
     writer.artifact.store.replace(_last_path(inputs), report)
     if report.problems:
         raise CheckFailed(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
     return commit_report(report, writer)
 
 
-def commit_report(report: Report, writer: Writer, **facts: Any) -> Manifest:
+def commit_report(report: EvaluationReport, writer: Writer, **facts: Any) -> Manifest:
     writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
     return writer.commit(**report.model_dump(), **facts)
 
 
-def _last_path(inputs: Inputs) -> str:
+def _last_path(inputs: DraftSpec) -> str:
     return f"evaluations/{inputs.fingerprint}-last.json"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.target.pin import Pin
 
 
@@ -20,12 +20,12 @@ class TargetTraits:
         return cls(pin.weights, pin.tokenizer, pin.num_layers, pin.hidden_size)
 
     @classmethod
-    def of_inputs(cls, inputs: Inputs) -> "TargetTraits":
+    def of_inputs(cls, inputs: DraftSpec) -> "TargetTraits":
         states = inputs.states
         return cls(states.weights, inputs.tokens.tokenizer, states.num_layers, states.hidden_size)
 
 
-def misfit(inputs: Inputs, target: TargetTraits) -> str | None:
+def misfit(inputs: DraftSpec, target: TargetTraits) -> str | None:
     """Return why a draft made from these inputs does not fit the target, or None if it does.
 
     A draft fits later weights of the same shape and tokenizer, such as a fine-tune, though it may be accepted less.

@@ -1,9 +1,9 @@
 """What the gate's earlier decisions mean for the next version. Importing this loads no torch."""
 
+from hs_assets.registry.refresh import adds_too_few_rows
 from hs_assets.registry.releases import Comparison, Releases
-from hs_assets.registry.versions import Inputs, Version
+from hs_assets.registry.versions import DraftSpec, Version
 from hs_assets.store.store import Store
-from hs_assets.training.replay import is_trickle
 
 
 def dataset_group(dataset: str) -> str:
@@ -17,9 +17,9 @@ def best_released(releases: Releases) -> dict[str, str]:
     A release against the gate's verdict starts afresh, or every version after it would be refused as well.
     """
     pointer = releases.pointer
-    decision = releases.by_gate(pointer.released) if pointer.released else None
+    decision = releases.gate_decision(pointer.released) if pointer.released else None
     best = decision.best if decision and decision.passed else {}
-    standing = {name for name in releases.versions if releases.draft_of(name) not in pointer.withdrawn}
+    standing = {name for name in releases.versions if releases.draft_path(name) not in pointer.withdrawn}
     return {dataset: name for dataset, name in best.items() if name in standing}
 
 
@@ -46,10 +46,10 @@ def refresh_lost_ground(releases: Releases, tolerance: float) -> bool:
     return any(is_loss(comparison, tolerance) for comparison in last.comparisons)
 
 
-def standing_version(store: Store, releases: Releases, asked: Inputs, min_new_share: float) -> Version | None:
+def standing_version(store: Store, releases: Releases, asked: DraftSpec, min_new_share: float) -> Version | None:
     """Return the newest version if so few rows are new since that the sensor should wait for more."""
     if not releases.versions:
         return None
     newest, released = list(releases.versions.values())[-1], releases.released
-    waits = is_trickle(store, asked, newest.inputs, released.inputs if released else None, min_new_share)
+    waits = adds_too_few_rows(store, asked, newest.inputs, released.inputs if released else None, min_new_share)
     return newest if waits else None

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from hs_assets.registry.versions import Version, natural
+from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError
 
@@ -77,34 +78,34 @@ class Releases:
     def released(self) -> Version | None:
         return self.versions.get(self.pointer.released or "")
 
-    def last_on(self, version: str) -> Pointer | None:
+    def last_decision(self, version: str) -> Pointer | None:
         return next((decision for decision in reversed(self.decisions) if decision.version == version), None)
 
     def kept(self, start: str | None = None) -> set[str]:
         """The store paths of the drafts that servers may be loading, a rollback returns to or training starts from."""
         served = dict.fromkeys(decision.draft for decision in reversed(self.decisions) if decision.draft)
-        line = dict.fromkeys(self.draft_of(name) for name in reversed(self.pointer.line) if name in self.versions)
+        line = dict.fromkeys(self.draft_path(name) for name in reversed(self.pointer.line) if name in self.versions)
         paths: set[str | None] = {*list(served)[:KEPT], *list(line)[:KEPT]}
-        paths |= {self.draft_of(name) for name in self.versions if name.lstrip("v0") == (start or "").lstrip("v0")}
-        for decision in filter(None, map(self.by_gate, self.pointer.line[-KEPT:])):  # the gate scores these again
-            paths |= {self.draft_of(name) for name in decision.best.values() if name in self.versions}
+        paths |= {self.draft_path(name) for name in self.versions if name.lstrip("v0") == (start or "").lstrip("v0")}
+        for decision in filter(None, map(self.gate_decision, self.pointer.line[-KEPT:])):  # the gate scores these again
+            paths |= {self.draft_path(name) for name in decision.best.values() if name in self.versions}
         for newest in list(self.versions.values())[-1:]:
             refresh = newest.inputs.refresh
-            paths |= {self.draft_of(newest.name), newest.inputs.start, refresh.parent if refresh else None}
+            paths |= {self.draft_path(newest.name), newest.inputs.start, refresh.parent if refresh else None}
         return set(filter(None, paths))
 
-    def by_gate(self, version: str, gate: str | None = None) -> Pointer | None:
+    def gate_decision(self, version: str, gate: str | None = None) -> Pointer | None:
         """The gate's last decision on a version, or the one that went by this fingerprint."""
         own = (decision for decision in reversed(self.decisions) if decision.version == version and decision.gate)
         return next((decision for decision in own if gate in (None, decision.gate)), None)
 
     def after(self, line: list[str], **decision: Any) -> Pointer:
         """The pointer at the end of a line of versions."""
-        draft = self.draft_of(line[-1]) if line else None
+        draft = self.draft_path(line[-1]) if line else None
         state = {"released": line[-1] if line else None, "draft": draft, "earlier": line[-ROLLBACKS - 1 : -1]}
         return Pointer.model_validate(state | {"withdrawn": self.pointer.withdrawn} | decision)
 
-    def draft_of(self, version: str) -> str:
+    def draft_path(self, version: str) -> str:
         return self.versions[version].inputs.draft(self._store).path
 
     def decide(self, decision: Callable[[], Pointer]) -> Pointer:
@@ -137,3 +138,12 @@ class Releases:
         found = self._store.each(lambda name: self._store.read(f"{self._folder}/{name}", Pointer), names)
         self.decisions = [decision for decision in found if decision and decision.version in self.versions]
         self._next = int(names[-1].removesuffix(".json")) + 1 if names else 1
+
+
+def last_reports(store: Store, recipe: str) -> dict[str, Artifact]:
+    """By version, what the release stage last wrote, under whatever settings."""
+    names = store.names(f"reports/{recipe}")
+    reports = {name: Artifact(store, f"reports/{recipe}/{name}") for name in names}
+    manifests = zip(names, store.each(Artifact.committed, reports.values()), strict=True)
+    written = sorted((manifest.facts["time"], name) for name, manifest in manifests if manifest)
+    return {name.partition("-")[0]: reports[name] for _, name in written}

@@ -9,7 +9,7 @@ from hs_assets.engines.vllm.support import listed_support
 from hs_assets.recipe import Recipe
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.secrets import public
+from hs_assets.utils.secrets import without_secrets
 
 NO_LINES: dict[str, str | None] = dict.fromkeys(("command", "vllm_problem", "sglang_command", "sglang_problem"))
 
@@ -62,7 +62,7 @@ def _vllm_line(
 ) -> str:
     options = {
         **_target_options(recipe, target),
-        **public(serving_arguments(recipe, overrides)[0]),
+        **without_secrets(serving_arguments(recipe, overrides)[0]),
         "speculative_config": {"method": method, "model": folder, "num_speculative_tokens": length},
     }
     return _command(["vllm", "serve", target.model], options)

@@ -6,11 +6,10 @@ from pydantic import BaseModel, ConfigDict
 
 from hs_assets.conversations.catalog import Chunk
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import StateSpec, TokenSpec
 from hs_assets.store.store import Record, Store
-from hs_assets.tokens.tokenizer import TokenSpec
 
 
 class PinnedChunk(Chunk):
@@ -28,7 +27,7 @@ class Refresh(BaseModel):
     new_rows: int  # with none, the parent's draft is this version's too
 
 
-class Inputs(BaseModel):
+class DraftSpec(BaseModel):
     tokens: TokenSpec
     states: StateSpec
     chunks: list[PinnedChunk]
@@ -39,20 +38,20 @@ class Inputs(BaseModel):
     recipe_file: str = ""  # only in versions from before names had owners: see identity/unowned.py. It is no input.
 
     @property
-    def terms(self) -> str:
+    def config_hash(self) -> str:
         """All that the recipe asks for but the rows. A refresh needs a parent with the same."""
         # A key that is added later must default to None, or an upgrade would retrain every draft.
         settings = self.settings.model_dump(exclude={"checkpoint_seconds", "start"}, exclude_none=True)
         return fingerprint(self.states.fingerprint, settings, self.validation_share, self.start)
 
     @property
-    def request(self) -> str:
+    def request_hash(self) -> str:
         """All that the recipe asks for, whether it is met by a refresh or from scratch."""
-        return fingerprint(self.terms, [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks])
+        return fingerprint(self.config_hash, [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks])
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.request, self.refresh and self.refresh.model_dump())
+        return fingerprint(self.request_hash, self.refresh and self.refresh.model_dump())
 
     def origin(self, store: Store) -> Artifact | None:
         """The draft that training starts from, unless that is a new one."""
@@ -71,7 +70,7 @@ class Inputs(BaseModel):
 class Version(Record):
     name: str
     parent: str | None  # the version that it refreshes
-    inputs: Inputs
+    inputs: DraftSpec
 
 
 def list_versions(store: Store, recipe: str) -> list[Version]:
@@ -80,8 +79,8 @@ def list_versions(store: Store, recipe: str) -> list[Version]:
     return list(filter(None, store.each(lambda name: store.read(f"versions/{recipe}/{name}", Version), names)))
 
 
-def version_for(
-    store: Store, recipe: str, inputs: Inputs, parent: str | None = None, set_apart: Container[str] = ()
+def get_or_create_version(
+    store: Store, recipe: str, inputs: DraftSpec, parent: str | None = None, set_apart: Container[str] = ()
 ) -> Version:
     """Return the newest version if it has these inputs, or else a new one. Those `set_apart` only use up numbers."""
     versions = list_versions(store, recipe)
@@ -90,10 +89,10 @@ def version_for(
         return counted[-1]
     name = f"v{int(versions[-1].name[1:]) + 1 if versions else 1:04d}"
     store.publish(f"versions/{recipe}/{name}.json", Version(name=name, parent=parent, inputs=inputs))
-    return version_for(store, recipe, inputs, parent, set_apart)  # another planner may have taken the name
+    return get_or_create_version(store, recipe, inputs, parent, set_apart)  # another planner may have taken the name
 
 
-def saved_steps(store: Store, draft: str) -> list[int]:
+def checkpoint_steps(store: Store, draft: str) -> list[int]:
     """After which the draft of this fingerprint has a checkpoint, the latest first."""
     return sorted((int(name) for name in store.names(f"checkpoints/{draft}") if name.isdecimal()), reverse=True)
 

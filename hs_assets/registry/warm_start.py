@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import fsspec
 
-from hs_assets.conversations.readers.files import MARKS_OF_CHANGE
+from hs_assets.conversations.readers.files import CHANGE_MARKERS
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.versions import Version
@@ -42,7 +42,7 @@ def find_version(name: str, versions: list[Version]) -> Version:
     raise UserError(f"The recipe has no version '{name:.40}'. {known}.")
 
 
-def pin_start(
+def pin_warm_start(
     recipe: Recipe, store: Store, versions: list[Version], target: Target, settings: DraftSettings, layers: list[int]
 ) -> str | None:
     """Return the draft's store path. A hub's stays at the commit first seen; a folder is read again when it changes.
@@ -107,7 +107,7 @@ def _listing(location: str) -> list[object]:
     with _reading(location):
         fs, root = fsspec.url_to_fs(location, skip_instance_cache=True)
         infos = [fs.info(f"{root}/{name}") for name in FILES]
-    return [location, *([str(info.get(mark)) for mark in MARKS_OF_CHANGE] for info in infos)]
+    return [location, *([str(info.get(mark)) for mark in CHANGE_MARKERS] for info in infos)]
 
 
 def _from_hub(store: Store, repository: str, revision: str | None) -> Start:
@@ -141,11 +141,21 @@ def _copy(store: Store, location: str) -> str:
 def _require_fit(stored: Artifact, name: str, target: Target, settings: DraftSettings, layers: list[int]) -> None:
     from hs_assets.drafts.checkpoint_io import load_draft
     from hs_assets.target.weights import read_parts
-    from hs_assets.training.model_init import require_match
 
     folder = stored.store.url(stored.folder())
     try:
         draft = load_draft(folder, read_parts(target))
     except UserError as error:
         raise UserError(str(error).replace(folder, name)) from None
-    require_match(draft.method, draft.layers, draft.longest, settings, layers, name)
+    require_match(draft.method, draft.layers, draft.max_steps, settings, layers, name)
+
+
+def require_match(
+    method: str, taken: list[int], longest: int | None, settings: DraftSettings, layers: list[int], name: str
+) -> None:
+    if method != settings.type:
+        raise UserError(f"draft.start: {name} is a {method} draft. Set draft.type: {method}.")
+    if taken and taken != layers:
+        raise UserError(f"draft.start: {name} takes the layers {taken}, not {layers}. Set states.layers: {taken}.")
+    if longest and settings.steps > longest:
+        raise UserError(f"draft.start: {name} drafts {longest} tokens at most. Set draft.steps: {longest}.")

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Scale:
         return round(self.start + share * (self.end - self.start), 1)
 
 
-def markdown(text: object) -> str:
+def escape_markdown(text: object) -> str:
     """Text that stays text in Markdown, on one line."""
     return re.sub(r"[\\`*_\[\]<>&~|#$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(str(text).split()))
 
@@ -45,7 +45,7 @@ def card(facts: dict[str, Any]) -> str:
     return _render("card.md.jinja", facts, autoescape=False)
 
 
-def page(facts: dict[str, Any]) -> str:
+def render_report(facts: dict[str, Any]) -> str:
     return _render("report.html.jinja", facts, autoescape=True, finalize=_hidden)
 
 
@@ -53,7 +53,7 @@ def _render(template: str, facts: dict[str, Any], **options: Any) -> str:
     loader = PackageLoader("hs_assets.release", "")
     jinja = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)
     jinja.filters |= {
-        "md": lambda text: markdown(hide(str(text))),
+        "md": lambda text: escape_markdown(redact(str(text))),
         "json": json.dumps,
         "size": decimal,
         "count": "{:,.0f}".format,
@@ -66,4 +66,4 @@ def _render(template: str, facts: dict[str, Any], **options: Any) -> str:
 
 
 def _hidden(value: Any) -> Any:
-    return hide(value) if type(value) is str else value
+    return redact(value) if type(value) is str else value

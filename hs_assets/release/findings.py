@@ -4,15 +4,16 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from hs_assets.evaluation.timing import fastest
-from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
-from hs_assets.pipeline.status import Drafts, evaluation_of, rows_of
+from hs_assets.pipeline.drafts import Drafts, evaluation_of
+from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
+from hs_assets.pipeline.rows import row_summary
 from hs_assets.registry.history import dataset_group
 from hs_assets.registry.serving_lines import NO_LINES, serving_lines
+from hs_assets.registry.speeds import fastest
 from hs_assets.registry.versions import Version
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Record
-from hs_assets.utils.secrets import hide, public
+from hs_assets.utils.secrets import redact, without_secrets
 
 FINDINGS = "findings.json"
 OVERALL, EARLIER, GIVEN = "all prompts", "earlier rows", "prompts"
@@ -45,7 +46,7 @@ def findings_of(pipeline: Pipeline, version: Version) -> Findings:
     digests = {chunk.digest for chunk in inputs.chunks} - {c.digest for c in (parent.inputs.chunks if parent else ())}
     made = {
         stage: pipeline.store.each(Artifact.committed, [pipeline.artifact(stage, digest) for digest in digests])
-        for stage in chunked_stages(pipeline.recipe)[1:]
+        for stage in data_stage_names(pipeline.recipe)[1:]
     }
     made["draft"] = [] if inputs.refresh and not inputs.refresh.new_rows else [inputs.draft(pipeline.store).committed()]
     evaluation, report = evaluation_of(pipeline, inputs)
@@ -60,7 +61,7 @@ def findings_of(pipeline: Pipeline, version: Version) -> Findings:
         for stage, manifests in made.items()
         if (done := list(filter(None, manifests)))
     ]
-    rows = {name: value for name, value in rows_of(pipeline).items() if not name.endswith("examples")}
+    rows = {name: value for name, value in row_summary(pipeline).items() if not name.endswith("examples")}
     groups = _groups(report.figures, bool(pipeline.prompts))
     return Findings(groups=groups, measured_on=report.basis or "", rows=rows, costs=costs)
 
@@ -78,7 +79,7 @@ def _groups(figures: dict[str, Any] | None, given_prompts: bool) -> dict[str, di
     return groups
 
 
-def facts_of(
+def template_context(
     pipeline: Pipeline, version: Version, findings: Findings | None = None, served_from: str | None = None
 ) -> dict[str, Any]:
     """For the templates. `served_from` replaces the draft's folder in the serving line."""
@@ -107,14 +108,15 @@ def facts_of(
     settings |= {"states.layers": inputs.states.layers, "states.codec": inputs.states.codec}
     settings |= {"tokens.max_length": inputs.tokens.max_length, "answers.regenerate": bool(inputs.tokens.answers)}
     settings |= {
-        f"target.template_options.{key}": value for key, value in public(inputs.tokens.template_options).items()
+        f"target.template_options.{key}": value
+        for key, value in without_secrets(inputs.tokens.template_options).items()
     }
     settings |= {"evaluation.validation_share": inputs.validation_share}
     settings |= {"refresh.replay": inputs.refresh.replay} if inputs.refresh else {}
     return {
         "recipe": pipeline.recipe.name,
         "method": inputs.settings.type,
-        "target": hide(pipeline.recipe.target.model) if same_target else "an earlier target",
+        "target": redact(pipeline.recipe.target.model) if same_target else "an earlier target",
         "revision": target.pin.commit if same_target else None,
         "weights": inputs.states.weights,
         "draft": draft,

@@ -2,15 +2,15 @@
 
 import time
 
+from hs_assets.pipeline.drafts import CARD, REPORT
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
-from hs_assets.pipeline.status import CARD, REPORT
 from hs_assets.registry.eval_reports import last_report
 from hs_assets.registry.releases import Pointer, Releases
 from hs_assets.registry.versions import Version, natural
 from hs_assets.registry.warm_start import FILES, find_version
 from hs_assets.release import documents, hub
-from hs_assets.release.findings import FINDINGS, Cost, Findings, facts_of, findings_of
+from hs_assets.release.findings import FINDINGS, Cost, Findings, findings_of, template_context
 from hs_assets.release.verdict import is_whole, judge
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
@@ -24,7 +24,7 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
     evaluation.manifest()
     out, gate = report_artifact(pipeline, version, evaluation), gate_fingerprint(pipeline, evaluation)
     releases = pipeline.releases()
-    if outcome(pipeline, "release", version) == out and (decision := releases.by_gate(version.name, gate)):
+    if outcome(pipeline, "release", version) == out and (decision := releases.gate_decision(version.name, gate)):
         return out.manifest(), decision
     if out.committed():
         pipeline.store.delete(out.path)
@@ -34,17 +34,17 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
     began = time.monotonic()
 
     def decide() -> Pointer:
-        return releases.by_gate(version.name, gate) or judge(pipeline, releases, version, gate, worker.progress)
+        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, worker.progress)
 
     decision = releases.decide(decide)
     findings = findings_of(pipeline, version)
     findings.costs.append(Cost(stage="release", seconds=time.monotonic() - began, tokens=0, bytes=0))
-    facts = facts_of(pipeline, version, findings)
+    facts = template_context(pipeline, version, findings)
     push(pipeline, releases, (version.name, findings))
     with Writer(out) as writer:
         writer.write(FINDINGS, findings.model_dump_json(indent=1).encode())
         writer.write(CARD, documents.card(facts).encode())
-        writer.write(REPORT, documents.page(facts).encode())
+        writer.write(REPORT, documents.render_report(facts).encode())
         lengths = {name: figures["length"] for name, figures in findings.groups.items()}
         draft = version.inputs.draft(pipeline.store).manifest()
         return writer.commit(lengths=lengths, draft=draft.writer, time=time.time()), decision
@@ -65,24 +65,24 @@ def withdraw_if_refuted(pipeline: Pipeline, version: Version) -> None:
         push(pipeline, releases)
 
 
-def move(pipeline: Pipeline, name: str | None) -> Pointer:
+def set_release(pipeline: Pipeline, name: str | None) -> Pointer:
     """Release the named version whatever the gate said, or else the draft before the released one."""
     releases, store = pipeline.releases(), pipeline.store
 
     def decision() -> Pointer:
         pointer = releases.pointer
-        before = (own for own in reversed(pointer.earlier) if releases.draft_of(own) != pointer.draft)
+        before = (own for own in reversed(pointer.earlier) if releases.draft_path(own) != pointer.draft)
         if (chosen := next(before, None) if name is None else name) is None:
             raise UserError(f"There is nothing to roll back to: {pipeline.recipe.name} has released no other draft.")
         version = find_version(chosen, list(releases.versions.values()))
         _require_sound(version, version.inputs.draft(store))
         line = [own for own in pointer.line if natural(own) < natural(version.name)]
-        left = {releases.draft_of(own) for own in pointer.line if own not in line}
+        left = {releases.draft_path(own) for own in pointer.line if own not in line}
         back = pointer.released and natural(pointer.released) > natural(version.name)
         return releases.after(
             [*line, version.name],
             version=version.name,
-            withdrawn=sorted({*pointer.withdrawn, *left} - {releases.draft_of(version.name)}),
+            withdrawn=sorted({*pointer.withdrawn, *left} - {releases.draft_path(version.name)}),
             why=f"It replaced {pointer.released}, which was rolled back." if back else "It was chosen by hand.",
         )
 
@@ -110,7 +110,9 @@ def push(pipeline: Pipeline, releases: Releases, fresh: tuple[str, Findings] | N
         except UserError as error:
             raise UserError(f"No draft is released now, but the last one is still on the hub. {error}") from None
     if settings.push and version and is_whole(draft := version.inputs.draft(pipeline.store)):
-        facts = facts_of(pipeline, version, fresh[1] if fresh and fresh[0] == version.name else None, settings.push)
+        facts = template_context(
+            pipeline, version, fresh[1] if fresh and fresh[0] == version.name else None, settings.push
+        )
         try:
             hub.push(settings, draft, documents.card(facts), f"Release {version.name}")
         except UserError as error:

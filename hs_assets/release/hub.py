@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hs_assets.pipeline.status import CARD
+from hs_assets.pipeline.drafts import CARD
 from hs_assets.recipe.release import ReleaseSettings
 from hs_assets.registry.warm_start import FILES, local_copy
 from hs_assets.store.artifacts import Artifact
 from hs_assets.utils.errors import UserError, first_line
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 WITHDRAWN_CARD = "# Withdrawn\n\nThe draft that was here has been withdrawn, and no other is released.\n"
 
@@ -48,6 +48,6 @@ def _reaching(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # the client, its HTTP library and its uploader each have errors of their own
         raise UserError(
-            f"Cannot push to {repository}: {hide(first_line(error))}. Check release.push, and that HF_TOKEN holds a "
+            f"Cannot push to {repository}: {redact(first_line(error))}. Check release.push, and that HF_TOKEN holds a "
             "token that may write there."
         ) from None

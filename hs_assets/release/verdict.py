@@ -1,13 +1,13 @@
 """The gate's rules: what keeps a version from release, whom it is compared with, and the reason in words."""
 
 from hs_assets.evaluation.evidence import MARGIN, failures
-from hs_assets.evaluation.timing import fastest, speedups
+from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.pipeline.status import evaluation_of
-from hs_assets.registry.eval_reports import Report
+from hs_assets.registry.eval_reports import EvaluationReport
 from hs_assets.registry.history import best_after, best_released, is_loss
 from hs_assets.registry.releases import Comparison, Pointer, Releases
-from hs_assets.registry.versions import Inputs, Version, natural
+from hs_assets.registry.speeds import fastest, speedups
+from hs_assets.registry.versions import DraftSpec, Version, natural
 from hs_assets.store.artifacts import Artifact
 from hs_assets.utils.progress import Progress
 
@@ -44,7 +44,7 @@ def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, p
     return releases.after(line, **decision, why=why, against=against, comparisons=comparisons, best=best)
 
 
-def not_worth_serving(report: Report, min_length: float) -> str | None:
+def not_worth_serving(report: EvaluationReport, min_length: float) -> str | None:
     """Return why a draft would not speed its target up, if its evaluation says so."""
     if report.figures and report.figures["length"] < min_length:
         return (
@@ -62,10 +62,10 @@ def not_worth_serving(report: Report, min_length: float) -> str | None:
 
 
 def is_whole(draft: Artifact) -> bool:
-    return bool(draft.committed()) and not draft.losses()
+    return bool(draft.committed()) and not draft.damage_errors()
 
 
-def _blocker(pipeline: Pipeline, releases: Releases, version: Version, report: Report) -> str | None:
+def _blocker(pipeline: Pipeline, releases: Releases, version: Version, report: EvaluationReport) -> str | None:
     """Return why a version cannot be released, however good it is."""
     pointer, inputs = releases.pointer, version.inputs
     if report.problems:
@@ -83,7 +83,7 @@ def _chosen_by_hand(releases: Releases, version: Version) -> bool:
     return any(one.version == version.name and one.passed and not one.gate for one in releases.decisions)
 
 
-def _released_baseline(pipeline: Pipeline, releases: Releases, inputs: Inputs) -> tuple[Version | None, str]:
+def _released_baseline(pipeline: Pipeline, releases: Releases, inputs: DraftSpec) -> tuple[Version | None, str]:
     """Return the released draft to compare with, or why there is none."""
     store = pipeline.store
     line = [releases.versions[name] for name in reversed(releases.pointer.line) if name in releases.versions]
@@ -96,14 +96,14 @@ def _released_baseline(pipeline: Pipeline, releases: Releases, inputs: Inputs) -
     return released, ""
 
 
-def _comparable(*versions: Inputs) -> bool:
+def _comparable(*versions: DraftSpec) -> bool:
     return len({(one.tokens.tokenizer, one.states.num_layers, one.states.hidden_size) for one in versions}) == 1
 
 
 def _compare(
     pipeline: Pipeline,
     releases: Releases,
-    inputs: Inputs,
+    inputs: DraftSpec,
     released: Version | None,
     best: dict[str, str],
     progress: Progress,

@@ -9,9 +9,9 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.stages.worker import Worker
 from hs_assets.utils.errors import UserError, first_line
-from hs_assets.utils.processes import Children
+from hs_assets.utils.processes import ProcessSupervisor
 from hs_assets.utils.progress import Progress
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 
 def spread(pipeline: Pipeline, stage: str, digests: list[str], progress: Progress, free: Callable[[], None]) -> None:
@@ -22,18 +22,20 @@ def spread(pipeline: Pipeline, stage: str, digests: list[str], progress: Progres
     size = pipeline.recipe.gpus(stage)
     if not size or len(digests) < 2:
         return
-    from hs_assets.utils.device import VISIBLE, visible_gpus
+    from hs_assets.utils.device import VISIBLE_GPUS_VARIABLE, visible_gpus
 
     gpus = visible_gpus()
     if (count := min(len(gpus) // size, len(digests))) < 2:
         return
     free()
-    with Children(progress) as children:
+    with ProcessSupervisor(progress) as children:
         for number in range(count):
             own = ",".join(gpus[number * size : (number + 1) * size])
-            children.start(f"GPU {own}", {VISIBLE: own}, _work, pipeline.recipe, stage, digests[number::count])
+            children.start(
+                f"GPU {own}", {VISIBLE_GPUS_VARIABLE: own}, _work, pipeline.recipe, stage, digests[number::count]
+            )
         for name, failure in children.failures():
-            why = hide(str(failure)).split(". ")[0]  # without a mend, since the run goes on
+            why = redact(str(failure)).split(". ")[0]  # without a mend, since the run goes on
             print(f"{name} stopped, and its chunks will be tried again: {why}", file=sys.stderr)
 
 

@@ -21,20 +21,20 @@ from hs_assets.conversations.source import Source
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_prompts import interleave
-from hs_assets.registry.eval_reports import Report, commit_report, conclude
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.eval_reports import EvaluationReport, commit_or_fail, commit_report
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.trackers import tracked
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
 if TYPE_CHECKING:
-    from hs_assets.engines.capture import Engine
-    from hs_assets.engines.generation import Backend
-    from hs_assets.training.launch import Job, Node
+    from hs_assets.engines.capture import CaptureEngine
+    from hs_assets.engines.generation import GenerationEngine
+    from hs_assets.training.launch import Node, TrainingJob
 
 
 class Worker:
@@ -43,14 +43,14 @@ class Worker:
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
         self._loaded: dict[str, Any] = {}  # one engine or back end, by the fingerprint of what it makes
-        self._samplers: dict[str, Sampler] = {}
+        self._samplers: dict[str, ChatTokenizer] = {}
         self._cleanup = ExitStack()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that compiled kernels outlast a run
             os.environ.setdefault(name, str(home() / "compiled"))
 
-    def sampler(self, pipeline: Pipeline) -> Sampler:
+    def sampler(self, pipeline: Pipeline) -> ChatTokenizer:
         if (key := pipeline.tokens.fingerprint) not in self._samplers:
-            self._samplers[key] = Sampler.load(pipeline.target, pipeline.tokens)
+            self._samplers[key] = ChatTokenizer.load(pipeline.target, pipeline.tokens)
         return self._samplers[key]
 
     def conversations(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
@@ -89,14 +89,14 @@ class Worker:
             pairs = [(pipeline.artifact("tokens", digest), pipeline.artifact("states", digest)) for digest in own]
             yield from capture(pairs, pipeline.states, partial(self._engine, pipeline, source), self.progress)
 
-    def draft(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
+    def draft(self, pipeline: Pipeline, inputs: DraftSpec) -> Manifest:
         if not inputs.draft(pipeline.store).committed():
-            from hs_assets.training.launch import this_machine
+            from hs_assets.training.launch import local_node
 
-            self.train(pipeline, inputs, this_machine(pipeline.recipe, self.progress))
+            self.train(pipeline, inputs, local_node(pipeline.recipe, self.progress))
         return inputs.draft(pipeline.store).manifest()
 
-    def train(self, pipeline: Pipeline, inputs: Inputs, node: "Node") -> None:
+    def train(self, pipeline: Pipeline, inputs: DraftSpec, node: "Node") -> None:
         """One node's part of the draft's training."""
         from hs_assets.training.launch import launch
 
@@ -104,7 +104,7 @@ class Worker:
         with nullcontext(shown) if node.index else tracked(shown, job.store, job.recipe, inputs) as progress:
             launch(job, node, progress)
 
-    def evaluation(self, pipeline: Pipeline, inputs: Inputs) -> Manifest:
+    def evaluation(self, pipeline: Pipeline, inputs: DraftSpec) -> Manifest:
         pipeline.read_prompts()
         out = wanted_evaluation(pipeline, inputs)
         if manifest := out.committed():
@@ -120,10 +120,12 @@ class Worker:
             try:
                 report = self.measure(pipeline, inputs, Path(folder), serve=True, ours=True)
             except UserError as error:  # such as a draft that vLLM does not load
-                report = Report(problems=[str(error).replace(folder, pipeline.store.url(draft.folder()))])
-            return conclude(report, inputs, writer)
+                report = EvaluationReport(problems=[str(error).replace(folder, pipeline.store.url(draft.folder()))])
+            return commit_or_fail(report, inputs, writer)
 
-    def measure(self, pipeline: Pipeline, inputs: Inputs, folder: Path, serve: bool, ours: bool = False) -> Report:
+    def measure(
+        self, pipeline: Pipeline, inputs: DraftSpec, folder: Path, serve: bool, ours: bool = False
+    ) -> EvaluationReport:
         """Return the report on the draft in a local folder, which is that of `inputs` if it is `ours`.
 
         `inputs` give the validation split and the draft length.
@@ -134,7 +136,7 @@ class Worker:
 
         self.close()
         answerer = Answerer(pipeline.recipe, pipeline.target, inputs, self.progress, serve)
-        sampler, longest, count = answerer.sampler, answerer.longest_prompt, answerer.effort.samples
+        sampler, longest, count = answerer.sampler, answerer.longest_prompt, answerer.budget.samples
         if pipeline.prompts:
             prompts = given_prompts(pipeline.prompts.rows, sampler, longest, count)
         else:
@@ -149,42 +151,44 @@ class Worker:
         self._loaded.clear()
         self._cleanup.close()
 
-    def _backend(self, pipeline: Pipeline, context: int) -> "Backend":
-        from hs_assets.engines.generators import open_backend
+    def _backend(self, pipeline: Pipeline, context: int) -> "GenerationEngine":
+        from hs_assets.engines.table import open_generation_engine
 
         if (key := pipeline.answers.fingerprint) not in self._loaded:
             self.close()
-            backend = open_backend(pipeline.recipe, pipeline.target, context, self.progress)
+            backend = open_generation_engine(pipeline.recipe, pipeline.target, context, self.progress)
             self._loaded[key] = self._cleanup.enter_context(backend)
         return self._loaded[key]
 
-    def _engine(self, pipeline: Pipeline, source: Source | None) -> "Engine":
+    def _engine(self, pipeline: Pipeline, source: Source | None) -> "CaptureEngine":
         from hs_assets.engines.modelopt_dump import DumpEngine
-        from hs_assets.engines.table import load_engine
+        from hs_assets.engines.table import load_capture_engine
 
         dump, target, spec = None, pipeline.target, pipeline.states
         with suppress(UserError):  # a worker need not reach the source: the target gives the same states
             dump = source if source and source.is_dump() else None
         if (key := spec.fingerprint + (dump.id if dump else "")) not in self._loaded:
             self.close()
-            engine: Engine
+            engine: CaptureEngine
             if dump:
                 self.progress.say("Loading the target")
                 engine = DumpEngine.load(target, spec, dump)
             else:
-                engine = load_engine(target, spec, pipeline.recipe.states, pipeline.tokens.max_length, self.progress)
+                engine = load_capture_engine(
+                    target, spec, pipeline.recipe.states, pipeline.tokens.max_length, self.progress
+                )
             self._loaded[key] = self._cleanup.enter_context(closing(engine))
         return self._loaded[key]
 
-    def _job(self, pipeline: Pipeline, inputs: Inputs) -> "Job":
-        from hs_assets.training.launch import Job
+    def _job(self, pipeline: Pipeline, inputs: DraftSpec) -> "TrainingJob":
+        from hs_assets.training.launch import TrainingJob
 
         _require_weights(pipeline, inputs)
         self.close()
-        return Job(pipeline.store, pipeline.recipe, pipeline.target, inputs)
+        return TrainingJob(pipeline.store, pipeline.recipe, pipeline.target, inputs)
 
 
-def _require_weights(pipeline: Pipeline, inputs: Inputs) -> None:
+def _require_weights(pipeline: Pipeline, inputs: DraftSpec) -> None:
     if pipeline.target.pin.weights != inputs.states.weights:
         raise UserError(
             f"This version was pinned to other weights than {pipeline.target.model} has now. "

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from hs_assets.engines.capture import Request
+from hs_assets.engines.capture import CaptureRequest
 from hs_assets.engines.capture_check import rows_to_probe
 from hs_assets.states.pending import PendingBatch, PendingChunk
 from hs_assets.store.artifacts import Artifact
@@ -30,7 +30,7 @@ class Line:
         self.unanswered.popleft()
         self._sent -= 1
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[CaptureRequest]:
         while self._sent < len(self.unanswered) or self._form():
             self._sent += 1
             yield self.unanswered[self._sent - 1].request()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from hs_assets.engines.capture import Engine, Forward, Result, Stepwise, states_of
+from hs_assets.engines.capture import CaptureEngine, CaptureResult, Forward, SynchronousEngine, capture_batch
 from hs_assets.states import shards
 from hs_assets.states.batch_queue import Line
 from hs_assets.states.codec import Codec
@@ -24,8 +24,8 @@ from hs_assets.states.pending import (
     encode_batch,
     write_batch,
 )
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
+from hs_assets.store.specs import StateSpec
 from hs_assets.tokens.chunks import StoredSample
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.memory import free_memory, is_out_of_memory
@@ -41,7 +41,7 @@ PROBE_TOKENS = 8
 def capture(
     chunks: Iterable[tuple[Artifact, Artifact]],
     spec: StateSpec,
-    load_engine: Callable[[], Engine | Forward],
+    load_engine: Callable[[], CaptureEngine | Forward],
     progress: Progress,
     staging_bytes: int = STAGING_BYTES,
 ) -> Iterator[Manifest]:
@@ -73,7 +73,7 @@ def capture(
         remaining = to_compute()
         if first := next(remaining, None):
             loaded = load_engine()
-            engine = loaded if isinstance(loaded, Engine) else Stepwise(loaded)
+            engine = loaded if isinstance(loaded, CaptureEngine) else SynchronousEngine(loaded)
             held_tokens = staging_bytes // 2 // engine.token_bytes if engine.token_bytes else 0
             room = staging_bytes - held_tokens * engine.token_bytes
             batch_tokens = min(engine.batch_tokens, held_tokens // 2) if engine.token_bytes else engine.batch_tokens
@@ -129,7 +129,7 @@ def capture(
 
 
 def _compute(
-    results: Iterator[Result], batch: PendingBatch, codec: Codec, count: int
+    results: Iterator[CaptureResult], batch: PendingBatch, codec: Codec, count: int
 ) -> tuple[Transfer, Transfer | None, dict[int, dict[int, float]]] | None:
     """Nothing, if memory ran out."""
     try:
@@ -141,11 +141,11 @@ def _compute(
         return None
 
 
-def _drop(engine: Engine, chunk: PendingChunk, sample: StoredSample) -> None:
+def _drop(engine: CaptureEngine, chunk: PendingChunk, sample: StoredSample) -> None:
     """A drop is for good, so a device that is merely full must not cause one."""
     chunk.drops[sample.row] = sample.id
     try:
-        states_of(engine, [sample.input_ids[:PROBE_TOKENS]])
+        capture_batch(engine, [sample.input_ids[:PROBE_TOKENS]])
         if len(chunk.drops) <= max(1, MOST_DROPPED * chunk.rows):
             return
     except Exception as error:

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from hs_assets.conversations.catalog import Chunk
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
-from hs_assets.states.spec import StateSpec, states_artifact
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import StateSpec, states_artifact
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target
 from hs_assets.target.reference import Reference

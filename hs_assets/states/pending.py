@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hs_assets.engines.capture import Request
+from hs_assets.engines.capture import CaptureRequest
 from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt, layer_name
 from hs_assets.states import shards
 from hs_assets.states.codec import ERROR_BOUNDS, Codec
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.specs import StateSpec
 from hs_assets.store.tensors import write_tensors
 from hs_assets.tokens.chunks import StoredSample
 from hs_assets.utils.device import compiled_on_cuda
@@ -50,8 +50,8 @@ class PendingBatch:
     probed: list[int]
     last: bool  # of its chunk
 
-    def request(self) -> Request:
-        return Request(
+    def request(self) -> CaptureRequest:
+        return CaptureRequest(
             [sample.input_ids for sample in self.samples], [sample.id for sample in self.samples], self.probed
         )
 

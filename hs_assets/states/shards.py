@@ -13,8 +13,8 @@ import xxhash
 from torch import Tensor
 
 from hs_assets.states.codec import Codec, Encoded
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact, Writer
+from hs_assets.store.specs import StateSpec
 from hs_assets.store.tables import read_table, write_table
 from hs_assets.store.tensors import bytes_of, write_tensors
 from hs_assets.tokens.chunks import StoredSample
@@ -103,11 +103,11 @@ class Shard:
         try:
             whole = self.artifact.store.read_into(f"{self.folder}/{name}", int(entry["offset"]), views)
         except FileNotFoundError:
-            raise self.artifact.damage(name) from None
+            raise self.artifact.handle_damage(name) from None
         for view in views:
             checksum.update(view)
         if not whole or checksum.intdigest() != int(entry["xxh3_64"]):
-            raise self.artifact.damage(name)
+            raise self.artifact.handle_damage(name)
 
 
 @functools.lru_cache(maxsize=1024)

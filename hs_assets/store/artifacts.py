@@ -68,10 +68,10 @@ class Artifact:
         try:
             stream = self.store.open(f"{self.path}/{manifest.writer}/{name}")
         except FileNotFoundError:
-            raise self.damage(name) from None
+            raise self.handle_damage(name) from None
         if checksum_of(stream) != manifest.files[name].xxh3_128:
             stream.close()
-            raise self.damage(name)
+            raise self.handle_damage(name)
         stream.seek(0)
         return stream
 
@@ -79,7 +79,7 @@ class Artifact:
         with self.open(name) as stream:
             return stream.read()
 
-    def faults(self, manifest: Manifest, thorough: bool = False) -> list[str]:
+    def damaged_files(self, manifest: Manifest, thorough: bool = False) -> list[str]:
         """The manifest's files that are gone or have another size or, if thorough, another checksum.
 
         A file that seems wrong is read once more before it is named: a listing can be stale, and a transfer can fail.
@@ -93,18 +93,18 @@ class Artifact:
         ]
         return [name for name in suspects if not self._matches(manifest, name)]
 
-    def losses(self) -> list[Damaged]:
+    def damage_errors(self) -> list[Damaged]:
         """For each committed file that is gone or has another size. Changes nothing."""
-        return list(map(self._error, self.faults(self.manifest())))
+        return list(map(self._error, self.damaged_files(self.manifest())))
 
     def confirm_or_discard(self) -> bool:
         """Whether it is committed, with every file at its size. One that has lost any is discarded."""
-        if (manifest := self.committed()) and self.faults(manifest):
+        if (manifest := self.committed()) and self.damaged_files(manifest):
             self.discard(manifest)
             return False
         return bool(manifest)
 
-    def damage(self, name: str) -> Damaged:
+    def handle_damage(self, name: str) -> Damaged:
         """For a reader that met it. The file is read once more, so that a bad transfer costs no sound result."""
         if (manifest := self.committed()) and name in manifest.files:
             with suppress(UserError):  # a store may be read-only
@@ -122,7 +122,7 @@ class Artifact:
         self.store.delete_files([f"{self.path}/{MANIFEST}"])
         if not self.path.startswith("drafts/"):  # servers may be loading a draft, until another is committed
             own = [f"{self.path}/{manifest.writer}/{name}" for name in manifest.files] if manifest else []
-            self.store.delete_files(own if manifest else [path for path in left if process_of(path) not in live])
+            self.store.delete_files(own if manifest else [path for path in left if writer_process(path) not in live])
 
     def leftovers(self, standing: Manifest | None) -> list[str]:
         """The files of every writer but that one."""
@@ -135,7 +135,7 @@ class Artifact:
         if not (left := self.leftovers(standing)):  # before the leases are read, so that no writer begins unseen
             return []
         others = {lease.process for lease in leases.live(self.store)} - {leases.process()}
-        return [path for path in left if process_of(path) not in others]
+        return [path for path in left if writer_process(path) not in others]
 
     def remove(self) -> None:
         """Delete it, committed or not, and spare what another live process is still writing."""
@@ -155,7 +155,7 @@ class Artifact:
         return Damaged(f"{name} in {self.store.url(self.path)} is missing or does not match its checksum. {fix}")
 
 
-def process_of(file: str) -> str:
+def writer_process(file: str) -> str:
     """Of the writer in whose folder a file lies."""
     return file.split("/")[-2][:8]
 
@@ -203,7 +203,7 @@ class Writer:
         return standing
 
     def supersede(self, old: Manifest, **facts: Any) -> None:
-        """Take the place of a commit, with these facts changed. Only the holder of `leases.sole` may."""
+        """Take the place of a commit, with these facts changed. Only the holder of `leases.exclusive` may."""
         store, path = self.artifact.store, self.artifact.path
         store.check_guards()
         store.replace(f"{path}/{MANIFEST}", self._manifest(old.seconds, old.facts | facts))
@@ -211,7 +211,7 @@ class Writer:
 
     def _manifest(self, seconds: float, facts: dict[str, Any]) -> Manifest:
         mine = Manifest(writer=self._name, files=dict(sorted(self._files.items())), seconds=seconds, facts=facts)
-        if faults := self.artifact.faults(mine):
+        if faults := self.artifact.damaged_files(mine):
             raise Damaged(
                 f"{faults[0]} in {self.artifact.store.url(self.artifact.path)} was cut off or removed before it was "
                 "committed. `hs-assets run` computes it again."

@@ -25,7 +25,7 @@ BLOCK_BYTES = 16 << 20
 T = TypeVar("T")
 
 
-class Files:
+class FileSystem:
     def __init__(self, url: str) -> None:
         if has_secret(url):  # the store's URL is shown in messages, in `status` and in Dagster's UI
             raise UserError(

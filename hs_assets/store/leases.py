@@ -107,7 +107,7 @@ def lease(store: Store) -> Iterator[None]:
 
 
 @contextmanager
-def sole(store: Store) -> Iterator[None]:
+def exclusive(store: Store) -> Iterator[None]:
     """No work begins until the block ends. What had begun goes on, and `live` lists it."""
     key = process() + store.url("")
     with _hold(store, "gc") as mine:

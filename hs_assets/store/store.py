@@ -11,7 +11,7 @@ from typing import TypeVar
 import xxhash
 from pydantic import BaseModel
 
-from hs_assets.store.filesystem import Files
+from hs_assets.store.filesystem import FileSystem
 from hs_assets.utils.errors import UserError
 
 CHECKSUM = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
@@ -37,7 +37,7 @@ def home() -> Path:
     return Path(os.environ.get("HS_ASSETS_HOME") or ".hs-assets").expanduser().absolute()
 
 
-class Store(Files):
+class Store(FileSystem):
     read_only = False
 
     def __init__(self, url: str | Path | None = None) -> None:
@@ -70,7 +70,7 @@ class Store(Files):
             raise damage
         return None
 
-    def mend(self, path: str) -> str | None:
+    def repair(self, path: str) -> str | None:
         """Check a record, and its copy if it has one. Returns what was wrong, and what was done about it."""
         sound, damaged = {}, []
         for place in _places(path):

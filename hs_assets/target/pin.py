@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.data import NO_URL
+from hs_assets.recipe.data import MODEL_IS_A_URL
 from hs_assets.store.fingerprints import checksum_of, fingerprint
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError, first_line, hub_problem
@@ -167,7 +167,7 @@ def _locate(recipe: Recipe) -> tuple[str, str]:
     """The model's hub id or folder, and the store path of its pin."""
     name = recipe.target.model
     if "://" in name:  # which is not shown, since it may hold a password
-        raise UserError(f"{recipe.file}: target.model {NO_URL}")
+        raise UserError(f"{recipe.file}: target.model {MODEL_IS_A_URL}")
     folder = Path(recipe.locate(name))
     if folder.is_dir():
         if recipe.target.revision:

@@ -7,7 +7,7 @@ from datetime import date
 from itertools import product
 from typing import Any
 
-from hs_assets.conversations.conversation import Message, Unusable
+from hs_assets.conversations.conversation import InvalidRow, Message
 from hs_assets.tokens.preamble import NULL_CONTENT, fixed_date
 from hs_assets.utils.errors import first_line
 
@@ -32,7 +32,7 @@ def calling(*values: str, content: str = "", **more: Any) -> Message:
     return said("assistant", content, tool_calls=calls, **more)
 
 
-class Dialect:
+class TemplateCapabilities:
     """Raises Unusable if the template fails on a plain exchange."""
 
     def __init__(self, tokenizer: Any, text: str | None, options: dict[str, Any], today: date) -> None:
@@ -51,7 +51,7 @@ class Dialect:
         else:
             self._parts = False
             self.render([question, answer])
-            raise Unusable("template error", "it leaves out the question or the answer")
+            raise InvalidRow("template error", "it leaves out the question or the answer")
         first, late = said("system", SYSTEM), said("system", VALUE)
         self._system = self._shows([first, question], SYSTEM, prompt=True)
         self._late_system = self._shows([first, question, answer, late, question], SYSTEM, VALUE, prompt=True)
@@ -74,11 +74,11 @@ class Dialect:
         for message in messages:
             calls = len(message.get("tool_calls") or ())
             if calls and self._no_calls:
-                raise Unusable(NO_TOOLS, self._no_calls)
+                raise InvalidRow(NO_TOOLS, self._no_calls)
             if calls > 1 and not self._parallel_calls:
-                raise Unusable(NO_TOOLS, "it takes one call in a turn")
+                raise InvalidRow(NO_TOOLS, "it takes one call in a turn")
             if message["role"] == "tool" and not self._results:
-                raise Unusable(NO_TOOLS, "it has no place for a tool's result")
+                raise InvalidRow(NO_TOOLS, "it has no place for a tool's result")
         if self._late_system or all(message["role"] != "system" for message in messages[self._system :]):
             return messages
         groups: list[tuple[Message, list[str]]] = []
@@ -104,13 +104,13 @@ class Dialect:
                 shown, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **options
             )
         except Exception as error:  # a template is a program: it may raise anything at a row it dislikes
-            raise Unusable("template error", first_line(error)) from None
+            raise InvalidRow("template error", first_line(error)) from None
 
     def attempt(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """Empty where the template refuses."""
         try:
             return self.render(messages, tools, prompt)
-        except Unusable:
+        except InvalidRow:
             return ""
 
     def _template_for(self, shown: list[Message], tools: Tools) -> str | None:
@@ -142,7 +142,7 @@ class Dialect:
             return ""
         try:
             self.render(exchange[:2], TOOLS)
-        except Unusable as problem:
+        except InvalidRow as problem:
             return problem.detail
         return "it leaves them out"
 

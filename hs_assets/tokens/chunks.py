@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hs_assets.conversations.chunks import is_hole
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.chunks import is_tombstone
+from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
-from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table, write_table
-from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 FILE = "samples.parquet"
@@ -36,12 +35,8 @@ class StoredSample:
     loss_mask: np.ndarray
 
 
-def tokens_artifact(store: Store, spec: TokenSpec, digest: str) -> Artifact:
-    return Artifact(store, f"tokens/{spec.fingerprint}/{digest}")
-
-
 def tokenize(
-    conversations: Iterable[Conversation | None], sampler: Sampler, out: Artifact, progress: Progress
+    conversations: Iterable[Conversation | None], sampler: ChatTokenizer, out: Artifact, progress: Progress
 ) -> Manifest:
     """None stands for a row that an earlier stage dropped and counted, so that the others keep their numbers."""
     drops: list[dict[str, Any]] = []
@@ -50,11 +45,11 @@ def tokenize(
     def samples() -> Iterator[StoredSample]:
         for row, conversation in enumerate(conversations):
             progress.advance(1)
-            if conversation is None or is_hole(conversation):
+            if conversation is None or is_tombstone(conversation):
                 continue
             try:
                 made = sampler.samples(conversation)
-            except Unusable as problem:
+            except InvalidRow as problem:
                 example = problem.at(f"id {conversation.id:.80}")
                 drops.append({"row": row, "reason": problem.reason, "example": example})
                 continue

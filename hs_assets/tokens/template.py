@@ -12,7 +12,18 @@ from os.path import commonprefix
 from typing import Any
 
 from hs_assets.conversations.conversation import Message
-from hs_assets.tokens.capabilities import ANSWER, QUESTION, RESULT, THOUGHT, TOOLS, VALUE, Dialect, Tools, calling, said
+from hs_assets.tokens.capabilities import (
+    ANSWER,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+    TOOLS,
+    VALUE,
+    TemplateCapabilities,
+    Tools,
+    calling,
+    said,
+)
 from hs_assets.tokens.end_of_turn import any_of, find_call_ending, find_ending
 from hs_assets.tokens.reasoning import Tags
 
@@ -35,7 +46,7 @@ class Context:
 
 
 class Template:
-    def __init__(self, dialect: Dialect, source: str, tokenizer: Any, stops: Collection[str]) -> None:
+    def __init__(self, dialect: TemplateCapabilities, source: str, tokenizer: Any, stops: Collection[str]) -> None:
         """`stops` are the tokens that the target's own files say end a turn."""
         self.dialect = dialect
         added, eos = [token for token in tokenizer.get_added_vocab() if token.strip()], tokenizer.eos_token or ""

@@ -5,17 +5,14 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import BaseModel
-
-from hs_assets.conversations.conversation import Conversation, Message, Unusable
+from hs_assets.conversations.conversation import Conversation, InvalidRow, Message
 from hs_assets.conversations.formats.detect import has_answer
-from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.specs import TokenSpec
 from hs_assets.target.pin import Target
-from hs_assets.tokens.capabilities import Dialect, Tools
+from hs_assets.tokens.capabilities import TemplateCapabilities, Tools
 from hs_assets.tokens.encoder import Encoder
 from hs_assets.tokens.template import Template
 from hs_assets.utils.errors import UserError, first_line
@@ -24,35 +21,14 @@ MAX_ROW_TOKENS = 1 << 22  # over all of a conversation's samples, each of which 
 TOO_LONG = "prompt over tokens.max_length"
 
 
-class TokenSpec(BaseModel):
-    """Everything that decides a conversation's tokens."""
-
-    format: int = 2
-    tokenizer: str
-    chat_template: str | None  # the text, where the recipe replaces the target's
-    template_options: dict[str, Any]
-    today: date
-    max_length: int
-    answers: str | None = None  # their fingerprint, where the target wrote them
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.model_dump(mode="json"))
-
-    @property
-    def tokenization(self) -> str:
-        """A fingerprint of the tokenizer and the template. An answer's ids are right only under the same one."""
-        return fingerprint(self.tokenizer, self.chat_template, self.template_options)
-
-
 @dataclass
-class Sample:
+class TokenizedSample:
     input_ids: list[int]
     loss_mask: list[int]
     truncated: bool = False
 
 
-class Sampler:
+class ChatTokenizer:
     def __init__(self, tokenizer: Any, spec: TokenSpec, stop_ids: Iterable[int] = ()) -> None:
         """`stop_ids` are those of the target's generation config."""
         self.tokenizer = tokenizer
@@ -66,9 +42,9 @@ class Sampler:
         _refuse_unread(spec.template_options, source, tokenizer)
         known = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocabulary)}
         try:
-            dialect = Dialect(tokenizer, spec.chat_template, spec.template_options, spec.today)
+            dialect = TemplateCapabilities(tokenizer, spec.chat_template, spec.template_options, spec.today)
             self._template = Template(dialect, str(source), tokenizer, tokenizer.convert_ids_to_tokens(list(known)))
-        except Unusable as problem:
+        except InvalidRow as problem:
             raise UserError(
                 f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
                 "Mend target.chat_template or target.template_options."
@@ -79,7 +55,7 @@ class Sampler:
         self.stop_ids: list[int] = sorted(known.union(*(end for end in self._ends if len(end) == 1)))
 
     @classmethod
-    def load(cls, target: Target, spec: TokenSpec) -> "Sampler":
+    def load(cls, target: Target, spec: TokenSpec) -> "ChatTokenizer":
         from transformers import AutoTokenizer
 
         # Where vLLM has installed mistral-common, transformers would take its tokenizer, which has no template.
@@ -97,7 +73,7 @@ class Sampler:
         dialect = self._template.dialect
         return self._encoder.prompt(dialect.render(dialect.fit(history), tools, prompt=True))
 
-    def samples(self, conversation: Conversation) -> list[Sample]:
+    def samples(self, conversation: Conversation) -> list[TokenizedSample]:
         """One sample for as long as each prompt continues the last answer, and a new one where it does not.
 
         Raises Unusable if the template refuses the conversation, or no answer starts within the length.
@@ -106,18 +82,18 @@ class Sampler:
             return [self._as_given(conversation.input_ids, conversation.loss_mask)]
         messages, beyond = list(map(self._without_foreign_ids, conversation.messages)), False
         if not (turns := _trained_turns(messages)):
-            raise Unusable("no answer")
+            raise InvalidRow("no answer")
         if turns[-1] > self._max_length:  # a turn takes at least one token
             turns, beyond = [turn for turn in turns if turn <= self._max_length], True
             if not turns:
-                raise Unusable(TOO_LONG)
+                raise InvalidRow(TOO_LONG)
         last = messages[turns[-1]]
         messages = self._template.dialect.fit(messages[: turns[-1] + (not last.get("token_ids"))])
         if last.get("token_ids"):  # no template is asked to show it
             messages = [*messages, last]
         turns = _trained_turns(messages)
 
-        samples: list[Sample] = []
+        samples: list[TokenizedSample] = []
         spent = 0
         prompts = self._template.prompts(messages, turns, conversation.tools)
         for turn, (prompt, context) in zip(turns, prompts, strict=True):
@@ -133,14 +109,14 @@ class Sampler:
             if not answer_ids:
                 continue
             if not samples or prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
-                samples.append(Sample([], []))
+                samples.append(TokenizedSample([], []))
                 spent += len(prompt_ids)
             sample = samples[-1]
             sample.loss_mask += [0] * (len(prompt_ids) - len(sample.input_ids)) + [1] * min(room, len(answer_ids))
             sample.input_ids += prompt_ids[len(sample.input_ids) :] + answer_ids[:room]
             sample.truncated = len(answer_ids) > room
         if not samples:
-            raise Unusable(TOO_LONG if beyond else "no answer")
+            raise InvalidRow(TOO_LONG if beyond else "no answer")
         samples[-1].truncated |= beyond
         return samples
 
@@ -159,15 +135,15 @@ class Sampler:
         end = ids[size : size + 1] or self._ends[bool(answer.get("tool_calls"))]
         return ids[:size] + ([] if answer.get("cut") else end)
 
-    def _as_given(self, ids: list[int], mask: list[int] | None) -> Sample:
+    def _as_given(self, ids: list[int], mask: list[int] | None) -> TokenizedSample:
         limit, mask = self._max_length, [1] * len(ids) if mask is None else mask
         if not any(mask[:limit]):
-            raise Unusable(TOO_LONG if any(mask) else "no answer")
-        return Sample(self._in_vocabulary(ids)[:limit], mask[:limit], len(ids) > limit)
+            raise InvalidRow(TOO_LONG if any(mask) else "no answer")
+        return TokenizedSample(self._in_vocabulary(ids)[:limit], mask[:limit], len(ids) > limit)
 
     def _in_vocabulary(self, ids: list[int]) -> list[int]:
         if not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            raise Unusable("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
+            raise InvalidRow("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
         return ids
 
 

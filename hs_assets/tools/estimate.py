@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.drafts.checkpoint_io import METHODS
-from hs_assets.drafts.vocabulary import default_size
-from hs_assets.pipeline.pipeline import STAGES, Pipeline
-from hs_assets.pipeline.preflight import check_recipe, require_engine
+from hs_assets.drafts.vocabulary import default_vocabulary_size
+from hs_assets.pipeline.pipeline import STAGE_NAMES, Pipeline
 from hs_assets.pipeline.space import free_bytes, state_bytes, stored_bytes
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.stages.requirements import require_engine
+from hs_assets.tokens.tokenizer import ChatTokenizer
+from hs_assets.tools.preflight import check_recipe
 from hs_assets.tools.profiling_run import Rates, rehearse
 from hs_assets.tools.token_estimate import Census, take_census
 from hs_assets.training.schedule import default_batch_tokens
@@ -22,12 +23,12 @@ GUESSED_ROW = 500  # tokens, only to size the rehearsal's batches before the tar
 
 def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     """Where the target cannot run there are no times, `untimed` says why, and recorded answers stand for its own."""
-    check_recipe(pipeline, STAGES)
-    recipe, sampler, counts = pipeline.recipe, Sampler.load(pipeline.target, pipeline.tokens), []
+    check_recipe(pipeline, STAGE_NAMES)
+    recipe, sampler, counts = pipeline.recipe, ChatTokenizer.load(pipeline.target, pipeline.tokens), []
     untimed, regenerates = _why_untimed(pipeline), recipe.answers.regenerate
     for source in pipeline.sources:
         progress.start(f"counting {source.label}", source.settings.limit, "rows")
-        counts.append(take_census(source.conversations(Account()), sampler, pipeline.tokens.max_length, progress))
+        counts.append(take_census(source.conversations(DropStats()), sampler, pipeline.tokens.max_length, progress))
         if not counts[-1].tokens and not regenerates:
             raise UserError(
                 f"Dataset '{source.label}' gives no tokens to train on. `hs-assets show {recipe.file} tokens` says why."
@@ -69,13 +70,14 @@ def _totals(recipe: Recipe, counts: list[Census], tokens_per_row: float | None) 
     return sum(each), weighted * recipe.draft.epochs * (1 - recipe.evaluation.validation_share)
 
 
-def _full_size(recipe: Recipe, counts: list[Census], sampler: Sampler) -> DraftSettings:
+def _full_size(recipe: Recipe, counts: list[Census], sampler: ChatTokenizer) -> DraftSettings:
     """With the batch and the vocabulary of the whole corpus, which the rehearsal's few rows would shrink."""
     draft, used = recipe.draft, len(set().union(*(own.answer_ids for own in counts))) or len(sampler.tokenizer)
     _, trained = _totals(recipe, counts, GUESSED_ROW if recipe.answers.regenerate else None)
     sizes = {
         "batch_tokens": draft.batch_tokens or default_batch_tokens(round(trained)),
-        "vocab_size": draft.vocab_size or (None if METHODS[draft.type].whole_vocabulary else default_size(used)),
+        "vocab_size": draft.vocab_size
+        or (None if METHODS[draft.type].full_vocabulary else default_vocabulary_size(used)),
     }
     return draft.model_copy(update=sizes)
 

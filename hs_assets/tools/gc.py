@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from hs_assets.conversations.catalog import Seal, roster_path, strike_off
-from hs_assets.pipeline.pipeline import CHUNKED
+from hs_assets.conversations.catalog import ChunkPointer, delete_rows, roster_path
+from hs_assets.pipeline.pipeline import CHUNKED_NAMES
+from hs_assets.stages.compaction import compact, rows_held
 from hs_assets.store import leases
-from hs_assets.store.artifacts import MANIFEST, SAVED, Artifact, process_of
+from hs_assets.store.artifacts import MANIFEST, SAVED, Artifact, writer_process
 from hs_assets.store.store import COPIES, Damaged, Store
-from hs_assets.tools.compaction import compact, rows_held
 from hs_assets.tools.erasure import Quotes
 from hs_assets.tools.live_set import Needs
 from hs_assets.tools.store_listing import UNLISTED, take_inventory
@@ -30,7 +30,14 @@ QUOTES = "quotes of rows or prompts that no recipe has now"
 TRIAL = "a finished trial"
 
 # Temporary files here may hold rows, so they go as soon as no run is at work.
-WITH_ROWS = (*(f"{stage}/" for stage in CHUNKED), "copies/datasets/", "datasets/", "prompts/", "rehearsals/", "trials/")
+WITH_ROWS = (
+    *(f"{stage}/" for stage in CHUNKED_NAMES),
+    "copies/datasets/",
+    "datasets/",
+    "prompts/",
+    "rehearsals/",
+    "trials/",
+)
 
 
 @dataclass
@@ -78,7 +85,7 @@ class Garbage:
         return sum(item.bytes for item in self.items) + sum(own.bytes for own in self.compactions)
 
     def delete(self, progress: Progress) -> None:
-        """For the holder of `leases.sole`, who took it before looking."""
+        """For the holder of `leases.exclusive`, who took it before looking."""
         store = self._store
         for item in self.items:
             store.check_guards()
@@ -92,12 +99,12 @@ class Garbage:
             store.check_guards()
             store.delete_files([roster_path(digest)])
             for path in seals:
-                store.replace(path, Seal(digest=""))
+                store.replace(path, ChunkPointer(digest=""))
         if self.compactions:
             progress.start("compaction", len(self.compactions), "chunks")
         for own in self.compactions:
             store.check_guards()
-            strike_off(store, own.digest, own.rows)
+            delete_rows(store, own.digest, own.rows)
             for artifact in own.artifacts:
                 try:
                     compact(artifact, own.rows)
@@ -111,11 +118,11 @@ class Garbage:
                 self._add(path, OLD_SETTINGS, [COPIES + path, path])
         for folder in sorted(self._needs.retired & self._within.keys()):
             files = (file for path in self._within[folder] for file in self._inventory.artifacts[path])
-            if not any(process_of(file) in self._live for file in files):
+            if not any(writer_process(file) in self._live for file in files):
                 self._add_artifacts(self._within[folder], OLD_SETTINGS)
 
     def _find_rows(self) -> None:
-        folders = [folder for stage in CHUNKED for folder in self._within if folder.split("/")[0] == stage]
+        folders = [folder for stage in CHUNKED_NAMES for folder in self._within if folder.split("/")[0] == stage]
         for digest in self._spent:
             self._add_artifacts([f"{folder}/{digest}" for folder in folders], GONE_ROWS)
         for digest, rows in self._needs.removed.items():
@@ -162,7 +169,7 @@ class Garbage:
             if (standing := artifact.committed()) or not (listed or path.startswith("drafts/")):
                 left = (file for file in artifact.leftovers(standing) if standing or not _is_saved(file))
                 ours = (file for file in left if UNLISTED.fullmatch(posixpath.basename(file)))
-                dead = [file for file in ours if process_of(file) not in self._live]
+                dead = [file for file in ours if writer_process(file) not in self._live]
                 if artifact.committed() == standing:
                     self._add(path, ORPHAN, dead)
         for path, files in self._inventory.scratch.items():

@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hs_assets.conversations.catalog import Chunk, all_snapshots, seal_path, seals_of
+from hs_assets.conversations.catalog import Chunk, all_snapshots, chunk_digests, seal_path
 from hs_assets.identity.project import real_path
-from hs_assets.identity.records import Claim, Owner, all_claims, claim_path, owner_path
+from hs_assets.identity.records import GcRoot, Owner, all_gc_roots, gc_root_path, owner_path
 from hs_assets.identity.unowned import histories
-from hs_assets.pipeline.gc_roots import folders_of, records_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe, recipes_folder
 from hs_assets.registry.releases import Releases
-from hs_assets.registry.versions import Inputs, Version, list_versions
+from hs_assets.registry.versions import DraftSpec, Version, list_versions
 from hs_assets.store.read_only import ReadOnlyStore
+from hs_assets.tools.gc_roots import folders_of, records_of
 from hs_assets.tools.store_listing import Inventory
 from hs_assets.utils.errors import UserError
 
@@ -24,8 +24,8 @@ class Needs:
     def __init__(self, inventory: Inventory, forget: Iterable[str], busy: bool) -> None:
         self._store = store = inventory.store
         self.notes: list[str] = []
-        claims = all_claims(store)
-        self.forgotten = {path: claims[path].needing(set()) for name in forget for path in self._named(claims, name)}
+        claims = all_gc_roots(store)
+        self.forgotten = {path: claims[path].with_needs(set()) for name in forget for path in self._named(claims, name)}
         left_out = {claim.location(store) for claim in self.forgotten.values()}
         claims |= self.forgotten
         self._claimed = {path for claim in claims.values() for path in claim.needs}
@@ -39,7 +39,7 @@ class Needs:
 
         self.drafts: set[str] = set()  # and copies of `draft.start`
         self.versions: list[Version] = []
-        self.newest: list[Inputs] = []
+        self.newest: list[DraftSpec] = []
         unfinished = [inputs for name in store.names("versions") for inputs in self._add_versions(name)]
         claimants = {claim.location(store) for claim in claims.values() if claim.needs}
         self._read = self._read_recipes(claimants, left_out)
@@ -57,20 +57,20 @@ class Needs:
         """Return whether a record of evaluation prompts may be in use. Claims from before owners name none."""
         return path in self._claimed or path in self._read or (bool(self.unmigrated) and path not in self.retired)
 
-    def _named(self, claims: dict[str, Claim], name: str) -> list[str]:
+    def _named(self, claims: dict[str, GcRoot], name: str) -> list[str]:
         """Return the store paths of the claims of a recipe, given by its file or by its name."""
         files = {path: claim.location(self._store) for path, claim in claims.items() if claim.needs}
         wanted = real_path(Path(os.path.abspath(name)))
         found = [path for path, file in files.items() if real_path(file) == wanted]
-        if not found and claim_path(name) in files:
-            found = [claim_path(name)]
+        if not found and gc_root_path(name) in files:
+            found = [gc_root_path(name)]
         found = found or [path for path, file in files.items() if file.stem == name and not claims[path].name]
         if len({real_path(files[path]) for path in found}) != 1:
             known = ", ".join(sorted(set(map(str, files.values())))) or "none"
             raise UserError(f"--forget {name} does not name exactly one of the store's recipes, which are: {known}.")
         return found
 
-    def _add_versions(self, name: str) -> Iterator[Inputs]:
+    def _add_versions(self, name: str) -> Iterator[DraftSpec]:
         """Keep the drafts of a name and of its former namesakes. Yields the newest that are still to be judged."""
         store, versions = self._store, list_versions(self._store, name)
         self.versions += versions
@@ -87,7 +87,7 @@ class Needs:
             self.drafts |= releases.kept() | {version.inputs.draft(store).path for version in group[-NEWEST_KEPT:]}
             if group is current or may_still_run:
                 self.newest.append(newest.inputs)
-                if not (releases.last_on(newest.name) and newest.inputs.draft(store).committed()):
+                if not (releases.last_decision(newest.name) and newest.inputs.draft(store).committed()):
                     yield newest.inputs
 
     def _read_recipes(self, claimants: set[Path], left_out: set[Path]) -> set[str]:
@@ -115,7 +115,7 @@ class Needs:
             prefix = f"datasets/{dataset}/"
             own = [snapshot for path, snapshot in snapshots.items() if path.startswith(prefix)]
             judged = max((snapshot.sealed for path, snapshot in stored.items() if path.startswith(prefix)), default=0)
-            seals = seals_of(self._store, dataset)
+            seals = chunk_digests(self._store, dataset)
             if any(path.startswith(prefix) and path not in snapshots for path in self._claimed):
                 self.notes.append(f"A recipe has not finished reading {prefix}, so all of its rows are kept.")
                 judged = 0
@@ -134,6 +134,6 @@ class Needs:
             self.removed[chunk.digest] = self.removed.get(chunk.digest, set(chunk.absent)) & set(chunk.absent)
 
 
-def _folders(inputs: Inputs) -> set[str]:
+def _folders(inputs: DraftSpec) -> set[str]:
     tokens = inputs.tokens
     return {f"answers/{tokens.answers}", f"tokens/{tokens.fingerprint}", f"states/{inputs.states.fingerprint}"}

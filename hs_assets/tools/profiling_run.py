@@ -13,16 +13,16 @@ from itertools import islice, zip_longest
 import torch
 
 from hs_assets.conversations.chunks import to_row, write_conversations
-from hs_assets.conversations.conversation import Account, Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe.cluster import ClusterSettings
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.metrics import MetricSettings
-from hs_assets.registry.versions import Inputs, PinnedChunk
+from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.stages.worker import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Store
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.device import default_device
 from hs_assets.utils.progress import Progress
 
@@ -44,7 +44,7 @@ class Rates:
     training_memory: int
 
 
-def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress: Progress) -> Rates:
+def rehearse(real: Pipeline, sampler: ChatTokenizer, settings: DraftSettings, progress: Progress) -> Rates:
     """On one rank, with stored states and no tracker told, whatever the recipe says."""
     device, place = default_device(), f"rehearsals/{uuid.uuid4().hex}"
     _ = real.states  # pinned in the real store, and then shared by the copy
@@ -67,7 +67,7 @@ def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress
             [states] = worker.states(pipeline, [DIGEST])
             capture, capture_memory = clock.rate() or tokens / states.seconds, _peak_memory(device)
             worker.close()
-            inputs = Inputs(
+            inputs = DraftSpec(
                 tokens=pipeline.tokens,
                 states=pipeline.states,
                 chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
@@ -83,16 +83,16 @@ def rehearse(real: Pipeline, sampler: Sampler, settings: DraftSettings, progress
     return Rates(name, tokens / len(rows), answer_rows, capture, capture_memory, clock.rate(), _peak_memory(device))
 
 
-def _first_rows(pipeline: Pipeline, sampler: Sampler, tokens: int, answered: int) -> Iterator[Conversation]:
+def _first_rows(pipeline: Pipeline, sampler: ChatTokenizer, tokens: int, answered: int) -> Iterator[Conversation]:
     """From each dataset in turn."""
-    streams = zip_longest(*(source.conversations(Account()) for source in pipeline.sources))
+    streams = zip_longest(*(source.conversations(DropStats()) for source in pipeline.sources))
     rows = (row for turn in streams for row in turn if row)
     if pipeline.recipe.answers.regenerate:
         yield from islice(rows, answered)
         return
     splits = set()
     for row in rows:
-        with suppress(Unusable):
+        with suppress(InvalidRow):
             tokens -= sum(len(sample.input_ids) for sample in sampler.samples(row))
             splits.add(row.split)
             yield row

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hs_assets.conversations.conversation import Conversation, Unusable
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.conversations.conversation import Conversation, InvalidRow
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 SAMPLE_ROWS = 5000
@@ -20,7 +20,11 @@ class Census:
 
 
 def take_census(
-    rows: Iterable[Conversation], sampler: Sampler, max_length: int, progress: Progress, sample_rows: int = SAMPLE_ROWS
+    rows: Iterable[Conversation],
+    sampler: ChatTokenizer,
+    max_length: int,
+    progress: Progress,
+    sample_rows: int = SAMPLE_ROWS,
 ) -> Census:
     """Exact up to `sample_rows` rows. Past that it is a priority sample, in which a row's chance follows its size,
     so that a few huge rows neither escape nor sway it."""
@@ -34,7 +38,7 @@ def take_census(
             continue
         try:
             samples = sampler.samples(row)
-        except Unusable:
+        except InvalidRow:
             samples = []
         for sample in samples:
             census.answer_ids.update(

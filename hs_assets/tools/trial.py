@@ -8,7 +8,7 @@ from itertools import islice
 
 from filelock import FileLock, Timeout
 
-from hs_assets.conversations.conversation import Account, Unusable
+from hs_assets.conversations.conversation import DropStats, InvalidRow
 from hs_assets.conversations.source import Source
 from hs_assets.defs.keys import recipe_name
 from hs_assets.defs.local.instance import dagster_home
@@ -19,7 +19,7 @@ from hs_assets.registry.warm_start import VERSION
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
 from hs_assets.store.store import home
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 
 ROWS, FEWEST_ROWS = 48, 12  # in all, and of each dataset
@@ -63,21 +63,21 @@ def _in_small(whole: Pipeline) -> Recipe:
         changes["draft"]["start"] = None
     changes["release"] = {"push": None, "min_length": 1.0}  # a trial's draft is poor on purpose
     sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
-    sampler = None if recipe.answers.regenerate else Sampler.load(whole.target, whole.tokens)
+    sampler = None if recipe.answers.regenerate else ChatTokenizer.load(whole.target, whole.tokens)
     datasets = {source.label: _head(source, rows, sampler) for source in whole.sources}
     return recipe.model_copy(update={"datasets": datasets, **sections})
 
 
-def _head(source: Source, rows: int, sampler: Sampler | None) -> DatasetSettings:
+def _head(source: Source, rows: int, sampler: ChatTokenizer | None) -> DatasetSettings:
     """The dataset as far as its first so many usable rows, however many bad ones lie between them."""
-    account = Account()
+    account = DropStats()
     with closing(source.conversations(account)) as conversations:
         for conversation in islice(conversations, MOST_TRIED):
-            with suppress(Unusable):
+            with suppress(InvalidRow):
                 rows -= sampler is None or bool(sampler.samples(conversation))
             if not rows:
                 break
     if source.is_mostly_bad(account):  # only the rest can tell whether a real run would stop
-        for _ in source.conversations(Account()):
+        for _ in source.conversations(DropStats()):
             pass
     return source.settings.model_copy(update={"limit": account.read, "max_dropped": 1.0, "skip_chunks": ()})

@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Iterator
 from functools import partial
 
-from hs_assets.conversations.catalog import roster_of
-from hs_assets.pipeline.gc_roots import folders_of
+from hs_assets.conversations.catalog import row_keys_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.store.artifacts import MANIFEST, Artifact
 from hs_assets.store.leases import live
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.store.s3 import REQUESTS
+from hs_assets.tools.gc_roots import folders_of
 from hs_assets.tools.store_listing import Inventory, take_inventory
 from hs_assets.utils.progress import Progress
 
@@ -20,7 +20,7 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
     store = pipeline.store
     inventory = take_inventory(store)
     records = sorted(inventory.records)  # every recipe's: they are small, and much is shared
-    mended = zip(records, store.each(store.mend, records), strict=True)
+    mended = zip(records, store.each(store.repair, records), strict=True)
     findings = {path: problem for path, problem in mended if problem}
 
     def size(path: str) -> int:
@@ -29,10 +29,10 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
     def examine(path: str) -> str | None:
         artifact = Artifact(store, path)
         if manifest := artifact.committed():
-            if (faults := artifact.faults(manifest, thorough=True)) and artifact.committed() == manifest:
+            if (faults := artifact.damaged_files(manifest, thorough=True)) and artifact.committed() == manifest:
                 artifact.discard(manifest)
                 return f"{faults[0]} was missing or did not match its checksum, so the result is discarded."
-        elif f"{path}/{MANIFEST}" in inventory.sizes and store.mend(f"{path}/{MANIFEST}"):
+        elif f"{path}/{MANIFEST}" in inventory.sizes and store.repair(f"{path}/{MANIFEST}"):
             artifact.discard(None)
             return "Its manifest was damaged, so the result is discarded."
         return None
@@ -44,7 +44,7 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         findings |= {path: problem for path, problem in zip(some, store.each(examine, some), strict=True) if problem}
         progress.advance(sum(map(size, some)))
 
-    store.each(partial(roster_of, store), _digests(pipeline))  # which writes a lost one again
+    store.each(partial(row_keys_of, store), _digests(pipeline))  # which writes a lost one again
     rows = [pipeline.artifact("conversations", digest) for digest in _digests(pipeline)]
     for artifact, manifest in zip(rows, store.each(Artifact.committed, rows), strict=True):
         if not manifest:
@@ -59,9 +59,9 @@ def _mend_for_release(pipeline: Pipeline) -> str:
     """A run trains only the newest version again. Which other one is served is for a person to say."""
     releases, file = pipeline.releases(), shlex.quote(str(pipeline.recipe.file))
     names = list(releases.versions)
-    if releases.draft_of(names[-1]) == releases.pointer.draft:
+    if releases.draft_path(names[-1]) == releases.pointer.draft:
         return f"`hs-assets run {file}` trains it again."
-    whole = [name for name in names if Artifact(pipeline.store, releases.draft_of(name)).committed()]
+    whole = [name for name in names if Artifact(pipeline.store, releases.draft_path(name)).committed()]
     if earlier := [name for name in releases.pointer.earlier if name in whole]:
         return (
             f"No run trains it again. To return to the release before: `hs-assets release {file} --set {earlier[-1]}`."

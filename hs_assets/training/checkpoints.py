@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hs_assets.registry.versions import saved_steps
+from hs_assets.registry.versions import checkpoint_steps
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Store
 from hs_assets.store.tensors import write_tensors
@@ -41,7 +41,7 @@ class Checkpoints:
                 for key, tensor in state:
                     write_tensors(writer, f"{key}.safetensors", {key: tensor})
                 writer.commit(step=step, samples=self._samples)
-            for older in saved_steps(self._store, self._draft):
+            for older in checkpoint_steps(self._store, self._draft):
                 if older < step and older != self._step:
                     self._at(older).remove()
         for _ in () if self._ranks.leads else state:
@@ -52,7 +52,7 @@ class Checkpoints:
 
     def find(self, progress: Progress) -> int:
         """The steps taken before the newest sound checkpoint, which `fill` then reads. 0 if there is none."""
-        steps = saved_steps(self._store, self._draft) if self._ranks.leads else []
+        steps = checkpoint_steps(self._store, self._draft) if self._ranks.leads else []
         sound = (step for step in steps if self._is_sound(step, progress))
         self._step = int(self._ranks.leaders(torch.tensor(next(sound, 0))))
         return self._step
@@ -63,7 +63,7 @@ class Checkpoints:
         return self._ranks.leaders(tensor)
 
     def clear(self) -> None:
-        for step in saved_steps(self._store, self._draft):
+        for step in checkpoint_steps(self._store, self._draft):
             self._at(step).remove()
 
     def _at(self, step: int) -> Artifact:

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 import xxhash
 
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
+from hs_assets.store.specs import tokens_artifact
 from hs_assets.store.store import Store
-from hs_assets.tokens.chunks import read_samples, tokens_artifact
+from hs_assets.tokens.chunks import read_samples
 from hs_assets.training.loader import Feed, Stored
 from hs_assets.training.split import Split
 
 LOOK_AHEAD = 16
 
 
-class Corpus:
+class DraftDataset:
     """Samples are numbered across all chunks. Memory holds their index, about 100 bytes each."""
 
-    def __init__(self, store: Store, inputs: Inputs, feed: Feed | None = None) -> None:
+    def __init__(self, store: Store, inputs: DraftSpec, feed: Feed | None = None) -> None:
         """The states come from `feed`, or else from the store."""
         self._store, self._inputs = store, inputs
         self.feed = feed or Stored(store, inputs)
@@ -28,11 +29,11 @@ class Corpus:
         self.lengths: np.ndarray = self._index["tokens"].astype(np.int64)
         self.answer_lengths: np.ndarray = self._index["answer_tokens"].astype(np.int64)
         split = Split(store, inputs, np.split(self._index, self.feed.starts[1:-1]))
-        self.lesson, self.training, self.validation = split.lesson, split.training, split.validation
+        self.replay_plan, self.training, self.validation = split.replay_plan, split.training, split.validation
         weights = np.array([chunk.weight for chunk in inputs.chunks])[self._chunk_of[self.training]]
         sizes = weights * self.lengths[self.training]
         self.tokens = round(sizes.sum())  # of an epoch over all rows, even where a refresh replays only some
-        self._weights = weights * self.lesson.shares(self.training, sizes)
+        self._weights = weights * self.replay_plan.weight_factors(self.training, sizes)
 
     def epoch(self, seed: int, number: int) -> np.ndarray:
         """The training samples, shuffled. One of weight 2.5 comes twice, and a third time with a chance of a half."""
@@ -43,7 +44,7 @@ class Corpus:
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
         """How often each token appears in the answers that are trained on: for a refresh, in the new ones."""
         counts = np.zeros(vocabulary_size)
-        counted = self.training[~self.lesson.known[self.training]] if self._inputs.refresh else self.training
+        counted = self.training[~self.replay_plan.seen[self.training]] if self._inputs.refresh else self.training
         by_chunk = np.split(counted, np.searchsorted(counted, self.feed.starts[1:-1]))
         for chunk, numbers in zip(self._inputs.chunks, by_chunk, strict=True):
             rows = set(self._index["row"][numbers].tolist())

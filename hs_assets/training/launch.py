@@ -11,37 +11,38 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from hs_assets.engines.capture import Engine
-from hs_assets.engines.table import load_engine
-from hs_assets.engines.vllm.runtime import LOOPBACK, vllm_installed
+from hs_assets.engines.capture import CaptureEngine
+from hs_assets.engines.table import load_capture_engine
+from hs_assets.engines.vllm.installation import vllm_installed
 from hs_assets.recipe import Recipe
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target
 from hs_assets.target.weights import read_parts
 from hs_assets.training.distributed import ALONE, Ranks
 from hs_assets.training.loader import Feed
-from hs_assets.training.online import InProcess, Live, held_tokens
+from hs_assets.training.online import InProcessProvider, OnlineLoader, held_tokens
 from hs_assets.training.remote_engines import Remote, serve
 from hs_assets.training.trainer import train
-from hs_assets.utils.device import VISIBLE, visible_gpus
+from hs_assets.utils.device import VISIBLE_GPUS_VARIABLE, visible_gpus
+from hs_assets.utils.environment import LOOPBACK
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.memory import is_out_of_memory
-from hs_assets.utils.processes import Children, Forwarded
+from hs_assets.utils.processes import ForwardedProgress, ProcessSupervisor
 from hs_assets.utils.progress import Progress
 from hs_assets.utils.signals import on_sigterm
 
 PATIENCE = timedelta(hours=1)  # for a peer, which may be loading a target or saving a checkpoint
 
-Packed = tuple[str, Recipe, Inputs]
+Packed = tuple[str, Recipe, DraftSpec]
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     store: Store
     recipe: Recipe
     target: Target
-    inputs: Inputs
+    inputs: DraftSpec
 
     @property
     def live(self) -> bool:
@@ -56,16 +57,18 @@ class Job:
         return self.store.url(""), self.recipe, self.inputs
 
     @classmethod
-    def unpack(cls, url: str, recipe: Recipe, inputs: Inputs) -> "Job":
+    def unpack(cls, url: str, recipe: Recipe, inputs: DraftSpec) -> "TrainingJob":
         """In another process, which opens the store and watches the target for itself."""
         target = pin_target(recipe, store := Store(url))
         if target.pin.weights != inputs.states.weights:
             raise UserError(f"{target.model} changed during the run. Run again to catch up.")
         return cls(store, recipe, target, inputs)
 
-    def engine(self, shares_card: bool, progress: Progress | None = None) -> Engine:
+    def engine(self, shares_card: bool, progress: Progress | None = None) -> CaptureEngine:
         max_length = self.inputs.tokens.max_length
-        return load_engine(self.target, self.inputs.states, self.recipe.states, max_length, progress, shares_card)
+        return load_capture_engine(
+            self.target, self.inputs.states, self.recipe.states, max_length, progress, shares_card
+        )
 
     @contextmanager
     def feed(self, progress: Progress, ranks_here: int = 1, engines: Remote | None = None) -> Iterator[Feed | None]:
@@ -73,10 +76,10 @@ class Job:
         if not self.live:
             yield None
         elif engines:
-            yield Live(self.store, self.inputs, engines, self.buffer_bytes / ranks_here)
+            yield OnlineLoader(self.store, self.inputs, engines, self.buffer_bytes / ranks_here)
         else:
             with closing(self.engine(shares_card=True, progress=progress)) as engine:
-                yield Live(self.store, self.inputs, InProcess(engine), self.buffer_bytes / ranks_here)
+                yield OnlineLoader(self.store, self.inputs, InProcessProvider(engine), self.buffer_bytes / ranks_here)
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class Node:
     meeting: tuple[str, int] | None = None  # where the first node listens, if there are several
 
 
-def this_machine(recipe: Recipe, progress: Progress) -> Node:
+def local_node(recipe: Recipe, progress: Progress) -> Node:
     """As many of the ranks that the recipe asks for as there are GPUs, or else cores. The draft is the same."""
     wanted = recipe.cluster.ranks
     if (ranks := min(wanted, torch.cuda.device_count() or os.cpu_count() or 1)) < wanted:
@@ -96,7 +99,7 @@ def this_machine(recipe: Recipe, progress: Progress) -> Node:
 
 
 @contextmanager
-def meeting_at(host: str) -> Iterator[tuple[str, int]]:
+def rendezvous_at(host: str) -> Iterator[tuple[str, int]]:
     """Listen for the ranks of all nodes, on that address alone. By itself torch would listen on all."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
@@ -105,7 +108,7 @@ def meeting_at(host: str) -> Iterator[tuple[str, int]]:
     del server
 
 
-def launch(job: Job, node: Node, progress: Progress) -> None:
+def launch(job: TrainingJob, node: Node, progress: Progress) -> None:
     """One rank that needs no engine apart trains in this process."""
     groups = engine_gpus(job.recipe, node) if job.live else []
     if node.ranks * node.count == 1 and not groups:
@@ -116,9 +119,16 @@ def launch(job: Job, node: Node, progress: Progress) -> None:
 
     def sees(numbers: list[int]) -> dict[str, str]:
         threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // (node.ranks + len(groups)))
-        return {VISIBLE: ",".join(gpus[number] for number in numbers) if gpus else "", "OMP_NUM_THREADS": str(threads)}
+        return {
+            VISIBLE_GPUS_VARIABLE: ",".join(gpus[number] for number in numbers) if gpus else "",
+            "OMP_NUM_THREADS": str(threads),
+        }
 
-    with tempfile.TemporaryDirectory(prefix="hs-") as folder, Children(progress) as children, on_sigterm(children.stop):
+    with (
+        tempfile.TemporaryDirectory(prefix="hs-") as folder,
+        ProcessSupervisor(progress) as children,
+        on_sigterm(children.stop),
+    ):
         addresses = [f"{folder}/engine-{number}" for number in range(len(groups))]
         for address, group in zip(addresses, groups, strict=True):
             with socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
@@ -150,16 +160,18 @@ def engine_gpus(recipe: Recipe, node: Node) -> list[list[int]]:
     return [gpus[start : start + size] for start in range(0, len(gpus) - size + 1, size)]
 
 
-def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress: Forwarded) -> None:
-    job = Job.unpack(*packed)
+def _engine(packed: Packed, listener: socket.socket, shares_card: bool, progress: ForwardedProgress) -> None:
+    job = TrainingJob.unpack(*packed)
     engine = job.engine(shares_card, progress)
     tempfile.tempdir = os.path.dirname(listener.getsockname())  # so that a killed engine leaves no socket behind
     progress.ready()
     serve(engine, listener, held_tokens(job.inputs.states, job.buffer_bytes))
 
 
-def _rank(packed: Packed, node: Node, rank: int, folder: str, addresses: list[str], progress: Forwarded) -> None:
-    job, ranks, progress.counts = Job.unpack(*packed), ALONE, rank == 0
+def _rank(
+    packed: Packed, node: Node, rank: int, folder: str, addresses: list[str], progress: ForwardedProgress
+) -> None:
+    job, ranks, progress.counts = TrainingJob.unpack(*packed), ALONE, rank == 0
     if (size := node.ranks * node.count) > 1:
         meeting = dist.TCPStore(*node.meeting, timeout=PATIENCE) if node.meeting else dist.FileStore(f"{folder}/ranks")
         ranks = join(meeting, rank, size, job.recipe.cluster.parallel)
@@ -174,7 +186,7 @@ def join(meeting: dist.Store, rank: int, size: int, parallel: str) -> Ranks:
     return Ranks(rank, size, parallel)
 
 
-def _train(job: Job, ranks: Ranks, ranks_here: int, engines: Remote | None, progress: Progress) -> None:
+def _train(job: TrainingJob, ranks: Ranks, ranks_here: int, engines: Remote | None, progress: Progress) -> None:
     try:
         parts = read_parts(job.target)  # it runs the target's class, which a running vLLM would share
         with job.feed(progress, ranks_here, engines) as feed:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
-from hs_assets.states.spec import states_artifact
+from hs_assets.store.specs import states_artifact
 from hs_assets.store.store import Store
 
 BATCHES_AHEAD = 6
@@ -42,7 +42,7 @@ class Feed(ABC):
 class Stored(Feed):
     """Each sample is one ranged read, so a rank reads no byte of another's."""
 
-    def __init__(self, store: Store, inputs: Inputs) -> None:
+    def __init__(self, store: Store, inputs: DraftSpec) -> None:
         self._codec = codec_of(inputs.states)
         self._shards = [Shard(states_artifact(store, inputs.states, chunk.digest)) for chunk in inputs.chunks]
         super().__init__([shard.index() for shard in self._shards])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hs_assets.drafts.base import Draft
 from hs_assets.states.shards import Batch
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.training.distributed import Ranks
 from hs_assets.training.schedule import Schedule
 from hs_assets.utils.errors import UserError
@@ -21,7 +21,7 @@ DROPS_ALLOWED, DROPPED_SHARE = 8, 0.05  # past both, the fault is not in the sam
 class Pieces:
     def __init__(
         self,
-        corpus: Corpus,
+        corpus: DraftDataset,
         schedule: Schedule,
         ranks: Ranks,
         device: torch.device,

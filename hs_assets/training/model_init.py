@@ -10,6 +10,7 @@ from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import METHODS, from_export, load_draft, new_draft
 from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors, widened
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.registry.warm_start import require_match
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import has_float8
@@ -32,10 +33,10 @@ def starting_draft(
     `counts` says how often each token appears in the answers, and `sample` gives a batch of the data.
     """
     torch.manual_seed(settings.seed)
-    whole = METHODS[settings.type].whole_vocabulary and not settings.vocab_size
+    whole = METHODS[settings.type].full_vocabulary and not settings.vocab_size
     if folder:
         draft = load_draft(folder, target, settings)
-        require_match(draft.method, draft.layers, draft.longest, settings, layers, folder)
+        require_match(draft.method, draft.layers, draft.max_steps, settings, layers, folder)
         if widen and len(draft.vocabulary) < len(target.embedding):
             draft = _with_vocabulary(draft, target, widened(draft.vocabulary, counts(), settings.vocab_size))
         draft.to(device)
@@ -43,24 +44,13 @@ def starting_draft(
         vocabulary = torch.arange(len(target.embedding)) if whole else choose_vocabulary(counts(), settings.vocab_size)
         with device:
             draft = new_draft(target, settings, layers, vocabulary).to(device)
-    draft.begin(sample(), warm=bool(folder))
+    draft.calibrate(sample(), warm=bool(folder))
     if settings.float8 and not (has_float8(device, dtype) and all(n % 16 == 0 for n in _sizes(draft))):
         raise UserError(
             "draft.float8 needs an Ada, Hopper or later GPU, a target that is not run in float32, and sizes that are "
             "multiples of 16, draft.vocab_size among them. Leave the key out."
         )
     return draft
-
-
-def require_match(
-    method: str, taken: list[int], longest: int | None, settings: DraftSettings, layers: list[int], name: str
-) -> None:
-    if method != settings.type:
-        raise UserError(f"draft.start: {name} is a {method} draft. Set draft.type: {method}.")
-    if taken and taken != layers:
-        raise UserError(f"draft.start: {name} takes the layers {taken}, not {layers}. Set states.layers: {taken}.")
-    if longest and settings.steps > longest:
-        raise UserError(f"draft.start: {name} drafts {longest} tokens at most. Set draft.steps: {longest}.")
 
 
 def _sizes(draft: Draft) -> list[int]:

@@ -12,15 +12,15 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from hs_assets.engines.capture import Engine, Request
+from hs_assets.engines.capture import CaptureEngine, CaptureRequest
 from hs_assets.engines.capture_check import Probe, excerpt, rows_to_probe
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact
+from hs_assets.store.specs import StateSpec, tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
-from hs_assets.tokens.chunks import FILE, tokens_artifact
+from hs_assets.tokens.chunks import FILE
 from hs_assets.training.loader import PIECE_TOKENS, Feed, ahead
 
 WINDOW_TOKENS = 2**25  # gathered in one pass over the chunks of tokens, at five bytes each
@@ -51,8 +51,8 @@ class Supply(Protocol):
         """Each batch with its states, in order. Those of at most `held_tokens` tokens wait for their turn."""
 
 
-class Live(Feed):
-    def __init__(self, store: Store, inputs: Inputs, supply: Supply, buffer_bytes: float) -> None:
+class OnlineLoader(Feed):
+    def __init__(self, store: Store, inputs: DraftSpec, supply: Supply, buffer_bytes: float) -> None:
         self._supply, self._held_tokens = supply, held_tokens(inputs.states, buffer_bytes)
         self.piece_tokens = max(1, min(PIECE_TOKENS, self._held_tokens // 2))
         self._chunks = [tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks]
@@ -87,10 +87,10 @@ class Live(Feed):
         return [Tokens(*zip(*(found[number] for number in numbers.tolist()), strict=True)) for numbers in window]
 
 
-class InProcess:
+class InProcessProvider:
     """An engine in the trainer's process. On one device the two take turns, and states never leave it."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: CaptureEngine) -> None:
         self._engine, self._asked = engine, itertools.count()
 
     def __call__(
@@ -104,10 +104,10 @@ class InProcess:
         """Rounded as the codec `bf16` rounds them. The first batch, and one now and then, gets the capture check."""
         asked: deque[tuple[Tokens, list[int]]] = deque()
 
-        def request(tokens: Tokens) -> Request:
+        def request(tokens: Tokens) -> CaptureRequest:
             probed = [] if next(self._asked) % CHECK_INTERVAL else rows_to_probe(len(tokens.ids))
             asked.append((tokens, probed))
-            return Request(tokens.input_ids, tokens.ids, probed)
+            return CaptureRequest(tokens.input_ids, tokens.ids, probed)
 
         # Unlike a generator, `map` goes on when `batches` has more after it had none.
         with closing(self._engine.stream(map(request, batches), held_tokens)) as results:

@@ -14,10 +14,10 @@ from multiprocessing.connection import Client, Connection, wait
 import torch
 from torch import Tensor
 
-from hs_assets.engines.capture import Engine
+from hs_assets.engines.capture import CaptureEngine
 from hs_assets.states.shards import Batch
 from hs_assets.training.loader import uploaded_ahead
-from hs_assets.training.online import InProcess, Tokens
+from hs_assets.training.online import InProcessProvider, Tokens
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.memory import is_out_of_memory
 from hs_assets.utils.transfer import Transfer
@@ -76,9 +76,9 @@ class _Requests:
         return self.open[-1].recv()
 
 
-def serve(engine: Engine, listener: socket.socket, held_tokens: int) -> None:
+def serve(engine: CaptureEngine, listener: socket.socket, held_tokens: int) -> None:
     """Until the process is ended."""
-    supply, requests = InProcess(engine), _Requests(listener)
+    supply, requests = InProcessProvider(engine), _Requests(listener)
     with ThreadPoolExecutor(2) as senders:
         while True:
             try:

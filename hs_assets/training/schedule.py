@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 
 FULL_BATCH, LARGEST_BATCH = 8192, 2**19
 FEWEST_STEPS = 1000  # a small corpus gets smaller batches, down to one sample, to take about this many
@@ -20,7 +20,7 @@ def default_batch_tokens(trained_tokens: int) -> int:
 
 
 class Schedule:
-    def __init__(self, corpus: Corpus, settings: DraftSettings) -> None:
+    def __init__(self, corpus: DraftDataset, settings: DraftSettings) -> None:
         size, orders, counts = settings.batch_tokens or default_batch_tokens(settings.epochs * corpus.tokens), [], [0]
         for epoch in range(settings.epochs):
             steps = pack(corpus.epoch(settings.seed, epoch), corpus.lengths, size)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
-from hs_assets.training.replay import Lesson
+from hs_assets.training.replay import ReplayPlan
 from hs_assets.utils.errors import UserError
 
 CROWD = 10  # conversations
@@ -14,7 +14,7 @@ CROWD = 10  # conversations
 class Split:
     """The numbers of a version's `training` and `validation` samples. Samples are numbered across all chunks."""
 
-    def __init__(self, store: Store, inputs: Inputs, indexes: list[np.ndarray]) -> None:
+    def __init__(self, store: Store, inputs: DraftSpec, indexes: list[np.ndarray]) -> None:
         """`indexes` holds, for each chunk, a record for each sample with its `row`, `split` and `answer_tokens`."""
         index = np.concatenate(indexes)
         chunk_of = np.arange(len(indexes)).repeat([len(part) for part in indexes])
@@ -26,8 +26,8 @@ class Split:
         # The target itself generates an answer's first token, so a draft has nothing to do in an answer of one.
         usable = np.flatnonzero(~np.concatenate(absent) & (index["answer_tokens"] > 1))
         splits = part_crowds(index["split"][usable], np.concatenate(row_hashes)[usable], inputs.validation_share)
-        self.lesson = Lesson(store, inputs, chunk_of, index["row"])
-        held_out = self.lesson.keep_apart(usable, validation_split(splits, inputs.validation_share), splits)
+        self.replay_plan = ReplayPlan(store, inputs, chunk_of, index["row"])
+        held_out = self.replay_plan.exclude_seen(usable, validation_split(splits, inputs.validation_share), splits)
         self.training, self.validation = usable[~held_out], usable[held_out]
 
 

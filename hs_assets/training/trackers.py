@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, Protocol
 
 from hs_assets.recipe import Recipe
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.store import Store, home
 from hs_assets.utils.errors import UserError, first_line, has_secret
 from hs_assets.utils.progress import Progress
@@ -25,14 +25,14 @@ class Tracker(Protocol):
     def close(self, finished: bool) -> None: ...
 
 
-def metrics_folder(inputs: Inputs) -> str:
+def metrics_folder(inputs: DraftSpec) -> str:
     return f"metrics/{inputs.fingerprint}"
 
 
 class TensorBoard:
     """A file for each attempt, in the store. It is written whole each time, since an object cannot be added to."""
 
-    def __init__(self, store: Store, inputs: Inputs) -> None:
+    def __init__(self, store: Store, inputs: DraftSpec) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -59,7 +59,7 @@ class TensorBoard:
 
 
 class WandB:
-    def __init__(self, project: str, name: str, inputs: Inputs, folder: str) -> None:
+    def __init__(self, project: str, name: str, inputs: DraftSpec, folder: str) -> None:
         import wandb
 
         private: dict[str, Any] = {"console": "off", "save_code": False, "disable_git": True, "x_disable_meta": True}
@@ -82,7 +82,7 @@ class WandB:
 
 
 class MLflow:
-    def __init__(self, experiment: str, name: str, inputs: Inputs) -> None:
+    def __init__(self, experiment: str, name: str, inputs: DraftSpec) -> None:
         import mlflow
 
         self._client, self._metric = mlflow.MlflowClient(), mlflow.entities.Metric
@@ -138,7 +138,7 @@ class _Tracked(Progress):
 
 
 @contextmanager
-def tracked(progress: Progress, store: Store, recipe: Recipe, inputs: Inputs) -> Iterator[Progress]:
+def tracked(progress: Progress, store: Store, recipe: Recipe, inputs: DraftSpec) -> Iterator[Progress]:
     """A resumed run goes on in the same run of each tracker."""
     own, name, finished = _Tracked(progress), f"{recipe.name}-{inputs.fingerprint[:8]}", False
     require_trackers(recipe)
@@ -175,5 +175,5 @@ def _starting(name: str) -> Iterator[None]:
         raise UserError(f"metrics.{name} cannot start its run: {problem} Mend that, or leave the key out.") from None
 
 
-def _settings(inputs: Inputs) -> dict[str, Any]:
+def _settings(inputs: DraftSpec) -> dict[str, Any]:
     return inputs.settings.model_dump(mode="json", exclude={"start", "checkpoint_seconds"}, exclude_none=True)

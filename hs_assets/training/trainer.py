@@ -11,13 +11,13 @@ from torch import Tensor
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import save_draft
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts
 from hs_assets.training.checkpoints import Checkpoints
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.training.distributed import ALONE, Ranks
 from hs_assets.training.loader import Feed
 from hs_assets.training.microbatch import Pieces
@@ -37,7 +37,7 @@ RATES = {"adamw": (3e-3, 1.2), "muon": (8e-3, 4.0)}  # the default: at most the 
 
 def train(
     store: Store,
-    inputs: Inputs,
+    inputs: DraftSpec,
     target: TargetParts,
     progress: Progress,
     feed: Feed | None = None,
@@ -47,12 +47,12 @@ def train(
 
     After SIGTERM to any rank, all finish their step, save a checkpoint and raise KeyboardInterrupt.
     """
-    settings, corpus, device = inputs.settings, Corpus(store, inputs, feed), default_device()
+    settings, corpus, device = inputs.settings, DraftDataset(store, inputs, feed), default_device()
     dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
     draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
     most, times_width = RATES[settings.optimizer]
     peak_rate = settings.learning_rate or draft.pace * min(most, times_width / inputs.states.hidden_size)
-    peak_rate *= corpus.lesson.rate(len(schedule))
+    peak_rate *= corpus.replay_plan.lr_multiplier(len(schedule))
 
     held = holding(draft, ranks, device)
     optimizer = Optimizer(draft, device, dtype, settings.optimizer, held)
@@ -90,7 +90,7 @@ def train(
         if not writer:
             return None
         save_draft(writer, draft, target, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
-        corpus.lesson.write(writer, corpus.training)
+        corpus.replay_plan.write(writer, corpus.training)
         losses, norms = history.steps.T.numpy()
         manifest = writer.commit(
             samples=len(corpus.training),
@@ -140,8 +140,8 @@ class _History:
 
 def _first_draft(
     store: Store,
-    corpus: Corpus,
-    inputs: Inputs,
+    corpus: DraftDataset,
+    inputs: DraftSpec,
     target: TargetParts,
     ranks: Ranks,
     device: torch.device,

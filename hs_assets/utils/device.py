@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,7 +22,11 @@ def default_device() -> torch.device:
 def visible_gpus() -> list[str]:
     """By the names that a child process needs in `VISIBLE`."""
     count = torch.cuda.device_count()
-    return os.environ[VISIBLE].split(",")[:count] if VISIBLE in os.environ else [str(gpu) for gpu in range(count)]
+    return (
+        os.environ[VISIBLE_GPUS_VARIABLE].split(",")[:count]
+        if VISIBLE_GPUS_VARIABLE in os.environ
+        else [str(gpu) for gpu in range(count)]
+    )
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

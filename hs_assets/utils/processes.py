@@ -14,16 +14,16 @@ from typing import Any
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
-STOPPED = 128 + signal.SIGTERM  # an exit status
+STOPPED_STATUS = 128 + signal.SIGTERM  # an exit status
 ECHO_SECONDS = 1.0  # to hear of the other failures after one, any of which may be its cause
 STOP_SECONDS = 240  # to save a checkpoint
 
 
-class Lost(UserError):
+class ChildKilled(UserError):
     """A process was killed. Another attempt may well succeed."""
 
 
-class Children:
+class ProcessSupervisor:
     def __init__(self, progress: Progress) -> None:
         self._progress, self._ready = progress, 0
         self._running: dict[Any, Any] = {}  # by its pipe
@@ -75,7 +75,7 @@ class Children:
         for process in self._workers:
             process.terminate()
 
-    def __enter__(self) -> "Children":
+    def __enter__(self) -> "ProcessSupervisor":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -98,7 +98,7 @@ class Children:
             patience = ECHO_SECONDS if failures else STOP_SECONDS if self._stopping else float("inf")
             deadline = min(deadline, time.monotonic() + patience)
         if failures and not self._stopping:  # those who lose a peer fail too, with errors that say nothing
-            raise min(failures, key=lambda error: (not isinstance(error, UserError), isinstance(error, Lost)))
+            raise min(failures, key=lambda error: (not isinstance(error, UserError), isinstance(error, ChildKilled)))
 
     def _hear(self, pipes: Iterable[Any]) -> Iterable[Exception]:
         for pipe in pipes:
@@ -108,10 +108,10 @@ class Children:
                 process = self._running.pop(pipe)
                 process.join()
                 pipe.close()
-                if process.exitcode not in (0, STOPPED):
+                if process.exitcode not in (0, STOPPED_STATUS):
                     how = f"signal {-process.exitcode}" if process.exitcode < 0 else f"status {process.exitcode}"
                     mend = "Run again to resume. If the host ran out of memory, raise cluster.memory."
-                    yield Lost(f"{process.name} ended with {how}. {mend}")
+                    yield ChildKilled(f"{process.name} ended with {how}. {mend}")
                 continue
             if method == "failed":
                 self._running[pipe].kill()
@@ -124,7 +124,7 @@ class Children:
                 getattr(self._progress, method)(*arguments)
 
 
-class Forwarded(Progress):
+class ForwardedProgress(Progress):
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self.counts = pipe, True  # whether its counts and figures are the ones to show
 
@@ -158,10 +158,10 @@ def _main(function: Callable[..., None], arguments: tuple[Any, ...], pipe: Conne
     threading.Thread(target=_end_with_parent, daemon=True).start()
     status = 1
     try:
-        function(*arguments, Forwarded(pipe))
+        function(*arguments, ForwardedProgress(pipe))
         status = 0
     except KeyboardInterrupt:
-        status = STOPPED
+        status = STOPPED_STATUS
     except Exception as error:
         name = multiprocessing.current_process().name
         pipe.send(

@@ -14,19 +14,19 @@ IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])([\w.-]+=)[^&\s'\"]+")
 _in_recipes: set[str] = set()
 
 
-def note_secrets(arguments: Any, secret: bool = False) -> None:
+def register_secrets(arguments: Any, secret: bool = False) -> None:
     """Let `hide` know the values in a recipe's `engine_args` that are named like credentials."""
     if isinstance(arguments, dict):
         for name, value in arguments.items():
-            note_secrets(value, secret or bool(NAME.search(name)))
+            register_secrets(value, secret or bool(NAME.search(name)))
     elif isinstance(arguments, list):
         for value in arguments:
-            note_secrets(value, secret)
+            register_secrets(value, secret)
     elif secret and isinstance(arguments, str):
         _in_recipes.add(arguments)
 
 
-def hide(text: str) -> str:
+def redact(text: str) -> str:
     """Without the credentials of the environment, of loaded recipes and of URLs."""
     values = _in_recipes | {value for name, value in os.environ.items() if NAME.search(name)}
     for value in sorted(values, key=len, reverse=True):
@@ -34,10 +34,10 @@ def hide(text: str) -> str:
     return re.sub(r"://\S+", lambda url: IN_URL.sub(lambda part: (part[1] or "") + HIDDEN, url[0]), text)
 
 
-def public(arguments: Any) -> Any:
+def without_secrets(arguments: Any) -> Any:
     """Arguments without those that are named like credentials."""
     if isinstance(arguments, dict):
-        return {name: public(value) for name, value in arguments.items() if not NAME.search(name)}
+        return {name: without_secrets(value) for name, value in arguments.items() if not NAME.search(name)}
     if isinstance(arguments, list):
-        return list(map(public, arguments))
-    return hide(arguments) if isinstance(arguments, str) and "://" in arguments else arguments
+        return list(map(without_secrets, arguments))
+    return redact(arguments) if isinstance(arguments, str) and "://" in arguments else arguments

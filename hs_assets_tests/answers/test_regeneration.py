@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hs_assets.defs import keys
-from hs_assets.engines.generation import Request
-from hs_assets.engines.torch.generate import _Draw, _Row
+from hs_assets.engines.generation import GenerationRequest
+from hs_assets.engines.torch.generate import _SeededSampler, _Sequence
 from hs_assets.tokens.chunks import read_samples
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.endpoint import answered, questions
@@ -86,7 +86,9 @@ def test_an_answer_follows_from_the_seed_and_its_row_alone(project):
 
 
 def test_sampling_follows_the_temperature_and_the_nucleus():
-    draw = _Draw([_Row(Request([], 1, [], temperature=0.5, top_p=0.9, seed=seed)) for seed in range(4000)])
+    draw = _SeededSampler(
+        [_Sequence(GenerationRequest([], 1, [], temperature=0.5, top_p=0.9, seed=seed)) for seed in range(4000)]
+    )
     chosen = draw(None, torch.tensor([0.05, 0.6, 0.02, 0.33]).sqrt().log().repeat(4000, 1)).argmax(-1)
     shares = chosen.bincount(minlength=4) / 4000
     assert shares[0] == shares[2] == 0

@@ -3,11 +3,11 @@ from datetime import date
 
 import pytest
 
-from hs_assets.answers.spec import AnswerSpec
 from hs_assets.answers.turns import Rewriter
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.engines.generation import Reply
-from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets.store.specs import AnswerSpec, TokenSpec
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.turns import CALL, TEMPLATE, say
 
@@ -17,7 +17,7 @@ END = 2
 @pytest.fixture(scope="module")
 def sampler():
     spec = TokenSpec(tokenizer="", chat_template=TEMPLATE, template_options={}, today=date(2025, 1, 1), max_length=256)
-    return Sampler(tiny.make_tokenizer(), spec)
+    return ChatTokenizer(tiny.make_tokenizer(), spec)
 
 
 def rewrite(sampler, messages, reply=None, context=256, **row):
@@ -79,7 +79,7 @@ def test_reasoning_is_trained_and_kept_out_of_the_content(sampler):
 def test_reasoning_is_found_in_the_tags_that_the_template_names(opener, closer):
     template = f"{{# {closer} #}}{TEMPLATE}"
     spec = TokenSpec(tokenizer="", chat_template=template, template_options={}, today=date(2025, 1, 1), max_length=256)
-    sampler = Sampler(tiny.make_tokenizer(), spec)
+    sampler = ChatTokenizer(tiny.make_tokenizer(), spec)
     ids = [*sampler.tokenizer.encode(f"{opener}Hmm.{closer}\nFour."), END]
     row = rewrite(sampler, [say("user", "a")], Reply(False, ids))[1]
     assert row.messages[1] == say("assistant", "Four.", reasoning_content="Hmm.", token_ids=ids)
@@ -102,9 +102,9 @@ def test_length_bounds_each_request_and_ends_the_conversation(sampler):
     size = len(sampler.prompt_ids([say("user", "a")]))
     requests, _ = rewrite(sampler, [say("user", "a"), say("user", "b")], context=size + 5)
     assert [request.max_tokens for request in requests] == [5]
-    with pytest.raises(Unusable, match="prompt over"):
+    with pytest.raises(InvalidRow, match="prompt over"):
         rewrite(sampler, [say("user", "a")], context=size)
-    with pytest.raises(Unusable, match="empty answer"):
+    with pytest.raises(InvalidRow, match="empty answer"):
         rewrite(sampler, [say("user", "a")], Reply(False, [END]))
 
 

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.defs import keys
 from hs_assets.defs.local.instance import dagster_home, local_instance
-from hs_assets.pipeline.pipeline import VERSIONED
+from hs_assets.pipeline.pipeline import VERSIONED_NAMES
 from hs_assets_tests.support.project import COMMAND
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.ui import FLAGS
@@ -90,14 +90,14 @@ def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(p
     project.run()
     pipeline = project.pipeline()
     assets = {stage: keys.asset_key(stage, pipeline.recipe, *pipeline.sources) for stage in ("tokens", "states")}
-    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in VERSIONED}
+    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in VERSIONED_NAMES}
     for folder in ("tokens", "states", "drafts", "evaluations", "reports"):
         shutil.rmtree(project.store / folder)
     with local_instance() as instance:
         instance.wipe_assets(list(assets.values()))
 
     with ui(project) as url:
-        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0} | dict.fromkeys(VERSIONED, 0)
+        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0} | dict.fromkeys(VERSIONED_NAMES, 0)
         with browse(url) as page:
             open_graph(page)
             page.screenshot(path=shots / "before.png")
@@ -106,7 +106,7 @@ def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(p
             wait_for(lambda: ask(url, BACKFILLS)["results"])
         ended = wait_for(lambda: [b for b in ask(url, BACKFILLS)["results"] if b["status"] != "REQUESTED"])
         assert ended == [{"status": "COMPLETED_SUCCESS"}]
-        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3} | dict.fromkeys(VERSIONED, 1)
+        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3} | dict.fromkeys(VERSIONED_NAMES, 1)
         assert project.status()["drafts"][0]["released"]
 
         with browse(url) as page:

@@ -40,7 +40,7 @@ def test_plan_foresees_the_tokens_of_a_run(project, cli):
 
 
 def test_plan_gives_tokens_and_bytes_where_the_target_cannot_run(project, cli, monkeypatch):
-    monkeypatch.setattr("hs_assets.pipeline.preflight.vllm_installed", lambda: False)
+    monkeypatch.setattr("hs_assets.tools.preflight.vllm_installed", lambda: False)
     project.data(sums(0, 5))
     project.recipe(states={"engine": "vllm"}, answers={"regenerate": True})
     status, output, _ = cli("plan", "demo.yaml")
@@ -198,7 +198,7 @@ def test_help_imports_no_library_but_typer():
     assert {"hs_assets", "typer"} <= loaded <= {"hs_assets", "typer", *TYPERS_OWN}
 
 
-@pytest.mark.parametrize("moment", ["hs_assets.pipeline.preflight.preflight", "hs_assets.stages.worker.tokenize"])
+@pytest.mark.parametrize("moment", ["hs_assets.tools.preflight.check_machine", "hs_assets.stages.worker.tokenize"])
 def test_ctrl_c_says_how_to_resume(project, cli, monkeypatch, moment):
     project.data(sums(0, 4))
     project.recipe("my demo")

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import torch
 
-from hs_assets.pipeline import preflight
 from hs_assets.stages.worker import Worker
+from hs_assets.tools import preflight
 from hs_assets_tests.support.hub import serving
 from hs_assets_tests.support.tiny import sums
 
@@ -81,7 +81,7 @@ def test_no_gpu_for_a_large_target_unless_the_recipe_asks_for_none(refusal, proj
     assert "no GPU was found" in refusal(target={"model": str(large)})
     assert cli("run", "demo.yaml", "--until", "tokens")[0] == 0
     project.recipe(target={"model": str(large)}, cluster={"gpus": 0})
-    preflight.preflight(project.pipeline(), ["states"])
+    preflight.check_machine(project.pipeline(), ["states"])
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_finished_states_need_no_engine(project):
     project.recipe()
     project.capture()
     project.recipe(states={"engine": "vllm"})
-    preflight.preflight(project.pipeline(), ["tokens", "states", "draft"])
+    preflight.check_machine(project.pipeline(), ["tokens", "states", "draft"])
     assert not list(project.store.glob("probes/*"))
 
 

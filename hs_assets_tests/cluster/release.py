@@ -9,7 +9,7 @@ import requests
 from kubernetes import client
 
 from hs_assets.defs import keys
-from hs_assets.pipeline.pipeline import VERSIONED, sources_of
+from hs_assets.pipeline.pipeline import VERSIONED_NAMES, sources_of
 from hs_assets.recipe import load_recipe
 from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
 from hs_assets_tests.cluster.seaweed import BUCKET
@@ -163,7 +163,7 @@ class Release:
 
     def asset(self, name, stage):
         recipe = load_recipe(self.node.mounts / f"recipes/{name}.yaml")
-        source = None if stage in VERSIONED else sources_of(recipe)[0]
+        source = None if stage in VERSIONED_NAMES else sources_of(recipe)[0]
         return {"path": list(keys.asset_key(stage, recipe, source).path)}
 
     def materialize(self, name, stage, version):

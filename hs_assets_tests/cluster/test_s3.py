@@ -8,7 +8,7 @@ import torch
 
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Record, Store
-from hs_assets.training.dataset import Corpus
+from hs_assets.training.dataset import DraftDataset
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support import tiny
@@ -34,7 +34,7 @@ def test_a_local_run_makes_a_draft_and_reads_each_sample_with_one_ranged_request
     assert project.run() == 0
     assert not project.store.exists()
 
-    corpus, since = Corpus(store, project.pipeline().inputs()), len(s3.requests)
+    corpus, since = DraftDataset(store, project.pipeline().inputs()), len(s3.requests)
     (batch,) = corpus.read([corpus.training], torch.device("cpu"), torch.float32)
     reads = [(method, bool(span), status) for method, path, span, status in s3.requests[since:] if "/part-" in path]
     assert reads == [("GET", True, 206)] * len(batch.lengths)
@@ -88,7 +88,7 @@ def test_an_object_that_was_cut_off_is_damage_and_no_error_of_the_store(store):
     store.replace("targets/a.json", Record())
     store.touch("targets/a.json")
     assert store.read("targets/a.json", Record) == Record()
-    assert "restored" in store.mend("targets/a.json")
+    assert "restored" in store.repair("targets/a.json")
     assert not store.read_into("targets/a.json", 1000, [memoryview(bytearray(4))])
 
 

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.containers import save, table
 from hs_assets_tests.support.reading import ids, jsonl, lines, read, source, user
@@ -29,7 +29,7 @@ def long_table(letter):
 
 def read_during(path, change, **settings):
     """Read a path, and call `change` after its first row."""
-    rows = source(path, **settings).conversations(Account())
+    rows = source(path, **settings).conversations(DropStats())
     first = next(rows)
     change()
     return [first, *rows]

@@ -125,6 +125,6 @@ def test_a_lost_chunk_is_not_cut_down_to_one_recipes_limit(tmp_path):
 
 def test_rows_that_were_struck_off_never_get_their_old_chunks_holes(tmp_path):
     [old] = ingest(tmp_path, sums(0, 4)).chunks
-    catalog.strike_off(Store(tmp_path / "store"), old.digest, {0, 1, 2, 3})
+    catalog.delete_rows(Store(tmp_path / "store"), old.digest, {0, 1, 2, 3})
     [new] = ingest(tmp_path, sums(0, 4), "other.jsonl").chunks
     assert (new.digest != old.digest, new.absent) == (True, [])

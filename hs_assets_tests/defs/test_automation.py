@@ -14,8 +14,8 @@ from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 
 from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import local_instance
-from hs_assets.pipeline.gc_roots import claim
 from hs_assets.store.artifacts import Artifact
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.daemon import AT_ONCE, Daemon, describe
@@ -303,7 +303,7 @@ def test_a_recipe_whose_name_is_taken_gets_no_runs_and_stops_none_that_shares_it
     other = Project(project.folder / "other", project.target)
     other.data(sums(8, 16))
     other.recipe("chat")
-    claim(other.pipeline("chat"))
+    record_gc_root(other.pipeline("chat"))
     project.data(sums(0, 8))
     project.recipe("chat", automation=AT_ONCE)
     daemon = start()

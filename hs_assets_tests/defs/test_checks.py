@@ -5,7 +5,7 @@ import pytest
 
 from hs_assets.defs import keys
 from hs_assets.defs.local.instance import local_instance
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.utils.errors import CheckFailed
 from hs_assets_tests.support.tiny import sums
 
@@ -23,9 +23,9 @@ def test_the_asset_check_is_red_for_zero_states_and_then_green_with_its_figures(
                 r.asset_materialization for r in instance.fetch_materializations(asset, 9).records
             ]
 
-    real = TorchEngine.__call__
+    real = TorchForward.__call__
     with monkeypatch.context() as patch, pytest.raises(CheckFailed):
-        patch.setattr(TorchEngine, "__call__", lambda self, samples: real(self, samples) * 0)
+        patch.setattr(TorchForward, "__call__", lambda self, samples: real(self, samples) * 0)
         project.run(until="states")
     check, chunks = latest()
     assert (check.passed, chunks) == (False, [])

@@ -6,7 +6,7 @@ import sys
 import dagster as dg
 
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline.pipeline import VERSIONED
+from hs_assets.pipeline.pipeline import VERSIONED_NAMES
 from hs_assets_tests.support.tiny import ROOT, sums
 
 QUERY = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
@@ -72,4 +72,6 @@ def test_the_workspace_shows_a_local_run(project):
     nodes = {node["assetKey"]["path"][-1]: node for node in json.loads(answer.read_text())["data"]["assetNodes"]}
     assert nodes.pop("source")["assetMaterializations"]
     green = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
-    assert green == dict.fromkeys(("conversations", "tokens", "states"), (3, 3)) | dict.fromkeys(VERSIONED, (1, 1))
+    assert green == dict.fromkeys(("conversations", "tokens", "states"), (3, 3)) | dict.fromkeys(
+        VERSIONED_NAMES, (1, 1)
+    )

@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from hs_assets.defs import keys
 from hs_assets.defs.local.instance import dagster_home, local_instance
-from hs_assets.engines.vllm.runtime import vllm_installed
-from hs_assets.pipeline.preflight import preflight
+from hs_assets.engines.vllm.installation import vllm_installed
+from hs_assets.tools.preflight import check_machine
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.project import Project
@@ -219,6 +219,6 @@ def test_a_recipe_is_run_by_one_process_at_a_time(project):
 def test_a_draft_that_keeps_no_states_needs_its_engine_though_the_tokens_are_done(project):
     project.data(sums(0, 4))
     project.recipe(states={"engine": "vllm", "keep": False})
-    preflight(pipeline := project.tokenize(), ["tokens"])
+    check_machine(pipeline := project.tokenize(), ["tokens"])
     with pytest.raises(UserError, match="needs vLLM"):
-        preflight(pipeline, ["tokens", "states", "draft"])
+        check_machine(pipeline, ["tokens", "states", "draft"])

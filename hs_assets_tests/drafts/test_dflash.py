@@ -59,7 +59,7 @@ def test_the_packed_pass_equals_drafting_block_by_block(kind, sliding, monkeypat
     with torch.no_grad():
         proposals = draft.propose(batch)
     assert proposals.tokens[proposals.valid].tolist() == [draft.vocabulary[own.argmax()] for *_, own in served]
-    assert proposals.judges[proposals.valid].tolist() == [row + step for row, step, _ in served]
+    assert proposals.label_rows[proposals.valid].tolist() == [row + step for row, step, _ in served]
 
 
 def test_dflashs_loss_distils_each_step_from_the_right_row():

@@ -72,7 +72,7 @@ def test_the_first_step_also_learns_the_states_of_the_token_that_it_read():
 def test_a_warm_draft_is_not_taught_the_states():
     (draft, target), batch = make_draft(), make_batch()
     warm = from_export(draft.config, draft.export(), target, "warm", DraftSettings(state_weight=16))
-    warm.begin(batch, warm=True)
+    warm.calibrate(batch, warm=True)
     assert warm.loss(batch, 0).item() == pytest.approx(draft.loss(batch, 0).item(), rel=1e-5)
 
 
@@ -94,7 +94,7 @@ def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
 def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(monkeypatch):
     (other, target), batch, seen = make_draft(), make_batch(["1" * 40]), []
     draft = new_draft(target, DraftSettings(steps=1), [1, 3, 4], other.vocabulary)
-    draft.begin(batch, warm=False)
+    draft.calibrate(batch, warm=False)
     monkeypatch.setattr(eagle3, "attend", lambda query, context, *_: seen.append((query, context[0])) or query)
     draft.unroll(batch, find_chains(batch, 1, CPU))
     [(queries, keys)] = seen

@@ -104,7 +104,7 @@ def test_supervised_positions_by_hand(targets, heads):
 def test_an_export_loads_as_the_same_draft(targets, name, heads):
     draft, batch = make_draft(targets(name), heads), make_batch()
     loaded = from_export(json.loads(json.dumps(draft.config)), draft.export(), targets(name), "it", None)
-    assert (loaded.method, loaded.longest, loaded.config) == ("mtp", heads, draft.config)
+    assert (loaded.method, loaded.max_steps, loaded.config) == ("mtp", heads, draft.config)
     assert torch.equal(outputs_of(loaded, batch)[1], outputs_of(draft, batch)[1])
 
 

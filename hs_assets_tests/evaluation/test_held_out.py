@@ -6,7 +6,7 @@ from hs_assets.conversations.ingest import ingest
 from hs_assets.evaluation.answering import Answerer
 from hs_assets.evaluation.held_out import held_out_prompts
 from hs_assets.stages.worker import Worker
-from hs_assets.training.dataset import Corpus
+from hs_assets.training.dataset import DraftDataset
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.tiny import sums
 
@@ -25,7 +25,7 @@ def test_each_row_that_the_trainer_holds_out_gives_one_prompt(project, rows):
     project.data(rows)
     project.recipe(dataset={"chunk_rows": 20}, evaluation={"validation_share": 0.3})
     pipeline = project.capture()
-    corpus, prompts = Corpus(pipeline.store, pipeline.inputs()), prompts_of(pipeline)
+    corpus, prompts = DraftDataset(pipeline.store, pipeline.inputs()), prompts_of(pipeline)
     assert sorted(one.row for one in prompts) == sorted(tuple(corpus.origin(n).values()) for n in corpus.validation)
     texts = {Worker().sampler(pipeline).tokenizer.decode(prompt.ids) for prompt in prompts}
     assert len(texts) == len(prompts) and all(text.endswith("<turn>assistant\n") for text in texts)

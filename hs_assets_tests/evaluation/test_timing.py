@@ -1,7 +1,8 @@
 import numpy as np
 
-from hs_assets.engines.generation import Reply, Request
-from hs_assets.evaluation.timing import REPEATS, Speed, speedups, time_generation
+from hs_assets.engines.generation import GenerationRequest, Reply
+from hs_assets.evaluation.timing import REPEATS, time_generation
+from hs_assets.registry.speeds import Speed, speedups
 from hs_assets.utils.progress import Progress
 
 
@@ -20,7 +21,7 @@ class Echo:
 
 
 def test_each_repeat_takes_the_next_prompts():
-    backend, requests = Echo(), [Request([number], 16, []) for number in range(100)]
+    backend, requests = Echo(), [GenerationRequest([number], 16, []) for number in range(100)]
     speeds, answers = time_generation(backend, requests, [3, 1], 2, 5, Progress())
     assert [(s.concurrency, s.draft_length, len(s.repeats)) for s in speeds] == [(1, 5, REPEATS), (3, 5, REPEATS)]
     assert answers == {number: [number] for number in range(3 * 2 * REPEATS)}

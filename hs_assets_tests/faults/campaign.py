@@ -9,14 +9,14 @@ from collections import Counter
 
 import torch
 
-from hs_assets.pipeline.gc_roots import folders_of
-from hs_assets.pipeline.pipeline import CHUNKED
+from hs_assets.pipeline.pipeline import CHUNKED_NAMES
 from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.shards import CALIBRATION, EncodedBatch, Shard, codec_of
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import MANIFEST, Artifact
+from hs_assets.store.specs import StateSpec
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
+from hs_assets.tools.gc_roots import folders_of
 from hs_assets.tools.store_listing import take_inventory
 from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
 from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
@@ -29,7 +29,7 @@ SOURCE, MODEL = "source changed", "model changed"
 FIRST, REFRESH, CHANGING = STORIES = ("first night", "second night", "changing inputs")
 
 STAGES = {  # by the folder that each writes
-    **{stage: stage for stage in CHUNKED},
+    **{stage: stage for stage in CHUNKED_NAMES},
     "checkpoints": "draft",
     "drafts": "draft",
     "evaluations": "evaluation",

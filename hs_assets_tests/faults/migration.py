@@ -8,7 +8,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
-from hs_assets.identity.unowned import old_claims
+from hs_assets.identity.unowned import legacy_roots
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import COPIES, Record, Store
 from hs_assets.tools.store_listing import take_inventory
@@ -45,7 +45,7 @@ class OldProjects:
 
     def upload(self):
         """In a bucket, dc40b4b wrote the same files, but a claim held its recipe's absolute path."""
-        for path, claim in old_claims(disk := Store(self.written_at)).items():
+        for path, claim in legacy_roots(disk := Store(self.written_at)).items():
             file = claim.location(disk)
             home = format_1.environment(self.folder, file.relative_to(self.folder))["HS_ASSETS_HOME"]
             moved = OldClaim(file=str(file), needs=claim.needs, retired=claim.retired)
@@ -162,7 +162,7 @@ class Migration(OldProjects):
             self.in_migration[kind] += 1
 
     def is_unmigrated(self, recipe):
-        return any(claim.location(self.store) == self.folder / recipe for claim in old_claims(self.store).values())
+        return any(claim.location(self.store) == self.folder / recipe for claim in legacy_roots(self.store).values())
 
     def check(self):
         """Servers get the draft that they had, and readers the rows, at every moment of the upgrade."""

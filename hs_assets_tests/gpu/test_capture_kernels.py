@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.engines.torch.capture import TorchEngine
-from hs_assets.engines.torch.packed_attention import attend_plainly
+from hs_assets.engines.torch.capture import TorchForward
+from hs_assets.engines.torch.packed_attention import reference_attention
 from hs_assets.engines.torch.packing import pack
 from hs_assets.states.codec import Codec
 from hs_assets_tests.support.codec import awkward_states, errors, round_trip
@@ -24,7 +24,7 @@ def test_the_compiled_kernels_match_plain_attention(size, window):
     found = torch.ops.hs_assets.packed_attention(q, k, v, *packed.layout, 0.1, window)
     queries, keys = packed.layout.host_bounds.diff(dim=0).T.tolist()
     each = zip(q.float().split(queries), *(packed.expand(x).float().split(keys) for x in (k, v)), strict=True)
-    expected = torch.cat([attend_plainly(*sample, 0.1, window) for sample in each])
+    expected = torch.cat([reference_attention(*sample, 0.1, window) for sample in each])
     assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01
 
 
@@ -37,7 +37,7 @@ def test_compiled_flash_attention_is_as_exact_as_bfloat16_and_compiles_once(fami
     def error(states):
         return ((states.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
 
-    batch, engine = samples(300, 1, 170, 440), TorchEngine(model(torch.bfloat16).get_decoder(), [0, 1, 2])
+    batch, engine = samples(300, 1, 170, 440), TorchForward(model(torch.bfloat16).get_decoder(), [0, 1, 2])
     exact = one_at_a_time(model(torch.float32), batch)
     assert error(engine(batch)) < 1.2 * error(one_at_a_time(model(torch.bfloat16), batch))
     with torch.compiler.set_stance("fail_on_recompile"):

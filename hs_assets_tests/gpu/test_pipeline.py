@@ -8,7 +8,7 @@ import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 
-from hs_assets.engines.vllm.runtime import vllm_installed
+from hs_assets.engines.vllm.installation import vllm_installed
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.default_runs import released_draft
 

@@ -16,8 +16,8 @@ import requests
 import yaml
 
 from hs_assets.evaluation.held_out import held_out_prompts
-from hs_assets.evaluation.timing import fastest
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.registry.speeds import fastest
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support.default_runs import released_draft
 
 MODEL = os.environ.get("HS_ASSETS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")  # or a folder that holds it
@@ -76,7 +76,7 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     print(json.dumps({key: draft[key] for key in ("served", "speeds", "same_text", "command")}))
 
     pipeline = project.pipeline()
-    sampler = Sampler.load(pipeline.target, pipeline.tokens)
+    sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), sampler, 4000, 256).values()
     wait_for_whole_gpu()  # a server takes all of it
     with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(32) as pool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers.integrations import accelerate
 
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.target import model as loading
 from hs_assets.target.pin import Pin, Target
 from hs_assets.utils.errors import UserError
@@ -33,7 +33,7 @@ def test_a_target_spread_over_cuda_and_another_device_gives_the_same_states(tmp_
     ids = torch.tensor(batch[0])[None]
     wanted = make_model().generate(ids, max_new_tokens=8, do_sample=False)
     assert model.generate(ids.cuda(), max_new_tokens=8, do_sample=False).tolist() == wanted.tolist()
-    states = TorchEngine(loading.decoder_of(model), [0, 3, 6])(batch)
+    states = TorchForward(loading.decoder_of(model), [0, 3, 6])(batch)
     assert states.is_cuda
     torch.testing.assert_close(states.cpu(), one_at_a_time(make_model(), batch)[:, [0, 3, 6, 7]], rtol=1e-3, atol=1e-3)
 

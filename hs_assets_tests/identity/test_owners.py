@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from hs_assets.identity.recipe import NameTaken
-from hs_assets.pipeline.gc_roots import claim, take_name
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.store.store import Store
+from hs_assets.tools.gc_roots import record_gc_root, take_name
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.project import Project, project_in
 from hs_assets_tests.support.stores import captured, collect, contents, live_states
@@ -73,7 +73,7 @@ def test_an_experiment_in_the_same_project_neither_runs_nor_rolls_back_under_the
 def test_a_link_to_the_folder_is_the_same_recipe(project):
     first = prepared(project, sums(0, 8))
     (project.folder / "current").symlink_to(".")
-    claim(linked := project.pipeline("current/demo"))
+    record_gc_root(linked := project.pipeline("current/demo"))
     assert linked.version() == first.version()
 
 
@@ -95,7 +95,7 @@ def test_pods_of_one_project_share_a_recipe_that_is_mounted_from_a_config_map(en
     assert versions[0] == versions[1]
     monkeypatch.setenv("HS_ASSETS_PROJECT", "drafts/other")
     with pytest.raises(NameTaken, match="project drafts/hs"):
-        claim(pod.pipeline())
+        record_gc_root(pod.pipeline())
 
 
 @pytest.mark.parametrize("change", ["home moved", "project moved", "home lost"])
@@ -111,7 +111,7 @@ def test_removed_rows_leave_after_a_home_has_moved_or_was_lost(enter, tmp_path, 
     else:
         shutil.rmtree(project.folder / ".hs-assets")
         with pytest.raises(NameTaken):
-            claim(project.pipeline())
+            record_gc_root(project.pipeline())
         take_name(project.pipeline(), adopt=True)
         captured(project)
     assert ids(project) == set(range(16)) and project.pipeline().version() == first
@@ -129,7 +129,7 @@ def test_a_copy_of_a_project_is_another_project(enter, tmp_path):
     prepared(enter("prod"), sums(0, 8))
     shutil.copytree(tmp_path / "prod", tmp_path / "try")
     with pytest.raises(NameTaken):
-        claim(enter("try").pipeline())
+        record_gc_root(enter("try").pipeline())
     prepared(enter("try"), sums(8, 16), "experiment")
     collect()
     assert ids(enter("prod")) == set(range(8))

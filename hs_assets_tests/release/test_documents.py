@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.evaluation.sample import SAMPLE_PROMPT
-from hs_assets.release.documents import markdown
+from hs_assets.release.documents import escape_markdown
 from hs_assets.stages.worker import Worker
-from hs_assets.utils.secrets import hide, public
+from hs_assets.utils.secrets import redact, without_secrets
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.nights import night, write_recipe
 from hs_assets_tests.support.tiny import sums
@@ -131,14 +131,14 @@ def test_neither_a_report_nor_an_evaluation_holds_a_rows_or_a_prompts_text(relea
 
 def test_only_credentials_are_hidden():
     kept = {"max_num_batched_tokens": 8, "tokenizer": "a/b", "hf_overrides": {"eos_token_id": 2}, "x": "s3://a/b@c"}
-    assert public(kept | SECRETS | {"extra": {"AWS_SECRET_ACCESS_KEY": "x"}}) == kept | {"extra": {}}
+    assert without_secrets(kept | SECRETS | {"extra": {"AWS_SECRET_ACCESS_KEY": "x"}}) == kept | {"extra": {}}
     assert (
-        hide("at postgresql://me:p@ss@db:5432/x?password=a&b=c, why?a=b")
+        redact("at postgresql://me:p@ss@db:5432/x?password=a&b=c, why?a=b")
         == "at postgresql://***@db:5432/x?password=***&b=*** why?a=b"
     )
 
 
 @pytest.mark.parametrize("text", [HOSTILE.replace("\x1b", ""), "a | b `c` *d* &amp; \\ <http://x.invalid> [a]: b"])
 def test_escaped_markdown_renders_as_the_text(text):
-    page = Page(MarkdownIt().render(f"x {markdown(text)}"))
+    page = Page(MarkdownIt().render(f"x {escape_markdown(text)}"))
     assert (page.tags, page.text.strip()) == ({"p"}, f"x {text}")

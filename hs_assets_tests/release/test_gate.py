@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from hs_assets.defs.local.instance import dagster_home, local_instance
 from hs_assets.evaluation import compare
-from hs_assets.evaluation.timing import Speed
+from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.results import served_evaluation
-from hs_assets.pipeline.status import evaluation_of
-from hs_assets.registry.eval_reports import Report, commit_report
+from hs_assets.registry.eval_reports import EvaluationReport, commit_report
 from hs_assets.registry.history import best_released
+from hs_assets.registry.speeds import Speed
 from hs_assets.release import gate
 from hs_assets.release.findings import SHIPPED
 from hs_assets.stages.worker import Worker
@@ -103,7 +103,7 @@ def test_small_losses_cannot_add_up(released, monkeypatch):
     assert (decisions[0].released, decisions[0].best) == ("v0002", {"main": "v0001"})
     assert decisions[1].released == "v0002" and decisions[1].why.startswith("It is worse than v0001 on dataset main")
 
-    gate.move(released.pipeline(), "v0003")  # which accepts the loss for good
+    gate.set_release(released.pipeline(), "v0003")  # which accepts the loss for good
     assert best_released(released.pipeline().releases()) == {}
 
 
@@ -125,10 +125,10 @@ def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(
     pipeline = released.pipeline()
     assert {pipeline.store.url(path) for path in pipeline.kept()} == {str(Path(own).parent) for own in (first, second)}
 
-    gate.move(pipeline, "v0002")
+    gate.set_release(pipeline, "v0002")
     released.data(sums(0, 84))
     in_training = planned(released)
-    gate.move(pipeline, None)
+    gate.set_release(pipeline, None)
     decision = finish(released, in_training)
     assert (decision.released, decision.why) == ("v0001", "It was trained on from v0002, which was rolled back.")
 
@@ -141,7 +141,7 @@ def test_a_rollback_during_the_comparison_is_not_overwritten(released, monkeypat
 
     def run(*arguments):
         while moves:
-            gate.move(released.pipeline(), moves.pop())
+            gate.set_release(released.pipeline(), moves.pop())
         return real(*arguments)
 
     monkeypatch.setattr(compare, "compare_drafts", run)
@@ -217,7 +217,7 @@ def test_a_draft_is_withdrawn_if_vllm_refutes_it_but_not_if_vllm_fails_to_start(
     [version] = pipeline.versions()
     for served, left in ((None, "v0001"), ({"length": 1.0, "per_position": [0.0]}, None)):
         pipeline.store.replace(
-            f"evaluations/{version.inputs.fingerprint}-last.json", Report(served=served, problems=["No."])
+            f"evaluations/{version.inputs.fingerprint}-last.json", EvaluationReport(served=served, problems=["No."])
         )
         gate.withdraw_if_refuted(pipeline, version)
         assert pipeline.releases().pointer.released == left
@@ -249,12 +249,12 @@ def test_pushing_is_asked_for_private_and_follows_the_pointer(released, monkeypa
         assert sorted(served.files["acme/draft"]) == ["README.md", "config.json", "model.safetensors"]
         card = served.files["acme/draft"]["README.md"].decode()
         assert '"model": "acme/draft"' in card and "eagle3" in yaml.safe_load(card.split("---")[1])["tags"]
-        gate.move(released.pipeline(), None)
+        gate.set_release(released.pipeline(), None)
         assert pushed(0)
 
         served.private["acme/draft"] = False
         with pytest.raises(UserError, match=r"v0002 is released, but not pushed\. acme/draft is public"):
-            gate.move(released.pipeline(), "v0002")
+            gate.set_release(released.pipeline(), "v0002")
         assert pushed(0)
         write_recipe(released, release={"push": "acme/draft", "private": False})
         with monkeypatch.context() as patch, pytest.raises(UserError, match="Cannot push") as refused:
@@ -271,7 +271,7 @@ def test_a_withdrawn_first_release_leaves_the_hub(released):
         night(released)
         pipeline = released.pipeline()
         [version] = pipeline.versions()
-        refuted = Report(served={"length": 1.0, "per_position": [0.0]}, problems=["No."])
+        refuted = EvaluationReport(served={"length": 1.0, "per_position": [0.0]}, problems=["No."])
         pipeline.store.replace(f"evaluations/{version.inputs.fingerprint}-last.json", refuted)
         gate.withdraw_if_refuted(pipeline, version)
         assert list(served.files["acme/draft"]) == ["README.md"]

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from hs_assets.drafts.vocabulary import vocabulary_of
 from hs_assets.release import gate
 from hs_assets.stages.worker import Worker
-from hs_assets.training.dataset import Corpus
-from hs_assets.training.replay import Lesson
+from hs_assets.training.dataset import DraftDataset
+from hs_assets.training.replay import ReplayPlan
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.fitted import altered
 from hs_assets_tests.support.model_hub import hub
@@ -29,8 +29,8 @@ def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(release
     assert (version.name, version.parent, version.inputs.refresh.new_rows) == ("v0002", "v0001", 16)
     assert finish(released, version).passed
     first, second = (own.inputs.draft(store).manifest().facts for own in released.pipeline().versions())
-    corpus = Corpus(store, version.inputs)
-    new = corpus.training[~corpus.lesson.known[corpus.training]]
+    corpus = DraftDataset(store, version.inputs)
+    new = corpus.training[~corpus.replay_plan.seen[corpus.training]]
     assert 8 <= len(new) <= 16
     assert second["tokens"] == pytest.approx(4 * 2 * corpus.lengths[new].sum(), rel=0.2)  # epochs, and replay
     assert second["loss_curve"][0] < (first["loss_curve"][0] + first["loss_curve"][-1]) / 2
@@ -52,7 +52,7 @@ def test_removed_rows_train_nothing_and_rows_that_return_are_new(released):
         1,
     )
     with pytest.raises(UserError, match="nothing to roll back to"):
-        gate.move(released.pipeline(), None)
+        gate.set_release(released.pipeline(), None)
     released.data(sums(4, 64))
     assert planned(released).inputs.refresh.new_rows == 4
 
@@ -102,10 +102,10 @@ def test_a_row_that_was_learnt_is_never_held_out_later(project):
         return [{"messages": own} for own in turns]
 
     def sides(version):
-        corpus = Corpus(project.pipeline().store, version.inputs)
+        corpus = DraftDataset(project.pipeline().store, version.inputs)
         rows = [
             (version.inputs.chunks[c].digest, r)
-            for c, r in zip(corpus.lesson.chunk_of, corpus.lesson.rows, strict=True)
+            for c, r in zip(corpus.replay_plan.chunk_of, corpus.replay_plan.rows, strict=True)
         ]
         return ({rows[number] for number in side} for side in (corpus.training, corpus.validation))
 
@@ -122,9 +122,9 @@ def test_a_row_that_was_learnt_is_never_held_out_later(project):
 def test_keeping_apart_leaves_both_sides_a_sample(samples):
     known, held, splits = map(np.array, zip(*samples, strict=True))
     held[0], held[1] = True, False
-    lesson = Lesson.__new__(Lesson)
-    lesson.known = known
-    apart = lesson.keep_apart(np.arange(len(known)), held, splits)
+    lesson = ReplayPlan.__new__(ReplayPlan)
+    lesson.seen = known
+    apart = lesson.exclude_seen(np.arange(len(known)), held, splits)
     assert 0 < apart.sum() < len(apart)
     assert known.all() or not (apart & known).any() or not known.any()
 
@@ -133,11 +133,11 @@ def test_keeping_apart_leaves_both_sides_a_sample(samples):
     ("replay", "tokens"), [(0, [0, 0, 0]), (1, [10, 45, 45]), (3, [10, 100, 190]), (99, [10, 100, 900])]
 )
 def test_datasets_share_the_replay_evenly_as_far_as_their_rows_go(replay, tokens):
-    lesson, sizes = Lesson.__new__(Lesson), np.array([10.0, 100, 900, 100])
+    lesson, sizes = ReplayPlan.__new__(ReplayPlan), np.array([10.0, 100, 900, 100])
     chunks = [SimpleNamespace(dataset=label) for label in ("small", "middle", "large", "new")]
     lesson._inputs = SimpleNamespace(chunks=chunks, refresh=SimpleNamespace(replay=replay))
-    lesson.known, lesson.chunk_of = np.arange(4) < 3, np.arange(4)
-    assert lesson.shares(np.arange(4), sizes) * sizes == pytest.approx([*tokens, 100])
+    lesson.seen, lesson.chunk_of = np.arange(4) < 3, np.arange(4)
+    assert lesson.weight_factors(np.arange(4), sizes) * sizes == pytest.approx([*tokens, 100])
 
 
 def test_a_refresh_keeps_what_each_row_of_the_head_means(project):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hs_assets.engines.capture import Result, Stepwise
-from hs_assets.engines.table import load_engine
+from hs_assets.engines.capture import CaptureResult, SynchronousEngine
+from hs_assets.engines.table import load_capture_engine
 from hs_assets.stages.worker import Worker
 from hs_assets.states.capture import capture
 from hs_assets.utils.errors import UserError
@@ -14,18 +14,18 @@ from hs_assets_tests.support.stores import live_states
 from hs_assets_tests.support.tiny import sums
 
 
-class Cramped(Stepwise):
+class Cramped(SynchronousEngine):
     """Reads ahead, as vLLM does. The allocator itself refuses a batch that is too large."""
 
     def __init__(self, pipeline, room):
-        real = load_engine(pipeline.target, pipeline.states, pipeline.recipe.states, 1024)
+        real = load_capture_engine(pipeline.target, pipeline.states, pipeline.recipe.states, 1024)
         super().__init__(real.forward, real.check)
         self.room = room
 
     def stream(self, requests, held_tokens):
         for request in list(requests):
             torch.empty(2**60 if sum(map(len, request.samples)) > self.room else 0, dtype=torch.uint8)
-            yield Result(self.forward(request.samples))
+            yield CaptureResult(self.forward(request.samples))
 
 
 def long(row):

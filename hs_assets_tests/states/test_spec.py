@@ -1,11 +1,11 @@
-from hs_assets.pipeline.defaults import written_id
+from hs_assets.pipeline.defaults import config_hash
 
 
 def test_only_engine_arguments_that_change_the_model_change_the_states(project):
     def identity(**arguments):
         project.recipe(states={"engine_args": arguments})
         pipeline = project.pipeline()
-        return pipeline.states.fingerprint, written_id(pipeline.recipe, "states")
+        return pipeline.states.fingerprint, config_hash(pipeline.recipe, "states")
 
     assert identity(tensor_parallel_size=2) == identity()
     assert not set(identity(quantization="fp8")) & set(identity())

@@ -129,7 +129,7 @@ def test_a_bad_transfer_discards_nothing_and_a_draft_keeps_its_files(store):
     chunk, draft = Artifact(store, "states/a"), Artifact(store, "drafts/a")
     for artifact in (chunk, draft):
         file = Path(store.url(f"{artifact.path}/{commit(artifact, b'sound').writer}/data"))
-        artifact.damage("data")
+        artifact.handle_damage("data")
         assert artifact.confirm_or_discard()
         file.write_bytes(b"cut")
         assert not artifact.confirm_or_discard() and not artifact.committed()
@@ -143,7 +143,7 @@ def test_a_stale_listing_costs_no_sound_result(artifact, monkeypatch, stale_size
 
     monkeypatch.setattr(Store, "files", stale_listing)
     commit(artifact, b"sound")
-    assert artifact.confirm_or_discard() and not artifact.losses()
+    assert artifact.confirm_or_discard() and not artifact.damage_errors()
     assert artifact.read("data") == b"sound"
 
 
@@ -154,7 +154,7 @@ def test_one_bad_read_is_no_fault_in_a_thorough_check(artifact, monkeypatch):
         return bad_reads.pop() if bad_reads else real(store, path)
 
     monkeypatch.setattr(Store, "checksum", checksum)
-    assert artifact.faults(manifest, thorough=True) == [] and not bad_reads
+    assert artifact.damaged_files(manifest, thorough=True) == [] and not bad_reads
 
 
 def test_a_file_that_was_cut_off_is_not_committed(artifact):
@@ -196,7 +196,7 @@ def test_a_record_that_cannot_be_made_again_outlives_either_of_its_copies(artifa
     for lost in ("releases/a/1.json", "copies/releases/a/1.json") * 2:
         store.delete_files([lost])
         assert (store.names("releases/a"), store.read("releases/a/1.json", Note)) == (["1.json"], note)
-        store.mend("releases/a/1.json")
+        store.repair("releases/a/1.json")
     store.delete("releases/a/1.json")
     assert (store.names("releases/a"), store.read("releases/a/1.json", Note)) == ([], None)
 

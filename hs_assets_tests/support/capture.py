@@ -1,4 +1,4 @@
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 
 
 def tokenized(project, rows, **sections):
@@ -7,7 +7,7 @@ def tokenized(project, rows, **sections):
     project.recipe(**sections)
     pipeline = project.tokenize()
     digests = [chunk.digest for chunk in pipeline.chunks(pipeline.sources[0])]
-    engine = TorchEngine.load(pipeline.target, pipeline.states)
+    engine = TorchForward.load(pipeline.target, pipeline.states)
     engine.batch_tokens = 128
     return pipeline, [(pipeline.artifact("tokens", d), pipeline.artifact("states", d)) for d in digests], engine
 

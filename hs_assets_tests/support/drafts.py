@@ -30,7 +30,7 @@ def make_draft(steps=3, **keys):
     config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
     target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
     draft = new_draft(target, DraftSettings(steps=steps, **keys), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
-    draft.begin(make_batch(), warm=False)
+    draft.calibrate(make_batch(), warm=False)
     for name, parameter in draft.named_parameters():
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
     return draft, target

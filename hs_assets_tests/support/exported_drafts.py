@@ -23,11 +23,11 @@ class Exported:
         self.target = pinned(target_folder, store)
         parts = read_parts(self.target)
         parts.config.model_type = model_type or parts.config.model_type
-        size = settings.vocab_size or (VOCABULARY if METHODS[settings.type].whole_vocabulary else 128)
+        size = settings.vocab_size or (VOCABULARY if METHODS[settings.type].full_vocabulary else 128)
         torch.manual_seed(0)
         self.draft = new_draft(parts, settings, list(layers), torch.randperm(VOCABULARY)[:size].sort().values)
         sample = make_batch()
-        self.draft.begin(replace(sample, states=sample.states[:, : len(layers) + 1]), warm=False)
+        self.draft.calibrate(replace(sample, states=sample.states[:, : len(layers) + 1]), warm=False)
         for parameter in self.draft.parameters():
             parameter.data += (0.3 if parameter.dim() == 1 else 0.05) * torch.randn_like(parameter)
         with Writer(artifact := Artifact(store, "draft")) as writer:

@@ -9,7 +9,7 @@ from hs_assets_tests.support.tiny import VOCABULARY
 def make_draft(target, heads=None, disturbed=True):
     torch.manual_seed(0)
     draft = new_draft(target, DraftSettings(type="mtp", heads=heads), [], torch.arange(VOCABULARY))
-    draft.begin(make_batch(), warm=False)
+    draft.calibrate(make_batch(), warm=False)
     for parameter in draft.parameters() if disturbed else ():
         parameter.data += 0.05 * torch.randn_like(parameter)
     return draft

@@ -5,7 +5,7 @@ import torch
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.release import gate
 from hs_assets.stages.worker import Worker
-from hs_assets.training.replay import Lesson
+from hs_assets.training.replay import ReplayPlan
 from hs_assets_tests.support.tiny import make_model, make_tokenizer
 
 DRAFT = {"epochs": 4, "batch_tokens": 256, "learning_rate": 0.005, "vocab_size": 512}
@@ -50,4 +50,4 @@ def night(project, from_scratch=False):
 
 def diverge(patch):
     """Refreshes get a rate that climbs the loss, with nothing in the recipe to show it."""
-    patch.setattr(Lesson, "rate", lambda *_: -2)
+    patch.setattr(ReplayPlan, "lr_multiplier", lambda *_: -2)

@@ -11,10 +11,10 @@ from pathlib import Path
 import yaml
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.pipeline.pipeline import STAGES, Pipeline
-from hs_assets.pipeline.status import status
+from hs_assets.pipeline.pipeline import STAGE_NAMES, Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.stages.worker import Worker
+from hs_assets.tools.status import status
 from hs_assets.utils.progress import Progress
 
 COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
@@ -58,7 +58,7 @@ class Project:
     def pipeline(self, name="demo"):
         return Pipeline(load_recipe(self.folder / f"{name}.yaml"))
 
-    def run(self, name="demo", until=STAGES[-1]):
+    def run(self, name="demo", until=STAGE_NAMES[-1]):
         from hs_assets.defs.local.run import run
 
         return run(self.pipeline(name), until, Progress())

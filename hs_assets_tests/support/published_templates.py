@@ -9,7 +9,8 @@ from itertools import groupby
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from hs_assets.tokens.tokenizer import Sampler, TokenSpec
+from hs_assets.store.specs import TokenSpec
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support import tiny
 
 FOLDER = tiny.ROOT.parent / "shared/templates"
@@ -41,7 +42,7 @@ def published(name):
 
 def sampler(tokenizer, template=None, max_length=16384, stop_ids=(), **options):
     spec = TokenSpec(tokenizer="", chat_template=template, template_options=options, today=TODAY, max_length=max_length)
-    return Sampler(tokenizer, spec, stop_ids)
+    return ChatTokenizer(tokenizer, spec, stop_ids)
 
 
 def answers(samples):

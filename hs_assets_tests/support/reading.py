@@ -2,7 +2,7 @@
 
 import json
 
-from hs_assets.conversations.conversation import Account
+from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.source import Source
 from hs_assets.recipe.data import DatasetSettings
 
@@ -20,7 +20,7 @@ def source(path, **settings):
 
 
 def read(path, **settings):
-    account = Account()
+    account = DropStats()
     return list(source(path, **settings).conversations(account)), account
 
 

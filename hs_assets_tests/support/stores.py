@@ -5,11 +5,11 @@ import json
 import pyarrow.parquet as pq
 import torch
 
-from hs_assets.pipeline.gc_roots import claim
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets.store.leases import sole
+from hs_assets.store.leases import exclusive
 from hs_assets.store.store import Store
 from hs_assets.tools.gc import Garbage
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.progress import Progress
 
 
@@ -51,12 +51,12 @@ def live_states(pipeline):
 
 def captured(project, name="demo"):
     """As `run --until states` leaves the store, without Dagster."""
-    claim(pipeline := project.capture(name))
+    record_gc_root(pipeline := project.capture(name))
     return pipeline
 
 
 def collect(*forget):
-    with sole(store := Store()):
+    with exclusive(store := Store()):
         garbage = Garbage(store, forget)
         garbage.delete(Progress())
     return garbage

@@ -3,7 +3,7 @@ import os
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
-from hs_assets.states.spec import StateSpec
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Pin, Target
 
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from hs_assets.drafts.checkpoint_io import new_draft
-from hs_assets.engines.table import load_engine
+from hs_assets.engines.table import load_capture_engine
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.capture import capture
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets.states.spec import StateSpec
 from hs_assets.store.artifacts import Artifact, Writer
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.weights import read_parts
 from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.utils.progress import Progress
@@ -34,7 +34,7 @@ def test_capture_and_teacher_equal_transformers_and_a_draft_learns(family, tmp_p
     states = torch.cat([torch.stack(output.hidden_states[1:], 2)[0] for output in outputs])
     teacher = torch.cat([output.logits[0] for output in outputs]).log_softmax(-1)
 
-    engine, parts = load_engine(target, spec, StateSettings(engine="torch"), 64), read_parts(target)
+    engine, parts = load_capture_engine(target, spec, StateSettings(engine="torch"), 64), read_parts(target)
     assert engine.forward.packs == FAMILIES[family][1]
     exact = engine.forward(batch)
     torch.testing.assert_close(exact, states, rtol=1e-3, atol=1e-3)
@@ -53,7 +53,7 @@ def test_capture_and_teacher_equal_transformers_and_a_draft_learns(family, tmp_p
     assert (teacher.exp() * (teacher - rebuilt)).sum(-1).max() < 1e-4
 
     draft = new_draft(parts, DraftSettings(), spec.layers, torch.arange(0, 512, 2))
-    draft.begin(stored, warm=False)
+    draft.calibrate(stored, warm=False)
     optimizer, before = torch.optim.SGD(draft.parameters(), 0.01), draft.loss(stored, 0) / len(stored.input_ids)
     before.backward()
     optimizer.step()

@@ -3,8 +3,8 @@
 import pytest
 from transformers import MixtralConfig
 
-from hs_assets.pipeline.pipeline import STAGES
-from hs_assets.pipeline.preflight import check_recipe
+from hs_assets.pipeline.pipeline import STAGE_NAMES
+from hs_assets.tools.preflight import check_recipe
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.tiny import SIZES, save_target, sums
 
@@ -29,4 +29,4 @@ def test_a_recipe_may_serve_elsewhere_or_only_capture(project, recipe):
     project.run(until="states")
     assert project.count("states") == 1
     recipe(evaluation={"serve": False})
-    check_recipe(project.pipeline(), STAGES)
+    check_recipe(project.pipeline(), STAGE_NAMES)

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.tokens.capabilities import TOOLS, calling, said
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support import tiny
@@ -107,10 +107,10 @@ def test_a_long_row_is_truncated_and_gets_no_end_of_turn(tokenizer):
 
 
 def test_rows_that_give_nothing_say_why(tokenizer):
-    with pytest.raises(Unusable, match=r"prompt over tokens\.max_length"):
+    with pytest.raises(InvalidRow, match=r"prompt over tokens\.max_length"):
         sampler(tokenizer, max_length=30).samples(chat("word " * 40, "a"))
     picky = "{% if messages[0].content == 'no' %}{{ raise_exception('I refuse') }}{% endif %}" + tiny.TEMPLATE
-    with pytest.raises(Unusable, match=r"template error \(I refuse\)"):
+    with pytest.raises(InvalidRow, match=r"template error \(I refuse\)"):
         sampler(tokenizer, picky).samples(chat("no", "a"))
 
 
@@ -139,7 +139,7 @@ def test_tokenized_rows_pass_through(tokenizer):
     [sample] = given(list(range(10)), [0] * 5 + [1] * 5)
     assert (sample.input_ids, sample.loss_mask, sample.truncated) == (list(range(8)), [0] * 5 + [1] * 3, True)
     for ids in ([1, tiny.VOCABULARY], [-100, 1]):
-        with pytest.raises(Unusable, match="outside the vocabulary"):
+        with pytest.raises(InvalidRow, match="outside the vocabulary"):
             given(ids, [1, 1])
 
 
@@ -228,6 +228,6 @@ def test_the_work_on_a_row_grows_with_what_is_kept_of_it(monkeypatch):
     encode = made._encoder._encode
     monkeypatch.setattr(made._encoder, "_encode", lambda text: work.append(len(text)) or encode(text))
     assert made.samples(chat("Hi", "word " * 10**6))[0].truncated
-    with pytest.raises(Unusable, match="prompt over"):
+    with pytest.raises(InvalidRow, match="prompt over"):
         made.samples(chat("word " * 10**6, "Hi"))
     assert sum(work) < 10_000

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from hs_assets.conversations.conversation import Conversation, Unusable
+from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.tokens.capabilities import NO_TOOLS, TOOLS, said
 from hs_assets_tests.support.published_templates import NAMES, SPECIAL, TODAY, answers, published, sampler
 
@@ -145,7 +145,7 @@ def test_tool_calls_are_trained_or_the_row_is_dropped_with_the_reason(name):
         for seed in range(4):
             messages = conversation(seed, 3, tools=True)
             if name.startswith(WITHOUT_TOOLS) or name == "llama-3":
-                with pytest.raises(Unusable, match=NO_TOOLS):
+                with pytest.raises(InvalidRow, match=NO_TOOLS):
                     check(name, messages, TOOLS, **options)
             else:
                 check(name, messages, TOOLS, **options)

@@ -7,7 +7,7 @@ from transformers import MistralConfig
 
 from hs_assets.target.pin import Pin, Target
 from hs_assets.tokens.encoder import Encoder
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support.tiny import SIZES, make_tokenizer
 from hs_assets_tests.support.tokenizers import SPEC
 
@@ -22,7 +22,7 @@ def test_a_mistral_target_keeps_its_template_and_splits_text_as_it_is_served(tmp
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
     (tmp_path / "tekken.json").write_text("{}")
     target = Target(str(tmp_path), False, Pin(commit=None, tokenizer="", weights="", num_layers=8, hidden_size=64))
-    sampler = Sampler.load(target, SPEC)
+    sampler = ChatTokenizer.load(target, SPEC)
     assert "<turn>user" in sampler.tokenizer.decode(sampler.prompt_ids([{"role": "user", "content": "Hi"}]))
     assert len(sampler.tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("2026")) == 4
 

@@ -14,17 +14,17 @@ from hypothesis import strategies as st
 
 from hs_assets.drafts.checkpoint_io import METHODS
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.engines.vllm.runtime import LOOPBACK
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.stages.worker import Worker
 from hs_assets.states.shards import Shard
 from hs_assets.target.weights import read_parts
-from hs_assets.training.dataset import Corpus
+from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.distributed import Ranks
 from hs_assets.training.launch import Node, engine_gpus, join
 from hs_assets.training.schedule import Schedule, default_batch_tokens
 from hs_assets.training.trainer import train
-from hs_assets.utils.processes import Children, Lost
+from hs_assets.utils.environment import LOOPBACK
+from hs_assets.utils.processes import ChildKilled, ProcessSupervisor
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.training import DRAFT, Watcher, assert_same, take, trained
@@ -62,12 +62,12 @@ def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp
     for name, keys in CASES.items():
         project.recipe(name, draft=DRAFT | keys | {"batch_tokens": 140}, dataset={"chunk_rows": 5})
     pipelines = [project.capture(name) for name in CASES]
-    with Children(Progress()) as children:
+    with ProcessSupervisor(Progress()) as children:
         for rank in range(2):
             children.start(f"Rank {rank}", LOOPBACK, as_a_rank, rank, tmp_path, [own.recipe for own in pipelines])
         children.wait()
     for name, pipeline in zip(CASES, pipelines, strict=True):
-        alone, corpus = trained(pipeline), Corpus(pipeline.store, pipeline.inputs())
+        alone, corpus = trained(pipeline), DraftDataset(pipeline.store, pipeline.inputs())
         steps, lengths = Schedule(corpus, pipeline.inputs().settings), corpus.lengths
         assert {1, 3} <= set(np.diff(steps.starts))  # so a rank has at times less than the other, or nothing
         shares = [sum(lengths[Ranks(n, 2).share(steps[s], lengths)].sum() for s in range(len(steps))) for n in (0, 1)]
@@ -94,7 +94,7 @@ def test_a_run_killed_on_two_ranks_resumes_on_one_and_sees_each_sample_once_an_e
     inputs, unbroken = pipeline.inputs(), trained(pipeline)
     project.recipe(draft=draft | {"checkpoint_seconds": 0}, cluster={"gpus": {"draft": 2}, "parallel": "fsdp"})
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    with pytest.raises(Lost, match="Rank 1 ended with signal 9"):
+    with pytest.raises(ChildKilled, match="Rank 1 ended with signal 9"):
         Worker(Watcher(5, kill_a_rank)).draft(project.pipeline(), project.pipeline().inputs())
     assert not multiprocessing.active_children()
 

@@ -12,7 +12,7 @@ from benchmarks.agreement import predict
 from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.stages.worker import Worker
 from hs_assets.target.weights import read_parts
-from hs_assets.training.dataset import Corpus, pack
+from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.training.split import validation_split
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
@@ -58,7 +58,7 @@ def test_training_learns_and_reads_only_the_embedding_and_the_head(project, tmp_
     pipeline.store.guards.clear()  # which would refuse a target that has changed
     curve = Worker().draft(pipeline, inputs).facts["loss_curve"]
     assert curve[-1] < curve[0] - 0.3
-    parts, corpus = read_parts(pipeline.target), Corpus(pipeline.store, inputs)
+    parts, corpus = read_parts(pipeline.target), DraftDataset(pipeline.store, inputs)
     draft = load_draft(pipeline.store.url(inputs.draft(pipeline.store).folder()), parts)
     batches = corpus.read([corpus.validation], torch.device("cpu"), torch.float32)
     assert predict(draft, parts.head, batches, Progress())["length"] > 1.3
@@ -77,7 +77,7 @@ def test_the_split_is_stable_as_rows_arrive_and_follows_the_opening_turn(project
     def held_out(rows):
         project.data(rows)
         pipeline = project.capture()
-        corpus = Corpus(pipeline.store, pipeline.inputs())
+        corpus = DraftDataset(pipeline.store, pipeline.inputs())
         assert len(corpus.training) + len(corpus.validation) == len(rows)
         return sorted(corpus._index["split"][corpus.validation])
 
@@ -104,7 +104,7 @@ def test_weights_set_how_often_each_dataset_is_seen(project):
     project.data(sums(100, 130), "common.jsonl")
     project.recipe(datasets={"a": {"path": "rare.jsonl", "weight": 2.5}, "b": {"path": "common.jsonl", "weight": 0.5}})
     pipeline = project.capture()
-    corpus, chunks = Corpus(pipeline.store, pipeline.inputs()), pipeline.inputs().chunks
+    corpus, chunks = DraftDataset(pipeline.store, pipeline.inputs()), pipeline.inputs().chunks
     weights = np.repeat([{10: 2.5, 30: 0.5}[chunk.rows] for chunk in chunks], [chunk.rows for chunk in chunks])
     seen = np.array([np.bincount(corpus.epoch(0, epoch), minlength=40) for epoch in range(400)])
     assert np.abs(seen - weights)[:, corpus.training].max() == 0.5
@@ -121,4 +121,4 @@ def test_chats_that_all_open_alike_are_still_split_by_the_share(project, others)
     )
     project.recipe(evaluation={"validation_share": 0.2}, dataset={"chunk_rows": 200})
     pipeline = project.capture()
-    assert 10 <= len(Corpus(pipeline.store, pipeline.inputs()).validation) <= 30
+    assert 10 <= len(DraftDataset(pipeline.store, pipeline.inputs()).validation) <= 30

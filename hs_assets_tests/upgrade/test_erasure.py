@@ -8,9 +8,9 @@ from safetensors.torch import load
 from transformers import AutoTokenizer
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.pipeline.gc_roots import claim
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.format_1 import PRODUCTION
 from hs_assets_tests.support.stores import collect
@@ -72,7 +72,7 @@ def test_the_prompts_of_an_old_store_leave_its_records_and_reports(old):
 
     def read_and_collect():
         pipeline = Pipeline(load_recipe(file))
-        claim(pipeline)
+        record_gc_root(pipeline)
         pipeline.read_prompts()
         ingest(*pipeline.sources, pipeline.store, Progress())
         collect()

@@ -33,7 +33,7 @@ def test_the_fingerprints_of_stored_recipes_stay(old):
     for recipe in RECIPES:
         pipeline, expected = Pipeline(load_recipe(old.enter(recipe))), old.expected["recipes"][recipe]
         assert_same_folders(pipeline, expected)
-        assert pipeline.inputs().request == expected["request"]
+        assert pipeline.inputs().request_hash == expected["request"]
         assert {version.name: version.inputs.fingerprint for version in pipeline.versions()} == expected["versions"]
 
 
@@ -42,4 +42,4 @@ def test_the_fingerprints_of_the_shipped_recipes_stay(old, monkeypatch):
     for name, expected in old.expected["examples"].items():
         pipeline = Pipeline(load_recipe(old.root / "examples/recipes" / name))
         assert_same_folders(pipeline, expected)
-        assert pipeline.inputs().terms == expected["terms"], name
+        assert pipeline.inputs().config_hash == expected["terms"], name

@@ -10,11 +10,11 @@ from transformers import LlamaConfig
 from hs_assets.defs import keys
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.defs.metadata import of_release
-from hs_assets.pipeline.gc_roots import claim, take_name
+from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.pipeline.status import Drafts
 from hs_assets.recipe import load_recipe
-from hs_assets.store.filesystem import Files
+from hs_assets.store.filesystem import FileSystem
+from hs_assets.tools.gc_roots import record_gc_root, take_name
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.daemon import repository
 from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, name_the_experiment
@@ -37,7 +37,7 @@ def enter_serving_pod(old, monkeypatch):
 
 def test_the_older_namesake_keeps_the_name_whichever_runs_first(old, cli, monkeypatch):
     assert "the recipe that made v0001" in cli("run", old.enter(EXPERIMENT))[2]
-    claim(pipeline_of(old.enter(PRODUCTION)))
+    record_gc_root(pipeline_of(old.enter(PRODUCTION)))
     assert "prod/chat.yaml of this project" in cli("run", old.enter(EXPERIMENT))[2]
     assert old.output_of("release", old.enter(EXPERIMENT)).strip() == released(old, EXPERIMENT)
     shutil.rmtree(old.root / "support/try")
@@ -62,7 +62,7 @@ def test_a_recipe_that_once_moved_keeps_its_versions_from_both_places(old):
     del document["xxh3_64"]
     document["inputs"]["recipe_file"] = "../earlier/chat.yaml"
     record.write_text(json.dumps(document))
-    claim(pipeline := pipeline_of(old.enter(PRODUCTION)))
+    record_gc_root(pipeline := pipeline_of(old.enter(PRODUCTION)))
     assert [version.name for version in pipeline.versions()] == ["v0001", "v0002", "v0004"]
 
 
@@ -85,13 +85,13 @@ def test_a_migration_that_is_stopped_after_every_write_ends_the_same(old, monkey
         return wrapper
 
     for name in ("_put", "_put_new", "delete"):
-        monkeypatch.setattr(Files, name, counted(getattr(Files, name)))
+        monkeypatch.setattr(FileSystem, name, counted(getattr(FileSystem, name)))
     for recipe in (EXPERIMENT, PRODUCTION, MATHS):
         file, expected, stops = old.enter(recipe), old.expected["recipes"][recipe], 0
         while True:
             allowed = 1 + stops // 3
             try:
-                claim(pipeline_of(file))
+                record_gc_root(pipeline_of(file))
                 break
             except Killed:
                 stops += 1
@@ -99,7 +99,7 @@ def test_a_migration_that_is_stopped_after_every_write_ends_the_same(old, monkey
                 old.enter(recipe)
         allowed, pipeline = -1, pipeline_of(file)
         assert stops > 3 and pipeline.identity.is_owner
-        assert pipeline.inputs().request == expected["request"]
+        assert pipeline.inputs().request_hash == expected["request"]
         assert [version.name for version in pipeline.versions()] == list(expected["versions"])
         assert old.output_of("release", file).strip() == expected["release"]
     assert len(list((old.store / "recipes").iterdir())) == 3
@@ -114,7 +114,7 @@ def heard(file):
 
 
 def test_dagster_hears_of_a_rollback_made_here_or_on_another_machine(old, monkeypatch):
-    claim(pipeline_of(file := old.enter(PRODUCTION)))
+    record_gc_root(pipeline_of(file := old.enter(PRODUCTION)))
     before = heard(file)
     folder = old.output_of("rollback", file).strip()
     assert heard(file) == [("v0001", "v0001", folder), *before]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hs_assets.engines.vllm.runtime import import_vllm, vllm_installed
+from hs_assets.engines.vllm.installation import import_vllm, vllm_installed
 
 FOLDER = Path(__file__).parent
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from hs_assets.engines.capture import Request, states_of
+from hs_assets.engines.capture import CaptureRequest, capture_batch
 from hs_assets.engines.capture_check import CaptureCheck
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.engines.vllm import connector
-from hs_assets.engines.vllm.capture import VllmEngine
-from hs_assets.engines.vllm.connector import INBOX, StatesConnector
+from hs_assets.engines.vllm.capture import VllmCaptureEngine
+from hs_assets.engines.vllm.connector import RECEIVE_BUFFER, StatesConnector
 from hs_assets.states import shards
 from hs_assets.states.capture import capture
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
@@ -30,7 +30,7 @@ LAYERS = [1, 4, 7]  # the top layer too, which is stored both before and after t
 @pytest.fixture(scope="module")
 def started(target):
     arguments = {"max_num_batched_tokens": 96, "max_num_seqs": 8, "kv_cache_memory_bytes": 12 << 20}
-    return VllmEngine(pinned(target), spec_of(pinned(target), LAYERS), arguments, 1024)
+    return VllmCaptureEngine(pinned(target), spec_of(pinned(target), LAYERS), arguments, 1024)
 
 
 @pytest.fixture
@@ -38,12 +38,12 @@ def engine(started, target):
     started.check = CaptureCheck(pinned(target), spec_of(pinned(target), LAYERS))
     started.batch_tokens = 128
     yield started
-    assert not INBOX.arrived
+    assert not RECEIVE_BUFFER.arrived
 
 
 @pytest.fixture(scope="module")
 def reference(target):
-    return TorchEngine.load(pinned(target), spec_of(pinned(target), LAYERS))
+    return TorchForward.load(pinned(target), spec_of(pinned(target), LAYERS))
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def job(project, engine):
 
 def test_states_equal_the_torch_engines_from_one_token_to_the_last_position(engine, reference):
     batches = [samples(30, 1, 300), samples(1024), samples(128, 129, 127, 2), samples(30, 30)]
-    for batch, result in zip(batches, engine.stream(map(Request, batches), 500), strict=True):
+    for batch, result in zip(batches, engine.stream(map(CaptureRequest, batches), 500), strict=True):
         assert relative_error(result.states, reference(batch)) < 1e-4
 
 
@@ -143,7 +143,7 @@ def short_states(monkeypatch):
 
 
 def lost_result(monkeypatch):
-    finish, lost = StatesConnector.request_finished_all_groups, INBOX.wanted.stop + 1
+    finish, lost = StatesConnector.request_finished_all_groups, RECEIVE_BUFFER.wanted.stop + 1
 
     def forgetful(self, request, blocks):
         return (False, None) if request.kv_transfer_params["key"] == lost else finish(self, request, blocks)
@@ -152,8 +152,8 @@ def lost_result(monkeypatch):
 
 
 def other_tokens(monkeypatch):
-    made = connector.Finished
-    monkeypatch.setattr(connector, "Finished", lambda key, name, ids, slots: made(key, name, ids[::-1], slots))
+    made = connector.FinishedRequest
+    monkeypatch.setattr(connector, "FinishedRequest", lambda key, name, ids, slots: made(key, name, ids[::-1], slots))
 
 
 def failed_write(monkeypatch):
@@ -182,8 +182,8 @@ def test_a_fault_is_named_commits_nothing_and_leaves_the_engine_clean(
         with pytest.raises(UserError, match=message):
             job(8 if plant is lost_result else 32)
     assert not [file for file in (project.store / "states").rglob("*") if file.is_file()]
-    assert not INBOX.arrived
-    assert relative_error(states_of(engine, samples(1000, 7)), reference(samples(1000, 7))) < 1e-4
+    assert not RECEIVE_BUFFER.arrived
+    assert relative_error(capture_batch(engine, samples(1000, 7)), reference(samples(1000, 7))) < 1e-4
     assert not engine._llm.llm_engine.engine_core.engine_core.scheduler.requests
 
 
@@ -200,4 +200,4 @@ def test_layers_off_by_one_are_named(job, project, engine, target):
 )
 def test_a_sample_that_vllm_cannot_run_is_named(engine, ids, message):
     with pytest.raises(UserError, match=message):
-        states_of(engine, [ids])
+        capture_batch(engine, [ids])

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from hs_assets.drafts.checkpoint_io import METHODS, new_draft
-from hs_assets.engines.vllm.connector import Delivery, StatesConnector
+from hs_assets.engines.vllm.connector import StatesConnector, StatesWorkerMetadata
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.target.weights import read_parts
 from hs_assets_tests.support.newest_vllm import NEWEST, ON_NEWEST
@@ -109,7 +109,7 @@ def test_every_import_from_vllm_resolves():
         assert [alias.name for alias in node.names if not hasattr(module, alias.name)] == []
 
 
-@pytest.mark.parametrize("ours", [StatesConnector, Delivery])
+@pytest.mark.parametrize("ours", [StatesConnector, StatesWorkerMetadata])
 def test_every_hook_of_the_connector_is_one_that_vllm_has(ours):
     assert not inspect.isabstract(ours)
     for name in (name for name in vars(ours) if not name.startswith("_")):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.endpoint import answered, endpoint, questions
 
@@ -73,7 +73,7 @@ def test_kills_and_faults_lose_nothing_and_no_committed_row_is_asked_for_again(p
 
     def committed_prompts():
         pipeline = project.pipeline()
-        sampler = Sampler.load(pipeline.target, pipeline.tokens)
+        sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
         return {tuple(sampler.prompt_ids(messages[:1])) for messages in answered(project).values()}
 
     project.data(questions(0, 64))

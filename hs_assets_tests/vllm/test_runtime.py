@@ -9,9 +9,10 @@ from torch._dynamo.convert_frame import _bytecode_hooks
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from hs_assets.engines.generation import Request, generate
-from hs_assets.engines.vllm.generate import VllmBackend
-from hs_assets.engines.vllm.runtime import THREADS, running_vllm
+from hs_assets.engines.generation import GenerationRequest, generate
+from hs_assets.engines.vllm.generate import VllmGenerationEngine
+from hs_assets.engines.vllm.process_state import THREAD_VARIABLES
+from hs_assets.engines.vllm.runtime import running_vllm
 from hs_assets.target.pin import pin_target
 from hs_assets.utils.errors import UserError
 
@@ -65,7 +66,7 @@ def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd)
 def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request):
     from torch._inductor import config
 
-    for name in THREADS:
+    for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     compiling, config.compile_threads = config.compile_threads, 3  # monkeypatch would delete the key as it ends
     request.addfinalizer(lambda: setattr(config, "compile_threads", compiling))
@@ -76,7 +77,7 @@ def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request
         set_threads(1)  # as its worker does on a GPU
         assert config.compile_threads == 1
     assert (torch.get_num_threads(), config.compile_threads, torch.set_num_threads) == (2, 3, set_threads)
-    assert not set(THREADS) & set(os.environ)
+    assert not set(THREAD_VARIABLES) & set(os.environ)
 
 
 def test_to_ask_whether_it_is_usable_takes_no_threads():
@@ -89,6 +90,6 @@ def test_to_ask_whether_it_is_usable_takes_no_threads():
 
 
 def test_seeded_requests_may_hold_more_tokens_than_one_step(pinned):
-    requests = [Request(list(range(3, 303)), 2, [], temperature=0.7, seed=seed) for seed in range(20)]
+    requests = [GenerationRequest(list(range(3, 303)), 2, [], temperature=0.7, seed=seed) for seed in range(20)]
     with running_vllm(pinned, "float32", 512, {"enable_prefix_caching": False}, KEY) as llm:
-        assert len(list(generate(VllmBackend(llm), requests, 20))) == 20
+        assert len(list(generate(VllmGenerationEngine(llm), requests, 20))) == 20

@@ -7,9 +7,9 @@ from transformers.models.llama.modeling_llama import LlamaModel
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_eagle3
 
-from hs_assets.engines.capture import Request, states_of
+from hs_assets.engines.capture import CaptureRequest, capture_batch
 from hs_assets.engines.capture_check import Probe, excerpt
-from hs_assets.engines.table import load_engine
+from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.vllm import support
 from hs_assets.engines.vllm.memory import DRAFT_LAYERS, footprint_of
 from hs_assets.engines.vllm.runtime import model_config
@@ -37,9 +37,9 @@ def gemma(tmp_path_factory):
 def test_auto_takes_torch_where_vllm_gives_no_states_and_says_why(gemma):
     target, progress = pinned(gemma), Listener()
     with pytest.raises(UserError, match=r"hidden states of a Gemma3ForCausalLM\. Set states\.engine: auto"):
-        load_engine(target, spec_of(target, [1]), StateSettings(engine="vllm"), 512)
-    engine = load_engine(target, spec_of(target, [1]), StateSettings(), 512, progress)
-    assert states_of(engine, samples(5)).shape == (5, 2, 64)
+        load_capture_engine(target, spec_of(target, [1]), StateSettings(engine="vllm"), 512)
+    engine = load_capture_engine(target, spec_of(target, [1]), StateSettings(), 512, progress)
+    assert capture_batch(engine, samples(5)).shape == (5, 2, 64)
     assert engine.name == "torch"
     assert "torch engine" in progress.said[0] and "Gemma3ForCausalLM" in progress.said[0]
 
@@ -73,8 +73,8 @@ def test_the_footprint_is_read_from_vllms_config(target, gemma):
 
 def test_the_capture_check_works_while_vllm_has_replaced_the_code_of_the_targets_class(target, monkeypatch):
     target, [sample] = pinned(target), samples(40)
-    engine = load_engine(target, spec_of(target, [1]), StateSettings(), 512)
-    [result] = engine.stream([Request([sample], probed=[0])], 0)
+    engine = load_capture_engine(target, spec_of(target, [1]), StateSettings(), 512)
+    [result] = engine.stream([CaptureRequest([sample], probed=[0])], 0)
     monkeypatch.setattr(LlamaModel, "forward", None)  # compiled vLLM swaps it during every step
     figures = engine.check([Probe("", sample, excerpt(result.states), None, result.logprobs[0])])
     engine.close()

@@ -12,10 +12,10 @@ from vllm import EngineArgs
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 
-from hs_assets.engines.capture import Request
+from hs_assets.engines.capture import CaptureRequest
 from hs_assets.engines.capture_check import Probe, excerpt
-from hs_assets.engines.table import load_engine
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.table import load_capture_engine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.engines.vllm.capture import SPLITTING
 from hs_assets.recipe.states import StateSettings
 from hs_assets.utils.errors import UserError
@@ -29,11 +29,11 @@ SMALL = SIZES | {"num_hidden_layers": 4}
 def compare(model, layers, batches, dtype="float32", **arguments):
     """The engine, its worst error against the torch engine, and the capture check's figures."""
     target = pinned(model)
-    engine = load_engine(target, spec_of(target, layers, dtype), StateSettings(engine_args=arguments), 512)
+    engine = load_capture_engine(target, spec_of(target, layers, dtype), StateSettings(engine_args=arguments), 512)
     assert engine.name == "vllm"
-    reference, errors = TorchEngine.load(target, spec_of(target, layers)), []
+    reference, errors = TorchForward.load(target, spec_of(target, layers)), []
     for batch in batches:
-        (result,) = engine.stream([Request(batch, probed=[0])], 0)
+        (result,) = engine.stream([CaptureRequest(batch, probed=[0])], 0)
         errors.append(relative_error(result.states, reference(batch)))
     figures = engine.check([Probe("", batch[0], excerpt(result.states[: len(batch[0])]), None, result.logprobs[0])])
     print(f"worst relative error {max(errors):.2g}; capture check {figures}")

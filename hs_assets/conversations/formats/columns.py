@@ -5,7 +5,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, name_of
 
 UNKNOWN = "unknown columns"
@@ -37,7 +37,7 @@ LIKE_AN_ANSWER = re.compile(r"answer|response|output|completion|reply|solution")
 ABOUT_AN_ANSWER = re.compile(r"_(id|type|format|len|length|tokens|time|ms|count|model)$")
 
 
-class Unsettled(Unusable):
+class AmbiguousColumns(InvalidRow):
     """A row whose columns the recipe has to name."""
 
     def __init__(self, reason: str, row: dict[Any, Any]) -> None:

@@ -10,11 +10,11 @@ from hs_assets.conversations.conversation import (
     NOT_TEXT,
     TOO_DEEP,
     Conversation,
+    InvalidRow,
     Message,
-    Unusable,
 )
 from hs_assets.conversations.formats import columns, logs, tokenized
-from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, Unsettled, named
+from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns, named
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first, name_of, without_nulls
 from hs_assets.conversations.formats.media import refuse_media_columns
 from hs_assets.conversations.formats.messages import REASONING, is_turn, plain_message, text_of, to_messages
@@ -41,7 +41,7 @@ def instances_of(row: Any) -> Iterator[Any]:
         yield row
 
 
-class Shapes:
+class FormatDetector:
     def __init__(self, settings: Columns, prompts_only: bool = False) -> None:
         """With `prompts_only`, an answer that is hard to find is done without."""
         self.settings, self.prompts_only = settings, prompts_only
@@ -57,12 +57,12 @@ class Shapes:
         """Whether it is meant as a row, usable or not."""
         try:
             return isinstance(value, dict) and bool(self.conversation(value))
-        except Unusable as problem:
+        except InvalidRow as problem:
             return problem.reason not in (UNKNOWN, MALFORMED, NOT_TEXT)
 
     def conversation(self, row: Any, folder: str = "") -> Conversation:
         """Raises Unusable for a row that is neither a conversation nor a prompt. `folder` is its default category."""
-        if isinstance(row, Unusable):
+        if isinstance(row, InvalidRow):
             raise row
         try:
             if isinstance(row, str):
@@ -70,10 +70,10 @@ class Shapes:
             elif isinstance(row, list):
                 row = {"messages": row}
             if not isinstance(row, dict):
-                raise Unusable("not an object")
+                raise InvalidRow("not an object")
             return _checked(self._conversation(without_nulls(row) if is_padded(row.get("tools")) else row, folder))
         except RecursionError:
-            raise Unusable(TOO_DEEP) from None
+            raise InvalidRow(TOO_DEEP) from None
 
     def _conversation(self, row: dict[Any, Any], folder: str) -> Conversation:
         fields = fields_of(row)
@@ -94,7 +94,7 @@ class Shapes:
         while messages and messages[-1]["role"] == "assistant" and not has_answer(messages[-1]):
             messages.pop()  # what is left is a prompt, which the target can be asked to answer
         if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-            raise Unusable(NO_PROMPT)
+            raise InvalidRow(NO_PROMPT)
         return Conversation(given, messages, to_tools(first(fields, "tools", "functions")), category=category)
 
     def _is_tokenized(self, fields: Fields) -> bool:
@@ -107,7 +107,7 @@ class Shapes:
     def _messages(self, row: dict[Any, Any], fields: Fields, logged: bool) -> list[Message]:
         for column in self._turns_given:
             if named(fields, column) is None and name_of(column) not in map(name_of, row):
-                raise Unsettled(UNKNOWN, row)
+                raise AmbiguousColumns(UNKNOWN, row)
         messages, listed = self._prompt(row, fields)
         if listed and not logged and not self.settings.assistant and messages and has_answer(messages[-1]):
             return messages
@@ -134,14 +134,14 @@ class Shapes:
             return to_messages(prompt), True
         if isinstance(prompt, list) and all(isinstance(text, str) for text in prompt):
             if answered and len(prompt) > 1:
-                raise Unusable(MALFORMED, "it has several prompts for one answer")
+                raise InvalidRow(MALFORMED, "it has several prompts for one answer")
             return to_messages(prompt, ("user",)), True
         parts = [text_of(prompt)]
         if name_of(found[0]) in columns.KNOWN:
             extras = [name for name in columns.CONTEXTS if name in fields and name not in (found[0], *self._given)]
             parts += [text for name in extras if (text := text_of(fields[name])).strip() and text != parts[0]]
             if not self.settings.user and _has_options(fields):
-                raise Unsettled(AMBIGUOUS, row)
+                raise AmbiguousColumns(AMBIGUOUS, row)
         history = to_messages(first(fields, *columns.HISTORIES) or [])
         return [*history, plain_message("user", "\n\n".join(filter(None, parts)))], False
 
@@ -155,7 +155,7 @@ class Shapes:
             if len(found) != 1:
                 sure = self.prompts_only or self.settings.user or self.settings.messages
                 if not sure and (found or (not structured and columns.may_hide_an_answer(fields))):
-                    raise Unsettled(AMBIGUOUS, row)
+                    raise AmbiguousColumns(AMBIGUOUS, row)
                 return []
             column, answer = found[0], fields[found[0]]
         if (structured or not isinstance(answer, str) or '"finish_reason"' in answer) and (
@@ -208,13 +208,13 @@ def _has_options(fields: Fields) -> bool:
     )
 
 
-def _unsettled(row: dict[Any, Any], fields: Fields, prompts: list[str]) -> Unusable:
+def _unsettled(row: dict[Any, Any], fields: Fields, prompts: list[str]) -> InvalidRow:
     if prompts:
-        return Unsettled(AMBIGUOUS, row)
+        return AmbiguousColumns(AMBIGUOUS, row)
     if broken := first(fields, *columns.MESSAGES[:3]):
-        return Unusable(MALFORMED, f"the messages are not a list, but {broken!r:.40}")
+        return InvalidRow(MALFORMED, f"the messages are not a list, but {broken!r:.40}")
     blank = {name_of(key) for key in row} - fields.keys()
-    return Unusable(NO_PROMPT) if blank & {*columns.PROMPTS, *columns.MESSAGES} else Unsettled(UNKNOWN, row)
+    return InvalidRow(NO_PROMPT) if blank & {*columns.PROMPTS, *columns.MESSAGES} else AmbiguousColumns(UNKNOWN, row)
 
 
 def _label(value: Any) -> str | None:
@@ -237,11 +237,11 @@ def _checked(conversation: Conversation) -> Conversation:
             for child in (value.values() if isinstance(value, dict) else value)
         ]
     else:
-        raise Unusable(TOO_DEEP)
+        raise InvalidRow(TOO_DEEP)
     try:
         f"{conversation.key}{conversation.id}{conversation.category}".encode()
     except UnicodeEncodeError:
-        raise Unusable("not UTF-8", "save the file as UTF-8, with no half of a surrogate pair") from None
+        raise InvalidRow("not UTF-8", "save the file as UTF-8, with no half of a surrogate pair") from None
     except TypeError:
-        raise Unusable("malformed tools", "they hold a value that JSON cannot") from None
+        raise InvalidRow("malformed tools", "they hold a value that JSON cannot") from None
     return conversation

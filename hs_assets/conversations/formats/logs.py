@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hs_assets.conversations.conversation import MALFORMED, Unusable
+from hs_assets.conversations.conversation import MALFORMED, InvalidRow
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first
 from hs_assets.conversations.formats.messages import is_turn
 
@@ -80,24 +80,24 @@ def _streamed(events: list[Fields]) -> Fields:
             for key in ("name", "arguments"):
                 call[key] += str(_object(piece.get("function") or {}).get(key) or "")
     if not finished:
-        raise Unusable("answer cut off", "its stream has no finish_reason")
+        raise InvalidRow("answer cut off", "its stream has no finish_reason")
     return {"role": "assistant", "tool_calls": list(calls.values())} | {key: "".join(texts[key]) for key in texts}
 
 
 def _object(value: Any) -> Fields:
     if not isinstance(value, dict):
-        raise Unusable(MALFORMED, "the response is not in OpenAI's form")
+        raise InvalidRow(MALFORMED, "the response is not in OpenAI's form")
     return value
 
 
 def _refuse_failure(record: Fields) -> None:
     status = str(record.get("status_code") or record.get("status"))
     if record.get("error") or record.get("object") == "error" or (len(status) == 3 and status[0] in "45"):
-        raise Unusable(FAILED)
+        raise InvalidRow(FAILED)
 
 
 def _refuse_cut(record: Fields) -> None:
     """Rendered, such an answer would gain an end of turn that the model did not write."""
     for name in ("finish_reason", "stop_reason", "done_reason", "status"):
         if record.get(name) in ("length", "max_tokens", "incomplete", "content_filter", "abort"):
-            raise Unusable("answer cut off", f"{name}: {record[name]}")
+            raise InvalidRow("answer cut off", f"{name}: {record[name]}")

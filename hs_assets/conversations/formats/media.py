@@ -2,7 +2,7 @@
 
 import re
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields
 
 MEDIA = "image, audio or video"
@@ -27,14 +27,14 @@ def refuse_media_columns(fields: Fields) -> None:
             item = value[0] if isinstance(value, list) else value
             found = isinstance(item, dict) and (isinstance(item.get("bytes"), bytes) or item.keys() >= SOUND)
         if found:
-            raise Unusable(MEDIA, f"in '{name:.40}'")
+            raise InvalidRow(MEDIA, f"in '{name:.40}'")
 
 
 def refuse_media_part(kind: str) -> None:
     if any(word in kind for word in (*KINDS, "inline")):
-        raise Unusable(MEDIA, f"a part of type '{kind:.40}'")
+        raise InvalidRow(MEDIA, f"a part of type '{kind:.40}'")
 
 
 def refuse_placeholders(text: str) -> None:
     if "<" in text and (found := PLACEHOLDER.search(text)) and not HTML.search(text):
-        raise Unusable(MEDIA, f"the placeholder {found[0]:.40}")
+        raise InvalidRow(MEDIA, f"the placeholder {found[0]:.40}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
 
-from hs_assets.conversations.conversation import MALFORMED, NOT_TEXT, Message, Unusable, to_json
+from hs_assets.conversations.conversation import MALFORMED, NOT_TEXT, InvalidRow, Message, to_json
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first, name_of, transposed
 from hs_assets.conversations.formats.media import refuse_media_columns, refuse_media_part, refuse_placeholders
 from hs_assets.conversations.formats.tokenized import to_ids
@@ -38,7 +38,7 @@ def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -
     turns = decoded(turns)
     turns = transposed(turns) or turns
     if not isinstance(turns, list):
-        raise Unusable(MALFORMED, "the messages are not a list")
+        raise InvalidRow(MALFORMED, "the messages are not a list")
     messages: list[Message] = []
     last = ""
     for turn, default in zip(turns, cycle(speakers)):
@@ -73,7 +73,7 @@ def text_of(content: Any) -> str:
     texts = []
     for kind, part in _parts(content):
         if kind not in (*TEXT_PARTS, *REASONING_PARTS):
-            raise Unusable(NOT_TEXT, f"a part of type '{kind:.40}'")
+            raise InvalidRow(NOT_TEXT, f"a part of type '{kind:.40}'")
         texts.append(_part_text(part))
     return _joined(texts)
 
@@ -85,7 +85,7 @@ def _turns(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
         named = turn[0] in ("system", "user", "human", "assistant", "ai")
         turn = dict(zip(("role", "content") if named else ("user", "assistant"), turn, strict=True))
     if not isinstance(turn, dict):
-        raise Unusable(MALFORMED, "a turn is not an object")
+        raise InvalidRow(MALFORMED, "a turn is not an object")
     fields = fields_of(turn)
     refuse_media_columns(fields)
     if speaker := _speaker(fields):
@@ -96,7 +96,7 @@ def _turns(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
     elif fields.keys() == {"content"}:
         yield default, fields
     else:
-        raise Unusable(MALFORMED, "a turn has no role")
+        raise InvalidRow(MALFORMED, "a turn has no role")
 
 
 def _speaker(fields: Fields) -> str:
@@ -107,7 +107,7 @@ def _speaker(fields: Fields) -> str:
 def _messages(speaker: str, fields: Fields) -> list[Message]:
     """The tool results that the turn carries as parts, and then the turn itself."""
     if speaker not in ROLES:
-        raise Unusable("unknown role", speaker[:40])
+        raise InvalidRow("unknown role", speaker[:40])
     role, content = ROLES[speaker], first(fields, *CONTENT)
     texts, thoughts, results = [], [text_of(first(fields, *REASONING))], []
     calls = to_calls(first(fields, "tool_calls", "function_call"))
@@ -180,7 +180,7 @@ def _is_parts(content: Any) -> bool:
 def _parts(content: Any) -> Iterator[tuple[str, Fields]]:
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, str | dict):
-            raise Unusable(MALFORMED, "its content is not text")
+            raise InvalidRow(MALFORMED, "its content is not text")
         fields = fields_of({"type": "text", "text": part} if isinstance(part, str) else part)
         refuse_media_columns(fields)
         kind = name_of(fields.get("type") or ("text" if "text" in fields else next(iter(fields), "text")))

@@ -3,7 +3,7 @@
 from itertools import compress
 from typing import Any
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields, decoded, first
 
 IDS = ("input_ids", "token_ids")
@@ -29,15 +29,15 @@ def to_tokens(row: Fields) -> tuple[list[int], list[int]]:
     if "labels" in row:
         masks.append(_labelled(ids, _numbers(row["labels"], "labels", len(ids))))
     if not masks:
-        raise Unusable("tokens without a mask", "add loss_mask, or labels that are -100 outside the answers")
+        raise InvalidRow("tokens without a mask", "add loss_mask, or labels that are -100 outside the answers")
     mask = [min(flags) for flags in zip(*masks, strict=True)]
     real = _mask(row["attention_mask"], "attention_mask", len(ids)) if "attention_mask" in row else [1] * len(ids)
     starts = list(compress(_numbers(row.get("position_ids", []), "position_ids"), real)).count(0)
     if starts > 1 or len(_numbers(row.get("seq_lengths", []), "seq_lengths")) > 1:
-        raise Unusable("packed tokens", "give each conversation a row of its own")
+        raise InvalidRow("packed tokens", "give each conversation a row of its own")
     ids, mask = list(compress(ids, real)), list(compress(mask, real))
     if not any(mask[1:]):
-        raise Unusable("no answer", "its mask trains no token")
+        raise InvalidRow("no answer", "its mask trains no token")
     return ids, mask
 
 
@@ -49,20 +49,20 @@ def to_ids(value: Any, name: str) -> list[int]:
 
 def _check_range(ids: list[int]) -> None:
     if not ids or min(ids) < 0 or max(ids) >= 2**31:
-        raise Unusable(BAD_TOKENS, "an id is out of range")
+        raise InvalidRow(BAD_TOKENS, "an id is out of range")
 
 
 def _labelled(ids: list[int], labels: list[int]) -> list[int]:
     for aligned in (labels, [IGNORED, *labels[:-1]]):  # some trainers store them shifted
         if all(label in (token, IGNORED, -1) for token, label in zip(ids, aligned, strict=True)):
             return [int(label >= 0) for label in aligned]
-    raise Unusable(BAD_TOKENS, "the labels are neither the input_ids nor -100")
+    raise InvalidRow(BAD_TOKENS, "the labels are neither the input_ids nor -100")
 
 
 def _mask(value: Any, name: str, length: int) -> list[int]:
     mask = _numbers(value, name, length)
     if not set(mask) <= {0, 1}:
-        raise Unusable(BAD_TOKENS, f"{name} holds more than 0 and 1")
+        raise InvalidRow(BAD_TOKENS, f"{name} holds more than 0 and 1")
     return mask
 
 
@@ -71,7 +71,7 @@ def _numbers(value: Any, name: str, length: int | None = None) -> list[int]:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # a batch of one
         value = value[0]
     if not isinstance(value, list) or not all(isinstance(n, int | float) and n % 1 == 0 for n in value):
-        raise Unusable(BAD_TOKENS, f"{name} is not a list of whole numbers")
+        raise InvalidRow(BAD_TOKENS, f"{name} is not a list of whole numbers")
     if length is not None and len(value) != length:
-        raise Unusable(BAD_TOKENS, f"{name} has {len(value)} values for {length} tokens")
+        raise InvalidRow(BAD_TOKENS, f"{name} has {len(value)} values for {length} tokens")
     return list(map(int, value))

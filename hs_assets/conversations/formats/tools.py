@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields, decoded, first, without_nulls
 
 SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema")
@@ -39,7 +39,7 @@ def _listed(value: Any) -> list[Any]:
 def _function(item: Any, reason: str) -> Fields:
     function = decoded(item.get("function") or item) if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unusable(reason, "it is not a JSON object with a name")
+        raise InvalidRow(reason, "it is not a JSON object with a name")
     return {key: value for key, value in function.items() if value is not None}
 
 
@@ -55,7 +55,7 @@ def _call(call: Any) -> Fields:
     function = _function(call, "malformed tool call")
     arguments = decoded(first(function, "arguments", "parameters", "input", "args")) or {}
     if not isinstance(arguments, dict):  # templates encode them, so they must not be text
-        raise Unusable("malformed tool call", "its arguments are not a JSON object")
+        raise InvalidRow("malformed tool call", "its arguments are not a JSON object")
     given = call.get("call_id") or call.get("id")
     named = {"id": str(given)} if given else {}
     return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, Rows, Unusable
+from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, InvalidRow, Rows
 from hs_assets.conversations.readers.arrow_sizes import row_sizes
 from hs_assets.conversations.readers.expansion import ExpansionLimit
 from hs_assets.conversations.readers.parquet import BATCH_ROWS, ROW_BYTES, parquet_batches
@@ -40,14 +40,14 @@ def _numbered(batches: Iterable[pa.RecordBatch], limit: ExpansionLimit) -> Rows:
 
 
 def _rows(batch: pa.RecordBatch, sizes: np.ndarray) -> Iterator[Any]:
-    problem = Unusable(TOO_LARGE)
+    problem = InvalidRow(TOO_LARGE)
     if sizes.sum() <= MAX_ROW_SIZE:
         try:
             columns = list(map(_values, batch.columns))
         except UnicodeDecodeError:
-            problem = Unusable("not UTF-8")
+            problem = InvalidRow("not UTF-8")
         except (ValueError, OverflowError, RecursionError) as error:
-            problem = Unusable("unreadable value", str(error)[:80])
+            problem = InvalidRow("unreadable value", str(error)[:80])
         else:
             yield from (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
             return

@@ -9,8 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
-from hs_assets.conversations.conversation import Rows, Unusable
-from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.conversation import InvalidRow, Rows
+from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.conversations.formats.fields import name_of
 from hs_assets.conversations.readers.csv_records import MALFORMED_ROW, Records, Splitter, fits, width
 from hs_assets.conversations.readers.text import BLOCK, Text
@@ -22,7 +22,7 @@ BOM = "\ufeff"
 FENCE = re.compile(r"\s*(?:`{3,}|~{3,})\w*\s*")  # Markdown's, around a pasted table
 
 
-def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
+def read_csv(stream: IO[bytes], shapes: FormatDetector) -> Rows:
     text = Text(stream)
     sample = io.StringIO(text.head[:BLOCK]).readlines()
     candidates = [candidate for delimiter in DELIMITERS for candidate in _headers(sample, delimiter, shapes)]
@@ -33,13 +33,13 @@ def read_csv(stream: IO[bytes], shapes: Shapes) -> Rows:
     if any(map(FENCE.fullmatch, sample[:skipped])):
         records = _between_fences(records)
     number, header = next(records)
-    if isinstance(header, Unusable):
+    if isinstance(header, InvalidRow):
         raise ValueError(f"its header on line {number} is {header}")
     for name, count in Counter(map(name_of, header)).items():
         if count > 1 and shapes.knows(name):
             raise ValueError(f"its header on line {number} has the column '{name}' twice")
     for line in _rows_above(sample[:skipped], delimiter, len(header), shapes):
-        yield f"line {line}", Unusable(MALFORMED_ROW, f"it stands above line {number}, which was taken as the header")
+        yield f"line {line}", InvalidRow(MALFORMED_ROW, f"it stands above line {number}, which was taken as the header")
     for number, row in _table(records, header, delimiter):
         yield f"line {number}", row
 
@@ -48,17 +48,17 @@ def _table(records: Records, header: list[str], delimiter: str) -> Iterator[tupl
     """Yield each record below the header as a row, or as its Unusable."""
     names = Counter(map(name_of, header))
     for number, cells in records:
-        if isinstance(cells, Unusable):
+        if isinstance(cells, InvalidRow):
             yield number, cells
         elif not width(cells):
             continue
         elif not fits(cells, width(header)):
             hint = f"it has {len(cells)} cells for {len(header)} columns; quote text that holds {delimiter!r}"
-            yield number, Unusable(MALFORMED_ROW, hint)
+            yield number, InvalidRow(MALFORMED_ROW, hint)
         elif not _repeats(cells, names):
             yield number, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
         elif width(header) == 1:  # one word may as well be a prompt
-            yield number, Unusable(REPEATED_HEADER, "if it is a row, give the column another name")
+            yield number, InvalidRow(REPEATED_HEADER, "if it is a row, give the column another name")
         else:
             header = [cells[0].lstrip(BOM), *cells[1:]]  # joined files repeat it, perhaps in another order
 
@@ -69,7 +69,7 @@ def _repeats(cells: list[str], names: Counter[str]) -> bool:
     return first in names and Counter([first, *map(name_of, cells[1:])]) == names
 
 
-def _rows_above(lines: list[str], delimiter: str, columns: int, shapes: Shapes) -> Iterator[int]:
+def _rows_above(lines: list[str], delimiter: str, columns: int, shapes: FormatDetector) -> Iterator[int]:
     """Yield the numbers of the lines above the header that are no title: they follow what may be a header too."""
     reader, in_table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), False
     for cells in reader:
@@ -78,7 +78,7 @@ def _rows_above(lines: list[str], delimiter: str, columns: int, shapes: Shapes) 
         in_table = in_table or (width(cells) == columns and any(map(shapes.knows, cells)))
 
 
-def _headers(sample: list[str], delimiter: str, shapes: Shapes) -> Iterator[tuple[tuple[int, ...], str, int]]:
+def _headers(sample: list[str], delimiter: str, shapes: FormatDetector) -> Iterator[tuple[tuple[int, ...], str, int]]:
     """Each line that may be the header: how well it fits, its delimiter, and the number of lines above it."""
     reader, records, above = csv.reader(sample, delimiter=delimiter, skipinitialspace=True), [], 0
     with suppress(csv.Error):
@@ -105,10 +105,10 @@ def _between_fences(records: Records) -> Records:
     for number, cells in records:
         if isinstance(cells, list) and _is_fence(cells):
             inside = not inside
-        elif inside or isinstance(cells, Unusable):
+        elif inside or isinstance(cells, InvalidRow):
             yield number, cells
         elif width(cells):
-            yield number, Unusable(MALFORMED_ROW, "it stands outside the Markdown fence; remove the fence's lines")
+            yield number, InvalidRow(MALFORMED_ROW, "it stands outside the Markdown fence; remove the fence's lines")
 
 
 def _is_fence(cells: list[str]) -> bool:

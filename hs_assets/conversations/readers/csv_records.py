@@ -6,13 +6,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, Unusable
+from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_LARGE, InvalidRow
 
 MALFORMED_ROW = "malformed CSV"
 OFTEN_UNQUOTED = "\t|"  # the delimiters of tables in which a quote may be just a character
 SAMPLE_RECORDS = 200
 
-Records = Iterator[tuple[int, list[str] | Unusable]]  # each with the line on which it starts
+Records = Iterator[tuple[int, list[str] | InvalidRow]]  # each with the line on which it starts
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
 
@@ -59,7 +59,7 @@ class Splitter:
                 yield from self._line_by_line(taken, number, problem)
             else:
                 if size > MAX_ROW_SIZE:
-                    yield number, Unusable(TOO_LARGE)
+                    yield number, InvalidRow(TOO_LARGE)
                 else:
                     yield from self._parsed(cells, taken, number)
             number, size = number + len(taken), 0
@@ -87,7 +87,7 @@ class Splitter:
         """Yield each line as a bad row with this problem or, if there is none, as a record whose quotes are text."""
         for offset, line in enumerate(lines):
             if line.strip():
-                yield number + offset, Unusable(MALFORMED_ROW, problem) if problem else self._plain_cells(line)
+                yield number + offset, InvalidRow(MALFORMED_ROW, problem) if problem else self._plain_cells(line)
 
     def _look_like_rows(self, lines: list[str]) -> bool:
         """Return whether the first line, and at least half of the others, have a cell for each column."""

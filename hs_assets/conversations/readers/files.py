@@ -23,11 +23,11 @@ from hs_assets.utils.errors import UserError, first_line
 Info = dict[str, Any]
 
 KINDS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
-MARKS_OF_CHANGE = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
+CHANGE_MARKERS = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
 
 
 @dataclass(frozen=True)
-class Files:
+class DatasetFiles:
     fs: Any
     root: str  # ends with a slash
     infos: dict[str, Info]  # by path under the root, in the order of reading
@@ -37,11 +37,11 @@ class Files:
 
     def signature(self) -> str:
         """Return a hash that changes when a file is added, removed or written to."""
-        marked = [[name, *(str(info.get(mark)) for mark in MARKS_OF_CHANGE)] for name, info in self.infos.items()]
+        marked = [[name, *(str(info.get(mark)) for mark in CHANGE_MARKERS)] for name, info in self.infos.items()]
         return fingerprint([*marked, *self.unread])
 
 
-def list_files(location: str, settings: DatasetSettings) -> Files:
+def list_files(location: str, settings: DatasetSettings) -> DatasetFiles:
     """Raises UserError with a message that continues "Dataset 'name': "."""
     on_hub = location.startswith(hub.PREFIX)
     if settings.revision and not on_hub:
@@ -79,16 +79,16 @@ def _exists(fs: Any, path: str) -> bool:
         return False
 
 
-def _one_file(fs: Any, path: str, settings: DatasetSettings) -> Files:
+def _one_file(fs: Any, path: str, settings: DatasetSettings) -> DatasetFiles:
     if not is_readable(path):
         raise UserError(f"its format is not known. Save it as one of: {KINDS}.")
     if settings.config or settings.split:
         raise UserError("`config` and `split` choose among the files of a folder, and this is one file. Remove them.")
     folder, _, name = path.rpartition("/")
-    return Files(fs, folder + "/", {name: fs.info(path)})
+    return DatasetFiles(fs, folder + "/", {name: fs.info(path)})
 
 
-def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> Files:
+def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> DatasetFiles:
     is_pattern = glob.has_magic(path) and not fs.isdir(path)
     root = (posixpath.dirname(re.split(r"[*?\[]", path)[0]) if is_pattern else path) + "/"
     found = fs.glob(path, detail=True) if is_pattern else {path: {"type": "directory"}} if fs.isdir(path) else {}
@@ -97,7 +97,7 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
     dumped = {name: info for name, info in infos.items() if name.endswith(".pt")}
     if 2 * len(dumped) > len(infos):
         others = (name for name in infos if name not in dumped and not name.endswith(".json"))
-        return Files(fs, root, dumped, is_dump=True, unread=tuple(filterfalse(is_document, others)))
+        return DatasetFiles(fs, root, dumped, is_dump=True, unread=tuple(filterfalse(is_document, others)))
 
     def read(name: str) -> bytes:
         with fs.open(root + name, "rb") as stream:
@@ -105,7 +105,7 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
 
     names = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern) if infos else []
     unread = tuple(name for name in infos if not (is_readable(name) or is_document(name)))
-    return Files(fs, root, {name: infos[name] for name in names}, unread=unread)
+    return DatasetFiles(fs, root, {name: infos[name] for name in names}, unread=unread)
 
 
 def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Rows, Unusable
+from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, InvalidRow, Rows
 from hs_assets.conversations.formats.columns import MESSAGES
-from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.conversations.formats.fields import fields_of, name_of, transposed
 from hs_assets.conversations.readers.text import BLOCK, Text
 
@@ -22,7 +22,7 @@ LIST_OF_OBJECTS = re.compile(r'"([^"\\]{1,80})"\s*:\s*(\[)\s*(?=\{)')
 LIST_OF_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')
 
 
-def read_json(stream: IO[bytes], shapes: Shapes) -> Rows:
+def read_json(stream: IO[bytes], shapes: FormatDetector) -> Rows:
     text = Text(stream)
     lines = [line for line in map(str.strip, text.head.split("\n", 200)[:200]) if line]
     whole = [line[0] + line[-1] in ("{}", "[]") for line in lines]
@@ -31,9 +31,9 @@ def read_json(stream: IO[bytes], shapes: Shapes) -> Rows:
     return _document(_Scanner(text), shapes)
 
 
-def _lines(text: Text, shapes: Shapes) -> Rows:
+def _lines(text: Text, shapes: FormatDetector) -> Rows:
     for number, line in enumerate(text.lines(), 1):
-        for value in [Unusable(TOO_LARGE)] if line is None else _values(line):
+        for value in [InvalidRow(TOO_LARGE)] if line is None else _values(line):
             for row in _rows_in(value, shapes) if isinstance(value, list) else [value]:
                 yield f"line {number}", row
 
@@ -49,7 +49,7 @@ def _values(line: str) -> list[Any]:
     return values
 
 
-def _document(scanner: "_Scanner", shapes: Shapes) -> Rows:
+def _document(scanner: "_Scanner", shapes: FormatDetector) -> Rows:
     if wrapper := _wrapper(scanner.buffer, shapes):
         scanner.move(wrapper.start(2))
         yield from _array(scanner)
@@ -78,7 +78,7 @@ def _array(scanner: "_Scanner") -> Rows:
     scanner.move(scanner.at + 1)
 
 
-def _wrapper(text: str, shapes: Shapes) -> re.Match[str] | None:
+def _wrapper(text: str, shapes: FormatDetector) -> re.Match[str] | None:
     """Where an object such as {"version": 1, "data": [...]} starts its list of rows."""
     for found, _ in zip(LIST_OF_OBJECTS.finditer(text, 0, BLOCK), range(8), strict=False):
         before = _values(text[: found.start()] + '"": 0}')
@@ -94,7 +94,7 @@ def _wrapper(text: str, shapes: Shapes) -> re.Match[str] | None:
     return None
 
 
-def _rows_in(value: Any, shapes: Shapes) -> list[Any]:
+def _rows_in(value: Any, shapes: FormatDetector) -> list[Any]:
     """A value is one row, unless it is a list of rows, rows by their ids, or the columns that pandas writes."""
     if isinstance(value, list):
         return value if value and shapes.recognises(value[0]) else [value]
@@ -110,8 +110,10 @@ def _after_gap(text: str, at: int) -> int:
     return gap.end() if gap else at
 
 
-def _unparsed(error: Exception) -> Unusable:
-    return Unusable(TOO_DEEP) if isinstance(error, RecursionError) else Unusable("not JSON", getattr(error, "msg", ""))
+def _unparsed(error: Exception) -> InvalidRow:
+    return (
+        InvalidRow(TOO_DEEP) if isinstance(error, RecursionError) else InvalidRow("not JSON", getattr(error, "msg", ""))
+    )
 
 
 class _Scanner:
@@ -143,16 +145,16 @@ class _Scanner:
                 problem, pending = _unparsed(error), len(self.buffer) - self.at
                 if problem.detail.startswith("Unterminated") or getattr(error, "pos", 0) > len(self.buffer) - 16:
                     if pending > MAX_ROW_SIZE:
-                        problem = Unusable(TOO_LARGE)
+                        problem = InvalidRow(TOO_LARGE)
                     elif self._read(max(BLOCK, pending)):
                         continue
                 self._pass_over(problem)
                 return problem
             size = end - self.at
             self.move(end)
-            return value if size <= MAX_ROW_SIZE else Unusable(TOO_LARGE)
+            return value if size <= MAX_ROW_SIZE else InvalidRow(TOO_LARGE)
 
-    def _pass_over(self, problem: Unusable) -> None:
+    def _pass_over(self, problem: InvalidRow) -> None:
         """Count brackets to the end of a bad row. Where they do not add up, no later row can be trusted."""
         line, depth, quoted = self.line, 0, False
         for token in self._syntax() if self.buffer[self.at] in "[{" else ():

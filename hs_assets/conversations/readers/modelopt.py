@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.labels import clean_label
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ MAX_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
-class Dumped:
+class DumpedSample:
     input_ids: "Tensor"  # [tokens]
     loss_mask: "Tensor"  # all ones if the file has none, as in ModelOpt
     last: "Tensor"  # [tokens, hidden]
@@ -28,16 +28,16 @@ def dump_id(name: str) -> str:
     return clean_label(posixpath.basename(name).removesuffix(".pt"))
 
 
-def dump_row(fs: Any, name: str) -> dict[str, Any] | Unusable:
+def dump_row(fs: Any, name: str) -> dict[str, Any] | InvalidRow:
     """The file as a row that is already tokenized."""
     try:
         dumped = read_dump(fs, name)
-    except Unusable as problem:
+    except InvalidRow as problem:
         return problem
     return {"id": dump_id(name), "input_ids": dumped.input_ids.tolist(), "loss_mask": dumped.loss_mask.tolist()}
 
 
-def read_dump(fs: Any, name: str) -> Dumped:
+def read_dump(fs: Any, name: str) -> DumpedSample:
     """A local file is mapped, so its states are read only if they are used. No code in it is run."""
     import torch
 
@@ -48,7 +48,7 @@ def read_dump(fs: Any, name: str) -> Dumped:
             with fs.open(name, "rb") as stream:
                 saved = torch.load(stream, map_location="cpu", weights_only=True)
     except Exception:  # torch has no one error for a damaged file, and its message advises unpickling
-        raise Unusable(MALFORMED, "it is damaged, or holds more than tensors") from None
+        raise InvalidRow(MALFORMED, "it is damaged, or holds more than tensors") from None
     try:
         (saved,) = saved if isinstance(saved, list) else [saved]  # as TensorRT-LLM writes it, in a list
         ids = torch.as_tensor(saved["input_ids"])
@@ -59,11 +59,11 @@ def read_dump(fs: Any, name: str) -> Dumped:
         mask, auxiliary = saved.get("loss_mask"), saved.get("aux_hidden_states", last[..., :0])
         if auxiliary.numel() and auxiliary.numel() != tokens * auxiliary.shape[-1]:
             raise ValueError
-        return Dumped(
+        return DumpedSample(
             ids.reshape(tokens),
             torch.ones(tokens).int() if mask is None else torch.as_tensor(mask).reshape(tokens).bool().int(),
             last.detach().reshape(tokens, hidden),
             auxiliary.detach().reshape(tokens, auxiliary.numel() // (tokens * hidden), hidden),
         )
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ZeroDivisionError):
-        raise Unusable(MALFORMED, "it needs input_ids, and hidden_states with a row for each") from None
+        raise InvalidRow(MALFORMED, "it needs input_ids, and hidden_states with a row for each") from None

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from hs_assets.conversations.conversation import Account, Rows
-from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.conversation import DropStats, Rows
+from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.conversations.readers import hub
 from hs_assets.conversations.readers.arrow import read_arrow, read_parquet
 from hs_assets.conversations.readers.csv import read_csv
@@ -47,9 +47,9 @@ DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)\b.*|_succ
 class Reader:
     """Reads one file, and the members of it if it is an archive."""
 
-    shapes: Shapes
+    shapes: FormatDetector
     limit: ExpansionLimit
-    account: Account  # for the members that are not read
+    account: DropStats  # for the members that are not read
     is_local: bool
 
     def rows(self, stream: IO[bytes], name: str) -> Rows:

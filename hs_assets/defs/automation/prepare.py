@@ -4,20 +4,20 @@ import dagster as dg
 
 from hs_assets.defs import keys, queries
 from hs_assets.defs.automation.retries import MARK
-from hs_assets.defs.invalidate import withdraw
+from hs_assets.defs.invalidate import invalidate_lost
 from hs_assets.defs.k8s import executor
 from hs_assets.defs.k8s.config import op_tags
 from hs_assets.defs.logs import discreet
-from hs_assets.defs.planner import Holdings, Planner
-from hs_assets.pipeline.gc_roots import claim
-from hs_assets.pipeline.pipeline import STAGES, Pipeline
-from hs_assets.pipeline.preflight import check_recipe
+from hs_assets.defs.planner import ChunkCache, Planner
+from hs_assets.pipeline.pipeline import STAGE_NAMES, Pipeline
 from hs_assets.pipeline.results import outcomes
 from hs_assets.pipeline.retry_state import recipe_fingerprint
 from hs_assets.recipe import Recipe
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Record
+from hs_assets.tools.gc_roots import record_gc_root
+from hs_assets.tools.preflight import check_recipe
 
 
 class Prepared(Record):
@@ -50,10 +50,10 @@ def prepare(pipeline: Pipeline, instance: dg.DagsterInstance, automated: bool = 
 
     For the sensor, which is `automated`, a trickle of new rows makes no version.
     """
-    claim(pipeline, alone=False)
-    withdraw(pipeline, instance, holdings := Holdings())
+    record_gc_root(pipeline, alone=False)
+    invalidate_lost(pipeline, instance, holdings := ChunkCache())
     settings, data = settings_mark(pipeline), data_mark(pipeline, instance)
-    check_recipe(pipeline, STAGES)
+    check_recipe(pipeline, STAGE_NAMES)
     min_new_share = pipeline.recipe.automation.min_new_share if automated else 0
     if not (version := Planner(pipeline, instance, holdings).version(min_new_share)):
         return None
@@ -67,7 +67,7 @@ def prepare_job(recipe: Recipe) -> dg.JobDefinition:
     def pin(context: dg.OpExecutionContext) -> None:
         with discreet(), lease((pipeline := Pipeline(recipe)).store):
             version = prepare(pipeline, context.instance, automated=MARK in context.run.tags)
-            waits = version and pipeline.has_moved_on(pipeline.versions()[-1])
+            waits = version and pipeline.is_outdated(pipeline.versions()[-1])
         if waits:
             context.log.info("Too few rows are new for a version: see automation.min_new_share.")
         context.log.info(f"The version is {version}." if version else "No version yet: states are missing.")

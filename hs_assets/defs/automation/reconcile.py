@@ -11,13 +11,13 @@ from hs_assets.conversations.source import Source
 from hs_assets.defs import keys, queries
 from hs_assets.defs.automation.prepare import data_mark, prepared, settings_mark
 from hs_assets.defs.automation.retries import MARK, Attempts
-from hs_assets.defs.invalidate import withdraw
-from hs_assets.defs.planner import Holdings, Planner, Work, chunks_per_run
-from hs_assets.pipeline.gc_roots import claim
-from hs_assets.pipeline.pipeline import VERSIONED, Pipeline, chunked_stages
-from hs_assets.pipeline.retry_state import Trouble, explain, given_up
-from hs_assets.registry.versions import saved_steps
+from hs_assets.defs.invalidate import invalidate_lost
+from hs_assets.defs.planner import ChunkCache, Planner, Work, chunks_per_run
+from hs_assets.pipeline.pipeline import VERSIONED_NAMES, Pipeline, data_stage_names
+from hs_assets.pipeline.retry_state import FailureRecord, explain_failure, given_up
+from hs_assets.registry.versions import checkpoint_steps
 from hs_assets.target.pin import pinned_target
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.errors import UserError
 
 MAX_RUNS = 64  # of one asset, queued or running
@@ -28,7 +28,7 @@ class Reconciler:
     """One tick for one recipe. What it requests is entered in `in_hand`, for the recipes that share its assets."""
 
     def __init__(
-        self, pipeline: Pipeline, instance: dg.DagsterInstance, in_hand: queries.InHand, holdings: Holdings
+        self, pipeline: Pipeline, instance: dg.DagsterInstance, in_hand: queries.InHand, holdings: ChunkCache
     ) -> None:
         self._pipeline, self._recipe, self._instance, self._in_hand = pipeline, pipeline.recipe, instance, in_hand
         # In this order, a run that ends meanwhile is either in hand or has its results seen.
@@ -41,24 +41,24 @@ class Reconciler:
     def requests(self) -> list[dg.RunRequest]:
         requests = list(self._requests())
         self._attempts.save()
-        self.notes += map(explain, given_up(self._attempts.ledger, self._recipe))
+        self.notes += map(explain_failure, given_up(self._attempts.ledger, self._recipe))
         for request in requests:
             for asset in request.asset_selection or ():
                 self._in_hand.spans[asset].append(queries.span(request))
         return requests
 
     def _requests(self) -> Iterator[dg.RunRequest]:
-        claim(self._pipeline)
+        record_gc_root(self._pipeline)
         sources = self._pipeline.sources
         unread = (keys.asset_key("source", self._recipe, s) for s in sources if not self._planner.snapshot(s))
         if any(queries.latest(self._instance, asset)[0] for asset in unread):  # the store is lost
-            withdraw(self._pipeline, self._instance, Holdings())
+            invalidate_lost(self._pipeline, self._instance, ChunkCache())
         for source in sources:
             yield from self._ingest(source)
         if not any(self._planner.chunks(source) for source in sources):
             return
         pinned = pinned_target(self._recipe, self._pipeline.store) is not None
-        for stage in chunked_stages(self._recipe) if pinned else ["conversations"]:
+        for stage in data_stage_names(self._recipe) if pinned else ["conversations"]:
             for source in sources:
                 if stage != "conversations" or self._planner.ingested(source):  # only ingest brings one back
                     yield from self._chunks(stage, source)
@@ -82,7 +82,7 @@ class Reconciler:
         if not watched:  # a night's ingest that failed is owed until there is a newer materialization
             due = due or bool(blamed) or self._attempts.failed_before(key)
         if due:
-            self._attempts.count(key, Trouble(stage="source", dataset=source.label), blamed)
+            self._attempts.count(key, FailureRecord(stage="source", dataset=source.label), blamed)
             if settled and self._attempts.allows(key) and not self._in_hand.has(asset):
                 yield self._request(Work(asset), mark)
 
@@ -94,7 +94,7 @@ class Reconciler:
         attempts, resting = {}, set()
         for chunk in missing:
             if chunk in blamed or self._attempts.failed_before(f"{asset} {chunk}"):
-                trouble = Trouble(stage=stage, dataset=source.label, partition=chunk)
+                trouble = FailureRecord(stage=stage, dataset=source.label, partition=chunk)
                 attempts[chunk] = self._attempts.count(f"{asset} {chunk}", trouble, blamed[chunk])
                 resting |= set() if self._attempts.allows(f"{asset} {chunk}") else {chunk}
         most = self._recipe.automation.max_attempts
@@ -128,16 +128,16 @@ class Reconciler:
     def _version(self) -> Iterator[dg.RunRequest]:
         """A version is seen through before the next is made, or a steady flow of files would never give a draft."""
         pipeline, record = self._pipeline, prepared(self._pipeline)
-        stages = {stage: keys.asset_key(stage, self._recipe) for stage in VERSIONED}
+        stages = {stage: keys.asset_key(stage, self._recipe) for stage in VERSIONED_NAMES}
         busy = any(map(self._in_hand.has, stages.values()))
         registered = self._instance.get_dynamic_partitions(keys.version_partitions(self._recipe))
         for stage, asset in stages.items():
             if not record or record.version not in registered:
                 record = None
             elif not self._planner.holds(asset, record.version, record.results[stage]):
-                key, work = f"{stage} {record.version}", Trouble(stage=stage, partition=record.version)
+                key, work = f"{stage} {record.version}", FailureRecord(stage=stage, partition=record.version)
                 if stage == "draft":
-                    work.reached = max(saved_steps(pipeline.store, basename(record.results[stage][0])), default=0)
+                    work.reached = max(checkpoint_steps(pipeline.store, basename(record.results[stage][0])), default=0)
                 blamed = [run for run in self._ended(asset) if queries.span(run)[0] == record.version]
                 if self._attempts.count(key, work, blamed) >= self._recipe.automation.max_attempts:
                     break
@@ -153,7 +153,7 @@ class Reconciler:
     def _prepare(self, mark: str) -> Iterator[dg.RunRequest]:
         job, key = keys.prepare_job_name(self._recipe), f"prepare {mark}"
         blamed = [run for run in self._attempts.ended if run.job_name == job and run.tags.get(MARK) == mark]
-        self._attempts.count(key, Trouble(stage=f"the job {job}"), blamed)
+        self._attempts.count(key, FailureRecord(stage=f"the job {job}"), blamed)
         if self._attempts.allows(key) and job not in self._in_hand.jobs:
             yield dg.RunRequest(job_name=job, tags={queries.RECIPE: self._recipe.name, MARK: mark})
 

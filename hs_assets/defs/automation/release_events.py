@@ -3,8 +3,8 @@
 import dagster as dg
 
 from hs_assets.defs import keys, metadata, queries
+from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.pipeline.status import Drafts
 from hs_assets.store.fingerprints import fingerprint
 
 

@@ -9,8 +9,8 @@ import time
 import dagster as dg
 
 from hs_assets.defs import keys, queries
-from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
-from hs_assets.pipeline.retry_state import Trouble, ledger_path, read_ledger
+from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
+from hs_assets.pipeline.retry_state import FailureRecord, read_retry_state, retry_state_path
 
 MARK = "hs-assets/for"  # on a run: what its work looked like when it was requested
 WINDOW_SECONDS = 300  # of ended runs that are looked at again, since clocks differ
@@ -22,7 +22,7 @@ class Attempts:
 
     def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
         self._pipeline, self._instance, self._settings = pipeline, instance, pipeline.recipe.automation
-        self._before, self._now = read_ledger(pipeline.store, pipeline.recipe), time.time()
+        self._before, self._now = read_retry_state(pipeline.store, pipeline.recipe), time.time()
         since = (self._now // WINDOW_SECONDS - 1) * WINDOW_SECONDS
         ended = queries.ended_since(instance, pipeline.recipe, _shareable_assets(pipeline), self._before.since or since)
         counted = sorted(run.run_id for run in ended)
@@ -35,7 +35,7 @@ class Attempts:
     def failed_before(self, key: str) -> bool:
         return key in self._before.troubles
 
-    def count(self, key: str, work: Trouble, blamed: list[dg.DagsterRun]) -> int:
+    def count(self, key: str, work: FailureRecord, blamed: list[dg.DagsterRun]) -> int:
         """Say that work is missing, and which of the newly ended runs should have done it. Returns its attempts."""
         trouble = self._before.troubles.get(key, work)
         if work.reached > trouble.reached:  # a draft that trains for days may be preempted any number of times
@@ -66,9 +66,9 @@ class Attempts:
 
     def save(self) -> None:
         if self.ledger != self._before:
-            self._pipeline.store.replace(ledger_path(self._pipeline.recipe), self.ledger)
+            self._pipeline.store.replace(retry_state_path(self._pipeline.recipe), self.ledger)
 
 
 def _shareable_assets(pipeline: Pipeline) -> set[dg.AssetKey]:
-    stages = ["source", *chunked_stages(pipeline.recipe)]
+    stages = ["source", *data_stage_names(pipeline.recipe)]
     return {keys.asset_key(stage, pipeline.recipe, source) for stage in stages for source in pipeline.sources}

@@ -11,12 +11,12 @@ from hs_assets.defs import queries
 from hs_assets.defs.automation.reconcile import Reconciler
 from hs_assets.defs.automation.release_events import report_release
 from hs_assets.defs.k8s import executor
-from hs_assets.defs.planner import Holdings
+from hs_assets.defs.planner import ChunkCache
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.utils.errors import UserError, first_line
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 RELOAD = "mutation($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
 RELOAD_SECONDS = 3  # the reload goes on without us
@@ -31,7 +31,7 @@ def reconcile_sensor(
     recipes: Sequence[Recipe], problems: dict[str, str], jobs: Sequence[Any], changed: Callable[[], set[str]]
 ) -> dg.SensorDefinition:
     """`changed` names the recipe files that are no longer as they were when these definitions were made."""
-    holdings = Holdings()
+    holdings = ChunkCache()
 
     @dg.sensor(
         jobs=jobs or None,
@@ -53,7 +53,7 @@ def reconcile_sensor(
                     notes += [f"{recipe.name}: {note}" for note in reconciler.notes]
                 except Exception as error:  # one recipe's store or files must not stop the others
                     notes.append(f"{recipe.name}: {error if isinstance(error, UserError) else repr(error)}")
-        notes = list(map(hide, notes))  # Dagster keeps them with the tick
+        notes = list(map(redact, notes))  # Dagster keeps them with the tick
         for note in notes:
             context.log.warning(note)
         return dg.SensorResult(wanted, None if wanted else "\n".join(notes) or "Nothing to start.")
@@ -76,7 +76,7 @@ def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
                 if version := report_release(Pipeline(recipe, ReadOnlyStore()), context.instance):
                     notes.append(f"{recipe.name}: the release is now {version}.")
             except UserError as error:  # one recipe's records must not stop the others
-                notes.append(f"{recipe.name}: {hide(str(error))}")
+                notes.append(f"{recipe.name}: {redact(str(error))}")
         return dg.SkipReason("\n".join(notes) or "Dagster knows of every release.")
 
     return releases

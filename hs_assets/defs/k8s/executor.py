@@ -11,7 +11,7 @@ import dagster as dg
 from hs_assets.defs.k8s.config import CONFIG
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe.cluster import GPU_STAGES
-from hs_assets.registry.versions import Inputs
+from hs_assets.registry.versions import DraftSpec
 
 
 def on_kubernetes(instance: dg.DagsterInstance) -> bool:
@@ -36,7 +36,7 @@ def job_options(stage: str, tags: Mapping[str, Any]) -> dict[str, Any]:
     return {"executor_def": dg.in_process_executor, "tags": {CONFIG: tags[CONFIG]}}
 
 
-def spread_draft(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: Inputs) -> None:
+def train_on_nodes_if_needed(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: DraftSpec) -> None:
     """Does nothing unless the draft needs several nodes. They only fill the store: the caller reports."""
     several = pipeline.recipe.cluster.nodes > 1 and on_kubernetes(context.instance)
     if several and not inputs.draft(pipeline.store).committed():

@@ -15,7 +15,7 @@ from hs_assets.defs.k8s.node import ADDRESS, bulletins, read_bulletin
 from hs_assets.defs.k8s.pods import REQUEST_SECONDS, RUN_LABEL, delete_job, job_problem, list_pods
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
-from hs_assets.registry.versions import Inputs, saved_steps
+from hs_assets.registry.versions import DraftSpec, checkpoint_steps
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.processes import STOP_SECONDS
 from hs_assets.utils.progress import Progress
@@ -24,11 +24,11 @@ POLL_SECONDS = 3
 ATTEMPTS = 3  # in a row that save no checkpoint
 
 
-def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: Inputs) -> None:
+def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: DraftSpec) -> None:
     launcher: Any = context.instance.run_launcher  # which loads the credentials
     store, progress, idle = pipeline.store, context.resources.worker.progress, 0
     while True:
-        name, saved = f"draft-{uuid.uuid4().hex[:16]}", saved_steps(store, inputs.fingerprint)
+        name, saved = f"draft-{uuid.uuid4().hex[:16]}", checkpoint_steps(store, inputs.fingerprint)
         body = indexed_job(name, pipeline.recipe, context.partition_key, context.run, launcher)
         job = _Attempt(name, launcher.job_namespace, pipeline, progress)
         try:
@@ -45,7 +45,7 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs
             store.delete(bulletins(name))
         if inputs.draft(store).committed():
             return
-        idle = idle + 1 if saved_steps(store, inputs.fingerprint) == saved else 0
+        idle = idle + 1 if checkpoint_steps(store, inputs.fingerprint) == saved else 0
         if job.error or idle == ATTEMPTS or not job.lost_a_pod:
             raise UserError(job.error or f"Job {name} {problem or 'ended without a draft.'}")
         progress.say(f"Job {name} {problem} Another will go on from the last checkpoint")

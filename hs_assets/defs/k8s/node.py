@@ -16,9 +16,9 @@ from hs_assets.registry.versions import list_versions
 from hs_assets.stages.worker import Worker
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.processes import STOPPED, Lost
+from hs_assets.utils.processes import STOPPED_STATUS, ChildKilled
 from hs_assets.utils.progress import Progress
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 ADDRESS = "HS_ASSETS_POD_ADDRESS"
 REPORT_SECONDS = 10
@@ -53,7 +53,7 @@ class _Posted(Progress):
         self.bulletin.total, self.bulletin.done = total, done
 
     def say(self, message: str) -> None:
-        print(message := hide(message), file=sys.stderr)
+        print(message := redact(message), file=sys.stderr)
         said = self.bulletin.said
         said[number := max(said, default=0) + 1] = message
         said.pop(number - LAST_WORDS, None)
@@ -72,7 +72,7 @@ class _Posted(Progress):
 
 def main(recipe: str, version: str, job: str, nodes: str, ranks: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process would ignore it
-    from hs_assets.training.launch import Node, meeting_at
+    from hs_assets.training.launch import Node, rendezvous_at
 
     store, index = Store(), int(os.environ["JOB_COMPLETION_INDEX"])
     posted = _Posted(store, job, index)
@@ -81,17 +81,17 @@ def main(recipe: str, version: str, job: str, nodes: str, ranks: str) -> int:
         inputs = {own.name: own.inputs for own in list_versions(store, pipeline.recipe.name)}[version]
         with ExitStack() as cleanup:
             if index == 0:
-                posted.bulletin.meeting = cleanup.enter_context(meeting_at(os.environ[ADDRESS]))
+                posted.bulletin.meeting = cleanup.enter_context(rendezvous_at(os.environ[ADDRESS]))
                 posted.post(needed=True)
             while not (meeting := read_bulletin(store, job, 0).meeting):
                 time.sleep(1)
             worker = cleanup.enter_context(closing(Worker(posted)))
             worker.train(pipeline, inputs, Node(int(ranks), index, int(nodes), meeting))
     except KeyboardInterrupt:
-        return STOPPED
+        return STOPPED_STATUS
     except UserError as error:
-        print(f"Error: {(problem := hide(str(error)))}", file=sys.stderr)
-        posted.bulletin.error = None if isinstance(error, Lost) else problem
+        print(f"Error: {(problem := redact(str(error)))}", file=sys.stderr)
+        posted.bulletin.error = None if isinstance(error, ChildKilled) else problem
         return 1
     finally:
         posted.post()

@@ -12,7 +12,7 @@ from dagster_k8s.executor import K8sStepHandler
 from kubernetes import client
 
 from hs_assets.defs.k8s.config import PENDING_SECONDS
-from hs_assets.utils.secrets import hide
+from hs_assets.utils.secrets import redact
 
 HEALTH_SECONDS = 10
 EXIT_SECONDS = 60  # that the pods of a run that succeeded get to end by themselves
@@ -35,7 +35,7 @@ class _Steps(K8sStepHandler):
         name, namespace = self._get_k8s_step_job_name(context), self._get_container_context(context).namespace
         patience = float(context.step_tags[self._get_step_key(context)][PENDING_SECONDS])
         if problem := job_problem(name, str(namespace), patience):
-            return CheckStepHealthResult.unhealthy(hide(f"Job {name} {problem}"))  # it may quote the pod's log
+            return CheckStepHealthResult.unhealthy(redact(f"Job {name} {problem}"))  # it may quote the pod's log
         return CheckStepHealthResult.healthy()
 
 

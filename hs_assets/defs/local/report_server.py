@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import quote, unquote, urlsplit
 
-from hs_assets.pipeline.results import last_reports
-from hs_assets.pipeline.status import REPORT
+from hs_assets.pipeline.drafts import REPORT
+from hs_assets.registry.releases import last_reports
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 

@@ -11,21 +11,21 @@ from hs_assets.conversations.catalog import Chunk
 from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets, worker_resource
 from hs_assets.defs.automation.release_events import report_release
-from hs_assets.defs.invalidate import withdraw
+from hs_assets.defs.invalidate import invalidate_lost
 from hs_assets.defs.local.instance import dagster_home, local_instance, usable_database
 from hs_assets.defs.logs import restore_quotes
-from hs_assets.defs.planner import Holdings, Planner
+from hs_assets.defs.planner import ChunkCache, Planner
 from hs_assets.defs.queries import LOCAL_RUN, QUIET, fail_dead_runs, local_lock
-from hs_assets.pipeline.gc_roots import claim, take_name
-from hs_assets.pipeline.pipeline import STAGES, Pipeline
-from hs_assets.pipeline.preflight import check_recipe, require_rows
-from hs_assets.pipeline.retry_state import ledger_path
+from hs_assets.pipeline.pipeline import STAGE_NAMES, Pipeline
+from hs_assets.pipeline.retry_state import retry_state_path
 from hs_assets.pipeline.space import require_room
 from hs_assets.stages.local_parallel import spread
 from hs_assets.stages.worker import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.store import Damaged
 from hs_assets.target.pin import pinned_target
+from hs_assets.tools.gc_roots import record_gc_root, take_name
+from hs_assets.tools.preflight import check_recipe, require_rows
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
@@ -37,7 +37,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
 
     It plans again when it meets damage or a changed target, and stops when it meets the same a second time.
     """
-    stages, runs, met = STAGES[: STAGES.index(until) + 1], 0, set()
+    stages, runs, met = STAGE_NAMES[: STAGE_NAMES.index(until) + 1], 0, set()
     take_name(pipeline)
     check_recipe(pipeline, stages)
     dagster_home()
@@ -46,7 +46,9 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
     except Timeout:
         raise UserError(f"Recipe '{pipeline.recipe.name}' is being run by another process. Wait for it.") from None
     with lock:
-        claim(pipeline, alone=False)  # before the lease, so that a `gc` which this does not wait for has seen it
+        record_gc_root(
+            pipeline, alone=False
+        )  # before the lease, so that a `gc` which this does not wait for has seen it
         with lease(pipeline.store):
             while True:
                 try:
@@ -62,17 +64,17 @@ def run(pipeline: Pipeline, until: str, progress: Progress) -> int:
                     pipeline = Pipeline(pipeline.recipe, from_scratch=pipeline.from_scratch)
                     check_recipe(pipeline, stages)
     if runs:
-        pipeline.store.delete(ledger_path(pipeline.recipe))  # what the sensor gave up on may be mended
+        pipeline.store.delete(retry_state_path(pipeline.recipe))  # what the sensor gave up on may be mended
     return runs
 
 
 def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) -> Iterator[None]:
     """Yields after each Dagster run."""
     name, assets = keys.recipe_name(pipeline.recipe), build_assets([pipeline.recipe])
-    holdings, busy = Holdings(thorough=True), False
+    holdings, busy = ChunkCache(thorough=True), False
     with usable_database(), closing(Worker(progress)) as worker, local_instance() as instance:
         fail_dead_runs(instance, pipeline.recipe)
-        withdraw(pipeline, instance, holdings)
+        invalidate_lost(pipeline, instance, holdings)
         report_release(pipeline, instance)
         for stage in ("source", *stages):
             planned = Planner(pipeline, instance, holdings).plan(stage)
@@ -83,7 +85,7 @@ def _attempt(pipeline: Pipeline, stages: tuple[str, ...], progress: Progress) ->
                 dg.materialize(assets, QUIET, instance, worker_resource(worker), tags=tags, selection=[work.asset])
                 yield
             if stage == "source":
-                claim(pipeline)
+                record_gc_root(pipeline)
             if stage == "tokens" or (stage == "answers" and pipeline.recipe.answers.regenerate):
                 require_rows(pipeline)
         planner = Planner(pipeline, instance)

@@ -23,7 +23,7 @@ class Blocks:
     stands_for: np.ndarray  # [blocks]: how many anchors, itself included
 
     @property
-    def judges(self) -> np.ndarray:
+    def label_rows(self) -> np.ndarray:
         """[blocks, steps]: the row whose last state says what the target would choose."""
         return (self.anchors[:, None] + np.arange(self.valid.shape[1])) * self.valid
 

@@ -32,7 +32,7 @@ class Chains:
     longest: int
 
     @property
-    def judges(self) -> np.ndarray:
+    def label_rows(self) -> np.ndarray:
         """[chains, steps]: the row whose last state says what the target would choose."""
         return (self.host_rows[:, None] + 1 + np.arange(self.valid.shape[1])) * self.valid
 

@@ -6,13 +6,9 @@ vLLM picks its code by the draft's config, but builds most heads from the target
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
-from hs_assets.engines.vllm.runtime import vllm_installed
-from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 
 NEWER_VLLM = (0, 36)
@@ -128,29 +124,6 @@ def plan_for(target: dict[str, Any], tensors: Sequence[str], settings: DraftSett
     if settings.vocab_size:
         raise UserError("An MTP head predicts through the target's whole vocabulary. Leave draft.vocab_size out.")
     return plan
-
-
-def refuse_unserved(recipe: Recipe, target: Target) -> None:
-    """For the start of a run, before any states are captured."""
-    if recipe.draft.type != "mtp":
-        return
-    from hs_assets.target.weights import Weights
-
-    files = Weights(target)
-    try:
-        plan = plan_for(files.config(), files.names, recipe.draft)
-    except UserError as error:
-        raise UserError(f"{recipe.file}: {error}") from None
-    if "rope" in str(recipe.engine_args("evaluation")[0].get("hf_overrides")):
-        raise UserError(f"{recipe.file}: hf_overrides would give an MTP head another RoPE than it learns. {INSTEAD}")
-    fault = "feeds a GLM head its own output before the norm" if plan.config["model_type"] == "glm4_moe" else None
-    fault = "may use the first MTP head for every step" if plan.heads > 1 else fault
-    serves = recipe.evaluation.serve is not False and vllm_installed()
-    if fault and recipe.draft.steps > 1 and serves and tuple(map(int, version("vllm").split(".")[:2])) < NEWER_VLLM:
-        raise UserError(
-            f"{recipe.file}: vLLM {version('vllm')} {fault}. Install 0.36 or later, or set "
-            "evaluation.serve: false and serve the draft with that release."
-        )
 
 
 def _suits_mimo(config: dict[str, Any]) -> bool:

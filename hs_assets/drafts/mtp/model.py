@@ -30,7 +30,7 @@ FINE_TUNING_PACE = 0.1
 
 
 class Mtp(ChainDraft):
-    method, whole_vocabulary, own_rope = "mtp", True, False
+    method, full_vocabulary, has_own_rope = "mtp", True, False
     embedding: Tensor
     undo_gain: Tensor | None
 
@@ -53,8 +53,8 @@ class Mtp(ChainDraft):
         super().__init__(target, config, vocabulary, settings)
         self.plan = plan = _plan(config, target)
         self.layers, self.target_overrides, self._files = [], plan.overrides, _files(target)
-        self.longest = plan.heads if plan.heads > 1 else None
-        self.steps = min(self.steps, self.longest or self.steps)
+        self.max_steps = plan.heads if plan.heads > 1 else None
+        self.steps = min(self.steps, self.max_steps or self.steps)
         self.pace = FINE_TUNING_PACE if plan.shipped else 1.0
         self.family = Family(plan.layer)
         sets = len({plan.prefix(plan.layout.around, head) for head in range(plan.heads)})
@@ -82,7 +82,7 @@ class Mtp(ChainDraft):
         return nn.ModuleDict({part: fc if part == "fc" else self.family.norm() for part in PARTS})
 
     @torch.no_grad()
-    def begin(self, batch: Batch, warm: bool) -> None:
+    def calibrate(self, batch: Batch, warm: bool) -> None:
         """New heads give states of the target's size."""
         if self.plan.heads > self.steps:
             raise UserError(f"draft.start has {self.plan.heads} MTP heads. Set draft.steps: {self.plan.heads}.")

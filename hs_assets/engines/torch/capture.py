@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from hs_assets.engines.torch.packed_attention import enable_packing
 from hs_assets.engines.torch.packing import pack
-from hs_assets.states.spec import StateSpec
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.model import decoder_of, load_model
 from hs_assets.target.pin import Target
 from hs_assets.utils.device import upload
 from hs_assets.utils.errors import UserError
 
 
-class TorchEngine:
+class TorchForward:
     def __init__(self, model: Any, layers: list[int]) -> None:
         """`model` is a decoder without its head, set up `as_served`."""
         self._model = model.eval()
@@ -41,7 +41,7 @@ class TorchEngine:
             blocks[layer].register_forward_hook(functools.partial(self._keep, slot))
 
     @classmethod
-    def load(cls, target: Target, spec: StateSpec) -> "TorchEngine":
+    def load(cls, target: Target, spec: StateSpec) -> "TorchForward":
         return cls(decoder_of(load_model(target, spec.dtype)), spec.layers)
 
     @torch.no_grad()

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from hs_assets.engines.generation import Reply, Request
+from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.target.model import load_model
 from hs_assets.target.pin import Target
 from hs_assets.utils.memory import free_memory
 
 
 @dataclass
-class _Row:
-    request: Request
+class _Sequence:
+    request: GenerationRequest
     answer: list[int] = field(default_factory=list)
 
     @property
@@ -37,16 +37,16 @@ class _Row:
         return self.stopped or self.room <= 0
 
 
-class TorchBackend:
-    def __init__(self, target: Target, dtype: str, width: int | None = None) -> None:
+class TorchGenerationEngine:
+    def __init__(self, target: Target, dtype: str, concurrency: int | None = None) -> None:
         self._model = load_model(target, dtype)
         self._model.generation_config = GenerationConfig()  # the recipe says how to sample, not the model's files
-        self._waiting: dict[int, _Row] = {}
+        self._waiting: dict[int, _Sequence] = {}
         self._edge = _edge(self._model.config.get_text_config())
-        self.width = width or 16
+        self.concurrency = concurrency or 16
 
-    def submit(self, key: int, request: Request) -> None:
-        self._waiting[key] = _Row(request)
+    def submit(self, key: int, request: GenerationRequest) -> None:
+        self._waiting[key] = _Sequence(request)
 
     def collect(self) -> list[tuple[int, Reply]]:
         rows, self._waiting = self._waiting, {}
@@ -57,7 +57,7 @@ class TorchBackend:
                 self._extend([row])
         return [(key, Reply(not row.stopped, row.answer)) for key, row in rows.items()]
 
-    def _extend(self, rows: list[_Row]) -> None:
+    def _extend(self, rows: list[_Sequence]) -> None:
         """Until each is done, or the batch passes the edge."""
         longest, device, first = max(len(row.ids) for row in rows), self._model.device, rows[0].request
         ids = torch.tensor([[-1] * (longest - len(row.ids)) + row.ids for row in rows], device=device)
@@ -68,7 +68,7 @@ class TorchBackend:
             max_length=int(min(int(limits.max()), self._edge + 1 if longest <= self._edge else math.inf)),
             eos_token_id=first.stop_ids,
             pad_token_id=0,
-            logits_processor=LogitsProcessorList([_Draw(rows)] if first.temperature else []),
+            logits_processor=LogitsProcessorList([_SeededSampler(rows)] if first.temperature else []),
             stopping_criteria=StoppingCriteriaList([lambda ids, scores, **_: ids.shape[1] >= limits]),
         )
         for row, padded in zip(rows, written[:, longest:].tolist(), strict=True):
@@ -94,10 +94,10 @@ def _edge(config: Any) -> float:
     return own.get("original_max_position_embeddings") or math.inf
 
 
-class _Draw:
+class _SeededSampler:
     """Samples each row from its own seed, so that an answer does not depend on the rest of its batch."""
 
-    def __init__(self, rows: list[_Row]) -> None:
+    def __init__(self, rows: list[_Sequence]) -> None:
         self._temperature, self._top_p = rows[0].request.temperature, rows[0].request.top_p
         self._generators = [np.random.default_rng(row.request.seed) for row in rows]
         for generator, row in zip(self._generators, rows, strict=True):

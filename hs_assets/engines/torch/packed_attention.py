@@ -80,7 +80,7 @@ def _attend(
     size, windowed = query.shape[-1], 0 < window < max(keys)
     if not (has_flash_attention(query.device, query.dtype) and size == value.shape[-1] <= 256):
         samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return torch.cat([attend_plainly(*sample, scale, window) for sample in samples]).contiguous()
+        return torch.cat([reference_attention(*sample, scale, window) for sample in samples]).contiguous()
     if torch.cuda.get_device_capability(query.device)[0] == 9 and size in (64, 128) and not windowed:
         from hs_assets.engines.torch import hopper_attention
 
@@ -93,7 +93,7 @@ def _attend(
     )[0].contiguous()
 
 
-def attend_plainly(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+def reference_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
     """One sample, whose last query lines up with its last key: the reference, and the path for CPUs."""
     mask, skipped = None, len(key) - len(query)
     if skipped or 0 < window < len(key):

@@ -18,7 +18,7 @@ QUERY_BLOCK = 128
 SHORTEST_SHARED = 16  # below this, gathering the rows costs more than sharing saves
 
 
-class Layout(NamedTuple):
+class PackedLayout(NamedTuple):
     """A sample's keys are all of its tokens. Its queries are those at its end that it does not share."""
 
     sources: Tensor  # [tokens]: the computed row that stands for each token
@@ -28,17 +28,17 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedBatch:
     input_ids: Tensor  # [1, computed rows]
     position_ids: Tensor
-    layout: Layout
+    layout: PackedLayout
 
     def expand(self, rows: Tensor) -> Tensor:
         """From a result for each computed row to one for each token."""
         return rows if len(rows) == len(self.layout.sources) else rows.index_select(0, self.layout.sources)
 
 
-def pack(samples: Sequence[np.ndarray], device: torch.device) -> Packed:
+def pack(samples: Sequence[np.ndarray], device: torch.device) -> PackedBatch:
     shared = np.zeros(len(samples), np.int64)
     twins = np.arange(len(samples))
     # In sorted order, the longest prefix that a sample shares with any before it is with its neighbour.
@@ -57,7 +57,7 @@ def pack(samples: Sequence[np.ndarray], device: torch.device) -> Packed:
         sources[number] = np.r_[sources[twins[number]][: shared[number]], own] if shared[number] else own
     blocks = [(n, first) for n, count in enumerate(lengths - shared) for first in range(0, count, QUERY_BLOCK)]
     blocks.sort(key=lambda block: -shared[block[0]] - block[1])  # the longest work first
-    layout = Layout(
+    layout = PackedLayout(
         sources=upload(np.concatenate([sources[number] for number in range(len(samples))]), device),
         bounds=upload(bounds, device),
         host_bounds=torch.from_numpy(bounds),
@@ -65,4 +65,4 @@ def pack(samples: Sequence[np.ndarray], device: torch.device) -> Packed:
     )
     ids = np.concatenate([sample[skip:] for sample, skip in zip(samples, shared, strict=True)], dtype=np.int64)
     positions = np.concatenate([np.arange(skip, length) for skip, length in zip(shared, lengths, strict=True)])
-    return Packed(upload(ids, device)[None], upload(positions, device)[None], layout)
+    return PackedBatch(upload(ids, device)[None], upload(positions, device)[None], layout)

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hs_assets.engines.capture import Request, Result
+from hs_assets.engines.capture import CaptureRequest, CaptureResult
 from hs_assets.engines.capture_check import TOP, CaptureCheck
+from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.memory import Workload
-from hs_assets.engines.vllm.runtime import environment, import_vllm, start_vllm, step_vllm, stop_vllm
-from hs_assets.states.spec import StateSpec
+from hs_assets.engines.vllm.runtime import environment, start_vllm, step_vllm, stop_vllm
+from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError, first_line
 
@@ -31,12 +32,12 @@ SPLITTING = ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_
 
 @dataclass(frozen=True)
 class _Sent:
-    request: Request
+    request: CaptureRequest
     keys: range
     tokens: int
 
 
-class VllmEngine:
+class VllmCaptureEngine:
     name = "vllm"
 
     def __init__(
@@ -96,7 +97,7 @@ class VllmEngine:
         self.check = check
         self.batch_tokens = min(2048 if platform.is_cpu() else GPU_BATCH_TOKENS, 2**26 // math.prod(spec.shape))
         self.token_bytes = math.prod(spec.shape) * llm.model_config.dtype.itemsize
-        self._inbox = connector.INBOX
+        self._inbox = connector.RECEIVE_BUFFER
         self._shape = spec.shape
         self._longest = min(llm.model_config.max_model_len - 1, llm.model_config.get_and_verify_max_len(None))
         self._queue_tokens = STEPS_AHEAD * llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens
@@ -104,7 +105,7 @@ class VllmEngine:
         self._device = accelerator if accelerator and accelerator.type == platform.device_type else torch.device("cpu")
         self._params = functools.partial(vllm.SamplingParams, max_tokens=1, temperature=0, detokenize=False)
 
-    def stream(self, requests: Iterable[Request], held_tokens: int) -> Generator[Result, None, None]:
+    def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
         inbox, requests = self._inbox, iter(requests)
         sent: deque[_Sent] = deque()
         logprobs: dict[int, dict[int, float]] = {}
@@ -166,7 +167,7 @@ class VllmEngine:
                     values = {token: entry.logprob for token, entry in own[0].items()}
                     logprobs[int(output.request_id)] = {t: value for t, value in values.items() if value != -math.inf}
 
-    def _collect(self, batch: _Sent, logprobs: dict[int, dict[int, float]]) -> Result:
+    def _collect(self, batch: _Sent, logprobs: dict[int, dict[int, float]]) -> CaptureResult:
         pieces = []
         for key, input_ids in zip(batch.keys, batch.request.samples, strict=True):
             returned, states = self._inbox.arrived.pop(key)
@@ -180,4 +181,4 @@ class VllmEngine:
             pieces.append(states.to(self._device))
         if any(batch.keys[row] not in logprobs for row in batch.request.probed):
             raise UserError("vLLM returned no log-probabilities for the capture check. Set states.engine: torch.")
-        return Result(torch.cat(pieces), {row: logprobs.pop(batch.keys[row]) for row in batch.request.probed})
+        return CaptureResult(torch.cat(pieces), {row: logprobs.pop(batch.keys[row]) for row in batch.request.probed})

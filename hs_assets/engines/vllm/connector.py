@@ -29,7 +29,7 @@ CACHE_LAYER = "cache_only_layers"
 
 
 @dataclass
-class Inbox:
+class ReceiveBuffer:
     """Where the engine and the scheduler's connector meet. Both run on one thread."""
 
     wanted: range = range(0)  # the keys that there is room for. Earlier ones are dropped, and later ones wait
@@ -37,11 +37,11 @@ class Inbox:
     activity: int = 0  # grows while vLLM computes or delivers
 
 
-INBOX = Inbox()
+RECEIVE_BUFFER = ReceiveBuffer()
 
 
 @dataclass
-class Finished:
+class FinishedRequest:
     key: int
     request_id: str
     input_ids: np.ndarray
@@ -49,19 +49,19 @@ class Finished:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
-    gather: list[Finished]
+class StatesMetadata(KVConnectorMetadata):
+    gather: list[FinishedRequest]
     release: set[str]
     process: tuple[str, int]
 
 
 @dataclass
-class Delivery(KVConnectorWorkerMetadata):
+class StatesWorkerMetadata(KVConnectorWorkerMetadata):
     input_ids: dict[int, np.ndarray]
     states: Any  # a tensor by key, or the Transfer that becomes such a dict in the scheduler's process
 
-    def aggregate(self, other: "Delivery") -> "Delivery":
-        return Delivery(self.input_ids | other.input_ids, self.states | other.states)
+    def aggregate(self, other: "StatesWorkerMetadata") -> "StatesWorkerMetadata":
+        return StatesWorkerMetadata(self.input_ids | other.input_ids, self.states | other.states)
 
 
 def use_final_norm(model: torch.nn.Module, num_layers: int) -> None:
@@ -78,9 +78,9 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self.norm: Any = None
         self._columns = vllm_config.kv_transfer_config.get_from_extra_config("columns", None)
-        self._finished: list[Finished] = []
+        self._finished: list[FinishedRequest] = []
         self._cache: Tensor | None = None
-        self._delivery: Delivery | None = None
+        self._delivery: StatesWorkerMetadata | None = None
         # A hybrid target has several groups, each with its own blocks and its own block size.
         for number, group in enumerate(kv_cache_config.kv_cache_groups):
             if any(CACHE_LAYER in name for name in group.layer_names):
@@ -98,28 +98,30 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, request: Any, block_ids: tuple[list[int], ...]) -> tuple[bool, None]:
         key = (request.kv_transfer_params or {}).get("key", -1)
-        if key < INBOX.wanted.start or not request.num_output_tokens:
+        if key < RECEIVE_BUFFER.wanted.start or not request.num_output_tokens:
             return False, None
         first = np.array(block_ids[self._group], np.int64) * self._block_size
         slots = (first[:, None] + np.arange(self._block_size)).ravel()
         computed = min(request.num_computed_tokens, len(request.prompt_token_ids))
-        self._finished.append(Finished(key, request.request_id, np.array(request.prompt_token_ids), slots[:computed]))
+        self._finished.append(
+            FinishedRequest(key, request.request_id, np.array(request.prompt_token_ids), slots[:computed])
+        )
         return True, None  # keep its blocks until `get_finished` names it
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        INBOX.activity += scheduler_output.total_num_scheduled_tokens
-        due = [finished for finished in self._finished if finished.key < INBOX.wanted.stop]
-        self._finished = [finished for finished in self._finished if finished.key >= INBOX.wanted.stop]
-        gather = [finished for finished in due if finished.key in INBOX.wanted]
-        return Orders(gather, {finished.request_id for finished in due}, _process())
+    def build_connector_meta(self, scheduler_output: Any) -> StatesMetadata:
+        RECEIVE_BUFFER.activity += scheduler_output.total_num_scheduled_tokens
+        due = [finished for finished in self._finished if finished.key < RECEIVE_BUFFER.wanted.stop]
+        self._finished = [finished for finished in self._finished if finished.key >= RECEIVE_BUFFER.wanted.stop]
+        gather = [finished for finished in due if finished.key in RECEIVE_BUFFER.wanted]
+        return StatesMetadata(gather, {finished.request_id for finished in due}, _process())
 
     def update_connector_output(self, connector_output: Any) -> None:
         if delivery := connector_output.kv_connector_worker_meta:
-            INBOX.activity += 1
+            RECEIVE_BUFFER.activity += 1
             for key, input_ids in delivery.input_ids.items():
                 states = delivery.states.pop(str(key))  # vLLM keeps the step's output for a while
-                if key in INBOX.wanted:
-                    INBOX.arrived[key] = input_ids, states
+                if key in RECEIVE_BUFFER.wanted:
+                    RECEIVE_BUFFER.arrived[key] = input_ids, states
 
     def get_finished_count(self) -> int:
         return 1  # every worker of a tensor-parallel group has the same states, so only the first reports
@@ -144,10 +146,12 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
         if orders.gather:
             states = {str(finished.key): self._gather(self._cache, finished.slots) for finished in orders.gather}
             input_ids = {finished.key: finished.input_ids for finished in orders.gather}
-            self._delivery = Delivery(input_ids, states if orders.process == _process() else Transfer(states))
+            self._delivery = StatesWorkerMetadata(
+                input_ids, states if orders.process == _process() else Transfer(states)
+            )
         return orders.release or None, None
 
-    def build_connector_worker_meta(self) -> Delivery | None:
+    def build_connector_worker_meta(self) -> StatesWorkerMetadata | None:
         delivery, self._delivery = self._delivery, None
         return delivery
 

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from hs_assets.engines.generation import Reply, Request
+from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.engines.vllm.runtime import step_vllm
 from hs_assets.utils.errors import UserError, first_line
 
 DEFAULT_CONCURRENCY = 1024
 
 
-class VllmBackend:
-    def __init__(self, llm: Any, width: int | None = None) -> None:
-        self._llm, self.width = llm, width or DEFAULT_CONCURRENCY
+class VllmGenerationEngine:
+    def __init__(self, llm: Any, concurrency: int | None = None) -> None:
+        self._llm, self.concurrency = llm, concurrency or DEFAULT_CONCURRENCY
 
-    def submit(self, key: int, request: Request) -> None:
+    def submit(self, key: int, request: GenerationRequest) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         try:

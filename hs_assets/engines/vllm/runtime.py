@@ -2,31 +2,19 @@
 
 import dataclasses
 import gc
-import importlib.util
 import inspect
-import logging
 import os
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.memory import Workload, footprint_of, memory_arguments
+from hs_assets.engines.vllm.process_state import restoring_threads
 from hs_assets.target.pin import Target
+from hs_assets.utils.environment import LOOPBACK
 from hs_assets.utils.errors import UserError, first_line, suggestion
-
-# Defaults: a variable that the user has set wins.
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is for --json
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or the stages that follow would stay bound too
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
-}
-# Only while vLLM starts: training on several machines may follow in this process.
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 # They decide what the target computes, so they belong where fingerprints see them.
 RECIPE_KEYS = {
@@ -38,8 +26,6 @@ RECIPE_KEYS = {
     "trust_remote_code": "target.trust_remote_code",
 }
 
-COMPILE_THREADS = "TORCHINDUCTOR_COMPILE_THREADS"
-THREADS = (COMPILE_THREADS, "OMP_NUM_THREADS", "VLLM_OMP_NUM_THREADS_SET_BY_VLLM")
 
 _running: weakref.WeakKeyDictionary[Any, ExitStack] = weakref.WeakKeyDictionary()  # with what its end undoes
 
@@ -53,36 +39,6 @@ class CannotStart(UserError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserError, self.args  # a child process sends its error to its parent
-
-
-def vllm_installed() -> bool:
-    return importlib.util.find_spec("vllm") is not None
-
-
-def import_vllm() -> Any:
-    """Call this before any import from vLLM, which reads its settings as it loads."""
-    if not vllm_installed():
-        raise UserError("vLLM is not installed. Install it with `pip install '.[vllm]'` in the project's folder.")
-    os.environ.update({name: value for name, value in ENVIRONMENT.items() if name not in os.environ})
-    # The scheduler stays in this process, so that its errors arrive whole and states need not leave the device.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    if "vllm" not in sys.modules:
-        level = os.environ["VLLM_LOGGING_LEVEL"].upper()
-        logging.getLogger("vllm").setLevel(level)  # vLLM applies it only once an engine is configured
-        if level == "ERROR":  # after a failed step it would print every request in flight
-            logging.getLogger("vllm.logging_utils.dump_input").setLevel(logging.CRITICAL)
-    try:
-        with _vllms_threads():
-            import vllm
-            import vllm.platforms
-    except (ImportError, OSError, RuntimeError) as error:
-        raise UserError(f"vLLM is installed but does not load: {first_line(error)}") from None
-    return vllm
-
-
-def vllm_usable() -> bool:
-    """Installed, and built for a device that this machine has. Imports vLLM where it is installed."""
-    return vllm_installed() and not import_vllm().platforms.current_platform.is_unspecified()
 
 
 def model_config(target: Target, dtype: str, engine_args: Mapping[str, Any], key: str) -> Any:
@@ -133,7 +89,7 @@ def start_vllm(
         else:
             defaults |= _gpu_defaults(target, dtype, max_length, engine_args, key, workload or Workload())
         with environment(LOOPBACK), _own_configs_kept(), _no_progress_bars(), ExitStack() as undo:
-            undo.enter_context(_vllms_threads())
+            undo.enter_context(restoring_threads())
             llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **_pinned_arguments(target, dtype))
             _running[llm] = undo.pop_all()
         return llm
@@ -185,26 +141,6 @@ def environment(defaults: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             del os.environ[name]
-
-
-@contextmanager
-def _vllms_threads() -> Iterator[None]:
-    """vLLM takes the process down to one thread to compile and, on a GPU, one to compute. Training wants them back."""
-    import torch
-    from torch._inductor import config
-
-    given = {name: os.environ[name] for name in THREADS if name in os.environ}
-    compiling, computing, set_threads = config.compile_threads, torch.get_num_threads(), torch.set_num_threads
-    os.environ[COMPILE_THREADS], config.compile_threads = "1", 1
-    try:
-        yield
-    finally:
-        for name in THREADS:
-            os.environ.pop(name, None)
-        os.environ.update(given)
-        config.compile_threads, torch.set_num_threads = compiling, set_threads  # on a CPU, vLLM disables the setter
-        if torch.get_num_threads() != computing:
-            set_threads(computing)
 
 
 @contextmanager

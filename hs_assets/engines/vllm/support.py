@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hs_assets.engines.vllm.runtime import CannotStart, import_vllm, model_config, vllm_usable
+from hs_assets.engines.vllm.installation import import_vllm, vllm_usable
+from hs_assets.engines.vllm.runtime import CannotStart, model_config
 from hs_assets.target.pin import Target
 
 # vLLM's class declares the EAGLE3 interface, and returns no states.

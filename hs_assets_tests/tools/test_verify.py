@@ -10,7 +10,7 @@ from sqlalchemy import event
 
 from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import local_instance
-from hs_assets.registry.versions import version_for
+from hs_assets.registry.versions import get_or_create_version
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Writer
 from hs_assets.tools.verify import verify
@@ -40,7 +40,9 @@ def green(project, stage):
     name = keys.chunk_partitions(*source) if source else keys.version_partitions(pipeline.recipe)
     with local_instance() as instance:
         asset, known = keys.asset_key(stage, pipeline.recipe, *source), set(instance.get_dynamic_partitions(name))
-        return sorted(queries.green(instance, asset, dg.DynamicPartitionsDefinition(name=name), known))
+        return sorted(
+            queries.materialized_partitions(instance, asset, dg.DynamicPartitionsDefinition(name=name), known)
+        )
 
 
 def recomputed(before, project):
@@ -107,7 +109,7 @@ def test_a_lost_released_draft_comes_first_with_the_commands_that_mend_it(projec
     asked, store = pipeline.inputs(), pipeline.store
     for seed in (1, 2, 3):
         inputs = asked.model_copy(update={"settings": asked.settings.model_copy(update={"seed": seed})})
-        version_for(store, "demo", inputs)
+        get_or_create_version(store, "demo", inputs)
         if seed in whole:
             Writer(inputs.draft(store)).commit()
     releases, names = pipeline.releases(), [f"v{number:04d}" for number in line]

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
-from hs_assets.engines.capture import Stepwise
+from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt
-from hs_assets.engines.table import load_engine
+from hs_assets.engines.table import load_capture_engine
 from hs_assets.recipe.states import StateSettings
 from hs_assets.states.capture import capture
-from hs_assets.states.spec import StateSpec
+from hs_assets.store.specs import StateSpec
 from hs_assets.target import reference
 from hs_assets.target.pin import Pin, Target
 from hs_assets.utils.errors import CheckFailed
@@ -123,7 +123,7 @@ def test_only_the_first_layers_are_loaded(tmp_path, monkeypatch):
 @pytest.mark.parametrize("codec", ["bf16", "int4"])
 def test_every_chunk_records_its_figures(project, codec):
     pipeline, pairs, _ = tokenized(project, sums(0, 16), states={"codec": codec})
-    engine = load_engine(pipeline.target, pipeline.states, StateSettings(engine="torch"), 4096)
+    engine = load_capture_engine(pipeline.target, pipeline.states, StateSettings(engine="torch"), 4096)
     manifests = list(capture(pairs, pipeline.states, lambda: engine, Progress()))
     assert len(manifests) == 2
     for figures in (manifest.facts["capture_check"] for manifest in manifests):
@@ -141,7 +141,7 @@ def test_a_failure_stops_its_chunk_and_keeps_the_one_before(project):
         calls.append(None)
         return states
 
-    faulty = Stepwise(
+    faulty = SynchronousEngine(
         Altered(engine, unnormed_from_the_second_chunk_on), CaptureCheck(pipeline.target, pipeline.states)
     )
     with pytest.raises(CheckFailed, match=r"'sum-8'.*final norm was skipped"):

@@ -7,17 +7,17 @@ import os
 from contextlib import suppress
 
 from hs_assets.conversations.catalog import last_snapshot, snapshot_path
-from hs_assets.identity.records import Claim, Owner, claim_path, owner_path
+from hs_assets.identity.records import GcRoot, Owner, gc_root_path, owner_path
 from hs_assets.identity.unowned import history_of
 from hs_assets.pipeline.migration import migrate
-from hs_assets.pipeline.pipeline import Pipeline, chunked_stages
+from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.registry.eval_prompts import prompts_path
 from hs_assets.store.store import Damaged, home
 from hs_assets.target.pin import pinned_target
 from hs_assets.utils.errors import UserError
 
 
-def claim(pipeline: Pipeline, alone: bool = True) -> None:
+def record_gc_root(pipeline: Pipeline, alone: bool = True) -> None:
     """Record the recipe as its name's owner, and what it needs. Raises `NameTaken` if the name is another's.
 
     `alone` gives up what the name needed before, once the target is pinned and the datasets have been read.
@@ -40,7 +40,7 @@ def folders_of(pipeline: Pipeline) -> set[str]:
     """Return the store paths of the recipe's chunked stages. None are known before the target is pinned."""
     if not pinned_target(pipeline.recipe, pipeline.store):
         return set()
-    return {pipeline.folder(stage) for stage in chunked_stages(pipeline.recipe)[1:]}
+    return {pipeline.folder(stage) for stage in data_stage_names(pipeline.recipe)[1:]}
 
 
 def take_name(pipeline: Pipeline, adopt: bool = False) -> Owner:
@@ -82,12 +82,12 @@ def _versions_of_namesakes(pipeline: Pipeline) -> list[str]:
 
 def _record_needs(pipeline: Pipeline, owner: Owner, alone: bool) -> None:
     store, name = pipeline.store, pipeline.recipe.name
-    earlier: list[Claim] = []
-    for path in (claim_path(name), *owner.old_claims):
+    earlier: list[GcRoot] = []
+    for path in (gc_root_path(name), *owner.old_claims):
         with suppress(Damaged):
-            earlier += filter(None, [store.read(path, Claim)])
+            earlier += filter(None, [store.read(path, GcRoot)])
     file = owner.file.absolute
-    last = Claim(
+    last = GcRoot(
         file=file if "://" in store.url("") else os.path.relpath(file, store.url("")),
         needs=[path for found in earlier for path in found.needs],
         retired=[path for found in earlier for path in found.retired],
@@ -99,8 +99,8 @@ def _record_needs(pipeline: Pipeline, owner: Owner, alone: bool) -> None:
     # Until a renamed file has been read, its chunks are known only by the old name.
     if needs != set(last.needs) and not (alone and folders and _has_been_read(pipeline)):
         needs |= set(last.needs)
-    if [current := last.needing(needs)] != earlier:
-        store.replace(claim_path(name), current)
+    if [current := last.with_needs(needs)] != earlier:
+        store.replace(gc_root_path(name), current)
 
 
 def _has_been_read(pipeline: Pipeline) -> bool:

@@ -40,7 +40,7 @@ def _conversations(writer: Writer, old: Manifest, rows: set[int]) -> dict[str, A
     gone = rows & {number for number, (key, _) in enumerate(conversations.read_identities(writer.artifact)) if key}
     gone -= {drop["row"] for drop in old.facts.get("drops", ())}
     stored = (row for batch in read_table(writer.artifact, conversations.FILE) for row in batch.to_pylist())
-    kept = (conversations.HOLE if number in rows else row for number, row in enumerate(stored))
+    kept = (conversations.TOMBSTONE if number in rows else row for number, row in enumerate(stored))
     write_table(writer, conversations.FILE, conversations.SCHEMA, kept)
     return {"rows": old.facts["rows"] - len(gone)}
 
@@ -54,7 +54,7 @@ def _states(writer: Writer, old: Manifest, rows: set[int]) -> dict[str, Any]:
     import torch
 
     from hs_assets.states import shards
-    from hs_assets.states.spec import StateSpec
+    from hs_assets.store.specs import StateSpec
 
     shard, codec = shards.Shard(writer.artifact), shards.codec_of(StateSpec(**old.facts["spec"]))
     # A row that ran out of memory may have left its earlier samples in any part, outside the index.

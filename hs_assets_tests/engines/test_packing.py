@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig, MistralConfig
 
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.engines.torch.packing import SHORTEST_SHARED, pack
 from hs_assets_tests.support.packing import relatives
 from hs_assets_tests.support.tiny import SIZES, make_model
@@ -24,6 +24,6 @@ def test_a_row_stands_only_for_tokens_with_its_whole_history(recipes):
 
 @pytest.mark.parametrize("config", [LlamaConfig(**SIZES), MistralConfig(**SIZES, sliding_window=24)], ids=type)
 def test_sharing_a_prefix_changes_no_state(config):
-    engine, samples = TorchEngine(make_model(config).get_decoder(), [0, 3]), relatives("xya", "z", "xb", "xy", "xya")
+    engine, samples = TorchForward(make_model(config).get_decoder(), [0, 3]), relatives("xya", "z", "xb", "xy", "xya")
     assert pack(samples, engine.device).input_ids.shape[1] < sum(map(len, samples)) / 2
     torch.testing.assert_close(engine(samples), torch.cat([engine([ids]) for ids in samples]), rtol=1e-3, atol=1e-3)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hs_assets.engines.generation import Reply, Request, generate
-from hs_assets.engines.torch.generate import TorchBackend
+from hs_assets.engines.generation import GenerationRequest, Reply, generate
+from hs_assets.engines.torch.generate import TorchGenerationEngine
 from hs_assets_tests.support.families import make_family, pinned
 from hs_assets_tests.support.torch_engine import samples
 
@@ -23,13 +23,13 @@ def greedy(model, request):
 def test_an_answer_is_the_models_own_whatever_its_batch(family, tmp_path, store):
     model = make_family(family)
     model.save_pretrained(tmp_path / "model")
-    backend = TorchBackend(pinned(tmp_path / "model", store), "float32")
+    backend = TorchGenerationEngine(pinned(tmp_path / "model", store), "float32")
 
     def answers(requests, width):
         return [reply for _, reply in generate(backend, requests, width)]
 
     # Phi-3 and Llama 4 change at about 32 tokens: one row stays short of that, one passes it, one starts beyond it.
-    requests = [Request(ids.tolist(), 8, [512]) for ids in samples(5, 28, 40)]
+    requests = [GenerationRequest(ids.tolist(), 8, [512]) for ids in samples(5, 28, 40)]
     expected = [greedy(model, request) for request in requests]
     assert answers(requests, 3) == [Reply(True, ids) for ids in expected]
 

@@ -4,7 +4,7 @@ from collections import namedtuple
 import pytest
 
 from hs_assets.conversations.conversation import Conversation
-from hs_assets.tokens.tokenizer import Sampler
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools import profiling_run
 from hs_assets.tools.estimate import plan
 from hs_assets.tools.token_estimate import take_census
@@ -44,7 +44,7 @@ def test_prompts_alone_are_planned_from_a_few_answers(project):
 def test_a_sample_of_a_skewed_dataset_gives_its_tokens_within_five_percent(project):
     project.recipe(tokens={"max_length": 512})
     pipeline, chance = project.pipeline(), random.Random(1)
-    sampler = Sampler.load(pipeline.target, pipeline.tokens)
+    sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     answers = (
         chance.choice(["the list ", "zq7! ", "é"]) * int(chance.lognormvariate(2.5, 1.3) + 1) for _ in range(3000)
     )

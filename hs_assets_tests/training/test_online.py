@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_assets.drafts.checkpoint_io import METHODS
-from hs_assets.engines.torch.capture import TorchEngine
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.training import online
 from hs_assets.training.loader import ahead
 from hs_assets.utils.errors import CheckFailed
@@ -41,16 +41,16 @@ def test_the_recipe_has_no_states_asset_and_runs_to_its_evaluation(project):
 
 def test_an_engine_that_runs_out_of_memory_is_asked_for_less(project, monkeypatch):
     expected, pipeline = pair(project)
-    forward = TorchEngine.__call__
+    forward = TorchForward.__call__
     cramped = lambda engine, samples: torch.empty(2**60) if len(samples) > 1 else forward(engine, samples)  # noqa: E731
-    monkeypatch.setattr(TorchEngine, "__call__", cramped)
+    monkeypatch.setattr(TorchForward, "__call__", cramped)
     assert_same(drafted(pipeline), expected)
 
 
 def test_states_that_are_not_the_targets_stop_the_run(project, monkeypatch):
     _, pipeline = pair(project)
-    forward = TorchEngine.__call__
-    monkeypatch.setattr(TorchEngine, "__call__", lambda engine, samples: forward(engine, samples).roll(1, 1))
+    forward = TorchForward.__call__
+    monkeypatch.setattr(TorchForward, "__call__", lambda engine, samples: forward(engine, samples).roll(1, 1))
     with pytest.raises(CheckFailed):
         drafted(pipeline)
 

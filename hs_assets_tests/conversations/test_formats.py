@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hs_assets.conversations.conversation import Unusable
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats import columns
-from hs_assets.conversations.formats.detect import Shapes
+from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.recipe.data import Columns
 from hs_assets_tests.support.reading import assistant, user
 
@@ -29,7 +29,7 @@ CALLED_BY_ID = [
 
 
 def convert(row, **named):
-    return Shapes(Columns(**named)).conversation(row)
+    return FormatDetector(Columns(**named)).conversation(row)
 
 
 def sharegpt(*turns):
@@ -229,7 +229,7 @@ def test_a_shape_is_recognised(name):
 
 @pytest.mark.parametrize(("row", "reason"), DROPS)
 def test_a_row_is_dropped_for_its_reason(row, reason):
-    with pytest.raises(Unusable) as raised:
+    with pytest.raises(InvalidRow) as raised:
         convert(row)
     assert raised.value.reason == reason
 
@@ -280,7 +280,7 @@ def test_columns_name_nested_fields_and_settle_doubts():
     assert (made.id, made.messages) == ("3", [SYSTEM, *PAIR])
     doubtful = {"question": "Q", "Best Answer": "A"}
     assert convert(doubtful, user="question").messages == [user("Q")]
-    assert Shapes(Columns(), prompts_only=True).conversation(doubtful).messages == [user("Q")]
+    assert FormatDetector(Columns(), prompts_only=True).conversation(doubtful).messages == [user("Q")]
 
 
 WORDS = st.sampled_from(
@@ -299,7 +299,7 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.sampled_from(KEYS + list(columns.SYSTEMS[:1])), VALUES, max_size=3), VALUES)
 def test_any_row_is_either_dropped_or_plain(row, turn):
     for candidate in (row, {**REQUEST, **row}, {"messages": [user("Q"), turn]}, {"request": REQUEST, "response": turn}):
-        with suppress(Unusable):
+        with suppress(InvalidRow):
             made = convert(candidate)
             assert 0 <= made.split < 1
             assert all(isinstance(message["content"], str) for message in made.messages)

@@ -11,16 +11,16 @@ import pytest
 import torch
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.engines.torch.capture import TorchEngine
-from hs_assets.pipeline.gc_roots import claim
+from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.registry.releases import Pointer
-from hs_assets.registry.versions import version_for
+from hs_assets.registry.versions import get_or_create_version
+from hs_assets.stages.compaction import compact
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.leases import LAPSE_SECONDS, Lease, lease
 from hs_assets.store.store import Store
-from hs_assets.tools.compaction import compact
 from hs_assets.tools.gc import Garbage
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.tools.store_listing import FOLDERS, UNLISTED, take_inventory
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
@@ -62,7 +62,7 @@ def test_removed_rows_leave_the_store_with_no_model_and_nothing_is_computed_agai
     assert "Add --delete" in cli("gc")[1]
     assert contents(project.store) == stored
     with monkeypatch.context() as patch:
-        patch.delattr(TorchEngine, "load")
+        patch.delattr(TorchForward, "load")
         found = json.loads(cli("gc", "--delete", "--json")[1])
     assert [own["rows"] for own in found["compactions"]] == [2]
     text = text_of(project)
@@ -134,7 +134,7 @@ def test_what_is_in_doubt_is_kept(project):
     assert is_all_kept()  # rows past one recipe's limit are another's
     (project.folder / "data.jsonl").rename(project.folder / "renamed.jsonl")
     project.recipe(dataset={"path": "renamed.jsonl"})
-    claim(project.pipeline())
+    record_gc_root(project.pipeline())
     assert is_all_kept()  # by a run that was killed before it read the new name
     for folder in ("recipes", "datasets"):
         Store().delete(folder)
@@ -219,7 +219,7 @@ def test_released_drafts_stay_for_rollbacks_though_the_recipe_is_gone(project):
     store, asked, paths = pipeline.store, pipeline.inputs(), []
     for seed in range(10):
         inputs = asked.model_copy(update={"settings": asked.settings.model_copy(update={"seed": seed})})
-        name = version_for(store, "demo", inputs).name
+        name = get_or_create_version(store, "demo", inputs).name
         paths.append(commit(inputs.draft(store)).path if seed < 9 else None)
         checkpoint = commit(Artifact(store, f"checkpoints/{inputs.fingerprint}/000000001"))
         if seed < 5:
