@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import statistics
+import string
 import subprocess
 import sys
 import time
@@ -25,12 +26,17 @@ from hs_assets.utils.progress import Progress
 CHUNK_ROWS = 2048
 STAGES = ["conversations", "tokens", "states", "draft", "release"]
 COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
+TEMPLATE = (
+    "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 RECIPE = """
 target: {model: ../model, dtype: float32}
 datasets: {main: {path: data.jsonl}}
 states: {engine: torch}
 draft: {epochs: 1, steps: 1, batch_tokens: 4096}
 evaluation: {serve: false}
+release: {min_length: 1}
 """
 
 
@@ -72,13 +78,25 @@ def time_command(*arguments: str) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - wall, 2), "cpu_seconds": round(cpu, 2)}
 
 
+def save_tiny_target(folder: Path) -> None:
+    """Save a random model of four layers, with a tokenizer of single characters and a chat template."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    special = ["<end>", "<user>", "<assistant>"]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate([*special, *string.printable])}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(special)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE).save_pretrained(
+        folder
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=512, eos_token_id=0, **sizes)).save_pretrained(folder)
+
+
 def make_project(folder: Path, rows: int) -> Path:
     if not (model := folder.parent / "model").exists():
-        from transformers import LlamaConfig
-
-        from hs_assets_tests.support.tiny import SIZES, save_target
-
-        save_target(model, LlamaConfig(**SIZES | {"num_hidden_layers": 4}))
+        save_tiny_target(model)
     if not folder.exists():
         folder.mkdir()
         with (folder / "data.jsonl").open("w") as file:  # of one length at any size
