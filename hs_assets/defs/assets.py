@@ -186,7 +186,7 @@ def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefiniti
             raise UserError(f"The store has no version {name}. `hs-assets run` makes versions.")
         check, shown = None, {}
         if stage == "release":
-            manifest, decision = gate.release(worker, pipeline, version)
+            manifest, decision = gate.release(pipeline, version, worker.progress, worker.close)
             check, shown = metadata.gate_check(decision), metadata.of_release(Drafts(pipeline), version)
         elif stage == "evaluation":
             try:

@@ -1,6 +1,7 @@
 """The stage that decides whether a version replaces the released draft, and the ways to decide so by hand."""
 
 import time
+from collections.abc import Callable
 
 from hs_assets.pipeline.drafts import CARD, REPORT
 from hs_assets.pipeline.pipeline import Pipeline
@@ -12,12 +13,14 @@ from hs_assets.registry.warm_start import FILES, find_version
 from hs_assets.release import documents, hub
 from hs_assets.release.findings import FINDINGS, Cost, Findings, findings_of, template_context
 from hs_assets.release.verdict import is_whole, judge
-from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
 
 
-def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, Pointer]:
+def release(
+    pipeline: Pipeline, version: Version, progress: Progress, free_device: Callable[[], None]
+) -> tuple[Manifest, Pointer]:
     """Return the version's report and the gate's decision. It is judged once for each evaluation, so rollbacks hold."""
     pipeline.read_prompts()
     evaluation = wanted_evaluation(pipeline, version.inputs)
@@ -30,11 +33,11 @@ def release(worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manif
         pipeline.store.delete(out.path)
     if pipeline.target.pin.weights != version.inputs.states.weights:
         raise UserError(f"{version.name} was made for other weights than the target has now. Run the recipe again.")
-    worker.close()
+    free_device()
     began = time.monotonic()
 
     def decide() -> Pointer:
-        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, worker.progress)
+        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, progress)
 
     decision = releases.decide(decide)
     findings = findings_of(pipeline, version)

@@ -1,4 +1,4 @@
-"""Files under one fsspec URL, on a disk or in an object store. Nothing here needs a rename from the latter."""
+"""Files under one fsspec URL, on a disk or in an object store. An object store needs no rename for them."""
 
 import errno
 import io
@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.store import s3 as objects
+from hs_assets.store import paths, s3
 from hs_assets.store.fingerprints import checksum_of
 from hs_assets.utils.errors import UserError, first_line, has_secret
 
@@ -25,31 +25,38 @@ BLOCK_BYTES = 16 << 20
 T = TypeVar("T")
 
 
+class StoreError(UserError):
+    """The store cannot be opened, read or written. That says nothing against what it holds: see `Damaged`."""
+
+
 class FileSystem:
+    """Reads and writes files by their store paths, which are relative to the URL."""
+
     def __init__(self, url: str) -> None:
         if has_secret(url):  # the store's URL is shown in messages, in `status` and in Dagster's UI
-            raise UserError(
+            raise StoreError(
                 "HS_ASSETS_STORE holds a password or a query. Write it as s3://bucket/folder, and give "
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL in the environment."
             )
         try:
-            self.fs, self._root = fsspec.url_to_fs(url, **objects.options(url))
+            self.fs, self._root = fsspec.url_to_fs(url, **s3.options(url))
         except (ImportError, ValueError) as error:
-            raise UserError(f"Cannot open the store that HS_ASSETS_STORE names: {first_line(error)}") from None
-        self._local = isinstance(self.fs, LocalFileSystem)
+            raise StoreError(f"Cannot open the store that HS_ASSETS_STORE names: {first_line(error)}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
 
     def url(self, path: str) -> str:
-        """Where other programs find `path`."""
-        return self._full(path) if self._local else self.fs.unstrip_protocol(self._full(path))
+        """Return the absolute path or the URL at which other programs find a store path."""
+        return self._full(path) if self.is_local else self.fs.unstrip_protocol(self._full(path))
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        """Map a function that reads the store: in turn on a disk, many at once where each waits for the network."""
-        if self._local:
+        """Return the function's result for each item. On an object store, many calls wait for the network at once."""
+        if self.is_local:
             return list(map(function, items))
-        with ThreadPoolExecutor(objects.REQUESTS) as pool:
+        with ThreadPoolExecutor(s3.REQUESTS) as pool:
             return list(pool.map(function, items))
 
     def names(self, folder: str) -> list[str]:
+        """Return the sorted names of the files and folders in a folder, which need not exist."""
         full = self._full(folder).rstrip("/")
         with suppress(FileNotFoundError, NotADirectoryError), self._reading(folder):
             entries = (entry.rstrip("/") for entry in self.fs.ls(full, False))
@@ -57,10 +64,11 @@ class FileSystem:
         return []
 
     def files(self, folder: str) -> dict[str, int]:
-        """The size of every file under a folder, by its store path. Links to folders in it are not followed."""
-        full, start = self._full(folder), len(self._full(""))
+        """Return the size of every file under a folder, by its store path. Links to folders are not followed."""
+        full = self._full(folder)
+        start = len(self._full(""))
         with self._reading(folder):
-            if self._local:
+            if self.is_local:
                 return {name[start:]: size for name, size in _walk(full)}
             found = self.fs.find(full, detail=True).items()
             return {
@@ -70,21 +78,22 @@ class FileSystem:
             }
 
     def age(self, path: str) -> float | None:
-        """Seconds since a file was written, if it is there."""
+        """Return the seconds since a file was written, or None if it is not there."""
         with suppress(FileNotFoundError), self._reading(path):
             return time.time() - self.fs.modified(self._full(path)).timestamp()
         return None
 
     def checksum(self, path: str) -> str | None:
+        """Read all of a file and return its checksum, or None if it is not there."""
         with suppress(FileNotFoundError), self._reading(path), self.fs.open(self._full(path), "rb") as stream:
             return checksum_of(stream)
         return None
 
     def open(self, path: str) -> IO[bytes]:
-        """The whole file, to read as often as needed. An object is downloaded once, to disk if it is large."""
+        """Open a file to read as often as needed. An object is downloaded once, to disk if it is large."""
         with self._reading(path):
             stream = self.fs.open(self._full(path), "rb")
-            if self._local:
+            if self.is_local:
                 return stream
             with stream:
                 copy = SpooledTemporaryFile(BLOCK_BYTES)  # noqa: SIM115
@@ -93,16 +102,16 @@ class FileSystem:
             return copy
 
     def read_into(self, path: str, offset: int, buffers: list[memoryview]) -> bool:
-        """Fill the buffers from one stretch of a file: with no copy from a disk, with one request from elsewhere.
+        """Fill the buffers from one range of a file, and return whether the file was long enough.
 
-        Returns whether the file was long enough.
+        It makes no copy from a disk, and one request to an object store.
         """
         with self._reading(path):
-            if self._local:
+            if self.is_local:
                 stream = self.fs.open(self._full(path), "rb")
                 stream.seek(offset)
             else:
-                stream = io.BytesIO(objects.read(self.fs, self._full(path), offset, offset + sum(map(len, buffers))))
+                stream = io.BytesIO(s3.read(self.fs, self._full(path), offset, offset + sum(map(len, buffers))))
             with stream:
                 return all(stream.readinto(buffer) == len(buffer) for buffer in buffers)
 
@@ -114,72 +123,78 @@ class FileSystem:
             self._make_folder_for(path)
             with self.fs.open(full, "wb") as stream:
                 yield stream
-                if self._local:
+                if self.is_local:
                     stream.flush()
                     os.fsync(stream.fileno())
                     _sync_folder_of(full)
 
     def touch(self, path: str) -> None:
-        """An empty file, which even a full disk has room for."""
+        """Write an empty file, which even a full disk has room for."""
         with self._writing(path):
             self._make_folder_for(path)
             self.fs.touch(self._full(path))
 
     def copy(self, path: str, to: str) -> None:
-        """For files that never change: on a disk, the two share their bytes."""
+        """Copy a file that never changes. On a disk, the two share their bytes."""
         with self._writing(to):
             self._make_folder_for(to)
-            (os.link if self._local else self.fs.cp_file)(self._full(path), self._full(to))
-            if self._local:
+            if self.is_local:
+                os.link(self._full(path), self._full(to))
                 _sync_folder_of(self._full(to))
+            else:
+                self.fs.cp_file(self._full(path), self._full(to))
 
     def delete(self, path: str) -> None:
-        """A file, or a folder with all that it holds."""
+        """Delete a file, or a folder with all that it holds."""
         with self._writing(path), suppress(FileNotFoundError, NotADirectoryError):
-            if self._local:
+            if self.is_local:
                 self.fs.rm(self._full(path), recursive=True)
-            else:  # whose `rm` takes a name for a pattern, and hides a refusal
+            else:  # an object store's `rm` takes a name for a pattern, and hides a refusal
                 self.each(self.fs.rm_file, self.fs.find(self._full(path).rstrip("/")))
 
-    def delete_files(self, paths: Iterable[str]) -> None:
-        """Exactly these, and the folders that they leave empty."""
+    def delete_files(self, files: Iterable[str]) -> None:
+        """Delete exactly these files, and the folders below the top level that they leave empty."""
+        self.each(self._delete_file, files)
 
-        def remove(path: str) -> None:
-            with self._writing(path), suppress(FileNotFoundError):
-                self.fs.rm_file(self._full(path))
-            with suppress(OSError):
-                while self._local and "/" in (path := posixpath.dirname(path)):
-                    os.rmdir(self._full(path))
-
-        self.each(remove, paths)
+    def _delete_file(self, path: str) -> None:
+        with self._writing(path), suppress(FileNotFoundError):
+            self.fs.rm_file(self._full(path))
+        if not self.is_local:
+            return
+        folder = posixpath.dirname(path)
+        with suppress(OSError):  # at the first that is not empty
+            while "/" in folder:
+                os.rmdir(self._full(folder))
+                folder = posixpath.dirname(folder)
 
     def _get(self, path: str) -> bytes | None:
-        """A small file, if it is there."""
+        """Return the bytes of a small file, or None if it is not there."""
         with suppress(FileNotFoundError, NotADirectoryError), self._reading(path):
-            return objects.read(self.fs, self._full(path), 0)
+            return s3.read(self.fs, self._full(path), 0)
         return None
 
     def _put(self, path: str, data: bytes) -> None:
         """Write a small file, whole or not at all."""
         with self._writing(path):
-            if self._local:
+            if self.is_local:
                 self._stage(path, data, os.replace)
             else:  # an object appears whole
                 self.fs.pipe_file(self._full(path), data)
 
     def _put_new(self, path: str, data: bytes) -> bool:
-        """The same, unless the file is there. Returns whether it was written."""
+        """Write a small file, whole or not at all, unless it exists. Returns whether it was written."""
         with self._writing(path), suppress(FileExistsError):
-            if self._local:
+            if self.is_local:
                 self._stage(path, data, _link)
             else:
-                objects.require_conditional_writes(self.fs, self._full(objects.PROBE))
-                objects.create(self.fs, self._full(path), data)
+                s3.require_conditional_writes(self.fs, self._full(paths.conditional_write_probe()))
+                s3.create(self.fs, self._full(path), data)
             return True
         return False
 
     def _stage(self, path: str, data: bytes, put_in_place: Callable[[str, str], None]) -> None:
-        staged = f"{path}.{uuid.uuid4().hex}.tmp"
+        """Write a local file under a temporary name, and then give it its real one."""
+        staged = paths.staged(path, uuid.uuid4().hex)
         try:
             with self.create(staged) as stream:
                 stream.write(data)
@@ -190,7 +205,7 @@ class FileSystem:
                 os.unlink(self._full(staged))
 
     def _make_folder_for(self, path: str) -> None:
-        if self._local:
+        if self.is_local:
             os.makedirs(os.path.dirname(self._full(path)), exist_ok=True)
 
     def _full(self, path: str) -> str:
@@ -198,34 +213,35 @@ class FileSystem:
 
     @contextmanager
     def _reading(self, path: str) -> Iterator[None]:
+        """Turn every error but that of a missing file into a StoreError."""
         try:
             yield
         except Exception as error:  # every file system has errors of its own
-            if isinstance(error, FileNotFoundError | NotADirectoryError) and not objects.lacks_bucket(error):
+            if isinstance(error, FileNotFoundError | NotADirectoryError) and not s3.lacks_bucket(error):
                 raise
-            raise self._failure("read", path, error, "Mend the permissions") from error
+            raise self._failure("read", path, error, "Fix the permissions") from error
 
     @contextmanager
     def _writing(self, path: str) -> Iterator[None]:
+        """Turn the file system's errors into a StoreError. Others come from the caller's block, and pass through."""
         try:
             yield
         except Exception as error:
-            # What the caller's own block raises passes through here too.
-            if isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
-                raise self._failure("write", path, error, "Make room or mend the permissions") from error
+            if isinstance(error, OSError) or (not self.is_local and s3.is_client_error(error)):
+                raise self._failure("write", path, error, "Make room or fix the permissions") from error
             raise
 
-    def _failure(self, verb: str, path: str, error: Exception, mend: str) -> UserError:
+    def _failure(self, verb: str, path: str, error: Exception, local_fix: str) -> StoreError:
         cause = (getattr(error, "strerror", None) or first_line(error)).rstrip(".")
-        mend = mend if self._local else "Check the bucket, the credentials and the endpoint (AWS_ENDPOINT_URL)"
-        return UserError(
-            f"Cannot {verb} {self.url(path)}: {cause}. {mend}, or point HS_ASSETS_STORE elsewhere, and run again. "
+        fix = local_fix if self.is_local else "Check the bucket, the credentials and the endpoint (AWS_ENDPOINT_URL)"
+        return StoreError(
+            f"Cannot {verb} {self.url(path)}: {cause}. {fix}, or point HS_ASSETS_STORE elsewhere, and run again. "
             "Committed work is kept."
         )
 
 
 def _walk(folder: str) -> Iterator[tuple[str, int]]:
-    """fsspec's would take a folder that cannot be read for an empty one."""
+    """Yield each file under a folder with its size. fsspec's walk takes an unreadable folder for an empty one."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
@@ -236,12 +252,13 @@ def _walk(folder: str) -> Iterator[tuple[str, int]]:
 
 
 def _link(file: str, to: str) -> None:
+    """Give a file a second name. Unlike a rename, this fails if the name is taken."""
     try:
         os.link(file, to)
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
-        raise UserError(
+        raise StoreError(
             f"Cannot commit {to}: its file system has no hard links. Point HS_ASSETS_STORE at another disk or, "
             "if this is a mounted bucket, at its s3:// URL."
         ) from None

@@ -30,4 +30,4 @@ class ReadOnlyStore(Store):
     @contextmanager
     def _writing(self, path: str) -> Iterator[None]:
         raise UserError(f"This command only reads, and {self.url(path)} needs a change. `hs-assets run` makes it.")
-        yield
+        yield  # never reached, but it makes this a context manager

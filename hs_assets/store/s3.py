@@ -1,4 +1,4 @@
-"""What a store needs of S3 and its likes, where s3fs alone does not give it."""
+"""What a store needs of S3 and compatible servers, where s3fs alone does not give it."""
 
 from contextlib import suppress
 from functools import cache
@@ -10,22 +10,26 @@ import fsspec
 from hs_assets.utils.errors import UserError
 
 REQUESTS = 32  # to an object store at once
-PROBE = "conditional-write"
+PROBE = "conditional-write"  # until its users take it from paths
 
 
 def options(url: str) -> dict[str, Any]:
-    if "://" not in url:
+    """Return the options with which fsspec opens a store's URL."""
+    if not fsspec.core.split_protocol(url)[0]:
         return {}
     found: dict[str, Any] = {"use_listings_cache": False}  # it would hide what other processes have written since
     if url.startswith(("s3://", "s3a://")):
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        found["config_kwargs"] = {"max_pool_connections": 2 * REQUESTS, **own}
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        found["config_kwargs"] = {"max_pool_connections": 2 * REQUESTS, **configured}
         found["fixed_upload_size"] = True  # Cloudflare's R2 refuses an upload whose parts differ in size
     return found
 
 
 def read(fs: Any, path: str, start: int, end: int | None = None) -> bytes:
-    """In one request: given no range, s3fs first asks for the size. There is nothing past the end, as on a disk."""
+    """Return a range of a file's bytes. A range past the end is empty, as on a disk.
+
+    It takes one request. Given no range, s3fs would first ask for the size.
+    """
     try:
         return fs.cat_file(path, start=start, end=end)
     except OSError as error:
@@ -35,7 +39,7 @@ def read(fs: Any, path: str, start: int, end: int | None = None) -> bytes:
 
 
 def create(fs: Any, path: str, data: bytes) -> None:
-    """Raises FileExistsError if another writer was first, which s3fs itself does only for Amazon's wording."""
+    """Write an object, or raise FileExistsError if another writer was first. s3fs knows only Amazon's reply."""
     try:
         fs.pipe_file(path, data, mode="create")
     except OSError as error:
@@ -46,7 +50,7 @@ def create(fs: Any, path: str, data: bytes) -> None:
 
 @cache
 def require_conditional_writes(fs: Any, probe: str) -> None:
-    """On a server that ignores the condition two writers would both win, and each remove the other's files."""
+    """Refuse a server that ignores If-None-Match. Two writers would both win, and each remove the other's files."""
     with suppress(FileExistsError):
         for _ in range(2):
             create(fs, probe, b"Written to check that the store refuses to write it again.\n")
@@ -57,8 +61,25 @@ def require_conditional_writes(fs: Any, probe: str) -> None:
 
 
 def lacks_bucket(error: Exception) -> bool:
-    """s3fs raises FileNotFoundError for that too, so a misspelt bucket would pass for a store that has lost all."""
+    """Return whether the bucket does not exist.
+
+    s3fs raises FileNotFoundError for that too, so a misspelt bucket would pass for a store that has lost everything.
+    """
     return _response(error).get("Error", {}).get("Code") == "NoSuchBucket"
+
+
+def is_client_error(error: Exception) -> bool:
+    """Return whether an error comes from an object store's client. s3fs turns only some of them into an OSError."""
+    kinds: list[type[Exception]] = []
+    with suppress(ImportError):  # both come with s3fs, which is optional
+        from aiohttp import ClientError as HttpClientError
+
+        kinds.append(HttpClientError)
+        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
+
+        kinds += [BotoCoreError, ClientError, ResponseParserError]
+    return isinstance(error, tuple(kinds))
 
 
 def _status(error: Exception) -> int | None:
@@ -66,6 +87,6 @@ def _status(error: Exception) -> int | None:
 
 
 def _response(error: Exception) -> dict[str, Any]:
-    """Of the botocore error that s3fs has translated."""
+    """Return the server's response, from the botocore error that s3fs has translated."""
     response = getattr(error.__cause__, "response", None)
     return response if isinstance(response, dict) else {}

@@ -1,15 +1,21 @@
+"""What a chunk of answers, of tokens and of states is made from. A spec's fingerprint names its folder in the store.
+
+Every field is hashed, so a new or renamed one would recompute what users have stored.
+"""
+
 from datetime import date
 from typing import Any
 
 from pydantic import BaseModel
 
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 
 
 class AnswerSpec(BaseModel):
-    """Everything that decides how answers are drawn. Back ends and precisions draw alike, so they are not here."""
+    """Everything that decides how answers are sampled. Engines and precisions sample alike, so they are not here."""
 
     format: int = 1
     prompts: str  # the fingerprint of the tokenizer, the template with its options, and the length
@@ -43,12 +49,12 @@ class TokenSpec(BaseModel):
 
     @property
     def tokenization(self) -> str:
-        """A fingerprint of the tokenizer and the template. An answer's ids are right only under the same one."""
+        """The fingerprint of the tokenizer and the template. An answer's ids are right only under the same one."""
         return fingerprint(self.tokenizer, self.chat_template, self.template_options)
 
 
 class StateSpec(BaseModel):
-    """Everything that decides a sample's stored states. The engine is not here: engines agree."""
+    """Everything that decides a sample's stored hidden states. Engines agree on them, so the engine is not here."""
 
     format: int = 1
     tokens: str  # their fingerprint
@@ -66,17 +72,20 @@ class StateSpec(BaseModel):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of one token's states: the chosen layers, then the last state after the final norm."""
+        """The shape of one token's states: the chosen layers, then the final hidden state, after the final norm."""
         return len(self.layers) + 1, self.hidden_size
 
 
 def answers_artifact(store: Store, spec: AnswerSpec, digest: str) -> Artifact:
-    return Artifact(store, f"answers/{spec.fingerprint}/{digest}")
+    """Return the address of a chunk's regenerated answers."""
+    return Artifact(store, paths.chunk("answers", spec.fingerprint, digest))
 
 
 def tokens_artifact(store: Store, spec: TokenSpec, digest: str) -> Artifact:
-    return Artifact(store, f"tokens/{spec.fingerprint}/{digest}")
+    """Return the address of a chunk's tokens."""
+    return Artifact(store, paths.chunk("tokens", spec.fingerprint, digest))
 
 
 def states_artifact(store: Store, spec: StateSpec, digest: str) -> Artifact:
-    return Artifact(store, f"states/{spec.fingerprint}/{digest}")
+    """Return the address of a chunk's hidden states."""
+    return Artifact(store, paths.chunk("states", spec.fingerprint, digest))

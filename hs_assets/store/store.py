@@ -4,20 +4,18 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 from pydantic import BaseModel
 
-from hs_assets.store.filesystem import FileSystem
+from hs_assets.store.filesystem import FileSystem, StoreError
+from hs_assets.store.paths import COPIED, COPIES
 from hs_assets.utils.errors import UserError
 
-CHECKSUM = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
-COPIES = "copies/"
-COPIED = ("datasets/", "defaults/", "owners/", "recipes/", "releases/", "targets/", "versions/")
-PAUSES = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each try to publish, while another's write is under way
+CHECKSUM_KEY = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
+PUBLISH_PAUSES = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each try, while another write is under way
 
 
 class Damaged(UserError):
@@ -34,10 +32,13 @@ R = TypeVar("R", bound=Record)
 
 
 def home() -> Path:
+    """Return the project's home: the folder of Dagster's database and, by default, of the store."""
     return Path(os.environ.get("HS_ASSETS_HOME") or ".hs-assets").expanduser().absolute()
 
 
 class Store(FileSystem):
+    """The files and records under a URL, which is HS_ASSETS_STORE or else the home's `store` by default."""
+
     read_only = False
 
     def __init__(self, url: str | Path | None = None) -> None:
@@ -45,34 +46,67 @@ class Store(FileSystem):
         self.guards: dict[str, Callable[[], None]] = {}  # each raises if results may no longer be what they claim
 
     def check_guards(self) -> None:
+        """Raise if it is no longer safe to commit or to delete."""
         for guard in list(self.guards.values()):
             guard()
 
     def names(self, folder: str) -> list[str]:
-        """With those of which only the copy is left."""
+        """Return the sorted names in a folder, including those of records of which only the copy is left."""
         return sorted(set().union(*map(super().names, _places(folder))))
 
     def delete(self, path: str) -> None:
-        """With its copy."""
-        for place in _places(path)[::-1]:
+        """Delete a file or a folder, and its copy."""
+        for place in reversed(_places(path)):
             super().delete(place)
 
     def read(self, path: str, kind: type[R]) -> R | None:
-        """A lost or damaged record comes from its copy. A kind that has no copies reads as absent, to be made again."""
+        """Return a record, or None if there is none. A lost or damaged record is read from its copy.
+
+        A damaged record of a kind that has no copies reads as absent, so that a run makes it again.
+        """
         damage = None
         for place in _places(path):
             try:
                 if record := self._read(place, kind):
                     return record
             except Damaged as error:
-                damage = error if place == path else damage
+                if place == path:
+                    damage = error
         if damage and path.startswith(COPIED):
             raise damage
         return None
 
+    def replace(self, path: str, record: Record) -> None:
+        """Write a record, whole or not at all."""
+        data = _serialize(record)
+        for place in reversed(_places(path)):  # so that the copy is never the older
+            self._put(place, data)
+
+    def publish(self, path: str, record: R) -> R:
+        """Write a record unless there is one already, and return the one that is then in the store."""
+        for pause in PUBLISH_PAUSES:
+            time.sleep(pause)
+            if existing := self.read(path, type(record)):
+                return existing
+            data = _serialize(record)
+            try:
+                # A write whose reply was lost is sent again, and is then refused because of itself.
+                if self._put_new(path, data) or self._load(path) == data:
+                    for copy in _places(path)[1:]:
+                        self._put(copy, data)
+                    return record
+                self._read(path, type(record))  # raises if what is in the way is damaged
+            except Damaged:
+                self.delete(path)
+        raise StoreError(
+            f"{self.url(path)} cannot be written, because something is there that cannot be read. "
+            "If it is a broken link, fix or remove it. Then run again."
+        )
+
     def repair(self, path: str) -> str | None:
-        """Check a record, and its copy if it has one. Returns what was wrong, and what was done about it."""
-        sound, damaged = {}, []
+        """Check and repair a record and its copy. Returns what was wrong and what was done, or None if all is well."""
+        sound = {}
+        damaged = []
         for place in _places(path):
             try:
                 if data := self._load(place):
@@ -87,69 +121,45 @@ class Store(FileSystem):
         self.delete_files(damaged)
         for place in set(_places(path)) - set(sound):
             self._put_new(place, next(iter(sound.values())))
-        # A writer that is killed between the two leaves no copy, and no damage.
+        # A missing copy alone is no damage: a writer that is killed between the two writes leaves none.
         return "One of its two copies was lost or damaged, and is restored." if damaged or path not in sound else None
 
-    def replace(self, path: str, record: Record) -> None:
-        """Write a record, whole or not at all."""
-        data = _serialize(record)
-        for place in _places(path)[::-1]:  # so that the copy is never the older
-            self._put(place, data)
-
-    def publish(self, path: str, record: R) -> R:
-        """Write a record unless there is one already, and return the one that stands."""
-        for pause in PAUSES:
-            time.sleep(pause)
-            if standing := self.read(path, type(record)):
-                return standing
-            try:
-                # A write whose reply was lost is sent again, and is then refused because of itself.
-                if self._put_new(path, data := _serialize(record)) or self._load(path) == data:
-                    for copy in _places(path)[1:]:
-                        self._put(copy, data)
-                    return record
-                self._read(path, type(record))
-            except Damaged:
-                self.delete(path)
-        raise UserError(
-            f"{self.url(path)} cannot be written, because something is there, and yet cannot be read. "
-            "If it is a broken link, mend or remove it. Then run again."
-        )
-
     def _read(self, path: str, kind: type[R]) -> R | None:
-        if not (data := self._load(path)):
+        """Return the record at exactly this path. Raises Damaged if it is there and not valid."""
+        data = self._load(path)
+        if not data:
             return None
         try:
-            if (document := json.loads(data))["format"] > kind.model_fields["format"].default:
+            document = json.loads(data)
+            if document["format"] > kind.model_fields["format"].default:
                 raise UserError(f"{self.url(path)} was written by a newer hs-assets. Upgrade to read it.")
             return kind.model_validate(document)
         except (ValueError, KeyError, TypeError):
-            raise self._damage(path) from None
+            raise self._damage_error(path) from None
 
     def _load(self, path: str) -> bytes | None:
-        if (data := self._get(path)) is None:
+        """Return a record's bytes, if it is there. Raises Damaged if they do not end in their checksum."""
+        data = self._get(path)
+        if data is None:
             return None
-        body, guarded, end = data.rpartition(CHECKSUM)
-        if guarded and end == _end_of(body):
-            return data
-        if not guarded:  # another program has written it out
-            with suppress(ValueError, KeyError, TypeError):
-                if json.loads(data)["format"] > 0:
-                    return data
-        raise self._damage(path)
+        body, key, ending = data.rpartition(CHECKSUM_KEY)
+        if not key or ending != _ending_of(body):
+            raise self._damage_error(path)
+        return data
 
-    def _damage(self, path: str) -> Damaged:
+    def _damage_error(self, path: str) -> Damaged:
         return Damaged(f"{self.url(path)} is damaged. Bring it back from a backup, or delete it and run again.")
 
 
 def _places(path: str) -> list[str]:
+    """Return the path, and that of its copy if it has one."""
     return [path, COPIES + path] if f"{path}/".startswith(COPIED) else [path]
 
 
 def _serialize(record: Record) -> bytes:
     body = record.model_dump_json(indent=1).encode().removesuffix(b"\n}")
-    return body + CHECKSUM + _end_of(body)
+    return body + CHECKSUM_KEY + _ending_of(body)
 
 
-def _end_of(body: bytes) -> bytes:
+def _ending_of(body: bytes) -> bytes:
     return f'{xxhash.xxh3_64_hexdigest(body)}"\n}}'.encode()

@@ -24,15 +24,18 @@ DTYPES = {
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not copied."""
+    """Return the memory of a contiguous CPU tensor, without a copy."""
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def write_tensors(writer: Writer, name: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
     """Write the tensors in the order given, and return the byte at which each starts in the file."""
-    entries, starts, size = {}, {}, 0
+    entries = {}
+    starts = {}
+    size = 0
     for key, tensor in tensors.items():
-        starts[key], size = size, size + tensor.nbytes
+        starts[key] = size
+        size += tensor.nbytes
         entries[key] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[key], size]}
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)

@@ -1,5 +1,4 @@
 import errno
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,11 @@ from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.store.tensors import DTYPES, write_tensors
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.artifacts import race
+
+
+@pytest.fixture(params=["disk", "object store"])
+def artifact(request, tmp_path):
+    return Artifact(Store(tmp_path if request.param == "disk" else f"memory://{tmp_path.name}"), "stage/chunk")
 
 
 def commit(artifact, data):
@@ -89,8 +93,7 @@ def test_damage_is_found_on_reading(store, harm):
 def test_a_newer_format_is_refused(store):
     artifact = Artifact(store, "chunk")
     commit(artifact, b"")
-    file = Path(store.url("chunk/manifest.json"))
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    store.replace("chunk/manifest.json", Record(format=99))
     with pytest.raises(UserError, match="newer hs-assets"):
         artifact.committed()
 
@@ -188,6 +191,14 @@ def test_no_flipped_bit_changes_what_a_record_says(store):
             file.write_bytes(data)
             assert store.read(path, Note) in (note, otherwise)
         assert store.publish(path, note) == store.read(path, Note) == note
+
+
+def test_a_record_without_its_checksum_is_damaged(store):
+    store.publish("targets/a.json", Note(text="weights", number=7))
+    store.delete_files(["copies/targets/a.json"])
+    Path(store.url("targets/a.json")).write_text('{"format": 1, "text": "weights", "number": 8}')
+    with pytest.raises(Damaged):
+        store.read("targets/a.json", Note)
 
 
 def test_a_record_that_cannot_be_made_again_outlives_either_of_its_copies(artifact):

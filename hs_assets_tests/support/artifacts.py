@@ -1,14 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.store import Store
-
-
-@pytest.fixture(params=["disk", "object store"])
-def artifact(request, tmp_path):
-    return Artifact(Store(tmp_path if request.param == "disk" else f"memory://{tmp_path.name}"), "stage/chunk")
+from hs_assets.store.artifacts import Writer
 
 
 def race(artifact):

@@ -41,7 +41,7 @@ def finish(project, version, name="demo"):
     pipeline, worker = project.pipeline(name), Worker()
     worker.draft(pipeline, version.inputs)
     worker.evaluation(pipeline, version.inputs)
-    return gate.release(worker, pipeline, version)[1]
+    return gate.release(pipeline, version, worker.progress, worker.close)[1]
 
 
 def night(project, from_scratch=False):

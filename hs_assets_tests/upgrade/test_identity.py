@@ -1,6 +1,5 @@
 """Names get owners in a store that had none, and its real drafts show what a rollback may do and who hears of it."""
 
-import json
 import shutil
 
 import dagster as dg
@@ -13,7 +12,9 @@ from hs_assets.defs.metadata import of_release
 from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.registry.versions import Version
 from hs_assets.store.filesystem import FileSystem
+from hs_assets.store.store import Store
 from hs_assets.tools.gc_roots import record_gc_root, take_name
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.daemon import repository
@@ -57,11 +58,10 @@ def test_a_stranger_with_the_same_layout_does_not_get_an_old_name(old, cli):
 
 
 def test_a_recipe_that_once_moved_keeps_its_versions_from_both_places(old):
-    record = old.store / "versions/chat/v0001.json"
-    document = json.loads(record.read_text())
-    del document["xxh3_64"]
-    document["inputs"]["recipe_file"] = "../earlier/chat.yaml"
-    record.write_text(json.dumps(document))
+    store = Store(old.store)
+    version = store.read("versions/chat/v0001.json", Version)
+    version.inputs.recipe_file = "../earlier/chat.yaml"
+    store.replace("versions/chat/v0001.json", version)
     record_gc_root(pipeline := pipeline_of(old.enter(PRODUCTION)))
     assert [version.name for version in pipeline.versions()] == ["v0001", "v0002", "v0004"]
 
