@@ -1,1 +1,1 @@
-"""Draft methods. Each is one module with its model, its loss and its export."""
+"""The draft methods. Each has one module with its model, its loss and its export, listed in recipe/methods.py."""

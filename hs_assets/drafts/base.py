@@ -1,4 +1,4 @@
-"""What the loop, the evaluation and the exporter ask of a draft method."""
+"""The interface that the trainer, the evaluation and the exporter use for every draft method."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,65 +16,78 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Proposals:
-    """Greedy drafts from each of several starting points, each step following the batch's own tokens."""
+    """Greedy draft tokens from several starting positions. Each step is teacher-forced with the batch's tokens."""
 
-    tokens: Tensor  # [starts, steps], in the target's vocabulary
-    label_rows: np.ndarray  # [starts, steps]: the row whose last state says what the target would choose
+    tokens: Tensor  # [starts, steps], as ids in the target's vocabulary
+    label_rows: np.ndarray  # [starts, steps]: the row whose final hidden state gives the target's choice
     valid: np.ndarray  # [starts, steps]: false once the answer has ended
 
 
 class Draft(nn.Module, ABC):
-    """What it borrows from the target it holds as buffers that are not persistent."""
+    """A draft model. Tensors that it borrows from the target are non-persistent buffers.
 
-    method: ClassVar[str]  # its name in a recipe, and in vLLM
-    full_vocabulary: ClassVar[bool] = False  # unless the recipe gives a size
-    # Parameters with a row for each token. Muon leaves them to AdamW, at these shares of its rate.
-    tables: ClassVar[dict[str, float]] = {}
-    has_own_rope: ClassVar[bool] = True  # or else the target decides it
+    The names of its parameters and persistent buffers are the names of checkpoint files, so they must not change.
+    """
+
+    method: ClassVar[str]  # its name in the table of methods, and in vLLM
+    # Parameters with a row for each token. Under Muon they use AdamW, with these multipliers of the learning rate.
+    embedding_lr_multipliers: ClassVar[dict[str, float]] = {}
+    # The ends of the names of exported tensors that have a row for each token of the draft's vocabulary.
+    vocabulary_row_tensors: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
+    has_own_rope: ClassVar[bool] = True  # if not, the target's config decides its RoPE
+
+    layers: list[int]  # the target's layers whose hidden states it reads
+    vocabulary: Tensor  # the target's id of each token that it can draft
+    max_steps: int | None = None  # the most speculative tokens that it supports, if there is a limit
+    lr_multiplier = 1.0  # of the default learning rate
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
-    pace = 1.0  # times the default learning rate
-    layers: list[int]  # of the target, whose states it takes
-    max_steps: int | None = None  # the most tokens that it can draft at a time
-    vocabulary: Tensor
+    mismatch_hint: str | None = None  # what to check first if vLLM accepts fewer tokens than predicted
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__()
-        self.config, self.settings = config, settings  # servers read the first
-        self.steps = settings.steps  # tokens drafted at a time
-        self.carried: dict[str, Tensor] = {}  # what its folder had in place of the target's, and must keep
+        self.config = config  # the config.json that servers read
+        self.settings = settings
+        self.steps = settings.steps  # the number of speculative tokens
+        # Tensors that its folder had in place of the target's. They are saved with it again.
+        self.extra_tensors: dict[str, Tensor] = {}
         self.register_buffer("vocabulary", vocabulary, persistent=False)
 
     @staticmethod
     @abstractmethod
     def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
-        """The config of a draft to be trained from scratch."""
+        """Return the config of a draft that is to be trained from scratch."""
 
     @staticmethod
     @abstractmethod
     def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
-        """A folder's config in the form of `new_config`, read as vLLM reads it. None if it is another method's."""
+        """Return a folder's config as vLLM reads it, in the form of `new_config`, or None if it is another method's."""
 
     def calibrate(self, batch: Batch, warm: bool) -> None:
-        """Look at a sample of the data before training. A `warm` draft must go on computing what it did."""
+        """Adapt the initial weights to a sample of the data. On a `warm` start, the outputs must not change."""
 
     @abstractmethod
     def loss(self, batch: Batch, step: int) -> Tensor:
-        """A sum over the samples, of about one token's loss for each answer token.
+        """Return the loss summed over the samples. Each answer token adds about one token's loss.
 
-        What a sample adds depends only on it and on `step`, so an optimizer step may be split in any way.
+        A sample's loss depends only on that sample and on the optimizer's `step`, so a batch may be split in any way.
         """
 
     @abstractmethod
-    def propose(self, batch: Batch) -> Proposals: ...
+    def propose(self, batch: Batch) -> Proposals:
+        """Return the greedy draft from every position of the batch's answers."""
 
     @abstractmethod
     def export(self) -> dict[str, Tensor]:
-        """The tensors that servers load."""
+        """Return the tensors that servers load."""
 
     @abstractmethod
     def load_export(self, tensors: dict[str, Tensor]) -> None:
-        """The reverse of `export`."""
+        """Load tensors that have the form of `export`."""
 
-    def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A folder's tensors under the names of `export`, with those that a server would lend or ignore settled."""
+    def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a folder's tensors in the form of `export`, adding or dropping those that a server would."""
         return tensors
+
+    def shipped_draft(self, target: TargetParts) -> "Draft | None":
+        """Return the draft of this method that comes with the target's weights, if there is one."""
+        return None

@@ -1,7 +1,8 @@
-"""The table of draft methods, and the folder that servers load."""
+"""Creates drafts, and saves and loads the folder that servers read: a config.json and a model.safetensors."""
 
 import json
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import fsspec
 import safetensors.torch
@@ -10,33 +11,36 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hs_assets.drafts.base import Config, Draft
-from hs_assets.drafts.dflash import DFlash
-from hs_assets.drafts.dspark import DSpark
-from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.drafts.mtp.model import Mtp
-from hs_assets.drafts.vocabulary import vocabulary_of
+from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, vocabulary_of
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.methods import METHODS
 from hs_assets.store.artifacts import Writer
 from hs_assets.store.tensors import write_tensors
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.errors import UserError, first_line
 
-METHODS: dict[str, type[Draft]] = {kind.method: kind for kind in (Eagle3, DFlash, DSpark, Mtp)}
-
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 EMBEDDING = "embed_tokens.weight"
 
 
+def draft_class(method: str) -> type[Draft]:
+    """Import and return the class that the table of methods gives for this name."""
+    return resolve_name(METHODS[method].draft_class)
+
+
 def new_draft(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Draft:
-    method = METHODS[settings.type]
-    return method(target, method.new_config(target, settings, layers, vocabulary), vocabulary, settings)
+    """Return a randomly initialized draft of the method that the settings name."""
+    cls = draft_class(settings.type)
+    return cls(target, cls.new_config(target, settings, layers, vocabulary), vocabulary, settings)
 
 
 def save_draft(writer: Writer, draft: Draft, target: TargetParts, dtype: torch.dtype) -> None:
-    """Servers load a draft that lacks tensors without a word, so it is read back before it is written."""
+    """Write the draft's folder. The export is loaded back first, because servers do not report missing tensors."""
     config = draft.config | {"dtype": str(dtype).removeprefix("torch.")}
     tensors = {
-        name: t.to(dtype) if t.is_floating_point() else t for name, t in (draft.export() | draft.carried).items()
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in (draft.export() | draft.extra_tensors).items()
     }
     with next(draft.parameters()).device:
         from_export(config, tensors, target, "the exported draft", draft.settings)
@@ -44,53 +48,74 @@ def save_draft(writer: Writer, draft: Draft, target: TargetParts, dtype: torch.d
     write_tensors(writer, WEIGHTS, tensors)
 
 
-def load_draft(folder: str, target: TargetParts, settings: DraftSettings | None = None) -> Draft:
-    """Anyone's draft, in vLLM's or speculators' format, as vLLM reads it. Its shape is the folder's."""
+def load_draft(folder: str, target: TargetParts, settings: DraftSettings | None = None, name: str = "") -> Draft:
+    """Load a draft in vLLM's or speculators' format, as vLLM reads it. The folder decides its architecture.
+
+    Messages call the draft `name`, or by its folder if no name is given.
+    """
+    name = name or folder
     try:
         with fsspec.open(f"{folder}/{CONFIG}", expand=False) as stream:
             config = dict(json.load(stream))
         with fsspec.open(f"{folder}/{WEIGHTS}", expand=False) as stream:
             tensors = safetensors.torch.load(stream.read())
     except (OSError, ValueError, TypeError, SafetensorError) as error:
-        raise UserError(f"{folder} is not a draft with a {CONFIG} and a {WEIGHTS}: {first_line(error)}") from None
-    return from_export(config, tensors, target, folder, settings)
+        raise UserError(f"{name} is not a draft with a {CONFIG} and a {WEIGHTS}: {first_line(error)}") from None
+    return from_export(config, tensors, target, name, settings)
 
 
 def read_config(config: Config, target: TargetParts, name: str) -> tuple[type[Draft], Config]:
-    for method in METHODS.values():
-        if native := method.read_config(config, target, name):
-            return method, native
+    """Return the class of the first method that recognizes a folder's config, and the config in that method's form."""
+    for method in METHODS:
+        cls = draft_class(method)
+        normalized = cls.read_config(config, target, name)
+        if normalized:
+            return cls, normalized
     raise UserError(f"{name} is not a draft of a known method ({', '.join(METHODS)}). Check its {CONFIG}.")
 
 
 def from_export(
     config: Config, tensors: dict[str, Tensor], target: TargetParts, name: str, settings: DraftSettings | None
 ) -> Draft:
-    (method, config), size = read_config(config, target, name), len(target.embedding)
+    """Build a draft from a folder's config and tensors. Raise `UserError` if they are incomplete or do not fit."""
+    cls, config = read_config(config, target, name)
     tensors = {
-        key.removeprefix("model.") if key.endswith(("d2t", "t2d", EMBEDDING)) else key: t for key, t in tensors.items()
+        key.removeprefix("model.") if key.endswith((*VOCABULARY_MAPS, EMBEDDING)) else key: tensor
+        for key, tensor in tensors.items()
     }
-    if (config.get("draft_vocab_size") or size) != size and "d2t" not in tensors:
-        raise UserError(f"{name} has a reduced vocabulary but lacks the tensor d2t, which maps it. Export it again.")
-    vocabulary = vocabulary_of(tensors, size)
-    if vocabulary.min() < 0 or vocabulary.max() >= size:
-        raise UserError(f"The tensor d2t of {name} points outside the vocabulary. It must hold offsets, not ids.")
+    vocabulary = _read_vocabulary(config, tensors, len(target.embedding), name)
     embedding = tensors.pop(EMBEDDING, target.embedding)
     if embedding.shape != target.embedding.shape:
         raise UserError(f"{name} was made for another target: its embedding has the shape {tuple(embedding.shape)}.")
-    settings = settings or DraftSettings.model_validate({"type": method.method})
-    draft = method(replace(target, embedding=embedding), config, vocabulary, settings)
+
+    settings = settings or DraftSettings.model_validate({"type": cls.method})
+    draft = cls(replace(target, embedding=embedding), config, vocabulary, settings)
     if embedding is not target.embedding and not embedding.bfloat16().equal(target.embedding.bfloat16()):
-        draft.carried[EMBEDDING] = embedding
-    tensors = draft.usual_names(tensors)
-    wanted, found = (
-        {k: tuple(t.shape) for k, t in own.items() if k not in ("t2d", "d2t")} for own in (draft.export(), tensors)
-    )
+        draft.extra_tensors[EMBEDDING] = embedding
+    tensors = draft.normalize_export(tensors)
+    _require_shapes(_shapes(draft.export()), _shapes(tensors), name)
+    draft.load_export(tensors)
+    return draft
+
+
+def _read_vocabulary(config: Config, tensors: dict[str, Tensor], target_size: int, name: str) -> Tensor:
+    is_reduced = (config.get("draft_vocab_size") or target_size) != target_size
+    if is_reduced and "d2t" not in tensors:
+        raise UserError(f"{name} has a reduced vocabulary but lacks the tensor d2t, which maps it. Export it again.")
+    vocabulary = vocabulary_of(tensors, target_size)
+    if vocabulary.min() < 0 or vocabulary.max() >= target_size:
+        raise UserError(f"The tensor d2t of {name} points outside the vocabulary. It must hold offsets, not ids.")
+    return vocabulary
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(tensor.shape) for key, tensor in tensors.items() if key not in VOCABULARY_MAPS}
+
+
+def _require_shapes(wanted: dict[str, tuple[int, ...]], found: dict[str, tuple[int, ...]], name: str) -> None:
     for key in sorted(wanted | found):
         if key not in found:
             raise UserError(f"{name} lacks the tensor {key}, and vLLM would serve it regardless. Export it again.")
         if wanted.get(key) != found[key] and not key.startswith("verifier"):
             expected = f"shape {wanted[key]}" if key in wanted else "no such tensor"
             raise UserError(f"{name} holds {key} of shape {found[key]}, but its {CONFIG} calls for {expected}.")
-    draft.load_export(tensors)
-    return draft

@@ -1,5 +1,6 @@
-"""The teacher, and a loss taken through the draft's head without keeping any logits."""
+"""The teacher's distribution, and a distillation loss that is fused with the LM head so that no logits are kept."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,46 +12,51 @@ from hs_assets.drafts.losses import Loss
 from hs_assets.target.weights import Head
 from hs_assets.utils.device import compiled_on_cuda
 
-LOGITS_AT_ONCE = {True: 2**28, False: 2**22}  # on a GPU, and on a CPU, where fresh pages cost more than the sums
+# The most logits that exist at a time. On a CPU, allocating fresh pages costs more than the arithmetic.
+MAX_GPU_LOGITS = 2**28
+MAX_CPU_LOGITS = 2**22
 
-Term = tuple[Tensor, Tensor]  # [starts, steps, width] and [vocabulary, width]: their product adds to the logits
+# Hidden states [starts, steps, width] and a head [vocabulary, width]. The logits are the sum of the terms' products.
+LogitTerm = tuple[Tensor, Tensor]
 
 
 class Teacher(nn.Module):
-    """The target's distribution over the draft's vocabulary, from its last states.
+    """Computes the target's distribution over the draft's vocabulary from the target's final hidden states.
 
-    For a loss that needs it whole, the rows sum to less than 1: a token that the draft lacks is a rejection.
+    If the loss needs the full softmax, a row sums to less than 1, because a token that the draft lacks is a rejection.
     """
 
     weight: Tensor
     bias: Tensor | None
-    columns: Tensor | None
+    columns: Tensor | None  # of the full softmax that the draft's vocabulary keeps, unless it keeps them all
 
     def __init__(self, head: Head, vocabulary: Tensor, loss: Loss) -> None:
         super().__init__()
         reduced = len(vocabulary) < len(head.weight)
-        if reduced and not loss.whole:
+        if reduced and not loss.full_softmax:
             head = head.select(vocabulary.cpu(), head.weight.device, head.weight.dtype)
-        self._form, self._temperature = (head.scale, head.soft_cap), loss.temperature
+        self._scale_and_cap = (head.scale, head.soft_cap)
+        self._temperature = loss.temperature
         self.register_buffer("weight", head.weight, persistent=False)
         self.register_buffer("bias", head.bias, persistent=False)
-        self.register_buffer("columns", vocabulary if reduced and loss.whole else None, persistent=False)
+        self.register_buffer("columns", vocabulary if reduced and loss.full_softmax else None, persistent=False)
 
     @torch.no_grad()
     def forward(self, states: Tensor, rows: Tensor) -> Tensor:
-        blocks = rows.tensor_split(_blocks(rows, len(self.weight)))
-        if len(blocks) == 1:
-            return self._teach(states, rows)
+        """Return the distribution at each of these rows of the states, as [rows, draft vocabulary]."""
+        chunks = rows.tensor_split(_chunk_count(rows, len(self.weight)))
+        if len(chunks) == 1:
+            return self._probabilities(states, rows)
         result = states.new_empty(len(rows), len(self.weight if self.columns is None else self.columns))
-        for block, own in zip(blocks, result.tensor_split(len(blocks)), strict=True):
-            own.copy_(self._teach(states, block.clone()))
+        for chunk, destination in zip(chunks, result.tensor_split(len(chunks)), strict=True):
+            destination.copy_(self._probabilities(states, chunk.clone()))
         return result
 
     @compiled_on_cuda
-    def _teach(self, states: Tensor, rows: Tensor) -> Tensor:
-        logits = Head(self.weight, self.bias, *self._form)(states[rows, -1])
+    def _probabilities(self, states: Tensor, rows: Tensor) -> Tensor:
+        logits = Head(self.weight, self.bias, *self._scale_and_cap)(states[rows, -1])
         if not self._temperature:
-            # In bfloat16 the largest logits often tie. Greedy decoding takes the first of them alone.
+            # In bfloat16 the largest logits often tie. Greedy decoding takes only the first of them.
             tokens = torch.arange(logits.shape[-1], device=logits.device) if self.columns is None else self.columns
             return (tokens == logits.argmax(-1, keepdim=True)).to(states.dtype)
         kept = logits if self.columns is None else logits[:, self.columns]
@@ -58,34 +64,40 @@ class Teacher(nn.Module):
         return (kept / self._temperature - total).exp().to(states.dtype)
 
 
-def distil(
-    terms: Sequence[Term], teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, in_float8: bool = False
+def distillation_loss(
+    terms: Sequence[LogitTerm], teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, in_float8: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss of each drafted token against its row of the teacher, and each one's chance of acceptance.
+    """Return the summed loss of the drafted tokens, and each token's probability of acceptance.
 
-    `rows` and `weights` are [starts, steps]. The chances are given only for a loss that has the whole teacher.
+    `rows` says which row of `teacher` is each token's label. It and `weights` are [starts, steps]. The probabilities
+    are zero unless the loss uses the full softmax.
     """
-    function = _DistilInFloat8 if in_float8 else _Distil
+    function = _FusedFloat8Loss if in_float8 else _FusedLoss
     return function.apply(teacher, rows, weights, loss, *(tensor for term in terms for tensor in term))
 
 
-def distil_plainly(
-    terms: Sequence[Term], teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss
+def reference_distillation_loss(
+    terms: Sequence[LogitTerm], teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss
 ) -> tuple[Tensor, Tensor]:
-    """The reference for `distil`."""
-    log_q, p = torch.stack([hidden @ head.T for hidden, head in terms]).sum(0).float().log_softmax(-1), teacher[rows]
-    entropy, acceptance = -(p * log_q).sum(-1), torch.minimum(p, log_q.exp()).sum(-1)
-    first, second = loss.mix(weights, entropy.detach(), acceptance.detach())
-    return (first * entropy + (0 if second is None else second) * (1 - acceptance)).sum(), acceptance.detach()
+    """Compute `distillation_loss` with plain autograd, as a reference for the fused version."""
+    log_q = torch.stack([hidden @ head.T for hidden, head in terms]).sum(0).float().log_softmax(-1)
+    p = teacher[rows]
+    cross_entropy = -(p * log_q).sum(-1)
+    acceptance = torch.minimum(p, log_q.exp()).sum(-1)
+    cross_entropy_weight, rejection_weight = loss.term_weights(weights, cross_entropy.detach(), acceptance.detach())
+    values = cross_entropy_weight * cross_entropy
+    if rejection_weight is not None:
+        values = values + rejection_weight * (1 - acceptance)
+    return values.sum(), acceptance.detach()
 
 
-def choose(terms: Sequence[Term]) -> Tensor:
-    """[starts, steps]: the most likely token, as a row of the head."""
-    count = _blocks(terms[0][0][..., 0], len(terms[0][1]))
-    pieces = zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True)
-    return torch.cat([_logits(own, [head for _, head in terms]).argmax(-1) for own in pieces]).view_as(
-        terms[0][0][..., 0]
-    )
+def greedy_tokens(terms: Sequence[LogitTerm]) -> Tensor:
+    """Return the most likely token of each step, as [starts, steps] indices into the draft's vocabulary."""
+    heads = [head for _, head in terms]
+    positions = terms[0][0][..., 0]  # only its shape and device are used
+    count = _chunk_count(positions, len(heads[0]))
+    chunks = zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True)
+    return torch.cat([_logits(inputs, heads).argmax(-1) for inputs in chunks]).view_as(positions)
 
 
 def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
@@ -95,31 +107,36 @@ def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
     return logits
 
 
-def _blocks(tokens: Tensor, width: int) -> int:
-    return max(1, -(-tokens.numel() * width // LOGITS_AT_ONCE[tokens.is_cuda]))
+def _chunk_count(tokens: Tensor, vocabulary_size: int) -> int:
+    """Return the number of chunks in which to compute the logits of these tokens."""
+    max_logits = MAX_GPU_LOGITS if tokens.is_cuda else MAX_CPU_LOGITS
+    return max(1, math.ceil(tokens.numel() * vocabulary_size / max_logits))
 
 
-class _Distil(torch.autograd.Function):
-    """Takes the gradient at once, a block of rows at a time, while that block's logits exist."""
+class _FusedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, one chunk of rows at a time, while that chunk's logits exist."""
 
     @staticmethod
     def forward(ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, *terms: Tensor) -> Any:
+        """`terms` alternates between hidden states and their heads."""
         needed = zip(terms, ctx.needs_input_grad[4:], strict=True)
         ctx.gradients = [tensor.new_empty(tensor.shape) if need else None for tensor, need in needed]
         results: list[tuple[Tensor, Tensor]] = []
-        size = max(1, -(-len(rows) // _blocks(rows, teacher.shape[1])))
+        size = max(1, math.ceil(len(rows) / _chunk_count(rows, teacher.shape[1])))
         for start in range(0, max(1, len(rows)), size):
-            block = slice(start, start + size)
-            inputs = [hidden[block].flatten(0, 1) for hidden in terms[::2]]
+            chunk = slice(start, start + size)
+            inputs = [hidden[chunk].flatten(0, 1) for hidden in terms[::2]]
             logits = _logits(inputs, terms[1::2])
-            values, acceptance, d_logits = _judge(logits, teacher, rows[block].clone(), weights[block].clone(), loss)
+            values, acceptance, d_logits = _loss_and_gradient(
+                logits, teacher, rows[chunk].clone(), weights[chunk].clone(), loss
+            )
             for hidden, head, d_hidden, d_head in zip(
                 inputs, terms[1::2], ctx.gradients[::2], ctx.gradients[1::2], strict=True
             ):
                 if d_hidden is not None:
-                    torch.mm(d_logits, head, out=d_hidden[block].flatten(0, 1))
+                    torch.mm(d_logits, head, out=d_hidden[chunk].flatten(0, 1))
                 if d_head is not None:
-                    d_head.addmm_(d_logits.T, hidden, beta=1 if results else 0)
+                    d_head.addmm_(d_logits.T, hidden, beta=1 if results else 0)  # the first chunk overwrites it
             results.append((values, acceptance))
         values, acceptance = map(torch.cat, zip(*results, strict=True))
         ctx.mark_non_differentiable(acceptance)
@@ -127,7 +144,8 @@ class _Distil(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(grad)
@@ -135,23 +153,27 @@ class _Distil(torch.autograd.Function):
 
 
 @compiled_on_cuda
-def _judge(logits: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss) -> tuple[Tensor, ...]:
-    """Each token's loss and acceptance, and the gradient of the losses' sum."""
-    log_q, p = logits.float().log_softmax(-1), teacher[rows.flatten()].float()
-    q, entropy = log_q.exp(), -(p * log_q).sum(-1).view_as(weights)
-    acceptance = torch.minimum(p, q).sum(-1).view_as(weights) if loss.whole else torch.zeros_like(entropy)
-    first, second = loss.mix(weights, entropy, acceptance)
-    values = first * entropy
-    gradient = first.reshape(-1, 1) * ((q * p.sum(-1, keepdim=True) if loss.whole else q) - p)
-    if second is not None:
-        short = q * (q <= p)
-        values = values + second * (1 - acceptance)
-        gradient = gradient + second.reshape(-1, 1) * (q * short.sum(-1, keepdim=True) - short)
+def _loss_and_gradient(
+    logits: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss
+) -> tuple[Tensor, ...]:
+    """Return each token's loss and probability of acceptance, and the gradient of the summed loss for the logits."""
+    log_q = logits.float().log_softmax(-1)
+    p = teacher[rows.flatten()].float()
+    q = log_q.exp()
+    cross_entropy = -(p * log_q).sum(-1).view_as(weights)
+    acceptance = torch.minimum(p, q).sum(-1).view_as(weights) if loss.full_softmax else torch.zeros_like(cross_entropy)
+    cross_entropy_weight, rejection_weight = loss.term_weights(weights, cross_entropy, acceptance)
+    values = cross_entropy_weight * cross_entropy
+    gradient = cross_entropy_weight.reshape(-1, 1) * ((q * p.sum(-1, keepdim=True) if loss.full_softmax else q) - p)
+    if rejection_weight is not None:
+        q_below_p = q * (q <= p)
+        values = values + rejection_weight * (1 - acceptance)
+        gradient = gradient + rejection_weight.reshape(-1, 1) * (q * q_below_p.sum(-1, keepdim=True) - q_below_p)
     return values, acceptance, gradient.to(logits.dtype)
 
 
-class _DistilInFloat8(_Distil):
-    """For one term, and in one block, so that the head is quantized once."""
+class _FusedFloat8Loss(_FusedLoss):
+    """The fused loss in float8. It takes one term, in a single chunk, so that the head is quantized only once."""
 
     @staticmethod
     def forward(ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, *terms: Tensor) -> Any:
@@ -166,6 +188,10 @@ class _DistilInFloat8(_Distil):
 def _float8_head(
     hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss
 ) -> tuple[Tensor, ...]:
-    left, right = float8.scaled(hidden.flatten(0, 1)), float8.scaled(head)
-    values, acceptance, d_logits = _judge(float8.product(left, right)[: rows.numel()], teacher, rows, weights, loss)
+    """Return the summed loss, the probabilities of acceptance, and the gradients for `hidden` and `head`."""
+    left = float8.quantize(hidden.flatten(0, 1))
+    right = float8.quantize(head)
+    values, acceptance, d_logits = _loss_and_gradient(
+        float8.product(left, right)[: rows.numel()], teacher, rows, weights, loss
+    )
     return values.sum(), acceptance, *float8.gradients(d_logits, float8.transposed(left), float8.transposed(right))

@@ -1,4 +1,4 @@
-"""DSpark: DFlash, with a Markov head that ties each drafted token to the one before, and a confidence head."""
+"""DSpark: DFlash, plus a Markov head that conditions each drafted token on the one before, and a confidence head."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -9,86 +9,98 @@ from torch import Tensor, nn
 
 from hs_assets.drafts.base import Config
 from hs_assets.drafts.dflash import DFlash
-from hs_assets.drafts.distillation import Term
+from hs_assets.drafts.distillation import LogitTerm
 from hs_assets.drafts.layers.blocks import Blocks
-from hs_assets.drafts.losses import Loss, objective
+from hs_assets.drafts.losses import Loss, choose_loss
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import upload
 from hs_assets.utils.errors import UserError
 
-RANK = 256
+MARKOV_RANK = 256
+MARKOV_EMBEDDING = "markov_head.markov_w1.weight"
+MARKOV_PROJECTION = "markov_head.markov_w2.weight"
 
 
 class DSpark(DFlash):
-    method, architecture = "dspark", "Qwen3DSparkModel"
-    tables: ClassVar = {"markov_head.markov_w1.weight": 1.0, "markov_head.markov_w2.weight": 1.0}
-    from_anchor = True
+    """The DSpark draft. Its Markov head adds a low-rank bigram term to the logits."""
+
+    method = "dspark"
+    architecture = "Qwen3DSparkModel"
+    samples_from_anchor = True
+    embedding_lr_multipliers: ClassVar = {MARKOV_EMBEDDING: 1.0, MARKOV_PROJECTION: 1.0}
+    vocabulary_row_tensors = (*DFlash.vocabulary_row_tensors, MARKOV_PROJECTION)
 
     @classmethod
     def new_config(cls, target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
         return super().new_config(target, settings, layers, vocabulary) | {
-            "markov_rank": min(RANK, target.config.hidden_size),
+            "markov_rank": min(MARKOV_RANK, target.config.hidden_size),
             "markov_head_type": "vanilla",
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
 
     @classmethod
-    def _own_keys(cls, layers: list[int], mask: int, from_anchor: bool, **more: Any) -> Config:
-        """vLLM's model reads them from the section, and its speculator from the top."""
-        keys = super()._own_keys(layers, mask, from_anchor, **more)
-        return keys | {key: value for key, value in keys["dflash_config"].items() if key not in more}
+    def _method_keys(cls, layers: list[int], mask_token: int, from_anchor: bool, **attention: Any) -> Config:
+        """Return the keys twice: vLLM's model reads them from `dflash_config`, and its speculator from the top."""
+        keys = super()._method_keys(layers, mask_token, from_anchor, **attention)
+        return keys | {key: value for key, value in keys["dflash_config"].items() if key not in attention}
 
     @classmethod
     def read_config(cls, config: Config, target: TargetParts, name: str) -> Config | None:
-        native = super().read_config(config, target, name)
-        if native and (native.get("markov_head_type", "vanilla") != "vanilla" or not native.get("markov_rank")):
+        normalized = super().read_config(config, target, name)
+        if not normalized:
+            return None
+        if normalized.get("markov_head_type", "vanilla") != "vanilla" or not normalized.get("markov_rank"):
             raise UserError(f"{name} lacks a Markov head of the type vanilla, the only kind that vLLM serves.")
-        return native
+        return normalized
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
-        rank, hidden = config["markov_rank"], config["hidden_size"]
-        tables = {
-            "markov_w1": nn.Embedding(len(target.embedding), rank),
-            "markov_w2": nn.Linear(rank, len(vocabulary), False),
-        }
-        self.markov_head, self.confidence_head = nn.ModuleDict(tables), nn.ModuleDict()
-        self._inputs = 2 if config.get("confidence_head_with_markov") else 1
+        rank = config["markov_rank"]
+        self.markov_head = nn.ModuleDict()
+        self.markov_head["markov_w1"] = nn.Embedding(len(target.embedding), rank)
+        self.markov_head["markov_w2"] = nn.Linear(rank, len(vocabulary), bias=False)
+        self.confidence_head = nn.ModuleDict()
+        self._confidence_reads_markov = bool(config.get("confidence_head_with_markov"))
         if config.get("enable_confidence_head"):
-            self.confidence_head["proj"] = nn.Linear(hidden + rank * (self._inputs - 1), 1)
+            inputs = config["hidden_size"] + (rank if self._confidence_reads_markov else 0)
+            self.confidence_head["proj"] = nn.Linear(inputs, 1)
 
     def _objective(self) -> Loss:
-        return replace(objective(self.settings, "l1"), whole=True)  # the confidence head learns true acceptance
+        # The confidence head learns the true probability of acceptance, which needs the full softmax.
+        return replace(choose_loss(self.settings, default="l1"), full_softmax=True)
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:
-        """The Markov head starts with no say, and with like rows for tokens that the target embeds alike."""
+        """Also start a new Markov head with an output of zero, and with a slice of the target's embedding."""
         super().calibrate(batch, warm)
-        if not warm:
-            first, second = (self.get_parameter(name) for name in self.tables)
-            picked = self.embedding[:, : first.shape[1]].float()
-            first.copy_(F.rms_norm(picked - picked.mean(0), first.shape[1:]) / 2)
-            for parameter in (second, *self.confidence_head.parameters()):
-                parameter.zero_()
+        if warm:
+            return
+        markov_embedding = self.get_parameter(MARKOV_EMBEDDING)
+        columns = self.embedding[:, : markov_embedding.shape[1]].float()
+        markov_embedding.copy_(F.rms_norm(columns - columns.mean(0), markov_embedding.shape[1:]) / 2)
+        for parameter in (self.get_parameter(MARKOV_PROJECTION), *self.confidence_head.parameters()):
+            parameter.zero_()
 
-    def terms(self, batch: Batch, blocks: Blocks) -> list[Term]:
-        before = upload(batch.input_ids[blocks.label_rows], batch.states.device)
-        first, second = (self.get_parameter(name) for name in self.tables)
-        return [*super().terms(batch, blocks), (F.embedding(before, first), second)]
+    def logit_terms(self, batch: Batch, blocks: Blocks) -> list[LogitTerm]:
+        previous_ids = upload(batch.input_ids[blocks.label_rows], batch.states.device)
+        terms = super().logit_terms(batch, blocks)
+        embedded = F.embedding(previous_ids, self.get_parameter(MARKOV_EMBEDDING))
+        return [*terms, (embedded, self.get_parameter(MARKOV_PROJECTION))]
 
-    def confidence(self, terms: list[Term]) -> Tensor:
-        """The logit of each step's chance of acceptance."""
-        inputs = torch.cat([hidden for hidden, _ in terms[: self._inputs]], -1)
+    def confidence(self, terms: list[LogitTerm]) -> Tensor:
+        """Return the logit of each step's predicted probability of acceptance."""
+        used = terms if self._confidence_reads_markov else terms[:1]
+        inputs = torch.cat([hidden for hidden, _ in used], -1)
         return self.confidence_head["proj"](inputs).squeeze(-1).float()
 
-    def _further_loss(self, terms: list[Term], acceptance: Tensor, weights: Tensor) -> Tensor | float:
+    def _auxiliary_loss(self, terms: list[LogitTerm], acceptance: Tensor, weights: Tensor) -> Tensor | float:
         if not self.confidence_head:
             return 0.0
         return F.binary_cross_entropy_with_logits(self.confidence(terms), acceptance, weights, reduction="sum")
 
-    def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        unused = ("mask_embedding", *(() if self.confidence_head else ("confidence_head",)))
-        return {key: tensor for key, tensor in super().usual_names(tensors).items() if not key.startswith(unused)}
+    def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        unused = ("mask_embedding",) if self.confidence_head else ("mask_embedding", "confidence_head")
+        return {key: tensor for key, tensor in super().normalize_export(tensors).items() if not key.startswith(unused)}

@@ -1,7 +1,7 @@
-"""EAGLE3: one Llama layer that drafts a chain of tokens from several of the target's layers.
+"""EAGLE3: one Llama layer that drafts token after token from the hidden states of several of the target's layers.
 
-Training unrolls the chain as a server runs it: each step reads the true next token and the
-step before's own output.
+Training unrolls the steps as a server runs them (training-time test). Each step reads the true next token and the
+output of the step before.
 """
 
 import copy
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from hs_assets.drafts.autoregressive import ChainDraft
+from hs_assets.drafts.autoregressive import AutoregressiveDraft
 from hs_assets.drafts.base import Config
-from hs_assets.drafts.formats import kind_of, require_fit
-from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, decoder_like, even_out, linear, rotate
-from hs_assets.drafts.layers.rollout import Chains
-from hs_assets.drafts.layers.rollout_attention import Pair, attend
+from hs_assets.drafts.formats import declared_type, require_compatible
+from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, decoder_like, linear, rotate, set_input_scale
+from hs_assets.drafts.layers.rollout import Rollouts
+from hs_assets.drafts.layers.rollout_attention import KeysValues, attend
 from hs_assets.drafts.sglang import eagle3_layer_list
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
@@ -28,10 +28,11 @@ from hs_assets.utils.device import compiled_on_cuda, upload
 from hs_assets.utils.errors import UserError
 
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-# Release 0.1's default. Its stored settings and defaults name no norms, and must go on meaning the same draft.
+# The default of release 0.1. The settings that it stored name no norms, and must still describe the same draft.
 UNNAMED_NORMS = ("norm_before_residual", "norm_output")
-OWN_ROW_SCORE = 6.0  # in a new draft: see `_attend_to_own_row`
+SELF_ATTENTION_SCORE = 6.0  # of a position with itself, in a new draft. See `_init_attention_to_self`.
 
+# The names under which servers load our modules.
 SERVED_NAMES = {
     "head": "lm_head",
     "output_norm": "norm",
@@ -43,14 +44,17 @@ SERVED_NAMES = {
 }
 
 
-class Eagle3(ChainDraft):
+class Eagle3(AutoregressiveDraft):
+    """The EAGLE3 draft, with its own LM head over a reduced vocabulary."""
+
     method = "eagle3"
-    tables: ClassVar = {"head.weight": 0.5}  # it starts as the target's
+    embedding_lr_multipliers: ClassVar = {"head.weight": 0.5}  # the head starts as a copy of the target's
     embedding: Tensor
     input_scale: Tensor
 
     @staticmethod
     def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
+        norms = UNNAMED_NORMS if settings.norms is None else settings.norms
         return {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -58,44 +62,56 @@ class Eagle3(ChainDraft):
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
             "draft_vocab_size": len(vocabulary),
-            **{norm: norm in (UNNAMED_NORMS if settings.norms is None else settings.norms) for norm in NORMS},
+            **{norm: norm in norms for norm in NORMS},
             **_layer_keys(layers, target),
         }
 
     @staticmethod
     def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
-        if "eagle3" not in kind_of(config):
+        if "eagle3" not in declared_type(config):
             return None
-        if "transformer_layer_config" in config:
-            own = {key: config.get(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", *NORMS)}
-            own["norm_before_residual"] = config.get("norm_before_residual", True)
-            config = config["transformer_layer_config"] | own | {"architectures": ["LlamaForCausalLMEagle3"]}
+        if "transformer_layer_config" in config:  # speculators' format
+            outer = {key: config.get(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", *NORMS)}
+            outer["norm_before_residual"] = config.get("norm_before_residual", True)
+            config = config["transformer_layer_config"] | outer | {"architectures": ["LlamaForCausalLMEagle3"]}
         if config.get("num_hidden_layers") != 1:
             raise UserError(f"{name} is an EAGLE3 draft of several layers, which cannot be trained or scored.")
         depth = target.config.num_hidden_layers
         indices = config.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
         layers = [index - 1 for index in indices]
-        require_fit(config, layers, target, name)
+        require_compatible(config, layers, target, name)
         return config | _layer_keys(layers, target)
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
         self.layers = sorted(index - 1 for index in config["eagle_aux_hidden_state_layer_ids"])
-        shape: Any = LlamaConfig(**copy.deepcopy(config))
-        self.rope, self.heads, self.kv_heads = Rope(shape), shape.num_attention_heads, shape.num_key_value_heads
-        hidden, eps = shape.hidden_size, shape.rms_norm_eps
-        self.fc = linear(len(self.layers) * hidden, hidden)
-        self.token_norm, self.hidden_norm, self.mlp_norm, self.output_norm = (nn.RMSNorm(hidden, eps) for _ in range(4))
-        # Servers project the token and the state together. Apart, the token's half is computed once for
-        # all steps, and prompt rows get no query.
-        self.token_q, self.hidden_q = (linear(hidden, self.heads * shape.head_dim, 0.35) for _ in range(2))
-        self.token_kv, self.hidden_kv = (linear(hidden, 2 * self.kv_heads * shape.head_dim, 0.35) for _ in range(2))
-        self.out = linear(self.heads * shape.head_dim, hidden)
-        self.mlp = MLP(hidden, shape.intermediate_size)
-        self.head = linear(hidden, len(vocabulary))
-        self._attend_to_own_row(shape.head_dim)
+        llama: Any = LlamaConfig(**copy.deepcopy(config))
+        hidden = llama.hidden_size
+        eps = llama.rms_norm_eps
+        self.rope = Rope(llama)
+        self.heads = llama.num_attention_heads
+        self.kv_heads = llama.num_key_value_heads
+        query_size = self.heads * llama.head_dim
+        kv_size = 2 * self.kv_heads * llama.head_dim
 
-        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, eps) for _ in self.layers if config.get("fc_norm"))
+        self.fc = linear(len(self.layers) * hidden, hidden)
+        self.token_norm = nn.RMSNorm(hidden, eps)
+        self.hidden_norm = nn.RMSNorm(hidden, eps)
+        self.mlp_norm = nn.RMSNorm(hidden, eps)
+        self.output_norm = nn.RMSNorm(hidden, eps)
+        # Servers project the token and the hidden state with one matrix. With two, the token's half is computed once
+        # for all steps, and the prompt's rows need no query.
+        self.token_q = linear(hidden, query_size, gain=0.35)
+        self.hidden_q = linear(hidden, query_size, gain=0.35)
+        self.token_kv = linear(hidden, kv_size, gain=0.35)
+        self.hidden_kv = linear(hidden, kv_size, gain=0.35)
+        self.out = linear(query_size, hidden)
+        self.mlp = MLP(hidden, llama.intermediate_size)
+        self.head = linear(hidden, len(vocabulary))
+        self._init_attention_to_self(llama.head_dim)
+
+        fc_norm_count = len(self.layers) if config.get("fc_norm") else 0
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, eps) for _ in range(fc_norm_count))
         self.input_norm = nn.RMSNorm(len(self.layers) * hidden, eps) if config.get("norm_before_fc") else nn.Identity()
         self.norm_before_residual = bool(config.get("norm_before_residual"))
         self.norm_output = bool(config.get("norm_output"))
@@ -105,46 +121,49 @@ class Eagle3(ChainDraft):
         self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
 
     @torch.no_grad()
-    def _attend_to_own_row(self, size: int) -> None:
-        """The newest token reaches the residual only through attention, which takes long to learn to look at it.
+    def _init_attention_to_self(self, head_dim: int) -> None:
+        """Align the queries of each group's first head with its keys, so that a position attends most to itself.
 
-        So the first head of each group starts with its queries along its keys, and a row scores highest with itself.
+        The newest token reaches the residual stream only through attention, which is slow to learn this by itself.
         """
-        for query, pair in ((self.token_q, self.token_kv), (self.hidden_q, self.hidden_kv)):
-            keys = pair.weight.view(2, self.kv_heads, size, -1)[0].mul_(2)  # both halves add up to a variance of 1
-            query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * OWN_ROW_SCORE / size**0.5
+        for query, kv in ((self.token_q, self.token_kv), (self.hidden_q, self.hidden_kv)):
+            keys = kv.weight.view(2, self.kv_heads, head_dim, -1)[0].mul_(2)  # the two halves' variances add up to 1
+            query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * SELF_ATTENTION_SCORE / head_dim**0.5
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:
         inputs = self._normed_inputs(answer_states(batch).to(self.fc.weight.dtype))
-        even_out(self.input_scale, self.fc, inputs, warm)
-        if self.settings.state_weight and not warm:  # an untrained probe would shake up what a warm draft knows
+        set_input_scale(self.input_scale, self.fc, inputs, warm)
+        if self.settings.state_weight and not warm:  # an untrained probe would disturb a trained draft
             self.probe = StateProbe(batch)
 
     def head_weight(self) -> Tensor:
         return self.head.weight
 
-    def unroll(self, batch: Batch, chains: Chains) -> list[Tensor]:
+    def unroll(self, batch: Batch, rollouts: Rollouts) -> list[Tensor]:
         next_ids = upload(np.roll(batch.input_ids, -1), batch.states.device)
-        context, hidden, token_q, token_kv = self._read(
-            batch.states, next_ids, self.rope(chains.positions), chains.rows
+        context, hidden, token_q, token_kv = self._prefill(
+            batch.states, next_ids, self.rope(rollouts.positions), rollouts.rows
         )
-        positions, own, outputs = chains.positions[chains.rows], [], []
+        positions = rollouts.positions[rollouts.rows]
+        drafted: list[KeysValues] = []  # of the steps after the first, whose keys and values are in the context
+        outputs = []
         for step in range(self.steps):
             rotation = self.rope(positions + step)
-            if step:
-                token_q, token_kv = _advance(token_q, token_kv)
-            query, normed = self._ask(hidden, token_q, rotation)
-            if step:
-                own.append(self._remember(normed, token_kv, rotation))
-            attended = attend(query, context, own, chains)
-            hidden, output = self._finish(normed if self.norm_before_residual else hidden, attended)
-            hidden = output if self.norm_output else hidden
+            if step > 0:
+                token_q, token_kv = _next_tokens(token_q, token_kv)
+            query, normed = self._query(hidden, token_q, rotation)
+            if step > 0:
+                drafted.append(self._keys_values(normed, token_kv, rotation))
+            attended = attend(query, context, drafted, rollouts)
+            hidden, output = self._after_attention(normed if self.norm_before_residual else hidden, attended)
+            if self.norm_output:
+                hidden = output
             outputs.append(output)
         return outputs
 
     def _normed_inputs(self, states: Tensor) -> Tensor:
-        """Return the auxiliary states, [rows, layers, hidden], after whichever norms come before `fc`."""
+        """Return the auxiliary hidden states, [rows, layers, hidden], after whichever norms come before `fc`."""
         aux = states[:, :-1]
         aux = self.input_norm(aux.flatten(1)).view_as(aux)
         if self.fc_norm:
@@ -152,37 +171,48 @@ class Eagle3(ChainDraft):
         return aux
 
     @compiled_on_cuda
-    def _read(self, states: Tensor, ids: Tensor, rotation: Tensor, rows: Tensor) -> tuple[Pair, Tensor, Tensor, Tensor]:
-        """The only work done for every row: step 0's keys and values."""
+    def _prefill(
+        self, states: Tensor, ids: Tensor, rotation: Tensor, rows: Tensor
+    ) -> tuple[KeysValues, Tensor, Tensor, Tensor]:
+        """Return step 0's keys and values for all rows, and for `rows` the hidden state and the token's projections.
+
+        This is the only work that is done for every row of the batch.
+        """
         aux = (self._normed_inputs(states) * self.input_scale).flatten(1)
-        hidden, token = self.fc(aux), self.token_norm(self.embedding[ids])
+        hidden = self.fc(aux)
+        token = self.token_norm(self.embedding[ids])
         token_kv = self.token_kv(token)
-        context = self._remember(self.hidden_norm(hidden), token_kv, rotation)
+        context = self._keys_values(self.hidden_norm(hidden), token_kv, rotation)
         return context, hidden[rows], self.token_q(self.token_norm(self.embedding[ids[rows]])), token_kv[rows]
 
     @compiled_on_cuda
-    def _ask(self, hidden: Tensor, token_q: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    def _query(self, hidden: Tensor, token_q: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a step's queries and its normed hidden state."""
         normed = self.hidden_norm(hidden)
         return rotate((token_q + self.hidden_q(normed)).unflatten(1, (self.heads, -1)), rotation), normed
 
     @compiled_on_cuda
-    def _remember(self, normed: Tensor, token_kv: Tensor, rotation: Tensor) -> Pair:
+    def _keys_values(self, normed: Tensor, token_kv: Tensor, rotation: Tensor) -> KeysValues:
         keys, values = (token_kv + self.hidden_kv(normed)).unflatten(1, (2, self.kv_heads, -1)).unbind(1)
         return rotate(keys, rotation), values.contiguous()
 
     @compiled_on_cuda
-    def _finish(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+    def _after_attention(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the output projection and the MLP. Return the layer's output before and after the final norm."""
         hidden = hidden + self.out(attended.flatten(1))
         hidden = hidden + self.mlp(self.mlp_norm(hidden), self.settings.float8)
         return hidden, self.output_norm(hidden)
 
     def export(self) -> dict[str, Tensor]:
-        own = {name.removesuffix(".weight"): t for name, t in self.state_dict().items() if "probe." not in name}
-        own["fc"] = own["fc"] * own.pop("input_scale").flatten()
-        q, kv = (torch.cat([own.pop(f"token_{x}"), own.pop(f"hidden_{x}")], 1) for x in ("q", "kv"))
-        own |= dict(zip(_projections("self_attn", "q", "k", "v"), [q, *kv.chunk(2)], strict=True))
-        own |= dict(zip(_projections("mlp", "gate", "up"), own.pop("mlp.gate_up").chunk(2), strict=True))
-        tensors = {f"{SERVED_NAMES.get(name, name)}.weight": tensor for name, tensor in own.items()}
+        weights = {
+            name.removesuffix(".weight"): tensor for name, tensor in self.state_dict().items() if "probe." not in name
+        }
+        weights["fc"] = weights["fc"] * weights.pop("input_scale").flatten()
+        q = torch.cat([weights.pop("token_q"), weights.pop("hidden_q")], 1)
+        kv = torch.cat([weights.pop("token_kv"), weights.pop("hidden_kv")], 1)
+        weights.update(zip(_projections("self_attn", "q", "k", "v"), [q, *kv.chunk(2)], strict=True))
+        weights.update(zip(_projections("mlp", "gate", "up"), weights.pop("mlp.gate_up").chunk(2), strict=True))
+        tensors = {_served_name(name): tensor for name, tensor in weights.items()}
         return tensors | vocabulary_tensors(self.vocabulary.cpu(), len(self.embedding))
 
     def load_export(self, tensors: dict[str, Tensor]) -> None:
@@ -190,16 +220,20 @@ class Eagle3(ChainDraft):
             return torch.cat([tensors[f"{name}.weight"] for name in _projections(module, *names)])
 
         names = [name.removesuffix(".weight") for name, _ in self.named_parameters()]
-        own = {name: tensors.get(f"{SERVED_NAMES.get(name, name)}.weight") for name in names}
-        own["token_q"], own["hidden_q"] = joined("self_attn", "q").chunk(2, 1)
-        own["token_kv"], own["hidden_kv"] = joined("self_attn", "k", "v").chunk(2, 1)
-        own["mlp.gate_up"] = joined("mlp", "gate", "up")
-        scale = torch.ones_like(self.input_scale)
-        self.load_state_dict({f"{name}.weight": tensor for name, tensor in own.items()} | {"input_scale": scale})
+        weights = {name: tensors.get(_served_name(name)) for name in names}
+        weights["token_q"], weights["hidden_q"] = joined("self_attn", "q").chunk(2, 1)
+        weights["token_kv"], weights["hidden_kv"] = joined("self_attn", "k", "v").chunk(2, 1)
+        weights["mlp.gate_up"] = joined("mlp", "gate", "up")
+        state = {f"{name}.weight": tensor for name, tensor in weights.items()}
+        self.load_state_dict(state | {"input_scale": torch.ones_like(self.input_scale)})
 
-    def usual_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        lent = {"lm_head.weight": self.head.weight.data} if len(self.vocabulary) == len(self.embedding) else {}
-        return lent | {key.removeprefix("model.").replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
+    def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        tensors = {
+            key.removeprefix("model.").replace("midlayer.", "layers.0."): tensor for key, tensor in tensors.items()
+        }
+        if len(self.vocabulary) == len(self.embedding):  # a server then uses the target's head if the folder has none
+            tensors.setdefault("lm_head.weight", self.head.weight.data)
+        return tensors
 
 
 def _layer_keys(layers: list[int], target: TargetParts) -> Config:
@@ -213,9 +247,13 @@ def _layer_keys(layers: list[int], target: TargetParts) -> Config:
 
 
 @compiled_on_cuda
-def _advance(token_q: Tensor, token_kv: Tensor) -> tuple[Tensor, Tensor]:
-    """The token that chain c reads next is the one that chain c + 1 has just read."""
+def _next_tokens(token_q: Tensor, token_kv: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the next step's token projections. Rollout r next reads the token that rollout r + 1 has just read."""
     return token_q.roll(-1, 0), token_kv.roll(-1, 0)
+
+
+def _served_name(module: str) -> str:
+    return f"{SERVED_NAMES.get(module, module)}.weight"
 
 
 def _projections(module: str, *names: str) -> list[str]:

@@ -1,7 +1,8 @@
-"""The losses. Each is a mix of two terms for every drafted token, and says how much of each to take.
+"""The losses. Each is a weighted sum of two terms for every drafted token, and a function here returns the weights.
 
-The terms are the cross-entropy under the teacher p, whose gradient is that of the KL divergence, and the chance of
-rejection, 1 - Σ min(p, q). All arguments and results are [starts, steps], and no gradient flows through the mix.
+With the teacher's distribution p and the draft's q, the terms are the cross-entropy, whose gradient is that of the KL
+divergence, and the probability of rejection, 1 - Σ min(p, q). All arguments and results are [starts, steps]. No
+gradient flows through the weights.
 """
 
 from collections.abc import Callable
@@ -12,41 +13,48 @@ from torch import Tensor
 
 from hs_assets.recipe.draft import DraftSettings
 
-Mix = tuple[Tensor, Tensor | None]
+TermWeights = tuple[Tensor, Tensor | None]  # of the cross-entropy, and of the rejection if the loss has that term
 
 
-def kl(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
+def kl(weights: Tensor, cross_entropy: Tensor, acceptance: Tensor) -> TermWeights:
+    """Return the weights of the KL divergence, which is the cross-entropy alone."""
     return weights, None
 
 
-def lk(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
-    """The LK hybrid. Rejection alone gives a poor draft almost no gradient, so it takes over as acceptance rises."""
+def lk(weights: Tensor, cross_entropy: Tensor, acceptance: Tensor) -> TermWeights:
+    """Return the weights of the hybrid LK loss, which shifts from cross-entropy to rejection as acceptance rises.
+
+    The rejection term alone would give a poor draft almost no gradient.
+    """
     share = torch.exp(-3 * acceptance)
     return weights * share, weights * (1 - share)
 
 
-def dpace(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
-    """D-PACE weighs a step by what it adds to the expected length, in place of a fixed decay."""
+def dpace(weights: Tensor, cross_entropy: Tensor, acceptance: Tensor) -> TermWeights:
+    """Return the weights of D-PACE: what each step adds to the expected acceptance length, not a fixed decay."""
     valid = weights > 0
-    reached = torch.where(valid, 0.5 * torch.exp(-entropy) + 0.5, 1).cumprod(1) * valid
+    reached = torch.where(valid, 0.5 * torch.exp(-cross_entropy) + 0.5, 1).cumprod(1) * valid
     return weights[:, :1] * reached.flip(1).cumsum(1).flip(1), None
 
 
-def l1(weights: Tensor, entropy: Tensor, acceptance: Tensor) -> Mix:
-    """DSpark's: 0.1 of the cross-entropy and 0.9 of the L1 distance, which is twice the chance of rejection."""
+def l1(weights: Tensor, cross_entropy: Tensor, acceptance: Tensor) -> TermWeights:
+    """Return DSpark's weights: 0.1 of the cross-entropy and 0.9 of the L1 distance, which is twice the rejection."""
     return 0.1 * weights, 1.8 * weights
 
 
 @dataclass(frozen=True)
 class Loss:
-    mix: Callable[[Tensor, Tensor, Tensor], Mix]
-    whole: bool = True  # it needs the teacher over the target's whole vocabulary, not just over the draft's
-    temperature: float = 1.0  # of the teacher. At 0 it is sure of its first choice.
+    """A loss, and what it needs from the teacher."""
+
+    term_weights: Callable[[Tensor, Tensor, Tensor], TermWeights]
+    full_softmax: bool = True  # the teacher is normalized over the target's vocabulary, not over the draft's
+    temperature: float = 1.0  # of the teacher. At 0 it is greedy.
 
 
-LOSSES = {"kl": Loss(kl, whole=False), "lk": Loss(lk), "dpace": Loss(dpace, temperature=0), "l1": Loss(l1)}
+LOSSES = {"kl": Loss(kl, full_softmax=False), "lk": Loss(lk), "dpace": Loss(dpace, temperature=0), "l1": Loss(l1)}
 
 
-def objective(settings: DraftSettings, usual: str) -> Loss:
-    loss = LOSSES[settings.loss or usual]
+def choose_loss(settings: DraftSettings, default: str) -> Loss:
+    """Return the recipe's loss, or else the method's `default`, at the recipe's temperature if it gives one."""
+    loss = LOSSES[settings.loss or default]
     return loss if settings.temperature is None else replace(loss, temperature=settings.temperature)

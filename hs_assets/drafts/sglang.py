@@ -1,4 +1,4 @@
-"""Where SGLang 1.0.1 reads a draft's folder otherwise than vLLM does. Importing this loads no torch."""
+"""Describes how SGLang 1.0.1 serves a draft, and where it differs from vLLM. Importing this loads no torch."""
 
 import json
 from collections.abc import Collection
@@ -10,6 +10,7 @@ from hs_assets.recipe.draft import DEFAULT_NORMS
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 
+# The methods that SGLang serves. A method that is not listed gets no command for SGLang.
 ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel"}
 # SGLang runs these families, by the type of their text model, with DeepSeek's code or a copy of it.
 DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa")
@@ -26,12 +27,27 @@ def eagle3_layer_list(layers: list[int], model_type: str) -> list[int]:
     return layers
 
 
+def sglang_length_options(method: str, length: int) -> dict[str, int]:
+    """Return the options that make SGLang draft `length` tokens at a time, for a method that it serves."""
+    verified = length + 1  # SGLang also counts the token before the drafted ones
+    options = {
+        "eagle3": {
+            "speculative_num_steps": length,
+            "speculative_eagle_topk": 1,
+            "speculative_num_draft_tokens": verified,
+        },
+        "dflash": {"speculative_num_draft_tokens": verified},
+        "dspark": {"speculative_dspark_block_size": length},
+    }
+    return options[method]
+
+
 def sglang_problem(method: str, folder: str, target: Target) -> str | None:
     """Return why SGLang would serve the draft in this folder wrongly or not at all, or None if no reason is known."""
     if method not in ARCHITECTURES:
-        return "Its MTP heads are laid out for vLLM. For SGLang, set draft.type: eagle3."
+        return f"A draft of type {method} is laid out only for vLLM. For SGLang, set draft.type: eagle3."
     try:
-        config, tensors = _read_outline(folder)
+        config, tensors = _read_config_and_names(folder)
         if config.get("architectures") != [ARCHITECTURES[method]] or "transformer_layer_config" in config:
             return "Its folder is in another tool's format, which SGLang does not load."
         if any(name.endswith("embed_tokens.weight") for name in tensors):
@@ -70,7 +86,7 @@ def _block_problem(config: dict[str, Any], tensors: Collection[str], target: Tar
     if config["architectures"] == [ARCHITECTURES["dflash"]] and keys.get("sample_from_anchor"):
         return "It drafts from the anchor's own slot, which SGLang does only for DSpark."
     if keys.get("causal") or "sliding_attention" in (config.get("layer_types") or ()):
-        return "It has causal or sliding attention, whose keys SGLang reads otherwise than vLLM."
+        return "It has causal or sliding attention, whose config keys SGLang reads differently from vLLM."
     return _last_layer_problem(keys.get("target_layer_ids") or [], target)
 
 
@@ -83,7 +99,7 @@ def _last_layer_problem(layers: list[int], target: Target) -> str | None:
     return None
 
 
-def _read_outline(folder: str) -> tuple[dict[str, Any], list[str]]:
+def _read_config_and_names(folder: str) -> tuple[dict[str, Any], list[str]]:
     """Return a draft's config and the names of its tensors, without reading the tensors."""
     files, path = fsspec.url_to_fs(folder)
     weights = f"{path}/model.safetensors"

@@ -1,33 +1,37 @@
-"""The reduced vocabulary that a draft's head scores."""
+"""Chooses the reduced vocabulary that a draft's LM head scores, and converts it to and from the servers' maps."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-USUAL_SIZE = 32_000
+DEFAULT_SIZE = 32_000
+VOCABULARY_MAPS = ("d2t", "t2d")  # the tensors that map the draft's ids to the target's, and back
 
 
 def default_vocabulary_size(used: int) -> int:
-    """A corpus too small to fill the usual size gets twice the tokens that it uses."""
-    return min(USUAL_SIZE, -(-2 * used // 1024) * 1024)
+    """Return the default size for data with `used` distinct tokens: twice that, rounded up, and at most 32,000."""
+    return min(DEFAULT_SIZE, math.ceil(2 * used / 1024) * 1024)
 
 
 def choose_vocabulary(counts: np.ndarray, size: int | None) -> Tensor:
-    """Ascending ids of the most frequent answer tokens. Ties, and so the padding, go to the lowest ids."""
+    """Return the ids of the most frequent answer tokens, ascending. The lowest ids win ties, and so fill spare room."""
     size = size or default_vocabulary_size(int(np.count_nonzero(counts)))
-    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+    most_frequent = np.argsort(-counts, kind="stable")[:size]
+    return torch.from_numpy(np.sort(most_frequent))
 
 
-def widened(ids: Tensor, counts: np.ndarray, size: int | None) -> Tensor:
-    """`ids`, and then the most frequent answer tokens that they lack, as far as there is room."""
+def extend_vocabulary(ids: Tensor, counts: np.ndarray, size: int | None) -> Tensor:
+    """Return `ids` plus the most frequent answer tokens that they lack, up to `size` in all."""
     counts = counts.astype(float)
     counts[ids.cpu().numpy()] = np.inf
-    wanted = -(-int(np.count_nonzero(counts)) // 16) * 16
-    return choose_vocabulary(counts, max(len(ids), min(size or USUAL_SIZE, wanted)))
+    needed = math.ceil(np.count_nonzero(counts) / 16) * 16
+    return choose_vocabulary(counts, max(len(ids), min(size or DEFAULT_SIZE, needed)))
 
 
 def vocabulary_tensors(ids: Tensor, target_size: int) -> dict[str, Tensor]:
-    """The maps that servers expect: `d2t` holds offsets, not ids. A full vocabulary has none."""
+    """Return the maps that servers expect, or none for a full vocabulary. `d2t` holds offsets, not ids."""
     if len(ids) == target_size:
         return {}
     kept = ids.new_zeros(target_size, dtype=torch.bool).index_fill(0, ids, True)
@@ -35,5 +39,6 @@ def vocabulary_tensors(ids: Tensor, target_size: int) -> dict[str, Tensor]:
 
 
 def vocabulary_of(tensors: dict[str, Tensor], target_size: int) -> Tensor:
+    """Return the target's id of each token in the vocabulary of an exported draft."""
     offsets = tensors["d2t"].cpu() if "d2t" in tensors else torch.zeros(target_size, dtype=torch.long, device="cpu")
     return offsets + torch.arange(len(offsets), device="cpu")

@@ -1,86 +1,99 @@
-"""The keys that decide a draft's model and its training."""
+"""The `draft` section of a recipe: the draft's model and how it is trained."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from hs_assets.recipe.methods import DEFAULT_METHOD, DEFAULT_STEPS, METHODS, MethodInfo, method_name
 from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text
 
-BLOCK_TYPES = ("dflash", "dspark")
-ONLY_FOR = {
-    "norms": ("eagle3",),
-    "prompt_weight": ("eagle3",),
-    "state_weight": ("eagle3",),
-    "depth": BLOCK_TYPES,
-    "anchor_share": BLOCK_TYPES,
-    "heads": ("mtp",),
-}
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Annotated[Literal[tuple(METHODS)], AnyCase]
 
+BLOCK_TYPES = ("dflash", "dspark")
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must have each of them
+DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support each of these
 
 
 class DraftSettings(Section):
-    type: Annotated[Literal["eagle3", "dflash", "dspark", "mtp"], AnyCase] = "eagle3"
-    """The method: `eagle3`, `dflash`, `dspark` or `mtp`."""
+    type: MethodName = DEFAULT_METHOD
+    """The draft method: `eagle3`, `dflash`, `dspark` or `mtp`."""
     start: Text | None = None
-    """A draft to train on from: a version such as `v0003`, a folder, a URL or a hub id. It keeps its shape."""
+    """A draft to warm-start from: a version such as `v0003`, a folder, a URL or a hub id. Its architecture is kept."""
     epochs: PositiveInt = 3
-    """Passes over the training split."""
-    steps: DraftLength = 3
-    """Tokens drafted at a time in training and in the evaluation, 16 at most. Default: 3, or 7 for `dflash` and
-    `dspark`."""
+    """The number of passes over the training split."""
+    steps: DraftLength = DEFAULT_STEPS
+    """The number of speculative tokens in training and in the evaluation, at most 16. Default: 3, or 7 for `dflash`
+    and `dspark`."""
     vocab_size: PositiveInt | None = None
-    """Tokens that the draft can propose. Default: up to 32,000 for `eagle3`, and else all."""
+    """The size of the draft's vocabulary. Default: up to 32,000 for `eagle3`, and the target's for other methods."""
     norms: Norms | None = DEFAULT_NORMS
-    """For `eagle3`, any of `fc_norm`, `norm_before_fc`, `norm_output` and `norm_before_residual`. SGLang cannot serve
-    the last."""
+    """For `eagle3`: any of `fc_norm`, `norm_before_fc`, `norm_output` and `norm_before_residual`. SGLang cannot serve
+    `norm_before_residual`."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
-    """For `eagle3`: also learn to draft the prompts, at this weight. It suits a small corpus, and costs time."""
+    """For `eagle3`: also train on the prompts' tokens, with this weight. It helps on a small dataset, and is slower."""
     state_weight: float | None = Field(default=None, ge=0, le=100)
-    """For `eagle3`: also [learn the target's states](methods.md#eagle3), at this weight, such as 16. It suits a small
-    corpus, and costs time. A refresh, or training from `draft.start`, goes without it."""
+    """For `eagle3`: the weight, such as 16, of an extra loss for [predicting the target's states](methods.md#eagle3).
+    It helps on a small dataset, and is slower. A refresh or a warm start from `draft.start` does not use it."""
     depth: int | None = Field(default=None, ge=1, le=16)
-    """The layers of a `dflash` or `dspark` draft. Default: 5."""
+    """For `dflash` and `dspark`: the number of layers. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)
-    """For `dflash` and `dspark`, the share of answer tokens that start a block in each epoch. Default: 0.25."""
+    """For `dflash` and `dspark`: the share of answer tokens that start a block in each epoch. Default: 0.25."""
     heads: DraftLength | None = None
-    """For `mtp`: step `k` uses head `k`, and one head is shared by all. Default: as many as the target has, or 1."""
+    """For `mtp`: the number of heads. Step `k` uses head `k`, or all steps share a single head. Default: as many as the
+    target ships, or 1."""
     loss: Annotated[Literal["kl", "lk", "dpace", "l1"], AnyCase] | None = None
-    """`kl`, `lk`, `dpace` or `l1`. Default: [the method's](methods.md)."""
+    """The loss: `kl`, `lk`, `dpace` or `l1`. Default: [set by the method](methods.md)."""
     temperature: float | None = Field(default=None, ge=0, le=2)
-    """Of the target's distribution that the draft learns. 0 is its first choice alone. Default: the loss's."""
+    """The temperature of the target's distribution that the draft learns. 0 is greedy. Default: set by the loss."""
     optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "muon"
-    """`muon` or `adamw`."""
+    """The optimizer: `muon` or `adamw`."""
     batch_tokens: PositiveInt | None = None
-    """Tokens in an optimizer step, on all ranks together. Default: [by the corpus's size](scale.md#several-gpus)."""
+    """The global batch size in tokens. Default: [set by the amount of data](training.md#several-gpus)."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate. Default: [by the optimizer and the width](training.md#the-optimizer)."""
+    """The peak learning rate. Default: [set by the optimizer and the hidden size](training.md#the-optimizer)."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """For the first weights and the order of samples."""
+    """The seed for the initial weights and the order of samples."""
     float8: bool = False
-    """Train with float8 products, on an Ada, Hopper or later GPU: [faster](performance.md#float8). It covers the MLP
-    and the head of `eagle3`, the MLPs of `dflash` and `dspark`, and the head of `mtp`."""
+    """Multiply matrices in float8, which is [faster](performance.md#float8) and needs an Ada, Hopper or later GPU. It
+    covers the MLP and the head of `eagle3`, the MLPs of `dflash` and `dspark`, and the head of `mtp`."""
     checkpoint_seconds: float | None = Field(default=None, ge=0)
-    """Time between checkpoints. Default: 30, or more if saving is slow."""
+    """The time between checkpoints. Default: 30, or more if saving is slow."""
+
+    @property
+    def method(self) -> MethodInfo:
+        """The entry for `type` in the table of methods."""
+        return METHODS[self.type]
 
     @model_validator(mode="before")
     @classmethod
-    def _by_type(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict):
+    def _apply_method(cls, keys: Any) -> Any:
+        """Refuse the keys of other methods, and fill in the defaults that depend on the method."""
+        name = method_name(keys)
+        if not isinstance(keys, dict) or name not in METHODS:
             return keys
-        kind = str(keys.get("type", "eagle3")).strip().lower()
-        for key, kinds in ONLY_FOR.items():
-            if keys.get(key) is not None and kind not in kinds:
-                raise ValueError(f"write '{key}' only with the type {' or '.join(kinds)}")
-        if kind != "eagle3" or keys.get("start"):  # the default norms are those of a new EAGLE3 draft
-            keys = {"norms": None, **keys}
-        return {"steps": 7, **keys} if kind in BLOCK_TYPES else keys
+        _refuse_keys_of_other_methods(keys, name)
+        method = METHODS[name]
+        defaults: dict[str, Any] = {}
+        if "norms" not in method.keys or keys.get("start"):  # the default norms apply only to a new draft
+            defaults["norms"] = None
+        if method.default_steps != DEFAULT_STEPS:
+            defaults["steps"] = method.default_steps
+        return defaults | keys
+
+
+def _refuse_keys_of_other_methods(keys: dict[str, Any], name: str) -> None:
+    for key, value in keys.items():
+        accepted_by = [other for other, method in METHODS.items() if key in method.keys]
+        if value is not None and accepted_by and name not in accepted_by:
+            raise ValueError(f"write '{key}' only with the type {' or '.join(accepted_by)}")
 
 
 def _without_blank_norms(keys: Any) -> Any:
-    """Return a recipe's keys without a blank `norms`, which there means the default. In a store it means 0.1's."""
+    """Return the keys without a blank `norms`. In a recipe that means today's default, but in a store release 0.1's."""
     if isinstance(keys, dict) and keys.get("norms") is None:
         return {key: value for key, value in keys.items() if key != "norms"}
     return keys

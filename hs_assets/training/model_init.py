@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import METHODS, from_export, load_draft, new_draft
-from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors, widened
+from hs_assets.drafts.vocabulary import choose_vocabulary, extend_vocabulary, vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.warm_start import require_match
 from hs_assets.states.shards import Batch
@@ -38,7 +38,7 @@ def starting_draft(
         draft = load_draft(folder, target, settings)
         require_match(draft.method, draft.layers, draft.max_steps, settings, layers, folder)
         if widen and len(draft.vocabulary) < len(target.embedding):
-            draft = _with_vocabulary(draft, target, widened(draft.vocabulary, counts(), settings.vocab_size))
+            draft = _with_vocabulary(draft, target, extend_vocabulary(draft.vocabulary, counts(), settings.vocab_size))
         draft.to(device)
     else:
         vocabulary = torch.arange(len(target.embedding)) if whole else choose_vocabulary(counts(), settings.vocab_size)
@@ -59,7 +59,7 @@ def _sizes(draft: Draft) -> list[int]:
 
 def _with_vocabulary(draft: Draft, target: TargetParts, vocabulary: Tensor) -> Draft:
     """A new token's row of the head is the target's, and its other rows are zero."""
-    tensors, kept = draft.export() | draft.carried, torch.isin(vocabulary, draft.vocabulary)
+    tensors, kept = draft.export() | draft.extra_tensors, torch.isin(vocabulary, draft.vocabulary)
     for name in (name for name in tensors if name.endswith(("lm_head.weight", "markov_w2.weight"))):
         rows = tensors[name].new_zeros(len(vocabulary), tensors[name].shape[1])
         if name.endswith("lm_head.weight"):

@@ -24,7 +24,9 @@ class Optimizer:
     ) -> None:
         """Takes the masters from `model`, then moves the model to `device` and `dtype`, and lets `held` wrap it."""
         self._held = held = held or Whole()
-        self._paces: dict[str, float] = getattr(model, "tables", {}) if kind == "muon" else {}  # times the rate
+        self._paces: dict[str, float] = (
+            getattr(model, "embedding_lr_multipliers", {}) if kind == "muon" else {}
+        )  # times the rate
         self._slots: dict[str, dict[str, Tensor]] = {}  # by parameter. Each is flat, and this rank's part.
         for name, parameter in model.named_parameters():
             master = held.own(parameter.detach()).to(device, torch.float32, copy=True).view(-1)

@@ -51,7 +51,7 @@ def train(
     dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
     draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
     most, times_width = RATES[settings.optimizer]
-    peak_rate = settings.learning_rate or draft.pace * min(most, times_width / inputs.states.hidden_size)
+    peak_rate = settings.learning_rate or draft.lr_multiplier * min(most, times_width / inputs.states.hidden_size)
     peak_rate *= corpus.replay_plan.lr_multiplier(len(schedule))
 
     held = holding(draft, ranks, device)

@@ -42,9 +42,9 @@ def test_a_draft_in_speculators_format_with_every_norm_and_scaled_rope(tmp_path)
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter)
     config = {key: layer[key] for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids")}
     config |= options | {"speculators_model_type": "eagle3", "transformer_layer_config": layer}
-    chains, logits = logits_of(load_draft(write(tmp_path, config, theirs.export()), target), batch)
+    rollouts, logits = logits_of(load_draft(write(tmp_path, config, theirs.export()), target), batch)
     for row, step, expected in served_steps(theirs, target, batch):
-        torch.testing.assert_close(logits[list(chains.host_rows).index(row), step], expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(logits[list(rollouts.host_rows).index(row), step], expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

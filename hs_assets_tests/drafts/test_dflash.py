@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from hs_assets.drafts.checkpoint_io import from_export
 from hs_assets.drafts.layers import block_attention, blocks
-from hs_assets.drafts.layers.block_attention import TILE, Sight
+from hs_assets.drafts.layers.block_attention import TILE, BlockAttention
 from hs_assets.drafts.layers.blocks import all_blocks, sample_blocks
 from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
 from hs_assets_tests.support.served_eagle3 import ServedBlock
@@ -29,7 +29,7 @@ def block_draft(kind, **keys):
 @torch.no_grad()
 def logits_of(draft, batch):
     every = all_blocks(batch, draft.steps)
-    return every, sum(hidden @ head.T for hidden, head in draft.terms(batch, every))
+    return every, sum(hidden @ head.T for hidden, head in draft.logit_terms(batch, every))
 
 
 def served_steps(draft, target, batch):
@@ -46,7 +46,7 @@ def served_steps(draft, target, batch):
 @both
 @pytest.mark.parametrize("sliding", [False, True])
 def test_the_packed_pass_equals_drafting_block_by_block(kind, sliding, monkeypatch):
-    monkeypatch.setattr(block_attention, "QUERIES_AT_ONCE", 20)
+    monkeypatch.setattr(block_attention, "MAX_REFERENCE_QUERIES", 20)
     (draft, target), batch = block_draft(kind), make_batch()
     if sliding:
         config = draft.config | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
@@ -73,14 +73,14 @@ def test_dflashs_loss_distils_each_step_from_the_right_row():
 
 def test_dsparks_loss_adds_distance_and_confidence_against_the_whole_teacher():
     (draft, target), batch = block_draft("dspark", anchor_share=1, steps=7, loss="l1"), make_batch()
-    confidence = draft.confidence(draft.terms(batch, all_blocks(batch, 7))).detach()
+    confidence = draft.confidence(draft.logit_terms(batch, all_blocks(batch, 7))).detach()
     weights, expected = np.exp(-np.arange(7) / 4), 0
     for row, step, logits in served_steps(draft, target, batch):
         p, q = target.head(batch.states[row + step, -1]).softmax(-1), torch.zeros(len(target.embedding))
         q[draft.vocabulary] = logits.softmax(-1)
-        distance, entropy = (p - q).abs().sum(), -(p[draft.vocabulary] @ logits.log_softmax(-1))
+        distance, cross_entropy = (p - q).abs().sum(), -(p[draft.vocabulary] @ logits.log_softmax(-1))
         doubt = F.binary_cross_entropy_with_logits(confidence[row, step], 1 - distance / 2)
-        expected += weights[step] / weights.sum() * float(0.1 * entropy + 0.9 * distance + doubt)
+        expected += weights[step] / weights.sum() * float(0.1 * cross_entropy + 0.9 * distance + doubt)
     assert draft.loss(batch, 0).item() == pytest.approx(expected, rel=1e-5)
 
 
@@ -102,14 +102,14 @@ def test_a_block_sees_no_state_from_its_anchor_on_no_later_token_and_no_other_co
 
 @pytest.mark.parametrize("seed", range(5))
 def test_anchors_are_distinct_answer_tokens_that_stand_for_all(seed, monkeypatch):
-    monkeypatch.setattr(blocks, "MOST_ANCHORS", 10)
+    monkeypatch.setattr(blocks, "MAX_ANCHORS", 10)
     random = np.random.default_rng(seed)
     batch = make_batch(["".join(random.choice(list("0111"), size)) for size in (30, 200, 1, 9)])
     usable, drawn = all_blocks(batch, 3).valid[:, 0], sample_blocks(batch, 3, 0.3, [seed], 1)
     assert usable[drawn.anchors].all() and (np.diff(drawn.anchors) > 0).all()
-    assert drawn.stands_for.sum() == usable.sum()
-    assert (drawn.openings == 30).sum() == 10
-    assert (drawn.openings == 0).sum() == math.ceil(0.3 * usable[:30].sum())
+    assert drawn.anchor_weights.sum() == usable.sum()
+    assert (drawn.sample_starts == 30).sum() == 10
+    assert (drawn.sample_starts == 0).sum() == math.ceil(0.3 * usable[:30].sum())
     assert not np.array_equal(drawn.anchors, sample_blocks(batch, 3, 0.3, [seed + 1], 1).anchors)
 
 
@@ -125,7 +125,9 @@ def test_a_batch_with_nothing_to_draft_adds_nothing(kind):
 @pytest.mark.parametrize(("window", "causal"), [(None, False), (300, True)])
 def test_the_tiles_cover_the_mask_and_whole_ones_need_none(window, causal):
     batch = make_batch(["0" * 90 + "1" * 700, "011", "0" * 300 + "1" * 77])
-    tiles = Sight(sample_blocks(batch, 6, 0.3, [0], 1), 7, len(batch.input_ids), window, causal).tiles(CPU)
+    tiles = BlockAttention(sample_blocks(batch, 6, 0.3, [0], 1), 7, len(batch.input_ids), window, causal).block_mask(
+        CPU
+    )
     mask = create_mask(tiles.mask_mod, 1, 1, *tiles.seq_lengths, "cpu")[0, 0]
 
     def spread(name):

@@ -6,7 +6,7 @@ import torch
 
 from hs_assets.drafts import eagle3
 from hs_assets.drafts.checkpoint_io import from_export, new_draft
-from hs_assets.drafts.layers.rollout import STEP_DECAY, find_chains
+from hs_assets.drafts.layers.rollout import STEP_DECAY, find_rollouts
 from hs_assets.drafts.vocabulary import choose_vocabulary
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets_tests.support.drafts import (
@@ -19,9 +19,9 @@ from hs_assets_tests.support.drafts import (
 )
 
 
-def test_chains_by_hand():
-    chains = find_chains(make_batch(["0011110", "011"]), 2, CPU)
-    valid = {int(row): own.tolist() for row, own in zip(chains.host_rows, chains.valid, strict=True) if own.any()}
+def test_rollouts_by_hand():
+    rollouts = find_rollouts(make_batch(["0011110", "011"]), 2, CPU)
+    valid = {int(row): own.tolist() for row, own in zip(rollouts.host_rows, rollouts.valid, strict=True) if own.any()}
     # Token 2 opens the first answer. The target generates it at row 1, and the draft then predicts 3 and 4.
     assert valid == {1: [True, True], 2: [True, True], 3: [True, False], 7: [True, False]}
 
@@ -29,11 +29,11 @@ def test_chains_by_hand():
 @pytest.mark.parametrize("steps", [1, 4])
 def test_the_unrolled_pass_equals_drafting_token_by_token(steps):
     (draft, target), batch = make_draft(steps), make_batch()
-    chains, logits = logits_of(draft, batch)
+    rollouts, logits = logits_of(draft, batch)
     served = list(served_steps(draft, target, batch))
-    assert len(served) == chains.valid.sum() > 0
+    assert len(served) == rollouts.valid.sum() > 0
     for row, step, expected in served:
-        torch.testing.assert_close(logits[list(chains.host_rows).index(row), step], expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(logits[list(rollouts.host_rows).index(row), step], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_loss_distils_each_step_from_the_right_row():
@@ -60,10 +60,10 @@ def test_the_first_step_also_learns_the_states_of_the_token_that_it_read():
     answers = sample.states[sample.loss_mask]
     spread = answers.std(0, correction=0)
     wanted = ((batch.states - answers.mean(0)) / spread.maximum(spread.mean(-1, keepdim=True) / 16)).clamp(-10, 10)
-    chains, decay = find_chains(batch, 3, CPU), STEP_DECAY ** np.arange(3)
-    guesses, errors = both.probe.guess(both.unroll(batch, chains)[0]), 0
-    for chain, step in np.argwhere(chains.valid):
-        error = guesses[chain] - wanted[chains.host_rows[chain] + 1].flatten()
+    rollouts, decay = find_rollouts(batch, 3, CPU), STEP_DECAY ** np.arange(3)
+    guesses, errors = both.probe.guess(both.unroll(batch, rollouts)[0]), 0
+    for rollout, step in np.argwhere(rollouts.valid):
+        error = guesses[rollout] - wanted[rollouts.host_rows[rollout] + 1].flatten()
         errors += error.square().mean().item() * decay[step] / decay.sum()
     assert both.loss(batch, 0).item() == pytest.approx(plain.loss(batch, 0).item() + 3 * errors, rel=1e-5)
     assert both.export().keys() == plain.export().keys()
@@ -76,18 +76,18 @@ def test_a_warm_draft_is_not_taught_the_states():
     assert warm.loss(batch, 0).item() == pytest.approx(draft.loss(batch, 0).item(), rel=1e-5)
 
 
-def test_a_chain_sees_no_later_state_no_later_token_and_no_other_conversation():
+def test_a_rollout_sees_no_later_state_no_later_token_and_no_other_conversation():
     draft, batch, other = make_draft()[0], make_batch(), make_batch(seed=1)
     start, row = 8, 15
     other.states[start : row + 1, :-1] = batch.states[start : row + 1, :-1]
     for step in range(3):
         ids = other.input_ids.copy()
         ids[start : row + 2 + step] = batch.input_ids[start : row + 2 + step]
-        (chains, expected), (_, logits) = logits_of(draft, batch), logits_of(draft, replace(other, input_ids=ids))
-        chain = list(chains.host_rows).index(row)
-        assert chains.valid[chain].all()
-        assert torch.equal(logits[chain, : step + 1], expected[chain, : step + 1])
-        assert not torch.equal(logits[chain + 1, step], expected[chain + 1, step])
+        (rollouts, expected), (_, logits) = logits_of(draft, batch), logits_of(draft, replace(other, input_ids=ids))
+        rollout = list(rollouts.host_rows).index(row)
+        assert rollouts.valid[rollout].all()
+        assert torch.equal(logits[rollout, : step + 1], expected[rollout, : step + 1])
+        assert not torch.equal(logits[rollout + 1, step], expected[rollout + 1, step])
 
 
 @torch.no_grad()
@@ -96,7 +96,7 @@ def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(mon
     draft = new_draft(target, DraftSettings(steps=1), [1, 3, 4], other.vocabulary)
     draft.calibrate(batch, warm=False)
     monkeypatch.setattr(eagle3, "attend", lambda query, context, *_: seen.append((query, context[0])) or query)
-    draft.unroll(batch, find_chains(batch, 1, CPU))
+    draft.unroll(batch, find_rollouts(batch, 1, CPU))
     [(queries, keys)] = seen
     scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(2, 1))
     own = (scores.argmax(-1) == torch.arange(40)).float().mean(1)
@@ -104,8 +104,8 @@ def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(mon
     assert own[1::2].max() < 0.2
 
 
-def test_prompt_rows_get_no_chain():
-    assert len(find_chains(make_batch(["0" * 500 + "1" * 20]), 3, CPU).rows) == 21
+def test_prompt_rows_get_no_rollout():
+    assert len(find_rollouts(make_batch(["0" * 500 + "1" * 20]), 3, CPU).rows) == 21
 
 
 def test_the_export_has_what_vllm_and_sglang_read():

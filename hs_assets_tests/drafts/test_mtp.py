@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hs_assets.drafts.checkpoint_io import from_export
-from hs_assets.drafts.layers.rollout import STEP_DECAY, find_chains
+from hs_assets.drafts.layers.rollout import STEP_DECAY, find_rollouts
 from hs_assets.drafts.mtp import layer as mtp_layer
 from hs_assets.drafts.mtp.layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_heads
 from hs_assets.recipe.draft import DraftSettings
@@ -39,8 +39,8 @@ def targets(folders, tmp_path_factory):
 
 @torch.no_grad()
 def outputs_of(draft, batch):
-    chains = find_chains(batch, draft.steps, CPU)
-    return chains, torch.stack(draft.unroll(batch, chains), 1)
+    rollouts = find_rollouts(batch, draft.steps, CPU)
+    return rollouts, torch.stack(draft.unroll(batch, rollouts), 1)
 
 
 @pytest.mark.parametrize(("name", "heads"), CASES)
@@ -48,19 +48,21 @@ def test_logits_loss_and_gradients_equal_those_of_drafting_token_by_token(target
     target, batch = targets(name), make_batch(MASKS)
     draft = make_draft(target, heads)
     tensors = {key: tensor.clone().requires_grad_() for key, tensor in draft.export().items()}
-    server, (chains, outputs) = ServedMtp(draft.config, tensors, target), outputs_of(draft, batch)
+    server, (rollouts, outputs) = ServedMtp(draft.config, tensors, target), outputs_of(draft, batch)
     last = batch.states[:, -1]
     given = last / target.files.read("model.norm.weight") if name == "mimo" else last
     decay, losses = STEP_DECAY ** np.arange(3), []
-    for chain in np.flatnonzero(chains.valid[:, 0]):
-        row = chains.host_rows[chain]
-        place = int(chains.positions[row])
-        drafted = server.draft(given[row - place :], batch.input_ids[row - place :], place, chains.valid[chain].sum())
+    for rollout in np.flatnonzero(rollouts.valid[:, 0]):
+        row = rollouts.host_rows[rollout]
+        place = int(rollouts.positions[row])
+        drafted = server.draft(
+            given[row - place :], batch.input_ids[row - place :], place, rollouts.valid[rollout].sum()
+        )
         for step, logits in enumerate(drafted):
-            torch.testing.assert_close(target.head(outputs[chain, step]), logits, rtol=1e-3, atol=1e-4)
+            torch.testing.assert_close(target.head(outputs[rollout, step]), logits, rtol=1e-3, atol=1e-4)
             teacher = target.head(last[row + 1 + step]).softmax(-1)
             losses.append(-decay[step] / decay.sum() * (teacher * logits.log_softmax(-1)).sum())
-    assert len(losses) == chains.valid.sum() > 0
+    assert len(losses) == rollouts.valid.sum() > 0
 
     loss = draft.loss(batch, 0)
     torch.testing.assert_close(loss, sum(losses))
@@ -76,15 +78,15 @@ def test_logits_loss_and_gradients_equal_those_of_drafting_token_by_token(target
 @pytest.mark.parametrize(("name", "heads"), [("llama", None), ("llama", 3), ("deepseek_v3", None), ("qwen3_next", 3)])
 def test_a_step_sees_only_its_own_conversation_up_to_its_state_and_its_token(targets, name, heads):
     draft, batch = make_draft(targets(name), heads), make_batch(MASKS)
-    chains, before = outputs_of(draft, batch)
-    sample, rows = np.arange(len(MASKS)).repeat(batch.lengths), chains.host_rows[:, None]
+    rollouts, before = outputs_of(draft, batch)
+    sample, rows = np.arange(len(MASKS)).repeat(batch.lengths), rollouts.host_rows[:, None]
     for place in range(len(sample)):
         ids, states = batch.input_ids.copy(), batch.states.clone()
         ids[place], states[place] = (ids[place] + 1) % VOCABULARY, states[place].flip(-1)
         for changed, reach in ((replace(batch, states=states), 0), (replace(batch, input_ids=ids), 1 + np.arange(3))):
-            moved = ((outputs_of(draft, changed)[1] - before).abs().amax(-1) > 1e-4).numpy() & chains.valid
+            moved = ((outputs_of(draft, changed)[1] - before).abs().amax(-1) > 1e-4).numpy() & rollouts.valid
             assert not (moved & ~((sample[rows] == sample[place]) & (place <= rows + reach))).any()
-            newest = (place == rows + reach) & chains.valid & (chains.positions[rows] > 0).numpy()
+            newest = (place == rows + reach) & rollouts.valid & (rollouts.positions[rows] > 0).numpy()
             assert moved[newest].all()
 
 
@@ -92,10 +94,10 @@ def test_a_step_sees_only_its_own_conversation_up_to_its_state_and_its_token(tar
 def test_supervised_positions_by_hand(targets, heads):
     """In 0011110, the target generates token 2. Rows 1 to 3 draft tokens 3 to 5, which states 2 to 4 teach."""
     draft, batch = make_draft(targets("llama"), heads), make_batch(["0011110"])
-    chains, outputs = outputs_of(draft, batch)
+    rollouts, outputs = outputs_of(draft, batch)
     head, weights, expected = targets("llama").head, np.array([1, 0.8, 0.64]) / 2.44, 0
     for row, step, teacher in [(1, 0, 2), (1, 1, 3), (1, 2, 4), (2, 0, 3), (2, 1, 4), (3, 0, 4)]:
-        logits = head(outputs[list(chains.host_rows).index(row), step])
+        logits = head(outputs[list(rollouts.host_rows).index(row), step])
         expected -= weights[step] * (head(batch.states[teacher, -1]).softmax(-1) * logits.log_softmax(-1)).sum()
     torch.testing.assert_close(draft.loss(batch, 0), expected)
 
@@ -115,7 +117,7 @@ def test_fine_tuning_starts_from_the_shipped_head_and_exports_nothing_else(folde
     shipped = {key: tensor for key, tensor in shipped.items() if "mtp" in key or "layers.4." in key}
     shipped |= {key: tensor - tensor.min() for key, tensor in shipped.items() if "correction_bias" in key}
     torch.testing.assert_close(draft.export(), shipped, rtol=0, atol=0)
-    assert draft.target_overrides is None and draft.pace < 1
+    assert draft.target_overrides is None and draft.lr_multiplier < 1
 
 
 def test_experts_may_be_shipped_as_stacks(tmp_path, store, targets):
@@ -128,7 +130,7 @@ def test_experts_may_be_shipped_as_stacks(tmp_path, store, targets):
 
 
 def test_experts_that_are_too_many_to_train_stay_as_they_were_shipped(folders, targets, monkeypatch):
-    monkeypatch.setattr(mtp_layer, "MOST_TRAINED", 0)
+    monkeypatch.setattr(mtp_layer, "MAX_TRAINED_EXPERT_WEIGHTS", 0)
     draft = make_draft(targets("glm4_moe")).float()
     draft.loss(make_batch(), 0).backward()
     assert all(p.grad.any() and ".experts." not in name for name, p in draft.named_parameters())

@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaConfig
 
 from hs_assets.drafts.checkpoint_io import new_draft
-from hs_assets.drafts.layers.rollout import find_chains
+from hs_assets.drafts.layers.rollout import find_rollouts
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
@@ -38,8 +38,8 @@ def make_draft(steps=3, **keys):
 
 @torch.no_grad()
 def logits_of(draft, batch):
-    chains = find_chains(batch, draft.steps, CPU)
-    return chains, torch.stack([draft.head(output) for output in draft.unroll(batch, chains)], 1)
+    rollouts = find_rollouts(batch, draft.steps, CPU)
+    return rollouts, torch.stack([draft.head(output) for output in draft.unroll(batch, rollouts)], 1)
 
 
 def served_steps(draft, target, batch):

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from hs_assets.drafts.checkpoint_io import METHODS, new_draft, save_draft
+from hs_assets.drafts.checkpoint_io import new_draft, save_draft
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.methods import METHODS
 from hs_assets.registry.serving_lines import serving_lines
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Store

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.drafts.checkpoint_io import METHODS
 from hs_assets.engines.torch.capture import TorchForward
+from hs_assets.recipe.methods import METHODS
 from hs_assets.training import online
 from hs_assets.training.loader import ahead
 from hs_assets.utils.errors import CheckFailed

@@ -24,7 +24,7 @@ def test_updates_too_small_for_bfloat16_still_add_up():
 @pytest.mark.parametrize(("kind", "pace"), [("muon", 0.1), ("adamw", 1)])
 def test_under_muon_a_table_takes_adamws_step_at_its_own_pace(kind, pace):
     model = torch.nn.Linear(4, 4)
-    model.tables, before = {"weight": 0.1}, copy.deepcopy(model)
+    model.embedding_lr_multipliers, before = {"weight": 0.1}, copy.deepcopy(model)
     optimizer = Optimizer(model, torch.device("cpu"), torch.float32, kind)
     model(torch.ones(4)).sum().backward()
     optimizer.step(0, 0.01)

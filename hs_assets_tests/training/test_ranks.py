@@ -12,9 +12,9 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.drafts.checkpoint_io import METHODS
 from hs_assets.drafts.eagle3 import Eagle3
 from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.recipe.methods import METHODS
 from hs_assets.stages.worker import Worker
 from hs_assets.states.shards import Shard
 from hs_assets.target.weights import read_parts

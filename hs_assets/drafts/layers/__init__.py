@@ -1,0 +1,1 @@
+"""Building blocks that the draft methods share: decoder layers, rollouts, blocks and their attention."""

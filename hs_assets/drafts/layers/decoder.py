@@ -1,4 +1,4 @@
-"""The shape of a draft's Llama layer, and the pieces that it is made of."""
+"""The config of a draft's Llama-style decoder layer, the modules that it is made of, and their initialization."""
 
 import math
 from typing import Any
@@ -15,28 +15,22 @@ from hs_assets.utils.device import upload
 
 
 def decoder_like(config: Any) -> dict[str, Any]:
-    """Config keys for a layer of the target's shape, as far as a Llama layer on every server allows.
+    """Return the config keys for a Llama layer that is as close to the target's layers as every server allows.
 
-    The draft has its own plain RoPE. It is trained with it, so the target's scaling is no concern.
+    The draft gets plain RoPE and is trained with it, so the target's RoPE scaling does not matter.
     """
-    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4: sizes differ by layer, and the whole has none
+    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, where only each layer's config has the sizes
         config = config.per_layer_config[0]
-    hidden, wanted = config.hidden_size, getattr(config, "num_attention_heads", None) or 8
-    # vLLM splits the heads over the target's GPUs, so their number keeps the target's factors of two.
-    heads = max((n for n in range(1, wanted + 1) if hidden % n == 0), key=lambda n: (math.gcd(n, wanted, 8), n))
-    kv_heads, size = getattr(config, "num_key_value_heads", None), getattr(config, "head_dim", None)
-    if getattr(config, "kv_lora_rank", None):  # latent attention's cache is small, whatever its config counts
-        kv_heads, size = 8, None
-    size = size or hidden // heads
-    mlp = getattr(config, "intermediate_size", None)
+    hidden = config.hidden_size
+    intermediate = getattr(config, "intermediate_size", None)
+    if not isinstance(intermediate, int) or intermediate < 2 * hidden:  # a small one is that of a single expert
+        intermediate = 3 * hidden
     rope = getattr(config, "rope_parameters", None) or {}
     theta = float((rope.get("full_attention") or rope).get("rope_theta", 1e6))
     return {
         "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": math.gcd(heads, kv_heads or heads),
-        "head_dim": min(128, max(32, 1 << (size - 1).bit_length())),
-        "intermediate_size": mlp if isinstance(mlp, int) and mlp >= 2 * hidden else 3 * hidden,  # else an expert's
+        **_attention_like(config),
+        "intermediate_size": intermediate,
         "hidden_act": "silu",
         "rms_norm_eps": getattr(config, "rms_norm_eps", None) or 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": theta},
@@ -47,62 +41,91 @@ def decoder_like(config: Any) -> dict[str, Any]:
     }
 
 
+def _attention_like(config: Any) -> dict[str, int]:
+    """Return the config keys for the number and size of the attention heads."""
+    target_heads = getattr(config, "num_attention_heads", None) or 8
+    divisors = [count for count in range(1, target_heads + 1) if config.hidden_size % count == 0]
+    # vLLM splits the heads over the target's GPUs, so their number keeps the target's factors of two.
+    heads = max(divisors, key=lambda count: (math.gcd(count, target_heads, 8), count))
+    if getattr(config, "kv_lora_rank", None):  # latent attention has a small KV cache, whatever its config counts
+        kv_heads = 8
+        head_dim = config.hidden_size // heads
+    else:
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    next_power_of_two = 1 << (head_dim - 1).bit_length()
+    return {
+        "num_attention_heads": heads,
+        "num_key_value_heads": math.gcd(heads, kv_heads),
+        "head_dim": min(128, max(32, next_power_of_two)),
+    }
+
+
 class Rope:
-    """Not a module, so that its frequencies stay in float32 whatever the draft is cast to."""
+    """Rotary position embeddings. This is not a module, so its frequencies stay float32 when the draft is cast."""
 
     def __init__(self, config: Any) -> None:
         rotary = LlamaRotaryEmbedding(config)
         self._frequencies: Tensor = rotary.inv_freq
-        self._gain = rotary.attention_scaling
+        self._scaling = rotary.attention_scaling
 
     def __call__(self, positions: Tensor) -> Tensor:
-        """[rows, 2, 1, head size / 2]: cosines and sines."""
+        """Return the cosines and sines for these positions, as [rows, 2, 1, head_dim / 2]."""
         self._frequencies = self._frequencies.to(positions.device)
         angles = positions[:, None, None] * self._frequencies
-        return torch.stack([angles.cos(), angles.sin()], 1) * self._gain
+        return torch.stack([angles.cos(), angles.sin()], 1) * self._scaling
 
 
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    """RoPE on [rows, heads, head size]."""
-    (first, second), (cos, sin) = heads.float().chunk(2, -1), rotation.unbind(1)
+    """Apply a rotation from `Rope` to [rows, heads, head_dim]."""
+    first, second = heads.float().chunk(2, -1)
+    cos, sin = rotation.unbind(1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
 
 
 def linear(inputs: int, outputs: int, gain: float = 0.5) -> nn.Linear:
+    """Return a linear layer with no bias, and normal weights whose standard deviation is gain / sqrt(inputs)."""
     layer = nn.utils.skip_init(nn.Linear, inputs, outputs, bias=False, device=torch.get_default_device())
     nn.init.normal_(layer.weight, std=gain * inputs**-0.5)
     return layer
 
 
-def answer_states(batch: Batch) -> Tensor:
-    return batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device)]
-
-
-def floored(sizes: Tensor) -> Tensor:
-    """Of each layer's channels, so that dividing by them does not blow up one that is nearly silent."""
-    return torch.maximum(sizes, sizes.mean(-1, keepdim=True) / 16)
-
-
-@torch.no_grad()
-def even_out(scale: Tensor, fc: nn.Linear, inputs: Tensor, warm: bool) -> None:
-    """Set the scale of the channels of `fc`'s inputs, whose sizes differ a thousandfold. The export folds it in."""
-    size = floored(inputs.float().square().mean(0).sqrt())
-    scale.copy_((1 / size).bfloat16())  # so that it is the same number in every precision
-    if warm:
-        fc.weight /= scale.flatten()
-
-
-def last_state_size(batch: Batch) -> Tensor:
-    """Of each channel that the target's head reads, in answers. A draft's last norm starts there."""
-    return answer_states(batch)[:, -1].float().square().mean(0).sqrt()
-
-
 class MLP(nn.Module):
-    def __init__(self, hidden: int, inner: int) -> None:
+    """A SwiGLU MLP whose gate and up projections are one matrix."""
+
+    def __init__(self, hidden: int, intermediate: int) -> None:
         super().__init__()
-        self.gate_up, self.down = linear(hidden, 2 * inner), linear(inner, hidden)
+        self.gate_up = linear(hidden, 2 * intermediate)
+        self.down = linear(intermediate, hidden)
 
     def forward(self, x: Tensor, in_float8: bool) -> Tensor:
         apply = float8.linear if in_float8 else F.linear
         gate, up = apply(x, self.gate_up.weight).chunk(2, -1)
         return apply(F.silu(gate) * up, self.down.weight)
+
+
+def answer_states(batch: Batch) -> Tensor:
+    """Return the hidden states of the batch's answer tokens."""
+    return batch.states[upload(np.flatnonzero(batch.loss_mask), batch.states.device)]
+
+
+def floor_channels(scales: Tensor) -> Tensor:
+    """Raise each channel's scale to at least 1/16 of its layer's mean, so that dividing by it amplifies no noise."""
+    return torch.maximum(scales, scales.mean(-1, keepdim=True) / 16)
+
+
+@torch.no_grad()
+def set_input_scale(scale: Tensor, fc: nn.Linear, inputs: Tensor, warm: bool) -> None:
+    """Set `scale` to normalize each channel of `fc`'s inputs, whose magnitudes differ a thousandfold.
+
+    On a warm start, `fc` is adjusted so that its output does not change. The export folds the scale into `fc`.
+    """
+    rms = floor_channels(inputs.float().square().mean(0).sqrt())
+    scale.copy_((1 / rms).bfloat16())  # rounded, so that it is the same number in every precision
+    if warm:
+        fc.weight /= scale.flatten()
+
+
+def final_state_rms(batch: Batch) -> Tensor:
+    """Return the RMS of each channel of the answers' final hidden states. A new draft's last norm starts with it."""
+    return answer_states(batch)[:, -1].float().square().mean(0).sqrt()

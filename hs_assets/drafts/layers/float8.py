@@ -6,39 +6,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Scaled = tuple[Tensor, Tensor]
+Quantized = tuple[Tensor, Tensor]  # a float8 matrix and its scale
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """For bfloat16 tensors. Both sides of `weight` must be multiples of 16."""
-    return _Linear.apply(x, weight)
+    """Compute `F.linear` in float8, for bfloat16 tensors. Both dimensions of `weight` must be multiples of 16."""
+    return _Float8Linear.apply(x, weight)
 
 
-def scaled(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Scaled:
-    """Its rows are padded to a multiple of 16, as the hardware needs."""
+def quantize(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Quantized:
+    """Return the matrix in float8 and its scale. Rows are added up to a multiple of 16, as the hardware needs."""
     scale = matrix.abs().amax(1).amax().float().clamp(min=1e-20) / torch.finfo(dtype).max
     padded = F.pad(matrix, (0, 0, 0, (len(matrix) + 15) // 16 * 16 - len(matrix)))
     return (padded.float() / scale).to(dtype), scale
 
 
-def transposed(matrix: Scaled) -> Scaled:
+def transposed(matrix: Quantized) -> Quantized:
+    """Return a contiguous transpose with the same scale."""
     return matrix[0].T.contiguous(), matrix[1]
 
 
-def product(left: Scaled, right: Scaled) -> Tensor:
+def product(left: Quantized, right: Quantized) -> Tensor:
+    """Return `left @ right.T` in bfloat16."""
     return torch._scaled_mm(left[0], right[0].T, left[1], right[1], out_dtype=torch.bfloat16)
 
 
-def gradients(grad: Tensor, x: Scaled, weight: Scaled) -> tuple[Tensor, Tensor]:
-    """`x` and `weight` come transposed."""
-    small = scaled(grad, torch.float8_e5m2)  # gradients need range more than precision
-    return product(small, weight)[: len(grad)], product(transposed(small), x)
+def gradients(grad: Tensor, x: Quantized, weight: Quantized) -> tuple[Tensor, Tensor]:
+    """Return the gradients of a linear layer's input and weight. `x` and `weight` must be given transposed."""
+    quantized = quantize(grad, torch.float8_e5m2)  # gradients need range more than precision
+    return product(quantized, weight)[: len(grad)], product(transposed(quantized), x)
 
 
-class _Linear(torch.autograd.Function):
+class _Float8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        left, right = scaled(x), scaled(weight)
+        left = quantize(x)
+        right = quantize(weight)
         ctx.save_for_backward(*transposed(left), *transposed(right))
         return product(left, right)[: x.shape[0]]
 
