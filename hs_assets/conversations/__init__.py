@@ -1,1 +1,1 @@
-"""Chat files in, numbered chunks of conversations out."""
+"""Read chat datasets, and store their conversations in numbered chunks."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from hs_assets.conversations import chunks
 from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.source import Source
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Damaged, Record, Store
 
@@ -14,20 +15,20 @@ from hs_assets.store.store import Damaged, Record, Store
 class ChunkPointer(Record):
     """Gives a chunk its number in a dataset."""
 
-    digest: str
+    digest: str  # empty once gc has removed the chunk
 
 
 class RowKeys(Record):
-    """Which rows a chunk holds."""
+    """Lists the rows of a chunk. A deleted row has an empty key."""
 
     keys: list[str]
 
 
 class Chunk(BaseModel):
-    key: str  # its partition
-    digest: str  # of its rows. Later stages store their results under it, whichever dataset asks.
+    key: str  # its number in the dataset, which is its partition key
+    digest: str  # a hash of its rows. Later stages store their results under it, whichever dataset asks.
     rows: int
-    absent: list[int]
+    absent: list[int]  # the numbers of the rows that the source no longer has
 
 
 class Snapshot(Record):
@@ -36,7 +37,7 @@ class Snapshot(Record):
     signature: str
     account: DropStats
     chunks: list[Chunk]
-    sealed: int = 0
+    sealed: int = 0  # how many chunk numbers the dataset had given out
 
 
 def last_snapshot(source: Source, store: Store) -> Snapshot | None:
@@ -44,58 +45,63 @@ def last_snapshot(source: Source, store: Store) -> Snapshot | None:
 
 
 def all_snapshots(store: Store) -> dict[str, Snapshot]:
-    """Of every dataset, by their store paths."""
-    folders = [f"datasets/{dataset}/snapshots" for dataset in store.names("datasets")]
-    paths = [f"{own}/{name}" for own in folders for name in store.names(own) if re.fullmatch(r"[0-9a-f]+\.json", name)]
-    return {path: snapshot for path in paths if (snapshot := store.read(path, Snapshot))}
+    """Return the snapshots of every dataset, by their paths in the store."""
+    snapshots = {}
+    for dataset in store.names(paths.snapshot.folder()):
+        folder = paths.snapshot.folder(dataset)
+        for name in store.names(folder):
+            path = f"{folder}/{name}"
+            if re.fullmatch(r"[0-9a-f]+\.json", name) and (snapshot := store.read(path, Snapshot)):
+                snapshots[path] = snapshot
+    return snapshots
 
 
 def digest_of(source: Source, store: Store, key: str) -> str:
-    """What the dataset's chunk of that number holds."""
-    if (seal := store.read(seal_path(source.id, key), ChunkPointer)) and seal.digest:
-        return seal.digest
+    """Return the digest of the dataset's chunk with this number, or raise Damaged."""
+    pointer = store.read(paths.chunk_pointer(source.id, key), ChunkPointer)
+    if pointer and pointer.digest:
+        return pointer.digest
     raise Damaged(f"Dataset '{source.label}' has no chunk {key} in this store. Materialize its source first.")
 
 
 def chunk_digests(store: Store, dataset: str) -> dict[str, str]:
-    """Each chunk's digest, by its key."""
-    names = store.names(f"datasets/{dataset}/chunks")
+    """Return the digest of each chunk of a dataset, by the chunk's key."""
+    names = store.names(paths.chunk_pointer.folder(dataset))
     keys = [name.removesuffix(".json") for name in names if re.fullmatch(r"[0-9]+\.json", name)]
-    seals = store.each(lambda key: store.read(seal_path(dataset, key), ChunkPointer), keys)
-    return {key: seal.digest for key, seal in zip(keys, seals, strict=True) if seal}
+    pointers = store.each(lambda key: store.read(paths.chunk_pointer(dataset, key), ChunkPointer), keys)
+    return {key: pointer.digest for key, pointer in zip(keys, pointers, strict=True) if pointer}
 
 
 def row_keys_of(store: Store, digest: str) -> list[str]:
-    """Empty for a chunk of which nothing is left."""
-    if roster := store.read(roster_path(digest), RowKeys):
-        return roster.keys
-    if not (keys := [key for key, _ in identities_of(store, digest)]):
+    """Return the keys of a chunk's rows, or nothing if no trace of it is left. A lost list is stored again."""
+    if stored := store.read(paths.row_keys(digest), RowKeys):
+        return stored.keys
+    keys = [key for key, _ in identities_of(store, digest)]
+    if not keys:
         return []
-    return store.publish(roster_path(digest), RowKeys(keys=keys)).keys
+    return store.publish(paths.row_keys(digest), RowKeys(keys=keys)).keys
 
 
 def delete_rows(store: Store, digest: str, rows: set[int]) -> None:
-    """From now on these rows are not the chunk's. One that comes back to a source is new."""
-    if (keys := row_keys_of(store, digest)) and any(keys[row] for row in rows):
-        store.replace(roster_path(digest), RowKeys(keys=["" if row in rows else key for row, key in enumerate(keys)]))
+    """Remove these rows from the chunk's list of keys. If one of them returns to a source, it counts as new."""
+    keys = row_keys_of(store, digest)
+    if keys and any(keys[row] for row in rows):
+        remaining = ["" if row in rows else key for row, key in enumerate(keys)]
+        store.replace(paths.row_keys(digest), RowKeys(keys=remaining))
 
 
 def identities_of(store: Store, digest: str) -> list[tuple[str, str]]:
-    """Each row's key and id. Empty for a chunk that is lost or damaged."""
+    """Return the key and the id of each row of a chunk, or nothing if the chunk is lost or damaged."""
     try:
         return chunks.read_identities(chunks.conversations_artifact(store, digest))
     except Damaged:
         return []
 
 
-def seal_path(dataset: str, key: str) -> str:
-    return f"datasets/{dataset}/chunks/{key}.json"
-
-
-def roster_path(digest: str) -> str:
-    return f"rosters/{digest}.json"
-
-
 def snapshot_path(source: Source) -> str:
-    # Two projects or folders may write one relative path for different files. They share the pool, not this.
-    return f"datasets/{source.id}/snapshots/{fingerprint(source.place, source.settings.limit)}.json"
+    # Two projects or folders may write one relative path for different files. They share chunks, but no snapshot.
+    return paths.snapshot(source.id, fingerprint(source.place, source.settings.limit))
+
+
+seal_path = paths.chunk_pointer
+roster_path = paths.row_keys

@@ -1,4 +1,4 @@
-"""A stored chunk of conversations."""
+"""Write and read a stored chunk of conversations, which is one Parquet file."""
 
 import json
 from collections.abc import Iterator
@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from hs_assets.conversations.conversation import Conversation, to_json
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table, write_table
 
-FOLDER = "conversations"
+FOLDER = paths.conversations.folder()
 FILE = "conversations.parquet"
 SCHEMA = pa.schema(
     {
@@ -26,10 +27,11 @@ SCHEMA = pa.schema(
 
 
 def conversations_artifact(store: Store, digest: str) -> Artifact:
-    return Artifact(store, f"{FOLDER}/{digest}")
+    return Artifact(store, paths.conversations(digest))
 
 
 def to_row(conversation: Conversation) -> dict[str, Any]:
+    """Return the conversation as a row of the Parquet file."""
     return {
         "key": conversation.key,
         "id": conversation.id,
@@ -40,7 +42,7 @@ def to_row(conversation: Conversation) -> dict[str, Any]:
     }
 
 
-TOMBSTONE = to_row(Conversation("", [])) | {"key": ""}  # keeps the place of a row that was removed for good
+TOMBSTONE = to_row(Conversation("", [])) | {"key": ""}  # keeps the position of a deleted row
 
 
 def is_tombstone(row: Conversation) -> bool:
@@ -56,10 +58,11 @@ def write_conversations(artifact: Artifact, rows: list[dict[str, Any]]) -> None:
 def read_conversations(artifact: Artifact) -> Iterator[Conversation]:
     for batch in read_table(artifact, FILE):
         for row in batch.to_pylist():
-            messages, tools = json.loads(row["messages"]), json.loads(row["tools"])
+            messages = json.loads(row["messages"])
+            tools = json.loads(row["tools"])
             yield Conversation(row["id"], messages, tools, row["input_ids"], row["loss_mask"])
 
 
 def read_identities(artifact: Artifact) -> list[tuple[str, str]]:
-    """Each row's key and id."""
+    """Return the key and the id of each row, without reading its text."""
     return [(row["key"], row["id"]) for batch in read_table(artifact, FILE, ["key", "id"]) for row in batch.to_pylist()]

@@ -1,4 +1,4 @@
-"""Read a dataset's files in order, each as one version of itself."""
+"""Read the rows of a dataset's files in order, and refuse a file that is overwritten meanwhile."""
 
 import io
 import posixpath
@@ -9,60 +9,62 @@ from typing import IO, Any
 from fsspec.implementations.local import LocalFileSystem
 
 from hs_assets.conversations.conversation import DropStats
-from hs_assets.conversations.formats.detect import FormatDetector, instances_of
+from hs_assets.conversations.formats.detect import split_instances
 from hs_assets.conversations.readers.changes import RecordedStream
 from hs_assets.conversations.readers.expansion import ExpansionLimit
 from hs_assets.conversations.readers.files import CHANGE_MARKERS, DatasetFiles
+from hs_assets.conversations.readers.hints import RowHints
 from hs_assets.conversations.readers.modelopt import dump_row
-from hs_assets.conversations.readers.records import Reader, is_csv
+from hs_assets.conversations.readers.records import FileReader, is_csv
 from hs_assets.utils.errors import UserError, first_line
 
-# Parquet's columns are read in turn. A remote file's default cache holds one stretch, and would fetch each many times.
-BLOCKS = {"cache_type": "background", "block_size": 4 << 20}
+# Parquet's columns are read in turn. A remote file's default cache holds one range, and would fetch each many times.
+CACHE_OPTIONS = {"cache_type": "background", "block_size": 4 << 20}
 
 PlacedRow = tuple[str, str, Any]  # its place, the subfolder that it lies in, and the row
 
 
-class _Enough(Exception):
+class _StopReading(Exception):
     """The caller wants no more rows."""
 
 
 @contextmanager
-def read_dataset(files: DatasetFiles, shapes: FormatDetector, account: DropStats) -> Iterator[Iterator[PlacedRow]]:
-    """Give the rows of these files, and enter the files that are not read in `account`.
+def read_dataset(files: DatasetFiles, hints: RowHints, stats: DropStats) -> Iterator[Iterator[PlacedRow]]:
+    """Yield an iterator over the rows of these files, and count the files that are not read in `stats`.
 
     Raises UserError if a file was overwritten meanwhile, also where the caller stops before the last row.
     """
     for name in files.unread:
-        account.pass_over(files.root + name)
-    with closing(_rows(files, shapes, account)) as rows:
+        stats.skip_file(files.root + name)
+    with closing(_rows(files, hints, stats)) as rows:
         yield rows
-        with suppress(_Enough):
-            rows.throw(_Enough())  # which checks the file that is still open
+        with suppress(_StopReading):
+            rows.throw(_StopReading())  # this checks the file that is still open
 
 
-def _rows(files: DatasetFiles, shapes: FormatDetector, account: DropStats) -> Generator[PlacedRow, None, None]:
+def _rows(files: DatasetFiles, hints: RowHints, stats: DropStats) -> Generator[PlacedRow, None, None]:
     for name, info in files.infos.items():
-        path, folder = files.root + name, posixpath.dirname(name)
+        path = files.root + name
+        folder = posixpath.dirname(name)
         if files.is_dump:
             yield path, folder, dump_row(files.fs, path)
             continue
-        reader = Reader(shapes, ExpansionLimit(info.get("size")), account, isinstance(files.fs, LocalFileSystem))
-        with _unchanged(files, name) as stream:
+        reader = FileReader(hints, ExpansionLimit(info.get("size")), stats, isinstance(files.fs, LocalFileSystem))
+        with _open_checked(files, name) as stream:
             for place, row in reader.rows(stream, path):
-                for instance in instances_of(row):
+                for instance in split_instances(row):
                     yield place, folder, instance
 
 
 @contextmanager
-def _unchanged(files: DatasetFiles, name: str) -> Iterator[IO[bytes]]:
+def _open_checked(files: DatasetFiles, name: str) -> Iterator[IO[bytes]]:
     """Open a file, and raise UserError afterwards if what was read of it is no longer there. It may have grown."""
     path = files.root + name
     with _open(files.fs, path) as stream:
         recorded = RecordedStream(stream)
         try:
             yield io.BufferedReader(recorded)
-        except (_Enough, UserError):  # a change may make a file look damaged
+        except (_StopReading, UserError):  # a change may make a file look damaged
             _refuse_change(files, name, recorded, stream)
             raise
         _refuse_change(files, name, recorded, stream)
@@ -72,13 +74,15 @@ def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, str
     path = files.root + name
     if _is_as_listed(files, name):
         return
-    if isinstance(files.fs, LocalFileSystem):  # the open file is still the one that was read, whatever has its name
+    if isinstance(
+        files.fs, LocalFileSystem
+    ):  # the open file is still the one that was read, even if another now has its name
         same = recorded.matches(stream)
     else:
         with _open(files.fs, path) as reopened:
             same = recorded.matches(reopened)
     # Half a line of JSON is counted as a bad row. Half a line of CSV would pass for a whole one.
-    if not same or (recorded.ended_in_a_line and is_csv(name)):
+    if not same or (recorded.ended_mid_line and is_csv(name)):
         raise UserError(
             f"{path} was written to while it was read, so no row was stored. Run again when it is complete. "
             "A program that replaces the file should write it under a hidden name first, and then rename it."
@@ -86,20 +90,22 @@ def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, str
 
 
 def _is_as_listed(files: DatasetFiles, name: str) -> bool:
+    """Return whether the file's size, time and other markers are still those that the listing gave."""
     if files.on_hub:  # it is read at one commit
         return True
-    path, listed = files.root + name, files.infos[name]
+    path = files.root + name
+    listed = files.infos[name]
     try:
         files.fs.invalidate_cache(path)
         now = files.fs.info(path)
     except Exception:  # every file system has errors of its own
         return False
-    # A listing and a look at one file need not give the same marks.
-    return all(listed[mark] == now[mark] for mark in CHANGE_MARKERS if mark in listed and mark in now)
+    # A listing and a request for one file need not give the same markers.
+    return all(listed[key] == now[key] for key in CHANGE_MARKERS if key in listed and key in now)
 
 
 def _open(fs: Any, path: str) -> IO[bytes]:
     try:
-        return fs.open(path, "rb", **BLOCKS)
+        return fs.open(path, "rb", **CACHE_OPTIONS)
     except Exception as error:  # every file system has errors of its own
         raise UserError(f"cannot open {path}: {first_line(error)}") from None

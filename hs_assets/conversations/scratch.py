@@ -1,4 +1,4 @@
-"""Room on disk for what grows with the number of rows."""
+"""A temporary database on disk, for indexes that grow with the number of rows."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ CACHE_KIB = 64 << 10
 
 @contextmanager
 def scratch_database() -> Iterator[sqlite3.Connection]:
-    """An unnamed database spills to the temporary folder, and leaves nothing behind even after a kill."""
+    """Yield an unnamed database. It spills to the temporary folder, and leaves nothing behind even after a kill."""
     try:
         with closing(sqlite3.connect("")) as database:
             database.executescript(f"PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_mode = OFF;")

@@ -1,1 +1,1 @@
-"""Conversations in, token ids and answer masks out."""
+"""Turn conversations into token ids, with a loss mask that marks the answers."""

@@ -1,4 +1,4 @@
-"""A stored chunk of samples."""
+"""Tokenize a chunk of conversations, and write and read the stored samples."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -28,17 +28,20 @@ SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class StoredSample:
-    row: int  # of its conversation, in the chunk
+    row: int  # the number of its conversation in the chunk
     id: str
-    split: float
+    split: float  # see `Conversation.split`
     input_ids: np.ndarray
     loss_mask: np.ndarray
 
 
 def tokenize(
-    conversations: Iterable[Conversation | None], sampler: ChatTokenizer, out: Artifact, progress: Progress
+    conversations: Iterable[Conversation | None], tokenizer: ChatTokenizer, out: Artifact, progress: Progress
 ) -> Manifest:
-    """None stands for a row that an earlier stage dropped and counted, so that the others keep their numbers."""
+    """Commit the samples of a chunk's conversations to `out`, and return the manifest, which lists the dropped rows.
+
+    None stands for a row that an earlier stage dropped and counted, so that the others keep their numbers.
+    """
     drops: list[dict[str, Any]] = []
     truncated: list[int] = []
 
@@ -48,15 +51,16 @@ def tokenize(
             if conversation is None or is_tombstone(conversation):
                 continue
             try:
-                made = sampler.samples(conversation)
+                tokenized = tokenizer.samples(conversation)
             except InvalidRow as problem:
                 example = problem.at(f"id {conversation.id:.80}")
                 drops.append({"row": row, "reason": problem.reason, "example": example})
                 continue
-            if any(sample.truncated for sample in made):
+            if any(sample.truncated for sample in tokenized):
                 truncated.append(row)
-            for sample in made:
-                ids, mask = np.array(sample.input_ids, np.int32), np.array(sample.loss_mask, np.int8)
+            for sample in tokenized:
+                ids = np.array(sample.input_ids, np.int32)
+                mask = np.array(sample.loss_mask, np.int8)
                 yield StoredSample(row, conversation.id, conversation.split, ids, mask)
 
     with Writer(out) as writer:
@@ -65,17 +69,18 @@ def tokenize(
 
 
 def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, int]:
-    """Returns the counts that belong in the manifest."""
+    """Write the samples, and return the counts that belong in the manifest."""
     counts = {"rows": 0, "samples": 0, "tokens": 0, "answer_tokens": 0}
 
     def rows() -> Iterator[dict[str, Any]]:
-        last = None
+        last_row = None
         for sample in samples:
-            counts["rows"] += sample.row != last
+            if sample.row != last_row:
+                counts["rows"] += 1
             counts["samples"] += 1
             counts["tokens"] += len(sample.input_ids)
             counts["answer_tokens"] += int(np.count_nonzero(sample.loss_mask))
-            last = sample.row
+            last_row = sample.row
             yield vars(sample)
 
     write_table(writer, FILE, SCHEMA, rows())
@@ -84,5 +89,7 @@ def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, 
 
 def read_samples(artifact: Artifact) -> Iterator[StoredSample]:
     for batch in read_table(artifact, FILE):
-        for row, name, split, ids, mask in zip(*batch.columns, strict=True):
-            yield StoredSample(row.as_py(), name.as_py(), split.as_py(), ids.values.to_numpy(), mask.values.to_numpy())
+        for row, row_id, split, ids, mask in zip(*batch.columns, strict=True):
+            yield StoredSample(
+                row.as_py(), row_id.as_py(), split.as_py(), ids.values.to_numpy(), mask.values.to_numpy()
+            )

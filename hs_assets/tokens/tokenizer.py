@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from hs_assets.conversations.conversation import Conversation, InvalidRow, Message
-from hs_assets.conversations.formats.detect import has_answer
+from hs_assets.conversations.conversation import Conversation, InvalidRow, Message, has_answer
 from hs_assets.store.specs import TokenSpec
 from hs_assets.target.pin import Target
 from hs_assets.tokens.capabilities import TemplateCapabilities, Tools
 from hs_assets.tokens.encoder import Encoder
-from hs_assets.tokens.template import Template
+from hs_assets.tokens.template import ChatTemplate, Context
 from hs_assets.utils.errors import UserError, first_line
 
 MAX_ROW_TOKENS = 1 << 22  # over all of a conversation's samples, each of which may repeat its history
 TOO_LONG = "prompt over tokens.max_length"
+NO_ANSWER = "no answer"
 
 
 @dataclass
@@ -27,98 +27,107 @@ class TokenizedSample:
     loss_mask: list[int]
     truncated: bool = False
 
+    def is_start_of(self, prompt_ids: list[int]) -> bool:
+        return prompt_ids[: len(self.input_ids)] == self.input_ids
+
+    def extend(self, prompt_ids: list[int], answer_ids: list[int]) -> None:
+        """Append the rest of a prompt that starts with this sample, and then its answer, which is trained."""
+        new_prompt_ids = prompt_ids[len(self.input_ids) :]
+        self.input_ids += new_prompt_ids + answer_ids
+        self.loss_mask += [0] * len(new_prompt_ids) + [1] * len(answer_ids)
+
 
 class ChatTokenizer:
+    """Tokenizes conversations with the target's tokenizer and chat template.
+
+    `stop_ids` are the end-of-sequence tokens in the target's generation config.
+    """
+
     def __init__(self, tokenizer: Any, spec: TokenSpec, stop_ids: Iterable[int] = ()) -> None:
-        """`stop_ids` are those of the target's generation config."""
         self.tokenizer = tokenizer
-        self._max_length, self._tokenization = spec.max_length, spec.tokenization
-        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
-        if not (source := spec.chat_template or tokenizer.chat_template):
-            raise UserError(
-                f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned twin, "
-                "or name a Jinja file in target.chat_template."
-            )
-        _refuse_unread(spec.template_options, source, tokenizer)
-        known = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocabulary)}
-        try:
-            dialect = TemplateCapabilities(tokenizer, spec.chat_template, spec.template_options, spec.today)
-            self._template = Template(dialect, str(source), tokenizer, tokenizer.convert_ids_to_tokens(list(known)))
-        except InvalidRow as problem:
-            raise UserError(
-                f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
-                "Mend target.chat_template or target.template_options."
-            ) from None
-        self.reasoning_tags = self._template.tags
+        self._max_length = spec.max_length
+        self._tokenization = spec.tokenization
+        self._vocab_size = max(tokenizer.get_vocab().values()) + 1
+        known_stops = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocab_size)}
+        self._template = _load_template(tokenizer, spec, known_stops)
         self._encoder = Encoder(tokenizer, self._template.markers)
-        self._ends = [self._encoder.alone(end.marker) for end in (self._template.ending, self._template.call_ending)]
-        self.stop_ids: list[int] = sorted(known.union(*(end for end in self._ends if len(end) == 1)))
+        self._turn_end = self._encoder.encode_mid_text(self._template.ending.marker)
+        self._call_end = self._encoder.encode_mid_text(self._template.call_ending.marker)
+        single_token_ends = [end[0] for end in (self._turn_end, self._call_end) if len(end) == 1]
+        self.stop_ids: list[int] = sorted(known_stops.union(single_token_ends))
+        self.reasoning_tags = self._template.tags
 
     @classmethod
     def load(cls, target: Target, spec: TokenSpec) -> "ChatTokenizer":
+        """Return the chat tokenizer of a target, from its pinned files."""
         from transformers import AutoTokenizer
 
         # Where vLLM has installed mistral-common, transformers would take its tokenizer, which has no template.
         tokenizer = target.load(AutoTokenizer, mistral_format=False)
-        suspect = getattr(getattr(tokenizer, "backend_tokenizer", None), "fix_mistral_regex", None) is False
-        if suspect and target.file("tekken.json"):
+        may_split_wrongly = getattr(getattr(tokenizer, "backend_tokenizer", None), "fix_mistral_regex", None) is False
+        if may_split_wrongly and target.file("tekken.json"):
             tokenizer = target.load(AutoTokenizer, fix_mistral_regex=True)  # to split text as tekken.json does
         if not tokenizer.chat_template:  # a vision-language checkpoint may keep it with its processor
-            tokenizer.chat_template = _setting(target, "chat_template.json", "chat_template")
-        stops = _setting(target, "generation_config.json", "eos_token_id")
-        return cls(tokenizer, spec, stops if isinstance(stops, list) else [stops] * (stops is not None))
+            tokenizer.chat_template = _read_setting(target, "chat_template.json", "chat_template")
+        stop_ids = _read_setting(target, "generation_config.json", "eos_token_id")
+        if not isinstance(stop_ids, list):
+            stop_ids = [] if stop_ids is None else [stop_ids]
+        return cls(tokenizer, spec, stop_ids)
 
     def prompt_ids(self, history: list[Message], tools: Tools = None) -> list[int]:
-        """What the model is fed when it is asked for the next answer. Raises Unusable if the template refuses."""
-        dialect = self._template.dialect
-        return self._encoder.prompt(dialect.render(dialect.fit(history), tools, prompt=True))
+        """Return the tokens that ask the model for its next answer. Raises InvalidRow if the template refuses."""
+        capabilities = self._template.capabilities
+        return self._encoder.encode_prompt(capabilities.render(capabilities.adapt(history), tools, prompt=True))
 
     def samples(self, conversation: Conversation) -> list[TokenizedSample]:
-        """One sample for as long as each prompt continues the last answer, and a new one where it does not.
+        """Return the training samples of a conversation.
 
-        Raises Unusable if the template refuses the conversation, or no answer starts within the length.
+        Answers share a sample for as long as each prompt continues the answer before it. Where the template rewrites
+        the history, a new sample starts. Raises InvalidRow if the template refuses the conversation, or if no answer
+        starts within the length limit.
         """
         if conversation.input_ids is not None:
-            return [self._as_given(conversation.input_ids, conversation.loss_mask)]
-        messages, beyond = list(map(self._without_foreign_ids, conversation.messages)), False
-        if not (turns := _trained_turns(messages)):
-            raise InvalidRow("no answer")
-        if turns[-1] > self._max_length:  # a turn takes at least one token
-            turns, beyond = [turn for turn in turns if turn <= self._max_length], True
-            if not turns:
-                raise InvalidRow(TOO_LONG)
-        last = messages[turns[-1]]
-        messages = self._template.dialect.fit(messages[: turns[-1] + (not last.get("token_ids"))])
-        if last.get("token_ids"):  # no template is asked to show it
-            messages = [*messages, last]
+            return [self._pretokenized_sample(conversation.input_ids, conversation.loss_mask)]
+        messages, is_truncated = self._messages_to_render(conversation.messages)
         turns = _trained_turns(messages)
-
         samples: list[TokenizedSample] = []
-        spent = 0
+        prompt_tokens = 0
         prompts = self._template.prompts(messages, turns, conversation.tools)
         for turn, (prompt, context) in zip(turns, prompts, strict=True):
-            prompt_ids = self._encoder.prompt(prompt, self._max_length)
+            prompt_ids = self._encoder.encode_prompt(prompt, self._max_length)
             room = self._max_length - len(prompt_ids)
-            if room <= 0 or spent > MAX_ROW_TOKENS:
-                beyond = True
+            if room <= 0 or prompt_tokens > MAX_ROW_TOKENS:
+                is_truncated = True
                 break
-            if messages[turn].get("token_ids"):
-                answer_ids = self._as_generated(messages[turn])
-            else:
-                answer_ids = self._encoder.continuation(self._template.completion(context, messages[turn]), room)
+            answer_ids = self._answer_ids(messages[turn], context, room)
             if not answer_ids:
                 continue
-            if not samples or prompt_ids[: len(samples[-1].input_ids)] != samples[-1].input_ids:
+            if not samples or not samples[-1].is_start_of(prompt_ids):
                 samples.append(TokenizedSample([], []))
-                spent += len(prompt_ids)
-            sample = samples[-1]
-            sample.loss_mask += [0] * (len(prompt_ids) - len(sample.input_ids)) + [1] * min(room, len(answer_ids))
-            sample.input_ids += prompt_ids[len(sample.input_ids) :] + answer_ids[:room]
-            sample.truncated = len(answer_ids) > room
+                prompt_tokens += len(prompt_ids)
+            samples[-1].extend(prompt_ids, answer_ids[:room])
+            samples[-1].truncated = len(answer_ids) > room
         if not samples:
-            raise InvalidRow(TOO_LONG if beyond else "no answer")
-        samples[-1].truncated |= beyond
+            raise InvalidRow(TOO_LONG if is_truncated else NO_ANSWER)
+        samples[-1].truncated |= is_truncated
         return samples
+
+    def _messages_to_render(self, messages: list[Message]) -> tuple[list[Message], bool]:
+        """Return the messages up to the last answer that may fit, adapted to the template, and whether any was cut."""
+        messages = [self._without_foreign_ids(message) for message in messages]
+        turns = _trained_turns(messages)
+        if not turns:
+            raise InvalidRow(NO_ANSWER)
+        fitting = [turn for turn in turns if turn <= self._max_length]  # each earlier turn takes at least one token
+        if not fitting:
+            raise InvalidRow(TOO_LONG)
+        last = fitting[-1]
+        adapt = self._template.capabilities.adapt
+        if messages[last].get("token_ids"):  # it is never rendered, so the template need not be able to show it
+            adapted = [*adapt(messages[:last]), messages[last]]
+        else:
+            adapted = adapt(messages[: last + 1])
+        return adapted, len(fitting) < len(turns)
 
     def _without_foreign_ids(self, message: Message) -> Message:
         """Return the message without token ids that another tokenizer or template gave, so that its text is used."""
@@ -126,53 +135,90 @@ class ChatTokenizer:
             return message
         return {key: value for key, value in message.items() if key != "token_ids"}
 
-    def _as_generated(self, answer: Message) -> list[int]:
-        """The target's own tokens, with one end of turn unless it was cut off."""
-        ids = self._in_vocabulary(answer["token_ids"])
-        size = len(ids)
-        while size and ids[size - 1] in self.stop_ids:
-            size -= 1
-        end = ids[size : size + 1] or self._ends[bool(answer.get("tool_calls"))]
-        return ids[:size] + ([] if answer.get("cut") else end)
+    def _answer_ids(self, answer: Message, context: Context, room: int) -> list[int]:
+        if answer.get("token_ids"):
+            return self._generated_ids(answer)
+        return self._encoder.encode_continuation(self._template.completion(context, answer), room)
 
-    def _as_given(self, ids: list[int], mask: list[int] | None) -> TokenizedSample:
-        limit, mask = self._max_length, [1] * len(ids) if mask is None else mask
+    def _generated_ids(self, answer: Message) -> list[int]:
+        """Return the tokens that the target generated, with exactly one end of turn unless the answer was cut off."""
+        ids = answer["token_ids"]
+        self._check_vocabulary(ids)
+        length = len(ids)
+        while length and ids[length - 1] in self.stop_ids:
+            length -= 1
+        if answer.get("cut"):
+            return ids[:length]
+        if length < len(ids):
+            return ids[: length + 1]
+        return ids + (self._call_end if answer.get("tool_calls") else self._turn_end)
+
+    def _pretokenized_sample(self, ids: list[int], mask: list[int] | None) -> TokenizedSample:
+        limit = self._max_length
+        if mask is None:
+            mask = [1] * len(ids)
         if not any(mask[:limit]):
-            raise InvalidRow(TOO_LONG if any(mask) else "no answer")
-        return TokenizedSample(self._in_vocabulary(ids)[:limit], mask[:limit], len(ids) > limit)
+            raise InvalidRow(TOO_LONG if any(mask) else NO_ANSWER)
+        self._check_vocabulary(ids)
+        return TokenizedSample(ids[:limit], mask[:limit], truncated=len(ids) > limit)
 
-    def _in_vocabulary(self, ids: list[int]) -> list[int]:
-        if not 0 <= min(ids) <= max(ids) < self._vocabulary:
-            raise InvalidRow("token id outside the vocabulary", f"it has {self._vocabulary} tokens")
-        return ids
+    def _check_vocabulary(self, ids: list[int]) -> None:
+        if not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise InvalidRow("token id outside the vocabulary", f"it has {self._vocab_size} tokens")
 
 
-def _refuse_unread(options: dict[str, Any], source: str | dict[str, str], tokenizer: Any) -> None:
-    """transformers would ignore it, and the draft would learn another mode than the one that was asked for."""
-    text = " ".join(source.values()) if isinstance(source, dict) else source  # it may have one for tools
+def _load_template(tokenizer: Any, spec: TokenSpec, stop_ids: set[int]) -> ChatTemplate:
+    """Return the recipe's chat template or else the target's, or raise UserError if it cannot be used."""
+    source = spec.chat_template or tokenizer.chat_template
+    if not source:
+        raise UserError(
+            f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned version, "
+            "or name a Jinja file in target.chat_template."
+        )
+    _refuse_unknown_options(spec.template_options, source, tokenizer)
+    try:
+        capabilities = TemplateCapabilities(tokenizer, spec.chat_template, spec.template_options, spec.today)
+        return ChatTemplate(capabilities, str(source), tokenizer, tokenizer.convert_ids_to_tokens(list(stop_ids)))
+    except InvalidRow as problem:
+        raise UserError(
+            f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
+            "Fix target.chat_template or target.template_options."
+        ) from None
+
+
+def _refuse_unknown_options(options: dict[str, Any], source: str | dict[str, str], tokenizer: Any) -> None:
+    """Raise UserError for an option that the template never reads.
+
+    transformers would ignore it, and the draft would learn a different mode from the one that was asked for.
+    """
+    text = " ".join(source.values()) if isinstance(source, dict) else source  # there may be a second one for tools
     words = {*re.findall(r"\w+", text), *inspect.signature(tokenizer.apply_chat_template).parameters}
-    if unread := options.keys() - words:
-        key = min(unread)
+    if unknown := options.keys() - words:
+        key = min(unknown)
         nearest = get_close_matches(key, sorted(words), n=1)
-        mend = f"Did you mean '{nearest[0]}'? Otherwise remove it" if nearest else "Remove it"
+        fix = f"Did you mean '{nearest[0]}'? Otherwise remove it" if nearest else "Remove it"
         raise UserError(
             f"The chat template of {tokenizer.name_or_path} has no variable '{key}'. "
-            f"{mend} from target.template_options."
+            f"{fix} from target.template_options."
         )
 
 
 def _trained_turns(messages: list[Message]) -> list[int]:
-    """The answers. A greeting that comes before any user turn is only context."""
-    turns, asked = [], False
+    """Return the indices of the answers to train on. A greeting that comes before any user turn is only context."""
+    turns = []
+    user_has_spoken = False
     for turn, message in enumerate(messages):
-        asked = asked or message["role"] == "user"
-        if asked and has_answer(message) and message.get("train", True):
+        if message["role"] == "user":
+            user_has_spoken = True
+        if user_has_spoken and has_answer(message) and message.get("train", True):
             turns.append(turn)
     return turns
 
 
-def _setting(target: Target, name: str, key: str) -> Any:
+def _read_setting(target: Target, name: str, key: str) -> Any:
+    """Return a key of one of the target's JSON files, or None if the file or the key is missing."""
     try:
-        return json.loads(file.read_bytes()).get(key) if (file := target.file(name)) else None
+        file = target.file(name)
+        return json.loads(file.read_bytes()).get(key) if file else None
     except (ValueError, AttributeError) as error:
         raise UserError(f"{name} of {target.model} is damaged: {first_line(error)}. Download it again.") from None

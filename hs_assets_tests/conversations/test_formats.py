@@ -46,7 +46,7 @@ def stream(*deltas):
 
 
 REQUEST = {"model": "m", "messages": [user("Q")]}
-SHAPES = {
+FORMATS = {
     "messages": ({"Messages": [{"Role": "USER", "Content": "Q"}, assistant("A", refusal=None)]}, PAIR),
     "bare list": (PAIR, PAIR),
     "messages as JSON text": ({"messages": json.dumps(PAIR)}, PAIR),
@@ -221,9 +221,9 @@ DROPS = [
 ]
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_shape_is_recognised(name):
-    row, expected = SHAPES[name]
+    row, expected = FORMATS[name]
     assert convert(row).messages == expected
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hs_assets.utils.errors import UserError
-from hs_assets_tests.conversations.test_source import jsonl, read
+from hs_assets_tests.support.reading import jsonl, read
 
 
 @pytest.mark.parametrize(

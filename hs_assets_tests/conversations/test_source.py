@@ -1,9 +1,12 @@
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
 
+from hs_assets.conversations.conversation import DropStats
+from hs_assets.conversations.readers.files import MissingDataset
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.reading import assistant, ids, jsonl, read, source, user
 from hs_assets_tests.support.tiny import sums
@@ -11,7 +14,7 @@ from hs_assets_tests.support.tiny import sums
 
 def test_ids_are_taken_as_they_are(tmp_path):
     given = [{"conversation_id": "c", "uuid": "u", "id": "i"}, {"uuid": "../u", "id": "i"}, {"id": 0}, {"id": 0.0}, {}]
-    rows, _ = read(jsonl(tmp_path, [{"question": f"q{n}", "answer": "a", **own} for n, own in enumerate(given)]))
+    rows, _ = read(jsonl(tmp_path, [{"question": f"q{n}", "answer": "a", **fields} for n, fields in enumerate(given)]))
     assert [row.id for row in rows] == ["c", "../u", "0", "0", rows[4].key]
 
 
@@ -107,6 +110,14 @@ def test_the_message_lists_the_columns_and_its_line_works(tmp_path, row):
 def test_a_misspelt_column_is_an_error(tmp_path):
     with pytest.raises(UserError, match=r"cannot find .*anser.*\(id, question, answer\)"):
         read(jsonl(tmp_path, sums(0, 2)), columns={"user": "question", "assistant": "anser"})
+
+
+def test_a_missing_path_has_an_error_type_and_messages_name_the_sources_key(tmp_path):
+    with pytest.raises(MissingDataset, match=r"^Dataset 'd': .* does not exist"):
+        read(tmp_path / "absent")
+    prompts = replace(source(jsonl(tmp_path, [*sums(0, 1), "x", "y"])), key="evaluation.prompts")
+    with pytest.raises(UserError, match=r"^evaluation\.prompts: 2 of the 3 .* evaluation\.prompts\.max_dropped: 1"):
+        list(prompts.conversations(DropStats()))
 
 
 def test_the_id_follows_what_chooses_the_rows():

@@ -1,15 +1,18 @@
 """Folders that `datasets` writes or reads, and the hub's protocol on a server of our own."""
 
 import json
+import subprocess
+import sys
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from hs_assets.conversations.readers.splits import METADATA_FILES
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.hub import serving
 from hs_assets_tests.support.reading import ids, jsonl, lines, read, source
-from hs_assets_tests.support.tiny import sums
+from hs_assets_tests.support.tiny import ROOT, sums
 
 CARD = """---
 configs:
@@ -65,6 +68,79 @@ def test_a_split_is_found_in_any_letter_case(tmp_path):
     jsonl(tmp_path, sums(0, 1), "Train.jsonl")
     jsonl(tmp_path, sums(1, 2), "TEST.jsonl")
     assert (ids(tmp_path, split="train"), ids(tmp_path, split="test")) == (["sum-0"], ["sum-1"])
+
+
+def test_a_split_of_any_name_is_found_by_that_word(tmp_path):
+    for number, name in enumerate(["a_held.jsonl", "train.jsonl", "upheld.jsonl"]):
+        jsonl(tmp_path, sums(number, number + 1), name)
+    assert ids(tmp_path, split="held") == ["sum-0"]
+    jsonl(tmp_path, sums(3, 4), "test/train.jsonl")  # the names of folders now decide
+    with pytest.raises(UserError, match="it has no split 'train'"):
+        read(tmp_path, split="train")
+
+
+STRAYS = ["stats.json", "data/stats.json", "train/a.json", "test/a.json", "data/a-b-00000-of-00001.json", "a.eval"]
+
+
+@pytest.mark.parametrize("stray", STRAYS)
+@pytest.mark.parametrize("folder", ["", "data/"])
+def test_a_stray_file_among_shards_changes_no_split_and_is_counted(tmp_path, folder, stray):
+    jsonl(tmp_path, sums(0, 1), f"{folder}train-00000-of-00001.jsonl")
+    jsonl(tmp_path, sums(1, 2), f"{folder}test-00000-of-00001.jsonl")
+    jsonl(tmp_path, sums(2, 3), stray)
+    rows, stats = read(tmp_path)
+    assert ([row.id for row in rows], stats.unread_examples) == (["sum-0"], [str(tmp_path / stray)])
+    assert ids(tmp_path, split="test") == ["sum-1"]
+
+
+def test_datasets_too_leaves_out_a_stray_file_beside_shards(tmp_path, datasets):
+    folder = lay_out(tmp_path / "set", "shards")
+    jsonl(folder, sums(8, 9), "stats.json")
+    theirs = datasets.load_dataset(str(folder), split="train", cache_dir=str(tmp_path / "cache"))
+    assert ids(folder) == list(theirs["id"]) == ["sum-0", "sum-1"]
+
+
+def test_shards_are_read_whole_unless_their_names_are_splits(tmp_path):
+    for number, name in enumerate(["logs/monday", "logs/tuesday", "set/train_sft", "set/test_sft"]):
+        jsonl(tmp_path, sums(number, number + 1), f"{name}-00000-of-00001.jsonl")
+    assert ids(tmp_path / "logs") == ["sum-0", "sum-1"]
+    with pytest.raises(UserError, match="it has the splits test_sft, train_sft"):
+        read(tmp_path / "set")
+    assert ids(tmp_path / "set", split="train_sft") == ["sum-2"]
+
+
+def test_a_test_split_is_the_default_only_if_it_is_all_there_is(tmp_path):
+    jsonl(tmp_path, sums(0, 1), "test/a.jsonl")
+    assert ids(tmp_path, config="default") == ["sum-0"]
+    jsonl(tmp_path, sums(1, 2), "train.jsonl")
+    with pytest.raises(UserError, match=r"its only split is 'test', but it also holds files such as train\.jsonl"):
+        read(tmp_path, config="default")
+
+
+@pytest.mark.parametrize("pattern", ["../outside.jsonl", "{}/outside.jsonl", "file://{}/*.jsonl", "zip://*::{}/a.zip"])
+def test_a_readme_cannot_name_files_outside_its_folder(tmp_path, pattern):
+    jsonl(tmp_path, sums(0, 1), "outside.jsonl")
+    folder = jsonl(tmp_path, sums(1, 2), "set/inside.jsonl").parent
+    configs = [{"config_name": "default", "data_files": [pattern.format(tmp_path), "inside.jsonl"]}]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert ids(folder) == ["sum-1"]
+
+
+def test_the_metadata_files_are_those_that_datasets_ignores(datasets):
+    assert {*METADATA_FILES, "README.md"} == set(datasets.data_files.FILES_TO_IGNORE)
+
+
+def test_a_file_or_a_folder_of_logs_is_read_without_importing_datasets(tmp_path):
+    for number, name in enumerate(["part-00000-of-00002.jsonl", "part-00001-of-00002.jsonl", "a/test.jsonl"]):
+        file = jsonl(tmp_path, sums(number, number + 1), name)
+    (tmp_path / "README.md").write_text("Logs")
+    program = (
+        "import sys; from hs_assets_tests.support.reading import ids; "
+        "print(*(len(ids(path)) for path in sys.argv[1:]), 'datasets' in sys.modules)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, tmp_path, file], cwd=ROOT, text=True) == "3 1 False\n"
+    )
 
 
 def test_saved_datasets(tmp_path, datasets):

@@ -5,7 +5,7 @@ from tokenizers import SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from hs_assets.conversations.conversation import Conversation, InvalidRow
-from hs_assets.tokens.capabilities import TOOLS, calling, said
+from hs_assets.tokens.capabilities import TOOLS, make_call, make_message
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.published_templates import answers, sampler, tokenizer_for
@@ -89,13 +89,15 @@ def test_a_template_that_tests_for_null_content_sees_it(tokenizer):
         "{% if m.content is not none %}{{ m.role + ': ' + m.content }}</s>{% endif %}"
         "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
     )
-    prompt = sampler(tokenizer, template).prompt_ids([said("user", "a"), calling("b"), said("tool", "c")])
+    prompt = sampler(tokenizer, template).prompt_ids(
+        [make_message("user", "a"), make_call("b"), make_message("tool", "c")]
+    )
     assert tokenizer.decode(prompt) == "user: a</s>assistant: b</s>tool: c</s>assistant: "
 
 
-@pytest.mark.parametrize(("key", "mend"), [("enable_thinking", "Did you mean 'thinking'"), ("xyz", "Remove it")])
-def test_an_option_that_the_template_never_reads_is_refused(tokenizer, key, mend):
-    with pytest.raises(UserError, match=f"no variable '{key}'. {mend}"):
+@pytest.mark.parametrize(("key", "fix"), [("enable_thinking", "Did you mean 'thinking'"), ("xyz", "Remove it")])
+def test_an_option_that_the_template_never_reads_is_refused(tokenizer, key, fix):
+    with pytest.raises(UserError, match=f"no variable '{key}'. {fix}"):
         sampler(tokenizer, "{% if thinking %}Think.{% endif %}" + tiny.TEMPLATE, **{key: False})
 
 
@@ -125,9 +127,13 @@ def trained(tokenizer, messages, tools=None, **options):
 )
 def test_generated_tokens_are_used_as_they_are_and_end_once(tokenizer, ids, cut, expected):
     nosy = "{% for m in messages %}{{ m.token_ids }}{{ m.cut }}{{ m.train }}{% endfor %}" + tiny.TEMPLATE
-    history = [said("user", "a"), said("assistant", "b", train=False, token_ids=[9]), said("user", "c")]
+    history = [
+        make_message("user", "a"),
+        make_message("assistant", "b", train=False, token_ids=[9]),
+        make_message("user", "c"),
+    ]
     made = sampler(tokenizer, nosy)
-    samples = made.samples(Conversation(None, [*history, said("assistant", "", token_ids=ids, cut=cut)]))
+    samples = made.samples(Conversation(None, [*history, make_message("assistant", "", token_ids=ids, cut=cut)]))
     assert answers(samples) == [(made.prompt_ids(history), expected)]
     assert tokenizer.decode(samples[0].input_ids).startswith("<s>")
 
@@ -185,15 +191,20 @@ UNPUBLISHED = {  # and what is trained for an answer A, without and with the rea
 @pytest.mark.parametrize("kind", UNPUBLISHED)
 def test_kinds_of_template_that_none_of_the_published_ones_is(kind):
     template, plain, reasoned = UNPUBLISHED[kind]
-    question = said("user", "Q")
-    messages = [question, said("assistant", "A"), question, said("assistant", "A", reasoning_content="R")]
+    question = make_message("user", "Q")
+    messages = [
+        question,
+        make_message("assistant", "A"),
+        question,
+        make_message("assistant", "A", reasoning_content="R"),
+    ]
     assert trained(tokenizer_for(template, eos_token="<end>"), messages) == [plain, reasoned]
 
 
 def test_arguments_are_json_for_a_template_that_prints_them_as_they_come():
     call = "'<|a|>' ~ (m.tool_calls[0].function.arguments if m.tool_calls else m.content) ~ '<|e|>'"
     tokenizer = tokenizer_for(loop(ASKS, call, "'<|a|>'"))
-    assert trained(tokenizer, [said("user", "Q"), calling("é")], TOOLS) == ['{"key": "é"}<|e|>']
+    assert trained(tokenizer, [make_message("user", "Q"), make_call("é")], TOOLS) == ['{"key": "é"}<|e|>']
 
 
 def test_a_template_that_fails_on_everything_is_refused(tokenizer):

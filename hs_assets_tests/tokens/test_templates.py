@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from hs_assets.conversations.conversation import Conversation, InvalidRow
-from hs_assets.tokens.capabilities import NO_TOOLS, TOOLS, said
+from hs_assets.tokens.capabilities import NO_TOOLS, TOOLS, make_message
 from hs_assets_tests.support.published_templates import NAMES, SPECIAL, TODAY, answers, published, sampler
 
 pytestmark = [pytest.mark.usefixtures("shared"), pytest.mark.parametrize("name", NAMES)]
@@ -86,16 +86,18 @@ def conversation(seed, exchanges, words=WORDS, tools=False, system=False):
         return " ".join([f"w{next(numbers)}x", *rng.choices(words, k=rng.randrange(6)), f"w{next(numbers)}x"])
 
     def answer(content, **more):
-        return said("assistant", content, **more, **({"reasoning_content": text()} if rng.random() < 0.5 else {}))
+        return make_message(
+            "assistant", content, **more, **({"reasoning_content": text()} if rng.random() < 0.5 else {})
+        )
 
-    messages = [said("system", text())] if system else []
+    messages = [make_message("system", text())] if system else []
     for _ in range(exchanges):
-        messages.append(said("user", text()))
+        messages.append(make_message("user", text()))
         for _ in range(rng.randrange(3) if tools else 0):
             name = f"{next(numbers):09d}"
             function = {"name": "find", "arguments": {"key": f"é{name}"}}
             messages.append(answer("", tool_calls=[{"id": name, "type": "function", "function": function}]))
-            messages.append(said("tool", text(), tool_call_id=name))
+            messages.append(make_message("tool", text(), tool_call_id=name))
         messages.append(answer(text()))
     return messages
 
@@ -104,7 +106,7 @@ def check(name, messages, tools=None, imitates=False, **options):
     tokenizer, made = published(name), sampler_for(name, **options)
     samples = made.samples(Conversation(None, messages, tools))
     turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-    off = served(name, [said("user", "a")], **options).rstrip().endswith("</think>")
+    off = served(name, [make_message("user", "a")], **options).rstrip().endswith("</think>")
     reasons = name.startswith(REASONING) and "instruct" not in name and not off
     for turn, (prompt_ids, answer_ids) in zip(turns, answers(samples), strict=True):
         answer, text = messages[turn], tokenizer.decode(answer_ids)
@@ -153,7 +155,7 @@ def test_tool_calls_are_trained_or_the_row_is_dropped_with_the_reason(name):
 
 def test_imitations_never_move_the_mask(name):
     tokenizer = published(name)
-    header = served(name, [said("user", "split")]).partition("split")[2]
+    header = served(name, [make_message("user", "split")]).partition("split")[2]
     words = [*sorted(set(SPECIAL.findall(tokenizer.chat_template))), tokenizer.eos_token, header]
     for seed in range(8):
         check(name, conversation(seed, 2, words), imitates=True)
@@ -164,7 +166,12 @@ def test_a_long_conversation_obeys_the_rule_too(name):
 
 
 def test_one_sample_unless_the_template_rewrites_history(name):
-    messages = [said("user", "a"), said("assistant", "b"), said("user", "c"), said("assistant", "d")]
+    messages = [
+        make_message("user", "a"),
+        make_message("assistant", "b"),
+        make_message("user", "c"),
+        make_message("assistant", "d"),
+    ]
     rewrites = ("deepseek-r1", "glm-4.7", "gpt-oss", "minimax", "nemotron", "qwen3.5")
     assert len(check(name, messages)) == 1 + (name.startswith(rewrites) or name in ("deepseek-v3", "qwen3"))
 
@@ -172,7 +179,7 @@ def test_one_sample_unless_the_template_rewrites_history(name):
 def test_no_system_text_is_lost(name):
     texts = ["first-rule", "second-rule", "question", "reply", "late-rule", "again", "done"]
     roles = ["system", "system", "user", "assistant", "system", "user", "assistant"]
-    samples = sampler_for(name).samples(Conversation(None, list(map(said, roles, texts))))
+    samples = sampler_for(name).samples(Conversation(None, list(map(make_message, roles, texts))))
     prompt = published(name).decode(answers(samples)[-1][0])
     assert [prompt.count(text) for text in ("first-rule", "second-rule", "late-rule")] == [1, 1, 1]
 
@@ -180,7 +187,7 @@ def test_no_system_text_is_lost(name):
 def test_reasoning_in_the_text_is_trained_unless_the_prompt_has_closed_it(name):
     for options in modes(name):
         for content in ("<think>\nponder\n</think>\n\nreply", "ponder\n</think>\n\nreply"):
-            row = Conversation(None, [said("user", "a"), said("assistant", content)])
+            row = Conversation(None, [make_message("user", "a"), make_message("assistant", content)])
             [(prompt, text)] = [
                 map(published(name).decode, pair) for pair in answers(sampler_for(name, **options).samples(row))
             ]
@@ -191,6 +198,6 @@ def test_reasoning_in_the_text_is_trained_unless_the_prompt_has_closed_it(name):
 
 
 def test_a_cut_answer_stops_where_its_text_does(name):
-    row = Conversation(None, [said("user", "a"), said("assistant", "unfinish", cut=True)])
+    row = Conversation(None, [make_message("user", "a"), make_message("assistant", "unfinish", cut=True)])
     [(_, ids)] = answers(sampler_for(name).samples(row))
     assert published(name).decode(ids).endswith("unfinish")

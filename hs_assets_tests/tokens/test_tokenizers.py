@@ -22,9 +22,9 @@ def test_a_mistral_target_keeps_its_template_and_splits_text_as_it_is_served(tmp
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
     (tmp_path / "tekken.json").write_text("{}")
     target = Target(str(tmp_path), False, Pin(commit=None, tokenizer="", weights="", num_layers=8, hidden_size=64))
-    sampler = ChatTokenizer.load(target, SPEC)
-    assert "<turn>user" in sampler.tokenizer.decode(sampler.prompt_ids([{"role": "user", "content": "Hi"}]))
-    assert len(sampler.tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("2026")) == 4
+    chat = ChatTokenizer.load(target, SPEC)
+    assert "<turn>user" in chat.tokenizer.decode(chat.prompt_ids([{"role": "user", "content": "Hi"}]))
+    assert len(chat.tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("2026")) == 4
 
 
 def test_a_tokenizer_that_warns_at_every_call_does_not_flood_the_log(caplog):
@@ -35,5 +35,5 @@ def test_a_tokenizer_that_warns_at_every_call_does_not_flood_the_log(caplog):
             logging.getLogger(__name__).warning("Called with %s", options)
             return list(text.encode())
 
-    assert Encoder(Chatty(), []).prompt("Hi") == [72, 105]
+    assert Encoder(Chatty(), []).encode_prompt("Hi") == [72, 105]
     assert not caplog.records

@@ -1,10 +1,10 @@
-"""Rows that come as token ids with a mask."""
+"""Convert rows that are already tokenized, and come as token ids with a loss mask or labels."""
 
 from itertools import compress
 from typing import Any
 
 from hs_assets.conversations.conversation import InvalidRow
-from hs_assets.conversations.formats.fields import Fields, decoded, first
+from hs_assets.conversations.formats.fields import Fields, decoded, first_of
 
 IDS = ("input_ids", "token_ids")
 PROMPT_IDS = ("prompt_ids", "prompt_token_ids", "prompt_input_ids")
@@ -16,35 +16,45 @@ BAD_TOKENS = "malformed tokens"
 
 
 def to_tokens(row: Fields) -> tuple[list[int], list[int]]:
-    """The ids without their padding, and a mask that is 1 where every mask in the row is."""
-    masks = []
-    if (prompt := first(row, *PROMPT_IDS)) is not None and "input_ids" not in row:
-        ids, answer = _numbers(prompt, "the prompt"), _numbers(first(row, *ANSWER_IDS, *IDS) or [], "the answer")
-        masks.append([0] * len(ids) + [1] * len(answer))
-        ids += answer
-    else:
-        ids = _numbers(first(row, *IDS), "input_ids")
-    _check_range(ids)
-    masks += [_mask(row[name], name, len(ids)) for name in MASKS if name in row]
-    if "labels" in row:
-        masks.append(_labelled(ids, _numbers(row["labels"], "labels", len(ids))))
+    """Return a row's token ids without their padding, and a loss mask that is 1 where every mask in the row is 1."""
+    ids, masks = _ids_and_masks(row)
     if not masks:
         raise InvalidRow("tokens without a mask", "add loss_mask, or labels that are -100 outside the answers")
     mask = [min(flags) for flags in zip(*masks, strict=True)]
-    real = _mask(row["attention_mask"], "attention_mask", len(ids)) if "attention_mask" in row else [1] * len(ids)
-    starts = list(compress(_numbers(row.get("position_ids", []), "position_ids"), real)).count(0)
-    if starts > 1 or len(_numbers(row.get("seq_lengths", []), "seq_lengths")) > 1:
+    attended = _mask(row["attention_mask"], "attention_mask", len(ids)) if "attention_mask" in row else [1] * len(ids)
+    positions = list(compress(_numbers(row.get("position_ids", []), "position_ids"), attended))
+    if positions.count(0) > 1 or len(_numbers(row.get("seq_lengths", []), "seq_lengths")) > 1:
         raise InvalidRow("packed tokens", "give each conversation a row of its own")
-    ids, mask = list(compress(ids, real)), list(compress(mask, real))
+    ids = list(compress(ids, attended))
+    mask = list(compress(mask, attended))
     if not any(mask[1:]):
         raise InvalidRow("no answer", "its mask trains no token")
     return ids, mask
 
 
 def to_ids(value: Any, name: str) -> list[int]:
-    """Return the token ids in the field `name`, or raise Unusable."""
-    _check_range(ids := _numbers(value, name))
+    """Return the token ids in the field `name`, or raise InvalidRow."""
+    ids = _numbers(value, name)
+    _check_range(ids)
     return ids
+
+
+def _ids_and_masks(row: Fields) -> tuple[list[int], list[list[int]]]:
+    """Return a row's token ids, and every loss mask that it gives or implies."""
+    masks = []
+    prompt = first_of(row, *PROMPT_IDS)
+    if prompt is not None and "input_ids" not in row:
+        prompt_ids = _numbers(prompt, "the prompt")
+        answer_ids = _numbers(first_of(row, *ANSWER_IDS, *IDS) or [], "the answer")
+        masks.append([0] * len(prompt_ids) + [1] * len(answer_ids))
+        ids = prompt_ids + answer_ids
+    else:
+        ids = _numbers(first_of(row, *IDS), "input_ids")
+    _check_range(ids)
+    masks += [_mask(row[name], name, len(ids)) for name in MASKS if name in row]
+    if "labels" in row:
+        masks.append(_mask_from_labels(ids, _numbers(row["labels"], "labels", len(ids))))
+    return ids, masks
 
 
 def _check_range(ids: list[int]) -> None:
@@ -52,7 +62,7 @@ def _check_range(ids: list[int]) -> None:
         raise InvalidRow(BAD_TOKENS, "an id is out of range")
 
 
-def _labelled(ids: list[int], labels: list[int]) -> list[int]:
+def _mask_from_labels(ids: list[int], labels: list[int]) -> list[int]:
     for aligned in (labels, [IGNORED, *labels[:-1]]):  # some trainers store them shifted
         if all(label in (token, IGNORED, -1) for token, label in zip(ids, aligned, strict=True)):
             return [int(label >= 0) for label in aligned]

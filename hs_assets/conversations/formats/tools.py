@@ -1,26 +1,30 @@
-"""Tool definitions and calls, in the form in which a server hands them to a template."""
+"""Convert tool definitions and tool calls to the form in which a server hands them to a chat template."""
 
 from typing import Any
 
 from hs_assets.conversations.conversation import InvalidRow
-from hs_assets.conversations.formats.fields import Fields, decoded, first, without_nulls
+from hs_assets.conversations.formats.fields import Fields, decoded, first_of, without_nulls
 
 SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema")
-MEANT_NULLS = ("default", "const")
+NULLABLE_KEYS = ("default", "const")  # a null in these is a value, and not padding
 
 
 def to_tools(value: Any) -> list[Fields] | None:
-    """OpenAI's envelope in OpenAI's order. Inside `parameters` the writer's order stays, as it does when served."""
-    tools = [_tool(tool) for tool in _listed(value)]
-    return without_nulls(tools, MEANT_NULLS) or None
+    """Return the tool definitions with OpenAI's keys in OpenAI's order, or None if there are none.
+
+    Inside `parameters` the keys keep their order, as they do when the model is served.
+    """
+    tools = [_tool(tool) for tool in _as_list(value)]
+    return without_nulls(tools, NULLABLE_KEYS) or None
 
 
 def to_calls(value: Any) -> list[Fields]:
-    return [_call(call) for call in _listed(value)]
+    """Return the tool calls in OpenAI's form, with their arguments as objects."""
+    return [_call(call) for call in _as_list(value)]
 
 
 def is_padded(tools: Any) -> bool:
-    """Whether the row has been through a table, which gave each tool the others' properties as nulls."""
+    """Return whether the tools have been through a table, which gave each the others' properties as nulls."""
     if isinstance(tools, list):
         return any(map(is_padded, tools))
     if not isinstance(tools, dict):
@@ -29,7 +33,7 @@ def is_padded(tools: Any) -> bool:
     return (isinstance(properties, dict) and None in properties.values()) or any(map(is_padded, tools.values()))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     value = decoded(value)
     if not value or (isinstance(value, str) and value.isspace()):
         return []
@@ -45,7 +49,7 @@ def _function(item: Any, reason: str) -> Fields:
 
 def _tool(tool: Any) -> Fields:
     function = _function(tool, "malformed tools")
-    schema = decoded(first(function, *SCHEMA_NAMES))
+    schema = decoded(first_of(function, *SCHEMA_NAMES))
     head = {"name": function["name"], "description": function.get("description"), "parameters": schema}
     rest = {key: value for key, value in function.items() if key not in ("type", *SCHEMA_NAMES)}
     return {"type": "function", "function": head | rest}
@@ -53,9 +57,9 @@ def _tool(tool: Any) -> Fields:
 
 def _call(call: Any) -> Fields:
     function = _function(call, "malformed tool call")
-    arguments = decoded(first(function, "arguments", "parameters", "input", "args")) or {}
+    arguments = decoded(first_of(function, "arguments", "parameters", "input", "args")) or {}
     if not isinstance(arguments, dict):  # templates encode them, so they must not be text
         raise InvalidRow("malformed tool call", "its arguments are not a JSON object")
-    given = call.get("call_id") or call.get("id")
-    named = {"id": str(given)} if given else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    call_id = call.get("call_id") or call.get("id")
+    id_field = {"id": str(call_id)} if call_id else {}
+    return {**id_field, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""How large the rows of Arrow data are once every shared value is written out, found without writing any out."""
+"""Measure how large the rows of Arrow data will be once their shared values are expanded, without expanding any."""
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +20,12 @@ def row_sizes(array: pa.Array) -> np.ndarray:
         return row_sizes(array.storage)
     if pa.types.is_dictionary(kind):
         entries = np.append(row_sizes(array.dictionary), VALUE_BYTES)  # the last stands for null
-        return entries[_numbers(array.indices, null=-1)]
+        return entries[_to_int64(array.indices, null=-1)]
     if pa.types.is_struct(kind):
         fields = (row_sizes(array.field(number)) for number in range(kind.num_fields))
         return sum(fields, np.full(len(array), float(VALUE_BYTES)))
     if pa.types.is_run_end_encoded(kind):
-        runs = np.searchsorted(_numbers(array.run_ends), array.offset + np.arange(len(array)), side="right")
+        runs = np.searchsorted(_to_int64(array.run_ends), array.offset + np.arange(len(array)), side="right")
         return row_sizes(array.values)[runs]
     if pa.types.is_union(kind):  # which member an element has is not looked up
         largest = max(row_sizes(array.field(number)).max(initial=0) for number in range(kind.num_fields))
@@ -36,7 +36,7 @@ def row_sizes(array: pa.Array) -> np.ndarray:
         views = np.frombuffer(array.buffers()[1], np.int32)[::4][array.offset : array.offset + len(array)]
         return VALUE_BYTES + views.clip(min=0).astype(float)
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return VALUE_BYTES + _numbers(pc.binary_length(array)).astype(float)
+        return VALUE_BYTES + _to_int64(pc.binary_length(array)).astype(float)
     return np.full(len(array), float(_fixed_size(kind)))
 
 
@@ -47,10 +47,10 @@ def _list_sizes(array: pa.Array) -> np.ndarray:
         starts = (array.offset + np.arange(len(array))) * kind.list_size
         ends = starts + kind.list_size
     elif pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
-        starts = _numbers(array.offsets)
-        ends = starts + _numbers(array.sizes)
+        starts = _to_int64(array.offsets)
+        ends = starts + _to_int64(array.sizes)
     else:
-        offsets = _numbers(array.offsets)
+        offsets = _to_int64(array.offsets)
         starts, ends = offsets[:-1], offsets[1:]
     items = array.values
     if pa.types.is_primitive(items.type):  # such as token ids, which may be too many for an array of sizes
@@ -63,5 +63,5 @@ def _fixed_size(kind: pa.DataType) -> int:
     return VALUE_BYTES if pa.types.is_null(kind) else max(VALUE_BYTES, kind.bit_width // 8)
 
 
-def _numbers(array: pa.Array, null: int = 0) -> np.ndarray:
+def _to_int64(array: pa.Array, null: int = 0) -> np.ndarray:
     return array.cast(pa.int64()).fill_null(null).to_numpy()

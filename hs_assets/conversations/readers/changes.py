@@ -21,13 +21,13 @@ class _Range:
 
 
 class RecordedStream(io.RawIOBase):
-    """Keeps a checksum of all that is read through it. Closing it leaves the stream beneath it open."""
+    """A stream that keeps a checksum of all that is read through it. Closing it leaves the wrapped stream open."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._ranges: list[_Range] = []
         self._last_byte = b"\n"
-        self.ended_in_a_line = False  # whether the end of the file was found anywhere but after a line break
+        self.ended_mid_line = False  # whether the file ended without a line break
 
     def readable(self) -> bool:
         return True
@@ -45,7 +45,7 @@ class RecordedStream(io.RawIOBase):
         start = self._stream.tell()
         data = self._stream.read(len(buffer))
         if not data:
-            self.ended_in_a_line = self._last_byte not in b"\r\n"
+            self.ended_mid_line = self._last_byte not in b"\r\n"
             return 0
         if not self._ranges or self._ranges[-1].end != start:
             self._ranges.append(_Range(start, start))
@@ -57,11 +57,11 @@ class RecordedStream(io.RawIOBase):
 
     def matches(self, stream: IO[bytes]) -> bool:
         """Return whether `stream` holds, in the same places, every byte that was read. It may hold more."""
-        for read in self._ranges:
-            stream.seek(read.start)
+        for recorded in self._ranges:
+            stream.seek(recorded.start)
             checksum = new_checksum()
-            for start in range(read.start, read.end, BLOCK):
-                checksum.update(stream.read(min(BLOCK, read.end - start)))
-            if checksum.digest() != read.checksum.digest():
+            for start in range(recorded.start, recorded.end, BLOCK):
+                checksum.update(stream.read(min(BLOCK, recorded.end - start)))
+            if checksum.digest() != recorded.checksum.digest():
                 return False
         return True

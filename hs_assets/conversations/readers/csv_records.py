@@ -1,4 +1,4 @@
-"""Split the lines of a table into records, so that a stray quote takes no line along uncounted."""
+"""Split the lines of a table into records, so that a stray quote never swallows a line without a count."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -27,17 +27,18 @@ def fits(cells: list[str], columns: int) -> bool:
     return width(cells) <= columns and not len(cells) == 1 < columns
 
 
-class Splitter:
+class RecordSplitter:
+    """Splits one table. It learns how quotes are used from `sample`, the table's first lines from its header on."""
+
     def __init__(self, sample: list[str], delimiter: str) -> None:
-        """`sample` holds the table's first lines, from its header on."""
         self._delimiter = delimiter
-        self._spaced = 0 < sample[0].count(delimiter) == sample[0].count(delimiter + " ")
+        self._space_follows_delimiter = 0 < sample[0].count(delimiter) == sample[0].count(delimiter + " ")
         self._columns = len(self._plain_cells(sample[0]))
         self._is_quoted = sample[0].startswith('"') or self._has_cell_of_several_lines(sample)
 
     def records(self, lines: Iterable[str | None], number: int) -> Records:
         """Yield the records of the lines, the first of which has this number. None is a line that is too long."""
-        taken: list[str] = []
+        taken: list[str] = []  # the lines of the current record
         size = 0
 
         def feed() -> Iterator[str]:
@@ -52,7 +53,8 @@ class Splitter:
         reader = self._reader(feed())
         while True:
             try:
-                if (cells := next(reader, None)) is None:
+                cells = next(reader, None)
+                if cells is None:
                     return
             except csv.Error as error:
                 problem = None if self._delimiter == "\t" else f"a quote on line {number}: {error}"
@@ -61,11 +63,12 @@ class Splitter:
                 if size > MAX_ROW_SIZE:
                     yield number, InvalidRow(TOO_LARGE)
                 else:
-                    yield from self._parsed(cells, taken, number)
-            number, size = number + len(taken), 0
+                    yield from self._check_record(cells, taken, number)
+            number += len(taken)
+            size = 0
             taken.clear()
 
-    def _parsed(self, cells: list[str], lines: list[str], number: int) -> Records:
+    def _check_record(self, cells: list[str], lines: list[str], number: int) -> Records:
         """Yield the record that the lines were parsed into, unless its quotes may be text and each line a row."""
         is_plain = len(lines) == 1 and ('"' not in lines[0] or len(cells) == self._columns)
         if is_plain or not self._look_like_rows(lines):
@@ -96,17 +99,19 @@ class Splitter:
         return 1 < self._columns == len(first) and 2 * whole >= len(others)
 
     def _has_cell_of_several_lines(self, sample: list[str]) -> bool:
-        """Return whether a record spans lines that are no rows by themselves, which shows that quotes are meant."""
-        reader, start = self._reader(sample), 0
+        """Return whether a record spans lines that are not rows themselves, which shows that quoting is used."""
+        reader = self._reader(sample)
+        start = 0
         with suppress(csv.Error):
             for cells in islice(reader, SAMPLE_RECORDS):
-                lines, start = sample[start : reader.line_num], reader.line_num
+                lines = sample[start : reader.line_num]
+                start = reader.line_num
                 if len(lines) > 1 and len(cells) == self._columns and not self._look_like_rows(lines):
                     return True
         return False
 
     def _reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True)
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._space_follows_delimiter, strict=True)
 
     def _plain_cells(self, line: str) -> list[str]:
         return line.removesuffix("\n").split(self._delimiter)

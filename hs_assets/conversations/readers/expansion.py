@@ -8,8 +8,9 @@ MAX_RATIO = 10_000
 
 
 class ExpansionLimit:
+    """The most bytes that one file may unpack to. There is no limit if a web server does not tell the file's size."""
+
     def __init__(self, file_size: int | None) -> None:
-        """A web server need not tell a file's size, and there is then no limit."""
         self._file_size = file_size
 
     def check(self, unpacked_size: float) -> None:
@@ -20,14 +21,16 @@ class ExpansionLimit:
                 "If they are meant, save it as plain JSONL"
             )
 
-    def around(self, unpacked: IO[bytes]) -> IO[bytes]:
-        """Return the same stream, which raises ValueError when it is read past the limit."""
-        return io.BufferedReader(_Limited(unpacked, self))
+    def wrap(self, unpacked: IO[bytes]) -> IO[bytes]:
+        """Return a stream of the same bytes, which raises ValueError when it is read past the limit."""
+        return io.BufferedReader(_LimitedStream(unpacked, self))
 
 
-class _Limited(io.RawIOBase):
+class _LimitedStream(io.RawIOBase):
     def __init__(self, stream: IO[bytes], limit: ExpansionLimit) -> None:
-        self._stream, self._limit, self._position = stream, limit, 0
+        self._stream = stream
+        self._limit = limit
+        self._position = 0
 
     def readable(self) -> bool:
         return True

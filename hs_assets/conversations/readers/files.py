@@ -1,4 +1,4 @@
-"""The files that a dataset's path stands for."""
+"""List the files that a dataset's path stands for."""
 
 import glob
 import os
@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import filterfalse
 from typing import Any
 
 import fsspec
@@ -22,8 +21,12 @@ from hs_assets.utils.errors import UserError, first_line
 
 Info = dict[str, Any]
 
-KINDS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
+KNOWN_FORMATS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
 CHANGE_MARKERS = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
+
+
+class MissingDataset(UserError):
+    """A dataset's path does not exist."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,18 @@ class DatasetFiles:
     fs: Any
     root: str  # ends with a slash
     infos: dict[str, Info]  # by path under the root, in the order of reading
-    is_dump: bool = False  # of ModelOpt's, with a `.pt` file for each row
-    unread: tuple[str, ...] = ()  # files that may hold rows, in a format that is not read
+    is_dump: bool = False  # a ModelOpt dump, which has a `.pt` file for each row
+    unread: tuple[str, ...] = ()  # files that may hold rows, but are in an unknown format or in no split
     on_hub: bool = False
 
     def signature(self) -> str:
         """Return a hash that changes when a file is added, removed or written to."""
-        marked = [[name, *(str(info.get(mark)) for mark in CHANGE_MARKERS)] for name, info in self.infos.items()]
-        return fingerprint([*marked, *self.unread])
+        markers = [[name, *(str(info.get(key)) for key in CHANGE_MARKERS)] for name, info in self.infos.items()]
+        return fingerprint([*markers, *self.unread])
 
 
 def list_files(location: str, settings: DatasetSettings) -> DatasetFiles:
-    """Raises UserError with a message that continues "Dataset 'name': "."""
+    """Return the files to read, or raise UserError with a message that can follow "Dataset 'name': "."""
     on_hub = location.startswith(hub.PREFIX)
     if settings.revision and not on_hub:
         raise UserError(f"`revision` is for a path that starts with {hub.PREFIX}. Remove it.")
@@ -53,16 +56,17 @@ def list_files(location: str, settings: DatasetSettings) -> DatasetFiles:
             files = _one_file(fs, path, settings)
         else:
             files = _many_files(fs, path.rstrip("/"), settings, on_hub)
-        problem = None if files.infos else f"holds no file of {KINDS}" if _exists(fs, path) else "does not exist"
+        exists = bool(files.infos) or _exists(fs, path)
     except UserError as error:
         raise UserError(f"{location}: {error}") from None
     except Exception as error:  # every file system has errors of its own
-        refusal = hub.refusal(error)
-        raise UserError(
-            f"{location} {refusal}" if refusal else f"cannot list {location}: {first_line(error)}"
-        ) from None
-    if problem:
-        raise UserError(
+        if refusal := hub.refusal(error):
+            raise UserError(f"{location} {refusal}") from None
+        raise UserError(f"cannot list {location}: {first_line(error)}") from None
+    if not files.infos:
+        problem = f"holds no file of {KNOWN_FORMATS}" if exists else "does not exist"
+        error_type = UserError if exists else MissingDataset
+        raise error_type(
             f"{location} {problem}. Fix its `path`, which is relative to the recipe or starts with "
             f"{hub.PREFIX}, or mount its volume."
         )
@@ -70,7 +74,7 @@ def list_files(location: str, settings: DatasetSettings) -> DatasetFiles:
 
 
 def _exists(fs: Any, path: str) -> bool:
-    """fsspec's `exists` says no at any error, such as a refused permission."""
+    """Return whether a path exists. Unlike fsspec's `exists`, this lets out errors such as a refused permission."""
     try:
         return bool(fs.info(path))
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -81,7 +85,7 @@ def _exists(fs: Any, path: str) -> bool:
 
 def _one_file(fs: Any, path: str, settings: DatasetSettings) -> DatasetFiles:
     if not is_readable(path):
-        raise UserError(f"its format is not known. Save it as one of: {KINDS}.")
+        raise UserError(f"its format is not known. Save it as one of: {KNOWN_FORMATS}.")
     if settings.config or settings.split:
         raise UserError("`config` and `split` choose among the files of a folder, and this is one file. Remove them.")
     folder, _, name = path.rpartition("/")
@@ -89,40 +93,51 @@ def _one_file(fs: Any, path: str, settings: DatasetSettings) -> DatasetFiles:
 
 
 def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> DatasetFiles:
+    """Return the files to read in a folder, or among those that a glob matches."""
     is_pattern = glob.has_magic(path) and not fs.isdir(path)
-    root = (posixpath.dirname(re.split(r"[*?\[]", path)[0]) if is_pattern else path) + "/"
-    found = fs.glob(path, detail=True) if is_pattern else {path: {"type": "directory"}} if fs.isdir(path) else {}
+    if is_pattern:
+        root = posixpath.dirname(re.split(r"[*?\[]", path)[0]) + "/"
+        found = fs.glob(path, detail=True)
+    else:
+        root = path + "/"
+        found = {path: {"type": "directory"}} if fs.isdir(path) else {}
     infos = dict(sorted(_walk(fs, root, found, set()), key=lambda entry: entry[0]))
+    if not infos:
+        return DatasetFiles(fs, root, {})
 
-    dumped = {name: info for name, info in infos.items() if name.endswith(".pt")}
-    if 2 * len(dumped) > len(infos):
-        others = (name for name in infos if name not in dumped and not name.endswith(".json"))
-        return DatasetFiles(fs, root, dumped, is_dump=True, unread=tuple(filterfalse(is_document, others)))
+    dumps = {name: info for name, info in infos.items() if name.endswith(".pt")}
+    if 2 * len(dumps) > len(infos):
+        unread = [name for name in infos if not (name in dumps or name.endswith(".json") or is_document(name))]
+        return DatasetFiles(fs, root, dumps, is_dump=True, unread=tuple(unread))
 
     def read(name: str) -> bytes:
         with fs.open(root + name, "rb") as stream:
             return stream.read(MAX_ROW_SIZE)
 
-    names = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern) if infos else []
-    unread = tuple(name for name in infos if not (is_readable(name) or is_document(name)))
-    return DatasetFiles(fs, root, {name: infos[name] for name in names}, unread=unread)
+    choice = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern)
+    unread = [name for name in infos if not (is_readable(name) or is_document(name))]
+    return DatasetFiles(fs, root, {name: infos[name] for name in choice.files}, unread=(*unread, *choice.strays))
 
 
 def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:
+    """Yield the files in and below `found` that are not hidden, by their names under `root`.
+
+    Links are followed. `seen` holds the real paths of the folders so far, so that none is read twice.
+    """
     for path, info in found.items():
         name = path.removeprefix(root)
         if is_hidden(name + "/" if info["type"] == "directory" else name) and path + "/" != root:
             continue
         if info.get("islink") and (is_readable(name) or fs.exists(path)):
-            info = fs.info(path)  # of what it leads to. Data behind a broken link is an error.
+            info = fs.info(path)  # of the link's target. A data file behind a broken link is an error.
         if info["type"] == "file":
             yield name, info
-        elif info["type"] == "directory" and (real := os.path.realpath(path)) not in seen:
-            seen.add(real)
-            yield from _walk(fs, root, _below(fs, path), seen)
+        elif info["type"] == "directory" and os.path.realpath(path) not in seen:
+            seen.add(os.path.realpath(path))
+            yield from _walk(fs, root, _list_folder(fs, path), seen)
 
 
-def _below(fs: Any, folder: str) -> dict[str, Info]:
-    if isinstance(fs, LocalFileSystem):  # whose `find` takes a folder that cannot be read for an empty one
+def _list_folder(fs: Any, folder: str) -> dict[str, Info]:
+    if isinstance(fs, LocalFileSystem):  # its `find` takes a folder that cannot be read for an empty one
         return dict(sorted((info["name"], info) for info in fs.ls(folder, detail=True)))
     return fs.find(folder, detail=True)

@@ -1,4 +1,4 @@
-"""A hub dataset's commit, and why the hub refuses it."""
+"""Resolve a hub dataset's revision to a commit, and explain the hub's errors."""
 
 import re
 from urllib.parse import unquote
@@ -11,8 +11,9 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def at_commit(location: str, revision: str | None) -> str:
-    """The same address with today's commit for its revision. A commit needs no request."""
-    if not (address := ADDRESS.fullmatch(location.removeprefix(PREFIX))):
+    """Return the address with the commit that its revision names now. A full commit hash needs no request."""
+    address = ADDRESS.fullmatch(location.removeprefix(PREFIX))
+    if not address:
         raise UserError(f"{location} names no dataset. Write {PREFIX}OWNER/NAME.")
     repository, written, path = address.groups("")
     if written and revision and unquote(written) != revision:
@@ -23,14 +24,20 @@ def at_commit(location: str, revision: str | None) -> str:
 
         try:
             commit = str(HfApi().dataset_info(repository, revision=commit or None, timeout=30).sha)
-        except Exception as error:  # the HTTP client's own errors share no base with the hub's
+        except Exception as error:  # the HTTP client's own errors share no base class with the hub's
             raise UserError(f"{repository} {hub_problem(error)}") from None
     return f"{PREFIX}{repository}@{commit}{path}"
 
 
 def refusal(error: Exception) -> str | None:
-    """If the hub gave this error. Its file system turns a missing repository or revision into a missing file."""
+    """Return why the hub refused a request, or None if the error is not the hub's.
+
+    The hub's file system reports a missing repository or revision as a missing file, with the real error as its cause.
+    """
+    from huggingface_hub import errors
+
+    hub_errors = (errors.HfHubHTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled)
     for cause in (error, error.__cause__):
-        if isinstance(cause, Exception) and type(cause).__module__.startswith("huggingface_hub"):
+        if isinstance(cause, hub_errors):
             return hub_problem(cause)
     return None

@@ -1,187 +1,230 @@
-"""The rows of JSON text: a value a line, an array, values spread over lines, or an object around the array.
+"""Read the rows of JSON text: a value on each line, an array, indented values, or an object around an array.
 
-People give any of them either suffix. A streaming parser would stop for good at the first bad row,
+Any of these may have either suffix, .json or .jsonl. A streaming parser would stop for good at the first bad row,
 or at the NaN that Python writes, so the rows are cut out here and parsed one by one.
 """
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO, Any
 
+from hs_assets.conversations.columnar import columns_to_rows
 from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, InvalidRow, Rows
-from hs_assets.conversations.formats.columns import MESSAGES
-from hs_assets.conversations.formats.detect import FormatDetector
-from hs_assets.conversations.formats.fields import fields_of, name_of, transposed
-from hs_assets.conversations.readers.text import BLOCK, Text
+from hs_assets.conversations.readers.hints import RowHints
+from hs_assets.conversations.readers.text import BLOCK, TextStream
 
 DECODER = json.JSONDecoder(strict=False)
 GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined have a byte-order mark in the middle
 SYNTAX = re.compile(r'\\.?|["\[\]{}]', re.S)
 LIST_OF_OBJECTS = re.compile(r'"([^"\\]{1,80})"\s*:\s*(\[)\s*(?=\{)')
 LIST_OF_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')
+SAMPLE_LINES = 200
+MAX_WRAPPER_KEYS = 8  # how many of an object's lists are tried as its list of rows
 
 
-def read_json(stream: IO[bytes], shapes: FormatDetector) -> Rows:
-    text = Text(stream)
-    lines = [line for line in map(str.strip, text.head.split("\n", 200)[:200]) if line]
-    whole = [line[0] + line[-1] in ("{}", "[]") for line in lines]
-    if not lines or lines[0][0] not in "[{" or (len(lines) > 1 and (whole[0] or 2 * sum(whole) >= len(whole))):
-        return _lines(text, shapes)
-    return _document(_Scanner(text), shapes)
+def read_json(stream: IO[bytes], hints: RowHints) -> Rows:
+    """Yield each row with its place. A row that cannot be parsed comes as an InvalidRow."""
+    text = TextStream(stream)
+    if _is_json_lines(text.head):
+        return _line_rows(text, hints)
+    return _document_rows(_Scanner(text), hints)
 
 
-def _lines(text: Text, shapes: FormatDetector) -> Rows:
+def _is_json_lines(head: str) -> bool:
+    """Return whether the text is to be read line by line. Text that does not start like a JSON document is too."""
+    lines = [line for line in map(str.strip, head.split("\n", SAMPLE_LINES)[:SAMPLE_LINES]) if line]
+    if not lines or lines[0][0] not in "[{":
+        return True
+    is_whole = [line[0] + line[-1] in ("{}", "[]") for line in lines]
+    return len(lines) > 1 and (is_whole[0] or 2 * sum(is_whole) >= len(is_whole))
+
+
+def _line_rows(text: TextStream, hints: RowHints) -> Rows:
     for number, line in enumerate(text.lines(), 1):
-        for value in [InvalidRow(TOO_LARGE)] if line is None else _values(line):
-            for row in _rows_in(value, shapes) if isinstance(value, list) else [value]:
+        values = [InvalidRow(TOO_LARGE)] if line is None else _parse_values(line)
+        for value in values:
+            rows = _rows_in(value, hints) if isinstance(value, list) else [value]
+            for row in rows:
                 yield f"line {number}", row
 
 
-def _values(line: str) -> list[Any]:
-    values, at = [], 0
+def _parse_values(text: str) -> list[Any]:
+    """Return the values that follow each other in the text, or one InvalidRow if any cannot be parsed."""
+    values = []
+    position = _skip_gap(text, 0)
     try:
-        while (at := _after_gap(line, at)) < len(line):
-            value, at = DECODER.raw_decode(line, at)
+        while position < len(text):
+            value, end = DECODER.raw_decode(text, position)
             values.append(value)
+            position = _skip_gap(text, end)
     except (ValueError, RecursionError) as error:
-        return [_unparsed(error)]
+        return [_parse_failure(error)]
     return values
 
 
-def _document(scanner: "_Scanner", shapes: FormatDetector) -> Rows:
-    if wrapper := _wrapper(scanner.buffer, shapes):
-        scanner.move(wrapper.start(2))
-        yield from _array(scanner)
-        rest = scanner.ahead(MAX_ROW_SIZE)
-        if other := _wrapper('{"": 0' + rest, shapes):
-            raise ValueError(f"it has rows under both '{wrapper[1]}' and '{other[1]}', so save each list on its own")
-        if not isinstance((values := _values('{"": 0' + rest))[0], dict) or len(values) > 1:
-            raise ValueError(f"what follows the list '{wrapper[1]}' on line {scanner.line} does not close the object")
+def _document_rows(scanner: "_Scanner", hints: RowHints) -> Rows:
+    if wrapper := _find_wrapped_list(scanner.buffer, hints):
+        yield from _wrapped_rows(scanner, wrapper, hints)
         return
     while start := scanner.peek():
-        if start == "[" and not LIST_OF_TURNS.match(scanner.buffer, scanner.at):
-            yield from _array(scanner)
+        if start == "[" and not LIST_OF_TURNS.match(scanner.buffer, scanner.position):
+            yield from _array_rows(scanner)
         else:
             place = f"line {scanner.line}"
-            yield from ((place, row) for row in _rows_in(scanner.value(), shapes))
+            for row in _rows_in(scanner.take_value(), hints):
+                yield place, row
 
 
-def _array(scanner: "_Scanner") -> Rows:
-    scanner.move(scanner.at + 1)
+def _wrapped_rows(scanner: "_Scanner", wrapper: re.Match[str], hints: RowHints) -> Rows:
+    """Yield the rows of the list inside an object, and then check that the object holds no others."""
+    scanner.move_to(wrapper.start(2))
+    yield from _array_rows(scanner)
+    rest = '{"": 0' + scanner.look_ahead(MAX_ROW_SIZE)  # the object's remaining keys, made into an object again
+    if other := _find_wrapped_list(rest, hints):
+        raise ValueError(f"it has rows under both '{wrapper[1]}' and '{other[1]}', so save each list on its own")
+    values = _parse_values(rest)
+    if not isinstance(values[0], dict) or len(values) > 1:
+        raise ValueError(f"what follows the list '{wrapper[1]}' on line {scanner.line} does not close the object")
+
+
+def _array_rows(scanner: "_Scanner") -> Rows:
+    scanner.move_to(scanner.position + 1)
     number = 0
     while (start := scanner.peek()) != "]":
         if not start:
             raise ValueError(f"it ends after row {number}, before its array is closed")
         number += 1
-        yield f"line {scanner.line}, row {number}", scanner.value()
-    scanner.move(scanner.at + 1)
+        yield f"line {scanner.line}, row {number}", scanner.take_value()
+    scanner.move_to(scanner.position + 1)
 
 
-def _wrapper(text: str, shapes: FormatDetector) -> re.Match[str] | None:
-    """Where an object such as {"version": 1, "data": [...]} starts its list of rows."""
-    for found, _ in zip(LIST_OF_OBJECTS.finditer(text, 0, BLOCK), range(8), strict=False):
-        before = _values(text[: found.start()] + '"": 0}')
-        if len(before) != 1 or not isinstance(before[0], dict) or shapes.recognises(before[0]):
+def _find_wrapped_list(text: str, hints: RowHints) -> re.Match[str] | None:
+    """Return where an object such as {"version": 1, "data": [...]} starts its list of rows, if it has one."""
+    for found in islice(LIST_OF_OBJECTS.finditer(text, 0, BLOCK), MAX_WRAPPER_KEYS):
+        before = _parse_values(text[: found.start()] + '"": 0}')  # the keys before the list, as a whole object
+        if len(before) != 1 or not isinstance(before[0], dict) or hints.is_row(before[0]):
             continue
         try:
-            item = DECODER.raw_decode(text, found.end())[0]
+            first_item = DECODER.raw_decode(text, found.end())[0]
         except (ValueError, RecursionError):
             continue
-        is_exchange = name_of(found[1]) in (*MESSAGES[:-1], "history") and not fields_of(item).keys() & MESSAGES
-        if shapes.recognises(item) and not is_exchange:
+        if hints.is_row_list(found[1], first_item):
             return found
     return None
 
 
-def _rows_in(value: Any, shapes: FormatDetector) -> list[Any]:
-    """A value is one row, unless it is a list of rows, rows by their ids, or the columns that pandas writes."""
+def _rows_in(value: Any, hints: RowHints) -> list[Any]:
+    """Return the value as one row, unless it is a list of rows, rows by their ids, or columns as pandas writes them."""
     if isinstance(value, list):
-        return value if value and shapes.recognises(value[0]) else [value]
-    if isinstance(value, dict) and not shapes.recognises(value):
-        for rows in (list(value.values()), transposed(value)):
-            if rows and all(isinstance(row, dict) for row in rows) and shapes.recognises(rows[0]):
+        return value if value and hints.is_row(value[0]) else [value]
+    if isinstance(value, dict) and not hints.is_row(value):
+        for rows in (list(value.values()), columns_to_rows(value)):
+            if rows and all(isinstance(row, dict) for row in rows) and hints.is_row(rows[0]):
                 return rows
     return [value]
 
 
-def _after_gap(text: str, at: int) -> int:
-    gap = GAP.match(text, at)
-    return gap.end() if gap else at
+def _skip_gap(text: str, position: int) -> int:
+    gap = GAP.match(text, position)
+    return gap.end() if gap else position
 
 
-def _unparsed(error: Exception) -> InvalidRow:
-    return (
-        InvalidRow(TOO_DEEP) if isinstance(error, RecursionError) else InvalidRow("not JSON", getattr(error, "msg", ""))
-    )
+def _parse_failure(error: Exception) -> InvalidRow:
+    if isinstance(error, RecursionError):
+        return InvalidRow(TOO_DEEP)
+    return InvalidRow("not JSON", getattr(error, "msg", ""))
 
 
 class _Scanner:
-    """Takes one value at a time from text of any length."""
+    """Takes one JSON value at a time from text of any length."""
 
-    def __init__(self, text: Text) -> None:
-        self.rest, self.buffer, self.at, self.line = text.rest, text.head, 0, 1
+    def __init__(self, text: TextStream) -> None:
+        self._rest = text.rest
+        self.buffer = text.head
+        self.position = 0  # in the buffer
+        self.line = 1
 
-    def move(self, to: int) -> None:
-        self.line += self.buffer.count("\n", self.at, to)
-        self.at = to
+    def move_to(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
 
-    def ahead(self, size: int) -> str:
-        self._read(size)
+    def look_ahead(self, size: int) -> str:
+        """Return the text from the current position on, after reading up to `size` more characters."""
+        self._read_more(size)
         return self.buffer
 
     def peek(self) -> str:
-        """The character that starts the next value. Empty at the end."""
+        """Move to the next value and return its first character, or nothing at the end of the text."""
         while True:
-            self.move(_after_gap(self.buffer, self.at))
-            if len(self.buffer) - self.at > 1024 or not self._read(BLOCK):
-                return self.buffer[self.at : self.at + 1]
+            self.move_to(_skip_gap(self.buffer, self.position))
+            if len(self.buffer) - self.position > 1024 or not self._read_more(BLOCK):
+                return self.buffer[self.position : self.position + 1]
 
-    def value(self) -> Any:
+    def take_value(self) -> Any:
+        """Return the next value, or an InvalidRow if it is malformed or too large, and move past it."""
         while True:
             try:
-                value, end = DECODER.raw_decode(self.buffer, self.at)
+                value, end = DECODER.raw_decode(self.buffer, self.position)
             except (ValueError, RecursionError) as error:
-                problem, pending = _unparsed(error), len(self.buffer) - self.at
-                if problem.detail.startswith("Unterminated") or getattr(error, "pos", 0) > len(self.buffer) - 16:
+                problem = _parse_failure(error)
+                if self._may_be_incomplete(error):
+                    pending = len(self.buffer) - self.position
                     if pending > MAX_ROW_SIZE:
                         problem = InvalidRow(TOO_LARGE)
-                    elif self._read(max(BLOCK, pending)):
+                    elif self._read_more(max(BLOCK, pending)):
                         continue
-                self._pass_over(problem)
+                self._skip_bad_row(problem)
                 return problem
-            size = end - self.at
-            self.move(end)
+            size = end - self.position
+            self.move_to(end)
             return value if size <= MAX_ROW_SIZE else InvalidRow(TOO_LARGE)
 
-    def _pass_over(self, problem: InvalidRow) -> None:
-        """Count brackets to the end of a bad row. Where they do not add up, no later row can be trusted."""
-        line, depth, quoted = self.line, 0, False
-        for token in self._syntax() if self.buffer[self.at] in "[{" else ():
+    def _may_be_incomplete(self, error: Exception) -> bool:
+        """Return whether parsing may have failed only because the buffer ends inside the value."""
+        if not isinstance(error, json.JSONDecodeError):
+            return False
+        # The parser has one error type, and reports an unterminated string at the string's start.
+        return error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+
+    def _skip_bad_row(self, problem: InvalidRow) -> None:
+        """Move past a bad row, or raise ValueError if its brackets do not balance: no later row could be trusted."""
+        line = self.line
+        is_closed = self.buffer[self.position] in "[{" and self._skip_to_closing_bracket()
+        if not is_closed or self.peek() not in ("{", "[", "]", ""):
+            raise ValueError(f"the row that starts on line {line} is {problem}, and its end cannot be found")
+
+    def _skip_to_closing_bracket(self) -> bool:
+        """Move past the bracket that closes the one at the current position. Return whether there is one."""
+        depth = 0
+        in_string = False
+        for token in self._syntax_tokens():
             if token == '"':
-                quoted = not quoted
-            elif not quoted and token[0] != "\\":
+                in_string = not in_string
+            elif not in_string and token[0] != "\\":
                 depth += 1 if token in "[{" else -1
                 if depth == 0:
-                    if self.peek() in ("{", "[", "]", ""):
-                        return
-                    break
-        raise ValueError(f"the row that starts on line {line} is {problem}, and its end cannot be found")
+                    return True
+        return False
 
-    def _syntax(self) -> Iterator[str]:
+    def _syntax_tokens(self) -> Iterator[str]:
+        """Yield each quote, bracket and escape, and move past it."""
         while True:
-            for found in SYNTAX.finditer(self.buffer, self.at):
+            for found in SYNTAX.finditer(self.buffer, self.position):
                 if found[0] == "\\":  # the other half of the escape has not been read yet
-                    self.move(found.start())
+                    self.move_to(found.start())
                     break
-                self.move(found.end())
+                self.move_to(found.end())
                 yield found[0]
             else:
-                self.move(len(self.buffer))
-            if not self._read(BLOCK):
+                self.move_to(len(self.buffer))
+            if not self._read_more(BLOCK):
                 return
 
-    def _read(self, size: int) -> bool:
-        more = self.rest.read(size)
-        self.buffer, self.at = self.buffer[self.at :] + more, 0
+    def _read_more(self, size: int) -> bool:
+        """Drop the text before the current position, and append more. Return whether there was any."""
+        more = self._rest.read(size)
+        self.buffer = self.buffer[self.position :] + more
+        self.position = 0
         return bool(more)

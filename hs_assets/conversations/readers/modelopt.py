@@ -1,4 +1,4 @@
-"""ModelOpt's dumps: one `.pt` file for each sample, with its tokens and its hidden states."""
+"""Read ModelOpt's dumps, which have one `.pt` file for each sample, with its tokens and its hidden states."""
 
 import posixpath
 from dataclasses import dataclass
@@ -20,16 +20,17 @@ MAX_TOKENS = 1 << 22
 class DumpedSample:
     input_ids: "Tensor"  # [tokens]
     loss_mask: "Tensor"  # all ones if the file has none, as in ModelOpt
-    last: "Tensor"  # [tokens, hidden]
-    auxiliary: "Tensor"  # [tokens, layers, hidden]
+    last: "Tensor"  # the final hidden state: [tokens, hidden]
+    auxiliary: "Tensor"  # the aux hidden states: [tokens, layers, hidden]
 
 
 def dump_id(name: str) -> str:
+    """Return the row id of a dump file, which is its name without the suffix."""
     return clean_label(posixpath.basename(name).removesuffix(".pt"))
 
 
 def dump_row(fs: Any, name: str) -> dict[str, Any] | InvalidRow:
-    """The file as a row that is already tokenized."""
+    """Return the file as a tokenized row, or the reason why it is not one."""
     try:
         dumped = read_dump(fs, name)
     except InvalidRow as problem:
@@ -38,7 +39,10 @@ def dump_row(fs: Any, name: str) -> dict[str, Any] | InvalidRow:
 
 
 def read_dump(fs: Any, name: str) -> DumpedSample:
-    """A local file is mapped, so its states are read only if they are used. No code in it is run."""
+    """Return the tensors of a dump file, or raise InvalidRow. No code in the file is run.
+
+    A local file is memory-mapped, so its states are read only if they are used.
+    """
     import torch
 
     try:
@@ -50,20 +54,29 @@ def read_dump(fs: Any, name: str) -> DumpedSample:
     except Exception:  # torch has no one error for a damaged file, and its message advises unpickling
         raise InvalidRow(MALFORMED, "it is damaged, or holds more than tensors") from None
     try:
-        (saved,) = saved if isinstance(saved, list) else [saved]  # as TensorRT-LLM writes it, in a list
-        ids = torch.as_tensor(saved["input_ids"])
-        last = saved["hidden_states" if "hidden_states" in saved else "hidden_state"]
-        tokens, hidden = ids.numel(), last.shape[-1]
-        if not 0 < tokens <= MAX_TOKENS or ids.is_floating_point() or not last.is_floating_point():
-            raise ValueError
-        mask, auxiliary = saved.get("loss_mask"), saved.get("aux_hidden_states", last[..., :0])
-        if auxiliary.numel() and auxiliary.numel() != tokens * auxiliary.shape[-1]:
-            raise ValueError
-        return DumpedSample(
-            ids.reshape(tokens),
-            torch.ones(tokens).int() if mask is None else torch.as_tensor(mask).reshape(tokens).bool().int(),
-            last.detach().reshape(tokens, hidden),
-            auxiliary.detach().reshape(tokens, auxiliary.numel() // (tokens * hidden), hidden),
-        )
+        return _to_sample(saved)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ZeroDivisionError):
         raise InvalidRow(MALFORMED, "it needs input_ids, and hidden_states with a row for each") from None
+
+
+def _to_sample(saved: Any) -> DumpedSample:
+    import torch
+
+    if isinstance(saved, list):  # TensorRT-LLM writes a list of one sample
+        (saved,) = saved
+    ids = torch.as_tensor(saved["input_ids"])
+    last = saved["hidden_states" if "hidden_states" in saved else "hidden_state"]
+    tokens = ids.numel()
+    hidden = last.shape[-1]
+    if not 0 < tokens <= MAX_TOKENS or ids.is_floating_point() or not last.is_floating_point():
+        raise ValueError
+    auxiliary = saved.get("aux_hidden_states", last[..., :0])
+    if auxiliary.numel() and auxiliary.numel() != tokens * auxiliary.shape[-1]:
+        raise ValueError
+    mask = saved.get("loss_mask")
+    return DumpedSample(
+        ids.reshape(tokens),
+        torch.ones(tokens).int() if mask is None else torch.as_tensor(mask).reshape(tokens).bool().int(),
+        last.detach().reshape(tokens, hidden),
+        auxiliary.detach().reshape(tokens, auxiliary.numel() // (tokens * hidden), hidden),
+    )

@@ -17,7 +17,9 @@ from hs_assets.conversations.readers.expansion import ExpansionLimit
 BATCH_ROWS = 64
 SIZING_ROWS = 1024
 MAX_DECODED_ROW = 8 * MAX_ROW_SIZE  # a row up to this size can be decoded, and then dropped
-ROW_BYTES, VALUE_BYTES = 256, 8  # what each costs to read, even if it is empty
+# What a row and a value cost to read, even if they are empty.
+ROW_BYTES = 256
+VALUE_BYTES = 8
 OPTIONS = {"buffer_size": 1 << 20, "pre_buffer": False}
 
 
@@ -27,32 +29,33 @@ def parquet_batches(stream: IO[bytes], limit: ExpansionLimit) -> Iterator[pa.Rec
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     sizes = [_least_size(group, file.schema) for group in groups]
     limit.check(sum(sizes))
-    texts = [number for number, column in enumerate(file.schema) if column.physical_type == "BYTE_ARRAY"]
+    text_columns = [number for number, column in enumerate(file.schema) if column.physical_type == "BYTE_ARRAY"]
     # A column of JSON is left as a dictionary only if it is read as plain text.
     indexed = pq.ParquetFile(
-        stream, metadata=file.metadata, read_dictionary=texts, arrow_extensions_enabled=False, **OPTIONS
+        stream, metadata=file.metadata, read_dictionary=text_columns, arrow_extensions_enabled=False, **OPTIONS
     )
     first_row = 1
     for number, (group, size) in enumerate(zip(groups, sizes, strict=True)):
-        usual = size / max(group.num_rows, 1)
-        largest = usual + sum(_largest_row(indexed, number, column, usual, limit) for column in texts)
+        mean = size / max(group.num_rows, 1)
+        largest = mean + sum(_largest_row(indexed, number, column, mean, limit) for column in text_columns)
         if largest > MAX_DECODED_ROW:
             last_row = first_row + group.num_rows - 1
             raise ValueError(f"one of its rows {first_row:,} to {last_row:,} is far over the limit of 16 MiB")
-        yield from file.iter_batches(_fitting(largest, BATCH_ROWS), [number], use_threads=False)
+        yield from file.iter_batches(_rows_per_batch(largest, BATCH_ROWS), [number], use_threads=False)
         first_row += group.num_rows
 
 
 def _least_size(group: Any, schema: Any) -> int:
-    """Return the bytes of a row group that its metadata vouches for."""
+    """Return the bytes of a row group as far as its metadata shows them."""
     size = ROW_BYTES * group.num_rows
     for number in range(group.num_columns):
-        chunk, fixed_length = group.column(number), schema.column(number).length or 0
+        chunk = group.column(number)
+        fixed_length = schema.column(number).length or 0
         size += max(chunk.total_uncompressed_size, chunk.num_values * max(VALUE_BYTES, fixed_length))
     return size
 
 
-def _largest_row(indexed: pq.ParquetFile, group: int, column: int, usual: float, limit: ExpansionLimit) -> float:
+def _largest_row(indexed: pq.ParquetFile, group: int, column: int, mean: float, limit: ExpansionLimit) -> float:
     """Return the most bytes that one row takes from a column's dictionary, or 0 if it has none."""
     chunk = indexed.metadata.row_group(group).column(column)
     if any(encoding.startswith("DELTA") for encoding in chunk.encodings):
@@ -60,28 +63,33 @@ def _largest_row(indexed: pq.ParquetFile, group: int, column: int, usual: float,
         return min(chunk.total_uncompressed_size, MAX_ROW_SIZE)
     if not chunk.has_dictionary_page:
         return 0
-    largest, total, entries = 0.0, 0.0, None
-    batches = indexed.iter_batches(_fitting(usual, SIZING_ROWS), [group], [chunk.path_in_schema], use_threads=False)
+    largest = total = 0.0
+    entries = None
+    batches = indexed.iter_batches(
+        _rows_per_batch(mean, SIZING_ROWS), [group], [chunk.path_in_schema], use_threads=False
+    )
     for batch in batches:
         sizes = row_sizes(batch.to_struct_array())
-        largest, total = max(largest, sizes.max(initial=0)), total + sizes.sum()
+        largest = max(largest, sizes.max(initial=0))
+        total += sizes.sum()
         limit.check(total)
         # A writer whose dictionary is full writes the rest plainly, which adds entries to the one that is read.
-        before, entries = entries, _entries(batch.column(0))
+        before = entries
+        entries = _dictionary_size(batch.column(0))
         if before is not None and entries > before:
             break
     return largest
 
 
-def _entries(array: pa.Array) -> int:
+def _dictionary_size(array: pa.Array) -> int:
     """Return the length of the dictionary at the bottom of a column that has one leaf."""
     if pa.types.is_dictionary(array.type):
         return len(array.dictionary)
     if pa.types.is_struct(array.type):
-        return _entries(array.field(0))
-    return _entries(array.values) if pa.types.is_nested(array.type) else 0
+        return _dictionary_size(array.field(0))
+    return _dictionary_size(array.values) if pa.types.is_nested(array.type) else 0
 
 
-def _fitting(row_size: float, most: int) -> int:
+def _rows_per_batch(row_size: float, most: int) -> int:
     """Return how many rows of this size make a batch."""
     return max(1, min(most, int(MAX_ROW_SIZE // max(row_size, 1))))

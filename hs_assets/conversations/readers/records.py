@@ -1,4 +1,4 @@
-"""Stream the rows of a file, whatever they mean."""
+"""Stream the records of a file with the reader for its suffix, through any compression or archive."""
 
 import bz2
 import gzip
@@ -16,11 +16,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from hs_assets.conversations.conversation import DropStats, Rows
-from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.conversations.readers import hub
 from hs_assets.conversations.readers.arrow import read_arrow, read_parquet
 from hs_assets.conversations.readers.csv import read_csv
 from hs_assets.conversations.readers.expansion import ExpansionLimit
+from hs_assets.conversations.readers.hints import RowHints
 from hs_assets.conversations.readers.json import read_json
 from hs_assets.utils.errors import UserError, first_line
 
@@ -39,26 +39,26 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 # The number or date that a rotated log has after its suffix, as in chat.jsonl.1 or chat.csv-20250131.
 ROTATED = re.compile(rf"({'|'.join(map(re.escape, (*JSON, *CSV)))})[-._]\d[-._:t\d]*$")
-# Files that say something about the data, and hold none.
+# Files that describe the data, and hold none.
 DOCUMENTS = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)\b.*|_success|.*\.(md|rst|py|crc|md5|sha256)")
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Reads one file, and the members of it if it is an archive."""
+class FileReader:
+    """Reads one file, and its members if it is an archive."""
 
-    shapes: FormatDetector
+    hints: RowHints
     limit: ExpansionLimit
-    account: DropStats  # for the members that are not read
+    stats: DropStats  # counts the members that are not read
     is_local: bool
 
     def rows(self, stream: IO[bytes], name: str) -> Rows:
         """Yield each row with its place, and then close the stream."""
         try:
             with stream, ExitStack() as stack:
-                for place, row in self._parse(self._unpacked(stream, name, stack), name):
+                for place, row in self._parse(self._decompressed(stream, name, stack), name):
                     yield f"{name}, {place}", row
-        except UserError as error:  # of an archive's member
+        except UserError as error:  # raised for a member of an archive
             raise UserError(f"{name}: {error}") from None
         except Exception as error:  # every codec, parser and file system has errors of its own
             if refusal := hub.refusal(error):
@@ -67,11 +67,11 @@ class Reader:
             cause = first_line(error).rstrip(".")
             raise UserError(f"cannot read {name}: {cause}. Fix or replace the file{remote}.") from None
 
-    def _unpacked(self, stream: IO[bytes], name: str, stack: ExitStack) -> IO[bytes]:
+    def _decompressed(self, stream: IO[bytes], name: str, stack: ExitStack) -> IO[bytes]:
         """Return the stream without its compression, in a temporary file if its format needs to seek."""
         kind, compression = suffixes(name)
         if compression and not _is_parquet(stream):  # x.parquet.gzip names the codec inside the file
-            stream = self.limit.around(DECOMPRESSORS[compression](stream))
+            stream = self.limit.wrap(DECOMPRESSORS[compression](stream))
         if kind in (*JSON, *CSV) or stream.seekable():
             return stream
         unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (the stack closes it)
@@ -82,37 +82,37 @@ class Reader:
     def _parse(self, stream: IO[bytes], name: str) -> Rows:
         kind = suffixes(name)[0]
         if kind in JSON:
-            return read_json(stream, self.shapes)
+            return read_json(stream, self.hints)
         if kind in CSV:
-            return read_csv(stream, self.shapes)
+            return read_csv(stream, self.hints)
         if kind in PARQUET:
             return read_parquet(stream, self.limit)
         if kind in ARROW:
             return read_arrow(stream, self.limit)
-        return self._zip(stream, name) if kind == ".zip" else self._tar(stream, name)
+        return self._zip_rows(stream, name) if kind == ".zip" else self._tar_rows(stream, name)
 
-    def _zip(self, stream: IO[bytes], name: str) -> Rows:
+    def _zip_rows(self, stream: IO[bytes], name: str) -> Rows:
         with zipfile.ZipFile(stream) as archive:
             self.limit.check(sum(member.file_size for member in archive.infolist()))
             for member in sorted(archive.infolist(), key=lambda member: member.filename):
-                if not member.is_dir() and self._takes(member.filename, name):
+                if not member.is_dir() and self._should_read(member.filename, name):
                     yield from self.rows(archive.open(member), member.filename)
 
-    def _tar(self, stream: IO[bytes], name: str) -> Rows:
+    def _tar_rows(self, stream: IO[bytes], name: str) -> Rows:
         with tarfile.open(fileobj=stream) as archive:
             for member in archive:
                 self.limit.check(member.offset_data + member.size)
-                if member.isfile() and self._takes(member.name, name) and (file := archive.extractfile(member)):
+                if member.isfile() and self._should_read(member.name, name) and (file := archive.extractfile(member)):
                     yield from self.rows(file, member.name)
 
-    def _takes(self, member: str, archive: str) -> bool:
+    def _should_read(self, member: str, archive: str) -> bool:
         """Return whether a member is read, and count it if it is not. An archive inside an archive is not opened."""
         if is_hidden(member):
             return False
         if is_readable(member) and suffixes(member)[0] not in ARCHIVES:
             return True
         if not is_document(member):
-            self.account.pass_over(f"{archive}, {member}")
+            self.stats.skip_file(f"{archive}, {member}")
         return False
 
 
@@ -125,6 +125,7 @@ def suffixes(name: str) -> tuple[str, str]:
 
 
 def is_readable(name: str) -> bool:
+    """Return whether the name has the suffix of a format that is read."""
     return suffixes(name)[0] in FORMATS
 
 
@@ -135,11 +136,12 @@ def is_csv(name: str) -> bool:
 
 
 def is_document(name: str) -> bool:
+    """Return whether the file is a README, a licence, a checksum or the like."""
     return bool(DOCUMENTS.fullmatch(name.lower().rpartition("/")[2]))
 
 
 def is_hidden(path: str) -> bool:
-    """What editors, Spark, macOS and a volume's file system leave in a folder."""
+    """Return whether the path is of the kind that editors, Spark, macOS or a volume's file system leave behind."""
     *folders, name = path.removeprefix("./").split("/")
     return name.startswith((".", "~$")) or any(folder.startswith((".", "_", "lost+found")) for folder in folders)
 
