@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 import yaml
 
-from hs_assets.recipe import load_recipe
+from hs_assets.recipe import Recipe, load_recipe
 from hs_assets.recipe.schema import recipe_schema
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.tiny import ROOT
@@ -75,10 +75,58 @@ def test_values_as_people_type_them(tmp_path):
     ],
     ids=lambda value: value[-24:],
 )
-def test_mistakes_name_the_key_and_the_mend(tmp_path, text, message):
+def test_mistakes_name_the_key_and_the_fix(tmp_path, text, message):
     with pytest.raises(UserError, match=r"llama-3\.1\.yaml") as raised:
         load(tmp_path, text)
     assert message in str(raised.value)
+
+
+UNUSED = {
+    "evaluation.prompts.weight": "evaluation: {prompts: {path: a, weight: 2}}",
+    "evaluation.prompts.chunk_rows": "evaluation: {prompts: {path: a, chunk_rows: 2}}",
+    "evaluation.prompts.skip_chunks": "evaluation: {prompts: {path: a, skip_chunks: 0}}",
+    "evaluation.prompts.max_lost": "evaluation: {prompts: {path: a, max_lost: 1}}",
+    "evaluation.concurrency": "evaluation: {serve: false, concurrency: 4}",
+    "evaluation.draft_lengths": "evaluation: {serve: false, draft_lengths: 4}",
+    "states.codec": "states: {keep: false, codec: int8}",
+    "states.gpus": "states: {gpus: [1]}",
+    "states.buffer_gib": "states: {keep: true, buffer_gib: 1}",
+    "answers.url": "answers: {url: 'http://127.0.0.1:1'}",
+    "answers.engine": "answers: {regenerate: true, url: 'http://127.0.0.1:1', engine: torch}",
+    "answers.engine_args": "answers: {regenerate: true, engine: torch, engine_args: {seed: 1}}",
+    "answers.api": "answers: {regenerate: true, api: chat}",
+    "answers.wait_seconds": "answers: {regenerate: true, wait_seconds: 1}",
+    "release.private": "release: {private: false}",
+}
+
+
+@pytest.mark.parametrize("key", UNUSED)
+def test_a_key_without_effect_is_refused_in_a_file_and_loads_from_a_record(tmp_path, key):
+    with pytest.raises(UserError, match=f"yaml: '{key}' has no effect .* Remove the key\\.$"):
+        load(tmp_path, BASE + UNUSED[key])
+    recipe = Recipe(file=tmp_path / "a.yaml", **yaml.safe_load(BASE + UNUSED[key]))
+    section = key.partition(".")[0]
+    assert getattr(Recipe.model_validate_json(recipe.model_dump_json()), section) == getattr(recipe, section)
+
+
+def test_all_keys_without_effect_are_named_at_once(tmp_path):
+    with pytest.raises(UserError, match=r"'states\.gpus' has no .* 'release\.private' has no .* Remove these keys"):
+        load(tmp_path, BASE + "states: {gpus: [1]}\nrelease: {private: false}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "states: {keep: false, codec: BF16, gpus: [1], buffer_gib: 1}",
+        "states: {gpus: null, buffer_gib: 4, engine: torch, engine_args: {seed: 1}}",
+        "answers: {regenerate: false, temperature: 0, api: chat}",
+        "answers: {regenerate: true, model: name, temperature: 0, top_p: 0.5}",
+        "evaluation: {serve: false, concurrency: [], prompts: {path: a, weight: 1, max_dropped: 1}}",
+        "release: {push: a/b, private: false}",
+    ],
+)
+def test_keys_that_count_or_mislead_nobody_are_accepted(tmp_path, text):
+    assert load(tmp_path, BASE + text).datasets
 
 
 def test_no_odd_value_or_key_ends_in_a_traceback(tmp_path):
@@ -113,7 +161,7 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads(recipe_schema()))
         "states: {layers: DFlash}",
         "draft: {norms: fc_norm, type: EAGLE3}",
         "evaluation: {prompts: a.jsonl, concurrency: 4, draft_lengths: 2}",
-        "evaluation: {prompts: {path: 2024, skip_chunks: 1}, concurrency: []}",
+        "evaluation: {prompts: {path: 2024, limit: 1}, concurrency: []}",
         "cluster: {gpus: 1, memory: 64Gi, cpus: 0.5, node_selector: {zone: a}, tolerations: [{key: k}]}",
         "cluster: {gpus: {draft: 8}, node_selector: {draft: {zone: a}}, tolerations: {draft: [{key: k}]}}",
     ],

@@ -1,4 +1,4 @@
-"""The recipe: the one configuration."""
+"""The recipe, a YAML file that holds all of a draft's configuration."""
 
 from hs_assets.recipe.loading import load_recipe, recipes_folder
 from hs_assets.recipe.settings import Recipe

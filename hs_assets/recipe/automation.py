@@ -1,4 +1,4 @@
-"""The keys that decide when the daemon starts work."""
+"""The `automation` section, which decides when Dagster's daemon starts work."""
 
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
@@ -10,25 +10,27 @@ from hs_assets.recipe.section import AnyCase, Section, Text
 
 class AutomationSettings(Section):
     enabled: bool = True
-    """`false` leaves the recipe to `run` and to backfills."""
+    """`false` makes the sensor and the schedule ignore this recipe. `run` and backfills still work."""
     new_files: Annotated[Literal["now", "nightly"], AnyCase] = "now"
-    """`nightly` leaves new files to the schedule."""
+    """When new or changed files are read: `now` lets the sensor read them, and `nightly` leaves them to the
+    schedule."""
     cron: Text | None = "0 2 * * *"
-    """When the schedule reads the datasets. `null` is never."""
+    """When the schedule reads the datasets, as a cron expression. `null` turns the schedule off."""
     timezone: Text = "UTC"
-    """Of the schedule, such as `Europe/Berlin`."""
+    """The time zone of `cron`, such as `Europe/Berlin`."""
     settle_seconds: float = Field(default=60, ge=0)
     """How long a dataset's files must stay unchanged before they are read."""
     min_new_share: float = Field(default=0.01, ge=0)
-    """The fewest new rows, as a share of the released version's, for which the sensor trains. `run` always does."""
+    """The sensor trains a new version only when the new rows are at least this share of the released version's rows.
+    `run` always trains."""
     max_attempts: PositiveInt = 3
-    """For each chunk, ingest or draft."""
+    """How many times a chunk, an ingest or a draft is tried before the sensor gives up on it."""
     retry_seconds: float = Field(default=60, ge=0)
-    """The wait after a first failure. Each of the next four waits is four times the last."""
+    """The wait before the first retry. Each of the next four waits is four times as long as the one before."""
 
     @field_validator("timezone")
     @classmethod
-    def _known_zone(cls, zone: str) -> str:
+    def _refuse_unknown_zone(cls, zone: str) -> str:
         try:
             ZoneInfo(zone)
         except (KeyError, ValueError, OSError):

@@ -1,11 +1,11 @@
-"""The keys that decide a recipe's tokens."""
+"""The sections that decide a recipe's tokens: `target`, `datasets`, `answers` and `tokens`."""
 
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator
 
-from hs_assets.recipe.section import AnyCase, Concurrency, Engine, OneOrMore, Section, Text
+from hs_assets.recipe.section import AnyCase, Concurrency, EngineName, OneOrMore, Section, Text
 from hs_assets.utils.errors import has_secret
 
 MODEL_IS_A_URL = (
@@ -15,92 +15,99 @@ MODEL_IS_A_URL = (
 
 class TargetSettings(Section):
     model: Text
-    """A hub id or a folder."""
+    """The model that the draft is trained for, as a hub id or a local folder."""
     revision: Text | None = None
-    """A hub branch, tag or commit. Default: the newest at the first run."""
+    """The branch, tag or commit of a hub model. Default: the newest commit at the first run."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
-    """`bfloat16`, `float16` or `float32`."""
+    """The precision in which the target runs: `bfloat16`, `float16` or `float32`. `auto` chooses one for the model and
+    the device."""
     trust_remote_code: bool = False
-    """Run the model's own code."""
+    """`true` allows the Python code in the model's repository to run."""
     chat_template: Text | None = None
-    """A Jinja file. Default: the target's."""
+    """A Jinja file that replaces the target's chat template. Default: the target's template."""
     template_options: dict[str, JsonValue] = {}
-    """Variables for the template, such as `enable_thinking`."""
+    """Variables that are passed to the chat template, such as `enable_thinking`."""
 
 
 class Columns(Section):
     messages: Text | None = None
-    """The column that holds a list of turns. Default: recognised."""
+    """The column that holds a list of turns. Default: detected."""
     system: Text | None = None
-    """The column of system prompts. Default: recognised."""
+    """The column that holds the system prompt. Default: detected."""
     user: Text | None = None
-    """The column of prompts. Default: recognised."""
+    """The column that holds the user's prompt. Default: detected."""
     assistant: Text | None = None
-    """The column of answers. Default: recognised."""
+    """The column that holds the answer. Default: detected."""
     id: Text | None = None
-    """The column of row ids. Default: recognised."""
+    """The column that holds the row's id. Default: detected."""
 
 
 class DatasetSettings(Section):
     path: Text
-    """A file, folder, glob, `hf://datasets/...` or other fsspec URL; or a ModelOpt dump."""
+    """Where the rows are: a file, a folder, a glob, `hf://datasets/...` or another fsspec URL. A folder may also be a
+    ModelOpt dump."""
     chunk_rows: PositiveInt = 2048
-    """Rows in a chunk, which is one partition."""
+    """The number of rows in a chunk. Each chunk is one Dagster partition."""
     limit: PositiveInt | None = None
-    """Read only the first so many rows, dropped ones included. Default: all."""
+    """The number of rows to read from the start of the dataset. Dropped rows count towards it. Default: all rows."""
     columns: Columns = Columns()
     config: Text | None = None
-    """A hub dataset's configuration. Default: the dataset's default."""
+    """The configuration to read, for a dataset that has several. Default: the dataset's default."""
     split: Text | None = None
-    """The split of a dataset that has several. Default: recognised."""
+    """The [split to read](data.md#configs-and-splits), for a dataset that has several. Default: `train`, or the only
+    split."""
     revision: Text | None = None
-    """A hub dataset's branch, tag or commit. Default: the newest."""
+    """The branch, tag or commit of a hub dataset. Default: the newest commit."""
     weight: PositiveFloat = 1.0
-    """How often each row is trained on in an epoch."""
+    """How many times each row is trained on in one epoch. It may be a fraction."""
     max_lost: float = Field(default=0.25, ge=0, le=1)
-    """The share of rows that may leave the source between runs before ingest stops."""
+    """Ingest stops if more than this share of the rows has disappeared from the source since the last run."""
     max_dropped: float = Field(default=0.5, ge=0, le=1)
-    """The share of rows that may be unusable before ingest stops."""
+    """Ingest stops if more than this share of the rows cannot be used."""
     skip_chunks: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMore] = ()
-    """Numbers of chunks to leave out, such as one that always fails."""
+    """The numbers of chunks to leave out, such as one that always fails."""
 
     @field_validator("path")
     @classmethod
-    def _without_secret(cls, path: str) -> str:
-        if has_secret(path):  # it is shown in messages and metadata, and stored with dropped rows
+    def _refuse_secret(cls, path: str) -> str:
+        if has_secret(path):  # the path is shown in messages and metadata, and stored with dropped rows
             raise ValueError("write it without a password or a signature, and give credentials in the environment")
         return path
 
 
 class AnswerSettings(Section):
     regenerate: bool = False
-    """Let the target write the answers. The other keys count only with this."""
+    """`true` lets the target write the answers, in place of those in the dataset. The other keys of this section apply
+    only then."""
     temperature: float = Field(default=0.7, ge=0, le=2)
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy decoding."""
     top_p: float = Field(default=0.95, gt=0, le=1)
-    """Nucleus sampling."""
+    """The probability mass that nucleus sampling keeps."""
     seed: int = Field(default=0, ge=0)
-    """Each answer's own seed follows from this, its row and its turn."""
+    """The random seed. Each answer's seed is derived from it, the row and the turn."""
     max_tokens: PositiveInt | None = None
-    """The longest answer. Default: what `tokens.max_length` leaves."""
+    """The most tokens in an answer. Default: what `tokens.max_length` leaves after the prompt."""
     model: Text | None = None
-    """The server's name for the target. Default: `target.model`."""
-    engine: Engine = "auto"
-    """`vllm` or `torch`, in this process. `auto` is vLLM where it is installed."""
+    """The name under which the server at `url` serves the target. Default: `target.model`."""
+    engine: EngineName = "auto"
+    """The engine that generates the answers when there is no `url`: `vllm` or `torch`. `auto` uses vLLM if it is
+    installed."""
     engine_args: dict[str, JsonValue] | None = None
-    """Arguments of `vllm.LLM`. Default: `states.engine_args`."""
+    """Arguments for `vllm.LLM` when it generates answers. Default: `states.engine_args`."""
     url: Text | None = None
-    """An OpenAI-compatible server, which replaces the engine."""
+    """The address of an OpenAI-compatible server that generates the answers, in place of a local engine."""
     api: Annotated[Literal["auto", "completions", "chat"], AnyCase] = "auto"
-    """`completions` or `chat`. `auto` is `completions` for vLLM, and else `chat`."""
+    """The endpoint of the server at `url`: `completions` or `chat`. `auto` uses `completions` for a vLLM server, and
+    `chat` for any other."""
     concurrency: Concurrency | None = None
-    """Requests in flight, 4096 at most. Default: 64 for a URL, 1024 for vLLM, 16 for torch."""
+    """The number of requests in flight, at most 4096. Default: 64 for a URL, 1024 for vLLM, 16 for torch."""
     wait_seconds: float = Field(default=1800, ge=0, le=10**6)
-    """How long a server may be starting, or failing one request."""
+    """How long to keep retrying while the server at `url` is starting, or keeps failing one request."""
 
     @field_validator("url")
     @classmethod
-    def _base_url(cls, url: str | None) -> str | None:
+    def _to_base_url(cls, url: str | None) -> str | None:
+        """Return the API's base URL, also when the address of one endpoint was given."""
         if url is None:
             return None
         parts = urlsplit(url)
@@ -114,5 +121,5 @@ class AnswerSettings(Section):
 
 class TokenSettings(Section):
     max_length: int = Field(default=4096, ge=8)
-    """Tokens in a sample. Longer ones are truncated and counted. Default: 4096, or the target's positions if
-    fewer."""
+    """The most tokens in a training sample. Longer samples are truncated and counted. Default: 4096, or the target's
+    context length if that is shorter."""

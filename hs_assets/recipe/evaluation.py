@@ -1,4 +1,4 @@
-"""The keys that decide how a draft is measured."""
+"""The `evaluation` section, which decides how a draft is measured."""
 
 from typing import Annotated, Any
 
@@ -10,23 +10,27 @@ from hs_assets.recipe.section import Concurrency, DraftLength, OneOrMore, Sectio
 
 class EvaluationSettings(Section):
     validation_share: float = Field(default=0.05, gt=0, lt=1)
-    """The share of conversations held out of training."""
+    """The share of conversations that is held out of training, as the validation split."""
     prompts: DatasetSettings | None = None
-    """A path, or a dataset's keys (`path`, `columns`, `limit`, ...). Default: the validation split's."""
+    """The prompts to evaluate on: a path, or a dataset's keys (`path`, `columns`, `limit`, `config`, `split`,
+    `revision`, `max_dropped`). Default: the prompts of the validation split."""
     serve: bool | None = None
-    """`true` requires vLLM, and `false` never uses it. Default: where vLLM is installed."""
+    """Whether the draft is served in vLLM and measured there. `true` requires vLLM, and `false` never uses it. Default:
+    `true` if vLLM is installed."""
     samples: int | None = Field(default=None, ge=1, le=100_000)
-    """Prompts measured. Default: 16, or 256."""
+    """The number of prompts that are measured. Default: 16 on a CPU, 256 on an accelerator."""
     max_tokens: int | None = Field(default=None, ge=2)
-    """Tokens generated for each. Default: 64, or 512."""
+    """The most tokens that are generated for each prompt. Default: 64 on a CPU, 512 on an accelerator."""
     concurrency: Annotated[list[Concurrency], OneOrMore] | None = None
-    """Requests in flight for each timing. `[]` times nothing. Default: `[1, 4]`, or `[1, 8, 32]`."""
+    """The numbers of concurrent requests at which serving is timed. `[]` skips the timing. Default: `[1, 4]` on a CPU,
+    `[1, 8, 32]` on an accelerator."""
     draft_lengths: Annotated[list[DraftLength], Field(min_length=1), OneOrMore] | None = None
-    """Draft lengths to time. Default: `draft.steps`; or also one fewer and two more."""
+    """The values of `num_speculative_tokens` at which serving is timed. Default: `draft.steps`, and on an accelerator
+    also one fewer and two more."""
     engine_args: dict[str, JsonValue] | None = None
-    """Arguments of `vllm.LLM`."""
+    """Arguments for `vllm.LLM` when it serves the draft. Default: `states.engine_args`."""
 
     @field_validator("prompts", mode="before")
     @classmethod
-    def _path_or_dataset(cls, value: Any) -> Any:
+    def _accept_a_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value

@@ -1,10 +1,10 @@
-"""The keys that say who else is told of a draft's training. Dagster and TensorBoard always are."""
+"""The `metrics` section, which names experiment trackers. Dagster and TensorBoard always get the metrics."""
 
 from hs_assets.recipe.section import Section, Text
 
 
 class MetricSettings(Section):
     wandb: Text | None = None
-    """A Weights & Biases project to log to. It needs the extra `wandb`, and reads the usual `WANDB_*` variables."""
+    """The Weights & Biases project to log to. It needs the extra `wandb`, and reads the usual `WANDB_*` variables."""
     mlflow: Text | None = None
-    """An MLflow experiment to log to, at `MLFLOW_TRACKING_URI`. It needs the extra `mlflow`."""
+    """The MLflow experiment to log to, on the server at `MLFLOW_TRACKING_URI`. It needs the extra `mlflow`."""

@@ -1,4 +1,4 @@
-"""The keys that decide how a draft follows the last, and whether it replaces it."""
+"""The `refresh` and `release` sections: how a new version is trained from the last, and when it replaces it."""
 
 from pydantic import Field
 
@@ -7,20 +7,21 @@ from hs_assets.recipe.section import Section
 
 class RefreshSettings(Section):
     enabled: bool = True
-    """`false` trains every version from scratch."""
+    """`true` warm-starts a new version from an earlier one. `false` trains every version from scratch."""
     replay: float = Field(default=1.0, ge=0)
-    """Tokens of old rows that a refresh trains on, for each token of new ones."""
+    """How many tokens of old rows a refresh trains on, for each token of new rows."""
 
 
 class ReleaseSettings(Section):
     samples: int = Field(default=256, ge=1, le=100_000)
-    """The most answers of the target that the gate compares on, for each dataset and for `evaluation.prompts`."""
+    """The most answers of the target on which the gate compares drafts, for each dataset and for
+    `evaluation.prompts`."""
     tolerance: float = Field(default=0.01, ge=0, le=1)
-    """The share of acceptance length that a draft may be measured to lose. A loss of twice as much must be ruled out.
-    1 passes every comparison."""
+    """The share of acceptance length that a new draft may lose in a comparison and still be released. The measurement
+    must also rule out a loss of twice this share. 1 passes every comparison."""
     min_length: float = Field(default=1.2, ge=1)
-    """The least acceptance length that is released."""
+    """A draft is released only if its acceptance length is at least this."""
     push: str | None = Field(default=None, pattern=r"^\w[\w.-]*/\w[\w.-]*$", max_length=193)
-    """A hub repository, as `owner/name`, that gets each released draft. Default: none."""
+    """A hub repository, written as `owner/name`, to which each released draft is uploaded. Default: none."""
     private: bool = True
-    """`false` allows pushing to a public repository."""
+    """`true` pushes only to a private repository. `false` also allows a public one."""

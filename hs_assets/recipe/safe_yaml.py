@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-# What aliases may add to a document.
+# The most that expanding its aliases may add to a document.
 EXTRA_VALUES = 100_000
 EXTRA_CHARACTERS = 1 << 20
 MAX_NUMBER_LENGTH = 100  # long numbers take quadratic time, and Python refuses to print them
@@ -14,16 +14,20 @@ NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 
 
 def parse_yaml(text: str | bytes, unique_keys: bool = True) -> Any:
-    """Return the document as plain data, or raise YAMLError. A repeated key would silently replace the first."""
+    """Return the document as plain data, or raise YAMLError.
+
+    With `unique_keys`, a repeated key is an error, where YAML would silently keep the last value.
+    """
     loader = _Loader(text)
     try:
-        if (root := loader.get_single_node()) is None:
+        root = loader.get_single_node()
+        if root is None:
             return None
-        _check(root, len(text), unique_keys)
+        _check_document(root, len(text), unique_keys)
         return loader.construct_document(root)
     except RecursionError:
         raise _error("it is nested too deeply", loader.get_mark()) from None
-    except (ValueError, OverflowError):  # PyYAML's scanner lets these out
+    except (ValueError, OverflowError):  # PyYAML's scanner does not wrap these in a YAMLError
         raise _error("an escape or a number in it is out of range", loader.get_mark()) from None
     finally:
         loader.dispose()
@@ -45,9 +49,10 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_date)
 
 
-def _check(root: yaml.Node, size: int, unique_keys: bool) -> None:
-    """Raise YAMLError unless the document of `size` characters is still small with every alias written out."""
-    pending, values, characters = [root], 0, 0
+def _check_document(root: yaml.Node, size: int, unique_keys: bool) -> None:
+    """Raise YAMLError unless the document of `size` characters stays small when its aliases expand."""
+    pending = [root]
+    values = characters = 0
     while pending:
         node = pending.pop()
         if isinstance(node, yaml.ScalarNode):

@@ -1,64 +1,71 @@
-"""The keys that decide how states are captured and kept."""
+"""The `states` section, which decides how the target's hidden states are captured and stored."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, StrictBool, StrictInt, field_validator, model_validator
 
-from hs_assets.recipe.section import AnyCase, Engine, Section
+from hs_assets.recipe.engines import reads_engine_args
+from hs_assets.recipe.section import AnyCase, EngineName, Section
+
+LAYER_PRESETS = ("eagle", "dflash")
+# Arguments of vLLM that make it run a different model from the one in the target's files.
+MODEL_CHANGING_ARGUMENTS = (
+    "quantization",
+    "quantization_config",
+    "hf_overrides",
+    "hf_config_path",
+    "kv_cache_dtype",
+    "load_format",
+)
 
 
 class StateSettings(Section):
-    engine: Engine = "auto"
-    """`vllm` or `torch`. `auto` is vLLM where it is installed."""
+    engine: EngineName = "auto"
+    """The engine that captures the target's hidden states: `vllm` or `torch`. `auto` uses vLLM if it is installed."""
     engine_args: dict[str, JsonValue] = {}
-    """Arguments of `vllm.LLM`, such as `tensor_parallel_size`."""
+    """Arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
-    """`dflash`, or a list of ids. Id `k` is the output of layer `k`, counted from 0. `[]` keeps the last state
-    alone, the default for `mtp`."""
+    """The layers whose hidden states are captured: `eagle`, `dflash`, or a list of ids. Id `k` is the output of layer
+    `k`, counted from 0. `[]` captures only the final hidden state, and is the default for `mtp`."""
     codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
-    """`bf16` or `int4`."""
+    """The format in which states are stored: `int8`, `int4` or `bf16`."""
     keep: StrictBool = True
-    """`false` [stores no states](scale.md#training-with-no-stored-states): the engine feeds the trainer, in `bf16`."""
+    """`false` [stores no states](training.md#training-with-no-stored-states). The engine then sends them straight to
+    the trainer, in `bf16`."""
     gpus: list[Annotated[int, Field(ge=0, lt=64)]] | None = Field(default=None, min_length=1)
-    """With `keep: false`, the GPUs of each node that run the engine, counted from 0. Default: the trainer's."""
+    """With `keep: false`, the GPUs of each node that run the engine, counted from 0. Default: the trainer's GPUs."""
     buffer_gib: float = Field(default=4.0, gt=0, le=4096)
-    """With `keep: false`, the most memory that states on their way to the trainer take on a node."""
+    """With `keep: false`, the most memory on each node, in GiB, for states that are waiting for the trainer."""
 
     @property
     def model_changes(self) -> dict[str, JsonValue]:
-        """The engine's arguments that make it compute another model than the target's files hold."""
-        names = (
-            "quantization",
-            "quantization_config",
-            "hf_overrides",
-            "hf_config_path",
-            "kv_cache_dtype",
-            "load_format",
-        )
-        return (
-            {} if self.engine == "torch" else {key: self.engine_args[key] for key in names if key in self.engine_args}
-        )
+        """Return the engine arguments that change the model, and so belong in the fingerprint of the states."""
+        if not reads_engine_args(self.engine):
+            return {}
+        return {key: self.engine_args[key] for key in MODEL_CHANGING_ARGUMENTS if key in self.engine_args}
 
     @model_validator(mode="before")
     @classmethod
-    def _unkept_states_are_exact(cls, keys: Any) -> Any:
-        return {**keys, "codec": "bf16"} if isinstance(keys, dict) and keys.get("keep") is False else keys
+    def _use_bf16_when_not_stored(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("keep") is False:
+            return {**keys, "codec": "bf16"}
+        return keys
 
     @field_validator("gpus")
     @classmethod
-    def _distinct(cls, gpus: list[int] | None) -> list[int] | None:
+    def _refuse_repeated_gpus(cls, gpus: list[int] | None) -> list[int] | None:
         if gpus and len(set(gpus)) < len(gpus):
             raise ValueError("name each GPU once")
         return gpus
 
     @field_validator("layers", mode="before")
     @classmethod
-    def _preset_or_ids(cls, value: Any) -> Any:
-        """Also takes ModelOpt's spelling of a list, `2,5,8`."""
-        if isinstance(value, str) and value.strip().lower() in ("eagle", "dflash"):
+    def _parse_layers(cls, value: Any) -> Any:
+        """Return a preset's name or the sorted layer ids. ModelOpt's spelling of a list, `2,5,8`, is accepted too."""
+        if isinstance(value, str) and value.strip().lower() in LAYER_PRESETS:
             return value.strip().lower()
         try:
             items = value if isinstance(value, list) else str(value).split(",")
             return sorted(int(str(item)) for item in items if str(item).strip())
         except ValueError:
-            raise ValueError("write eagle, dflash or a list of layer ids, such as [2, 5, 8]") from None
+            raise ValueError(f"write {', '.join(LAYER_PRESETS)} or a list of layer ids, such as [2, 5, 8]") from None
