@@ -74,9 +74,8 @@ def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, str
     path = files.root + name
     if _is_as_listed(files, name):
         return
-    if isinstance(
-        files.fs, LocalFileSystem
-    ):  # the open file is still the one that was read, even if another now has its name
+    if isinstance(files.fs, LocalFileSystem):
+        # The open file is still the one that was read, even if another now has its name.
         same = recorded.matches(stream)
     else:
         with _open(files.fs, path) as reopened:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from hs_assets.recipe.engines import ENGINES
+from hs_assets.recipe.engines import AUTO, ENGINES
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, int) else value)
@@ -25,7 +25,7 @@ def one_of(*choices: str) -> Any:
 if TYPE_CHECKING:
     EngineName = str
 else:
-    EngineName = one_of("auto", *ENGINES)
+    EngineName = one_of(AUTO, *ENGINES)
 
 
 class Section(BaseModel):

@@ -3,7 +3,7 @@
 Only a recipe's file is checked. Stored records and a training job's copy of the recipe hold every key, and must load.
 
 Not listed here are keys that are part of a fingerprint, since removing one would recompute its stage, and the keys of a
-section that the recipe switches off in so many words, as with `enabled: false`.
+section that the recipe switches off explicitly, as with `enabled: false`.
 """
 
 from collections.abc import Iterator
@@ -31,9 +31,9 @@ def unused_keys(settings: Settings, document: dict[str, Any]) -> Unused:
 def _in_answers(answers: AnswerSettings) -> Unused:
     if "regenerate" not in answers.model_fields_set:
         yield from _changed(answers, "answers", tuple(AnswerSettings.model_fields), "without `regenerate: true`")
-    elif not answers.regenerate:
+    if not answers.regenerate:
         return
-    elif answers.url:
+    if answers.url:
         yield from _changed(answers, "answers", ("engine", "engine_args"), "when the server at answers.url answers")
     else:
         yield from _changed(answers, "answers", ("api", "wait_seconds"), "without answers.url")

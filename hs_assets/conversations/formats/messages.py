@@ -177,13 +177,16 @@ def _generation_fields(fields: Fields) -> Message:
 
     Ids that do not name their tokenizer may be any model's, so such an answer is read from its text alone.
     """
-    found: Message = {"cut": True} if fields.get("cut") in (True, "1", "true", "True") else {}
+    found: Message = {}
+    if fields.get("cut") in (True, "1", "true", "True"):
+        found["cut"] = True
     if "token_ids" in fields and isinstance(fields.get("tokenizer"), str):
         found |= {"token_ids": to_ids(fields["token_ids"], "token_ids"), "tokenizer": fields["tokenizer"]}
     return found
 
 
 def _refuse_media(message: Message) -> Message:
+    """Return the message, or raise InvalidRow if it is a user's and holds a placeholder for media."""
     if message["role"] == "user":
         refuse_placeholders(message["content"])
     return message
