@@ -1,3 +1,5 @@
+"""Write tables and other files for the readers."""
+
 import csv
 import io
 
