@@ -1,4 +1,4 @@
-"""What workspace.yaml loads: the assets of every recipe in HS_ASSETS_RECIPES."""
+"""What workspace.yaml loads: the definitions of every recipe in HS_ASSETS_RECIPES."""
 
 from hs_assets.defs.recipes import definitions_for
 from hs_assets.recipe import recipes_folder

@@ -1,1 +1,1 @@
-"""The Dagster side: assets, the planner, local runs, automation and Kubernetes."""
+"""The Dagster side: assets, the planner, automation, Kubernetes and the local run."""

@@ -1,222 +1,177 @@
-"""Assets generated from recipes, with no network and no look at the data."""
+"""The asset graph, generated from recipes with no network and no look at the data.
+
+    source -> the chunked stages -> version -> the versioned stages
+
+`source` adds a partition for each chunk of a dataset, and `version` one for each version of a recipe.
+"""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import wraps
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import dagster as dg
 
-from hs_assets.conversations.catalog import digest_of
-from hs_assets.conversations.ingest import ingest
-from hs_assets.conversations.source import Source
-from hs_assets.defs import keys, metadata, queries
-from hs_assets.defs.k8s import config, executor
+from hs_assets.defs import keys, queries, steps
+from hs_assets.defs.k8s import config
 from hs_assets.defs.local import report_server
-from hs_assets.defs.logs import LoggedProgress, discreet
-from hs_assets.defs.planner import chunks_per_run
-from hs_assets.pipeline.drafts import Drafts
-from hs_assets.pipeline.pipeline import Pipeline, data_stage_names, sources_of
-from hs_assets.pipeline.results import outcome
+from hs_assets.defs.logs import reporting_errors
+from hs_assets.defs.resources import STORE, WORKER
+from hs_assets.defs.steps import Context, Events, Sharers
+from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import Recipe
-from hs_assets.release import gate
 from hs_assets.release.documents import escape_markdown
-from hs_assets.stages.worker import Worker
-from hs_assets.store.leases import lease
-from hs_assets.store.store import Store
-from hs_assets.tools.gc_roots import record_gc_root
-from hs_assets.utils.errors import CheckFailed, UserError
-from hs_assets.utils.secrets import redact
+from hs_assets.stages.base import ChunkedStage, Stage
+from hs_assets.stages.table import chunked_stages, versioned_stages
 
-Context = dg.AssetExecutionContext
-Sharers = list[tuple[Recipe, Source]]  # the recipes that share an asset, each with its own label for the dataset
-
-DESCRIPTIONS = {
-    "source": "Reads the dataset's files and seals new rows into chunks.",
-    "conversations": "Rows in one form, whatever shape the files had.",
-    "answers": "The conversations with every answer written by the target.",
-    "tokens": "Token ids from the target's chat template, with a mask over what it would generate.",
-    "states": "The target's hidden states for every token.",
-    "draft": "A trained draft, in a folder that vLLM and SGLang load.",
-    "evaluation": "The draft's acceptance: predicted, and measured in vLLM where that is installed.",
-    "release": "The gate's decision on a version, with its report and its model card.",
-}
-CHECKS = {
-    "evaluation": {"served_check": "vLLM accepts the tokens that the trainer predicts."},
-    "release": {"gate": "The draft is worth serving, and shown to be no worse than the best release on each dataset."},
-}
-CAPTURE_CHECK = "The states give the log-probabilities that the engine gave, and the first layer is transformers'."
-KINDS = {"source": "python", "conversations": "parquet", "tokens": "huggingface"}
+SOURCE_DESCRIPTION = "Reads the dataset's files and puts new rows into chunks."
+VERSION_DESCRIPTION = (
+    "Pins the chunks and settings that a draft is trained from. In a backfill, it also runs the selected stages on the "
+    "chunks and the version that are new since the launch."
+)
 
 
 def build_assets(recipes: Iterable[Recipe]) -> list[dg.AssetsDefinition]:
-    """Recipes that agree on a stage get one asset for it, whose pod the first of them decides."""
-    pairs = [(recipe, source) for recipe in recipes for source in sources_of(recipe)]
-    assets: dict[dg.AssetKey, dg.AssetsDefinition] = {}
-    sharers: dict[dg.AssetKey, Sharers] = defaultdict(list)
-    for recipe, source in pairs:
-        for stage in ("source", *data_stage_names(recipe)):
-            sharers[keys.asset_key(stage, recipe, source)].append((recipe, source))
-
-    def add(key: dg.AssetKey, build: Callable[..., dg.AssetsDefinition], *arguments: Any) -> None:
-        if key not in assets:
-            assets[key] = build(*arguments)
-
+    """Return the recipes' assets. Recipes that agree on a stage share its asset, and the first decides its pod."""
+    recipes = list(recipes)
+    readers: dict[str, Sharers] = defaultdict(list)  # of each dataset, by the id of its source
+    for recipe in recipes:
+        for source in sources_of(recipe):
+            readers[source.id].append((recipe, source))
+    groups = _dataset_groups(readers)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.BetaWarning)  # backfill policies
-        for recipe, source in pairs:
-            add(key := keys.asset_key("source", recipe, source), _source, sharers[key])
-            # Recipes that set different limits on one dataset each have a source, and fill the same chunks.
-            deps = {keys.asset_key("source", *pair) for pair in pairs if pair[1].id == source.id}
-            for stage in data_stage_names(recipe):
-                add(key := keys.asset_key(stage, recipe, source), _chunked, stage, sharers[key], sorted(deps))
-                deps = {key}
-        for recipe, _ in pairs:
-            states = [keys.asset_key(data_stage_names(recipe)[-1], recipe, source) for source in sources_of(recipe)]
-            fan_in = [dg.AssetDep(key, partition_mapping=dg.AllPartitionMapping()) for key in states]
-            add(draft := keys.asset_key("draft", recipe), _versioned, "draft", recipe, fan_in)
-            add(evaluation := keys.asset_key("evaluation", recipe), _versioned, "evaluation", recipe, [draft])
-            add(keys.asset_key("release", recipe), _versioned, "release", recipe, [evaluation])
-    return list(assets.values())
+        assets = [asset for dataset in readers for asset in _dataset_assets(readers[dataset], groups[dataset])]
+        return assets + [asset for recipe in recipes for asset in _recipe_assets(recipe)]
 
 
-def _asset(stage: str, recipe: Recipe, source: Source | None, **options: Any) -> Callable[..., dg.AssetsDefinition]:
-    asset = dg.asset(
-        key=keys.asset_key(stage, recipe, source),
-        description=DESCRIPTIONS[stage],
-        group_name=keys.dataset_name(source) if source else keys.recipe_name(recipe),
-        kinds={KINDS.get(stage, "pytorch")},
-        required_resource_keys={"worker"},
-        op_tags=config.op_tags(recipe, stage),
-        pool=config.POOL if recipe.gpus(stage) else None,
-        **options,
+def _dataset_groups(readers: dict[str, Sharers]) -> dict[str, str]:
+    """Return each dataset's group, named after its labels. Keys cannot be, since a label may change or be shared."""
+    names = {dataset: f"dataset_{keys.slug('_'.join(_labels(sharers)))}" for dataset, sharers in readers.items()}
+    uses = Counter(names.values())
+    return {dataset: name if uses[name] == 1 else f"{name}_{dataset[:8]}" for dataset, name in names.items()}
+
+
+def _labels(sharers: Sharers) -> list[str]:
+    return sorted({source.label for _, source in sharers})
+
+
+def _dataset_assets(readers: Sharers, group: str) -> list[dg.AssetsDefinition]:
+    """Return one dataset's sources and chunked stages, for all the recipes that read it."""
+    # Recipes that set different limits on the dataset each have a source, and fill the same chunks.
+    sources: dict[dg.AssetKey, Sharers] = defaultdict(list)
+    for recipe, source in readers:
+        sources[keys.asset_key(keys.SOURCE, recipe, source)].append((recipe, source))
+    assets = [_source_asset(key, sharers, group) for key, sharers in sources.items()]
+
+    users: dict[dg.AssetKey, Sharers] = defaultdict(list)
+    definitions: dict[dg.AssetKey, tuple[ChunkedStage, list[dg.AssetKey]]] = {}  # the stage and its dependencies
+    for recipe, source in readers:
+        deps = sorted(sources)
+        for stage in chunked_stages(recipe):
+            key = keys.asset_key(stage.name, recipe, source)
+            users[key].append((recipe, source))
+            definitions.setdefault(key, (stage, deps))
+            deps = [key]
+    return assets + [_chunked_asset(key, stage, users[key], deps, group) for key, (stage, deps) in definitions.items()]
+
+
+def _source_asset(key: dg.AssetKey, sharers: Sharers, group: str) -> dg.AssetsDefinition:
+    recipe, _ = sharers[0]
+    return _asset(
+        partial(steps.read_source, sharers=sharers),
+        key=key,
+        description=_for_dataset(sharers, SOURCE_DESCRIPTION),
+        group_name=group,
+        kinds={"python"},
+        op_tags=config.op_tags(recipe, keys.SOURCE),
     )
 
-    def decorate(body: Callable[[Context], Iterator[Any]]) -> dg.AssetsDefinition:
-        @wraps(body)
-        def guarded(context: Context) -> Iterator[Any]:
-            with discreet():
-                yield from body(context)
 
-        return asset(guarded)
-
-    return decorate
-
-
-def _claimed(recipe: Recipe) -> Pipeline:
-    """Return the recipe's pipeline, once it has its name and gc spares what it computes, even with the sensor off."""
-    record_gc_root(pipeline := Pipeline(recipe), alone=False)
-    return pipeline
-
-
-def _first_claimed(sharers: Sharers) -> tuple[Pipeline, Source]:
-    """Return the pipeline and the source of the first recipe that has its name, and whose target is there."""
-    recipe, written = sharers[0]
-    try:
-        pipeline = _claimed(recipe)
-    except UserError:
-        if sharers[1:]:
-            return _first_claimed(sharers[1:])
-        raise
-    return pipeline, next(source for source in pipeline.sources if source.id == written.id)
-
-
-def _source(sharers: Sharers) -> dg.AssetsDefinition:
-    @_asset("source", *sharers[0])
-    def body(context: Context) -> Iterator[dg.MaterializeResult]:
-        pipeline, source = _first_claimed(sharers)
-        snapshot = ingest(source, pipeline.store, context.resources.worker.progress)
-        context.instance.add_dynamic_partitions(keys.chunk_partitions(source), [c.key for c in snapshot.chunks])
-        version = dg.DataVersion(metadata.snapshot_fingerprint(snapshot))
-        yield dg.MaterializeResult(metadata=metadata.of_snapshot(snapshot), data_version=version)
-
-    return body
-
-
-def _chunked(stage: str, sharers: Sharers, deps: list[dg.AssetKey]) -> dg.AssetsDefinition:
+def _chunked_asset(
+    key: dg.AssetKey, stage: ChunkedStage, sharers: Sharers, deps: list[dg.AssetKey], group: str
+) -> dg.AssetsDefinition:
     recipe, source = sharers[0]
-    # A streaming step turns each chunk green as it commits, but Dagster skips the steps after it in
-    # the same run. So only the last and longest of the chunked stages streams.
-    streams = stage == "states"
-    partitions = dg.DynamicPartitionsDefinition(name=keys.chunk_partitions(source))
-    policy = dg.BackfillPolicy.multi_run(chunks_per_run(recipe, stage))
-    check = dg.AssetCheckSpec("capture_check", asset=keys.asset_key(stage, recipe, source), description=CAPTURE_CHECK)
-    options = {"output_required": False, "check_specs": [check]} if streams else {}
-
-    @_asset(stage, recipe, source, deps=deps, partitions_def=partitions, backfill_policy=policy, **options)
-    def body(context: Context) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult | dg.AssetCheckResult]:
-        pipeline, source = _first_claimed(sharers)
-        worker, chunks = context.resources.worker, context.partition_keys
-        digests = [digest_of(source, pipeline.store, chunk) for chunk in chunks]
-        manifests = getattr(worker, stage)(pipeline, digests)
-        done, version = {}, metadata.data_version(pipeline.folder(stage))
-        try:
-            for manifest, chunk, digest in zip(manifests, chunks, digests, strict=True):
-                artifact, done[chunk] = pipeline.artifact(stage, digest), manifest
-                shown = metadata.of_artifact(artifact, manifest)
-                if stage == "tokens":
-                    shown |= metadata.masked_sample(artifact, worker.sampler(pipeline).tokenizer)
-                if streams:
-                    tags = {queries.DATA_VERSION: version}
-                    yield dg.AssetMaterialization(context.asset_key, partition=chunk, metadata=shown, tags=tags)
-                else:
-                    context.add_asset_metadata(shown, partition_key=chunk)
-        except CheckFailed as failure:
-            yield dg.AssetCheckResult(passed=False, description=escape_markdown(redact(str(failure))))
-            raise
-        yield metadata.capture_check(done) if streams else dg.MaterializeResult(data_version=dg.DataVersion(version))
-
-    return body
+    return _asset(
+        partial(steps.run_chunked, stage=stage, sharers=sharers),
+        **_stage_options(key, stage, recipe),
+        description=_for_dataset(sharers, stage.description),
+        group_name=group,
+        deps=deps,
+        partitions_def=dg.DynamicPartitionsDefinition(name=keys.chunk_partitions(source)),
+        backfill_policy=dg.BackfillPolicy.multi_run(stage.chunks_per_run(recipe)),
+        output_required=not steps.streams(stage),
+    )
 
 
-def _versioned(stage: str, recipe: Recipe, deps: list[Any]) -> dg.AssetsDefinition:
-    partitions = dg.DynamicPartitionsDefinition(name=keys.version_partitions(recipe))
-    key = keys.asset_key(stage, recipe)
-    checks = [dg.AssetCheckSpec(name, asset=key, description=text) for name, text in CHECKS.get(stage, {}).items()]
-    options: dict[str, Any] = {"backfill_policy": dg.BackfillPolicy.multi_run(1), "check_specs": checks}
-    if stage == "release" and (link := report_server.link(recipe.name)):
-        options["metadata"] = {"reports": dg.MetadataValue.url(link)}
-
-    @_asset(stage, recipe, None, deps=deps, partitions_def=partitions, **options)
-    def body(context: Context) -> Iterator[dg.MaterializeResult | dg.AssetCheckResult]:
-        pipeline, worker, name = _claimed(recipe), context.resources.worker, context.partition_key
-        if not (version := next((v for v in pipeline.versions() if v.name == name), None)):
-            raise UserError(f"The store has no version {name}. `hs-assets run` makes versions.")
-        check, shown = None, {}
-        if stage == "release":
-            manifest, decision = gate.release(pipeline, version, worker.progress, worker.close)
-            check, shown = metadata.gate_check(decision), metadata.of_release(Drafts(pipeline), version)
-        elif stage == "evaluation":
-            try:
-                manifest = worker.evaluation(pipeline, version.inputs)
-            except CheckFailed as failure:
-                yield metadata.served_check(name, str(failure), passed=False)
-                gate.withdraw_if_refuted(pipeline, version)
-                raise
-            served = "vLLM did as predicted." if manifest.facts.get("served") else "It was not run in vLLM."
-            check = metadata.served_check(name, served, passed=True)
-        else:
-            executor.train_on_nodes_if_needed(context, pipeline, version.inputs)
-            manifest = worker.draft(pipeline, version.inputs)
-        result = outcome(pipeline, stage, version)
-        described = metadata.of_artifact(result, manifest)
-        if stage == "release":
-            del described["path"]  # there, it is the released draft's
-        yield dg.MaterializeResult(
-            metadata=described | shown,
-            data_version=dg.DataVersion(metadata.data_version(result.path)),
-            check_results=[check] if check else [],
+def _recipe_assets(recipe: Recipe) -> list[dg.AssetsDefinition]:
+    """Return a recipe's `version` and its versioned stages."""
+    last = chunked_stages(recipe)[-1].name
+    all_chunks = [
+        dg.AssetDep(keys.asset_key(last, recipe, source), partition_mapping=dg.AllPartitionMapping())
+        for source in sources_of(recipe)
+    ]
+    assets = [_version_asset(recipe, all_chunks)]
+    deps: list[Any] = [assets[0].key, *all_chunks]
+    stages = versioned_stages(recipe)
+    for stage in stages:
+        key = keys.asset_key(stage.name, recipe)
+        reports = report_server.link(recipe.name) if stage is stages[-1] else None
+        asset = _asset(
+            partial(steps.run_versioned, stage=stage, recipe=recipe),
+            **_stage_options(key, stage, recipe),
+            description=stage.description,
+            group_name=keys.recipe_name(recipe),
+            deps=deps,
+            partitions_def=dg.DynamicPartitionsDefinition(name=keys.version_partitions(recipe)),
+            backfill_policy=dg.BackfillPolicy.multi_run(1),
+            metadata={"reports": dg.MetadataValue.url(reports)} if reports else None,
         )
+        assets.append(asset)
+        deps = [key]
+    return assets
 
-    return body
+
+def _version_asset(recipe: Recipe, all_chunks: list[dg.AssetDep]) -> dg.AssetsDefinition:
+    # Where there is no chunk yet, only this dependency makes a backfill read the sources first.
+    sources = [keys.asset_key(keys.SOURCE, recipe, source) for source in sources_of(recipe)]
+    # Its pod is like that of `source`, but has no deadline: in a backfill it waits for runs that have their own.
+    op_tags = config.op_tags(recipe, keys.SOURCE)
+    del op_tags[config.CONFIG]["job_spec_config"]["active_deadline_seconds"]
+    return _asset(
+        partial(steps.make_version, recipe=recipe),
+        key=keys.asset_key(keys.VERSION, recipe),
+        description=VERSION_DESCRIPTION,
+        group_name=keys.recipe_name(recipe),
+        kinds={"python"},
+        deps=[*sources, *all_chunks],
+        op_tags=op_tags,
+        output_required=False,
+    )
 
 
-def worker_resource(worker: Worker | None = None) -> dict[str, dg.ResourceDefinition]:
-    @dg.resource(description="Runs the stages.")
-    def own(context: dg.InitResourceContext) -> Iterator[Worker]:
-        with discreet(), lease(Store()), closing(Worker(LoggedProgress(context.log))) as fresh:
-            yield fresh
+def _stage_options(key: dg.AssetKey, stage: Stage, recipe: Recipe) -> dict[str, Any]:
+    """Return the arguments of `dg.asset` that are made alike for both kinds of stage."""
+    check = stage.check
+    return {
+        "key": key,
+        "kinds": {stage.kind},
+        "op_tags": config.op_tags(recipe, stage.name),
+        "pool": config.POOL if recipe.gpus(stage.name) else None,
+        "check_specs": [dg.AssetCheckSpec(check.name, asset=key, description=check.description)] if check else [],
+    }
 
-    return {"worker": dg.ResourceDefinition.hardcoded_resource(worker) if worker else own}
+
+def _asset(step: Callable[[Context], Events], **options: Any) -> dg.AssetsDefinition:
+    """Return an asset that runs a step, and keeps credentials and rows out of its errors."""
+
+    def body(context: Context) -> Events:
+        with reporting_errors(in_ui=queries.LOCAL_RUN not in context.run.tags):
+            yield from step(context)
+
+    return dg.asset(required_resource_keys={STORE, WORKER}, **options)(body)
+
+
+def _for_dataset(sharers: Sharers, description: str) -> str:
+    return f"{escape_markdown(', '.join(_labels(sharers)))}: {description}"

@@ -1,4 +1,4 @@
-"""Names in Dagster. They follow from the recipe's text alone, so recipes that agree share them."""
+"""Names in Dagster. They follow from a recipe's text alone, so recipes that agree share them."""
 
 import re
 from collections import defaultdict
@@ -9,30 +9,37 @@ import dagster as dg
 from hs_assets.conversations.source import Source
 from hs_assets.pipeline.defaults import config_hash
 from hs_assets.recipe import Recipe
+from hs_assets.stages.table import CHUNKED
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.utils.secrets import without_secrets
 
+# The two steps that are not stages. Each adds the partitions of the stages after it.
+SOURCE = "source"
+VERSION = "version"
+
 
 def dataset_name(source: Source) -> str:
-    """After the file, not the label: recipes may label one source differently, or two alike."""
-    return f"{_slug(PurePosixPath(source.settings.path).stem)}_{source.id[:8]}"
+    """Return a name made from the file, not the label: recipes may label one source differently, or two alike."""
+    return f"{slug(PurePosixPath(source.settings.path).stem)}_{source.id[:8]}"
 
 
 def recipe_name(recipe: Recipe) -> str:
-    """`llama-3.1` and `llama_3_1` must not meet in Dagster, which allows only the second."""
-    slug = _slug(recipe.name)
-    return slug if slug == recipe.name else f"{slug}_{fingerprint(recipe.name)[:6]}"
+    """Return the recipe's name as Dagster allows it."""
+    return unique_slug(recipe.name)
 
 
 def asset_key(stage: str, recipe: Recipe, source: Source | None = None) -> dg.AssetKey:
+    """Return the key of a stage's asset, or of `source` or `version`. A dataset's assets need its source."""
     if source is None:
         return dg.AssetKey([recipe_name(recipe), stage])
-    if stage == "source" and source.settings.limit:
-        return dg.AssetKey([dataset_name(source), f"first_{source.settings.limit}", stage])
-    if stage in ("source", "conversations"):
+    if stage == SOURCE:
+        limit = [f"first_{source.settings.limit}"] if source.settings.limit else []
+        return dg.AssetKey([dataset_name(source), *limit, stage])
+    chunked = next(candidate for candidate in CHUNKED if candidate.name == stage)
+    if not chunked.needs_target:
         return dg.AssetKey([dataset_name(source), stage])
-    model = _slug(PurePosixPath(recipe.target.model).name)
-    return dg.AssetKey([dataset_name(source), f"{model}_{config_hash(recipe, stage)[:8]}{recipe.variant}", stage])
+    model = slug(PurePosixPath(recipe.target.model).name)
+    return dg.AssetKey([dataset_name(source), f"{model}_{chunked.config_hash(recipe)[:8]}{recipe.variant}", stage])
 
 
 def with_variants(recipes: list[Recipe]) -> list[Recipe]:
@@ -43,35 +50,46 @@ def with_variants(recipes: list[Recipe]) -> list[Recipe]:
     suffixes = defaultdict(set)
     for recipe in recipes:
         suffixes[config_hash(recipe, "tokens")].add(_suffix(recipe))
-    contested = {key for key, found in suffixes.items() if len(found) > 1}
+    clashes = {key for key, found in suffixes.items() if len(found) > 1}
     return [
-        recipe.model_copy(update={"variant": _suffix(recipe)}) if config_hash(recipe, "tokens") in contested else recipe
+        recipe.model_copy(update={"variant": _suffix(recipe)}) if config_hash(recipe, "tokens") in clashes else recipe
         for recipe in recipes
     ]
 
 
 def _suffix(recipe: Recipe) -> str:
-    # A length that is written counts as it stands, where the default is cut to the target's positions.
+    # A length that is written counts as it stands, whereas the default is cut to the target's positions.
     length = recipe.tokens.model_dump(exclude_unset=True)
     changes = without_secrets(recipe.answer_model_changes)
     return f"_{fingerprint(length, changes)[:4]}" if length or changes else ""
 
 
 def chunk_partitions(source: Source) -> str:
+    """Return the name of the dynamic partitions that hold a dataset's chunks."""
     return f"chunks_{dataset_name(source)}"
 
 
 def version_partitions(recipe: Recipe) -> str:
+    """Return the name of the dynamic partitions that hold a recipe's versions."""
     return f"versions_{recipe_name(recipe)}"
 
 
 def job_name(asset: dg.AssetKey) -> str:
-    return "__".join([asset.path[-1], *asset.path[:-1], "job"])
+    """Return the name of the job that materializes only this asset."""
+    *prefix, step = asset.path
+    return f"prepare_{prefix[0]}" if step == VERSION else "__".join([step, *prefix, "job"])
 
 
-def prepare_job_name(recipe: Recipe) -> str:
-    return f"prepare_{recipe_name(recipe)}"
+def pin_job_name(recipe: Recipe) -> str:
+    """Return the name of the job that pins a recipe's target."""
+    return f"pin_{recipe_name(recipe)}"
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
+    """Return the text with only the characters that Dagster allows in a name."""
     return re.sub(r"[^A-Za-z0-9]+", "_", text)[:48].strip("_") or "data"
+
+
+def unique_slug(text: str) -> str:
+    """Return a slug that tells `llama-3.1` from `llama_3_1`."""
+    return text if slug(text) == text else f"{slug(text)}_{fingerprint(text)[:6]}"

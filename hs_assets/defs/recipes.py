@@ -1,4 +1,4 @@
-"""Definitions for a folder of recipes."""
+"""The Dagster definitions for a folder of recipes."""
 
 import logging
 from pathlib import Path
@@ -7,52 +7,84 @@ from typing import Any
 import dagster as dg
 
 from hs_assets.defs import keys
-from hs_assets.defs.assets import build_assets, worker_resource
-from hs_assets.defs.automation.prepare import prepare_job
+from hs_assets.defs.assets import build_assets
+from hs_assets.defs.automation.pin import pin_job
 from hs_assets.defs.automation.schedule import nightly_schedule
 from hs_assets.defs.automation.sensors import reap_sensor, reconcile_sensor, releases_sensor
 from hs_assets.defs.k8s import executor as executors
+from hs_assets.defs.resources import build_resources
 from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import Recipe, load_recipe
+from hs_assets.release.documents import escape_markdown
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.secrets import redact
+
+BROKEN_GROUP = "broken_recipes"
 
 
 def definitions_for(folder: Path) -> dg.Definitions:
-    """A broken recipe is reported and left out, so that it does not take the others down."""
-    folder = folder.absolute()
-    loaded, schedules = _listing(folder), []
-    recipes: dict[str, Recipe] = {}
-    problems: dict[str, str] = {}
-    for name in loaded:
-        try:
-            recipe = load_recipe(folder / name)
-            sources_of(recipe)
-            schedule = nightly_schedule(recipe)
-            if (twin := recipes.setdefault(recipe.name, recipe)) is not recipe:
-                raise UserError(f"{recipe.file} has the same name as {twin.file}. Give one a name of its own.")
-            schedules += [schedule] if schedule else []
-        except UserError as error:
-            logging.getLogger("hs_assets").error("Recipe left out: %s", error)
-            problems[name] = str(error)
-    usable = keys.with_variants(list(recipes.values()))
-    assets = build_assets(usable)
-    jobs = [*map(_job, assets), *map(prepare_job, usable)]
+    """Return the assets, jobs, schedules and sensors of the recipes in a folder.
 
-    def changed() -> set[str]:
-        return {name for name, _ in loaded.items() ^ _listing(folder).items()}
+    A broken recipe does not take the others down. It becomes one asset in the graph, which shows its error.
+    """
+    folder = folder.absolute()
+    listing = _listing(folder)
+    loaded, schedules, problems = _load([folder / name for name in listing])
+    recipes = keys.with_variants(loaded)
+    assets = build_assets(recipes)
+    resources = build_resources()
+    jobs = [*map(_asset_job, assets), *(pin_job(recipe, resources) for recipe in recipes)]
+
+    def changed_files() -> set[str]:
+        return {name for name, _ in listing.items() ^ _listing(folder).items()}
 
     return dg.Definitions(
-        assets,
+        [*assets, *(_broken_recipe(folder / name, problem) for name, problem in problems.items())],
         schedules,
-        [reconcile_sensor(usable, problems, jobs, changed), releases_sensor(usable), reap_sensor()],
-        resources=worker_resource(),
+        [reconcile_sensor(recipes, problems, jobs, changed_files), releases_sensor(recipes), reap_sensor()],
+        resources=resources,
         executor=executors.executor,
         metadata=problems,
     )
 
 
+def _load(files: list[Path]) -> tuple[list[Recipe], list[dg.ScheduleDefinition], dict[str, str]]:
+    """Return the sound recipes, their schedules, and the error of each broken one by its file's name."""
+    recipes: dict[str, Recipe] = {}
+    schedules = []
+    problems = {}
+    for file in files:
+        try:
+            recipe = load_recipe(file)
+            sources_of(recipe)
+            schedule = nightly_schedule(recipe)
+            if recipe.name in recipes:
+                other = recipes[recipe.name].file
+                raise UserError(f"{recipe.file} has the same name as {other}. Give one a name of its own.")
+        except UserError as error:
+            problems[file.name] = redact(str(error))
+            logging.getLogger("hs_assets").error("Recipe left out: %s", problems[file.name])
+            continue
+        recipes[recipe.name] = recipe
+        if schedule:
+            schedules.append(schedule)
+    return list(recipes.values()), schedules, problems
+
+
+def _broken_recipe(file: Path, problem: str) -> dg.AssetSpec:
+    """Return an asset that only shows a recipe's error. It cannot be materialized, so it fails no other's launch."""
+    message = problem.removeprefix(f"{file}: ")  # a node has room for few words, and its name is the file's
+    return dg.AssetSpec(
+        [BROKEN_GROUP, keys.unique_slug(file.name)],
+        description=f"{escape_markdown(message)}\n\nFix {escape_markdown(str(file))}, then press Reload definitions.",
+        group_name=BROKEN_GROUP,
+        kinds={"yaml"},
+        metadata={"error": problem},
+    )
+
+
 def _listing(folder: Path) -> dict[str, object]:
-    """Each recipe file, with what changes when it does."""
+    """Return the name of each recipe file, with a value that changes when the file does."""
     listing: dict[str, object] = {}
     for file in sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in (".yaml", ".yml")):
         try:
@@ -63,7 +95,7 @@ def _listing(folder: Path) -> dict[str, object]:
     return listing
 
 
-def _job(asset: dg.AssetsDefinition) -> Any:
-    """What the sensor launches."""
+def _asset_job(asset: dg.AssetsDefinition) -> Any:
+    """Return the job of one asset, which the sensor and the `version` step launch."""
     options = executors.job_options(asset.key.path[-1], asset.op.tags)
     return dg.define_asset_job(keys.job_name(asset.key), [asset.key], **options)

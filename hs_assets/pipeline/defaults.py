@@ -1,10 +1,11 @@
-"""What a recipe leaves open is pinned at its first run, so that neither an upgrade nor a new day recomputes data."""
+"""Pins what a recipe leaves open at its first run, so that neither an upgrade nor a new day recomputes data."""
 
 from datetime import date
 from typing import Any, TypeVar
 
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.section import Section
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import AnswerSpec, TokenSpec
 from hs_assets.store.store import Record, Store
@@ -15,7 +16,7 @@ S = TypeVar("S", bound=Section)
 
 
 class Defaults(Record):
-    """Our defaults on the day of a first run."""
+    """The default settings on the day of a first run."""
 
     today: date
     sections: dict[str, dict[str, Any]]
@@ -32,13 +33,16 @@ class TemplateDate(Record):
 
 
 class FirstModel(Record):
-    """The engine arguments of the model whose answers lie under a fingerprint that names none."""
+    """The engine arguments behind the answers that are stored under a fingerprint without any."""
 
     model_changes: dict[str, Any]
 
 
 def config_hash(recipe: Recipe, stage: str) -> str:
-    """Return an id that is equal for recipes whose text agrees on what the stage is made from."""
+    """Return a hash that is equal for recipes whose text agrees on what the stage is made from.
+
+    Only answers, tokens and states are shared between recipes. For any other stage, it is a hash of the recipe's name.
+    """
     target = recipe.target.model_dump(exclude_defaults=True, exclude={"trust_remote_code"})
     dtype = target.pop("dtype", None)
     answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
@@ -49,7 +53,8 @@ def config_hash(recipe: Recipe, stage: str) -> str:
 
 
 def defaults_path(recipe: Recipe, stage: str) -> str:
-    return f"defaults/{stage}-{config_hash(recipe, stage)}.json"
+    """Return the store path of the defaults that are pinned for a stage of the recipe."""
+    return paths.defaults(stage, config_hash(recipe, stage))
 
 
 def pin_defaults(store: Store, recipe: Recipe, stage: str, *sections: str) -> Defaults:
@@ -59,11 +64,14 @@ def pin_defaults(store: Store, recipe: Recipe, stage: str, *sections: str) -> De
 
 
 def pin_date(store: Store, recipe: Recipe, undated: TokenSpec) -> TokenSpec:
-    """Return the spec with its date: that of the recipe's text if one is pinned, and else that of its tokenizer."""
+    """Return the spec with the date that its template prints.
+
+    That is the date pinned for the recipe's text, or else the one pinned for its tokenizer, or else today.
+    """
     path = defaults_path(recipe, "tokens")
     pinned = store.read(path, Defaults)
-    first = TemplateDate(today=pinned.today if pinned else date.today())
-    shared = store.publish(f"defaults/date-{fingerprint(undated.model_dump(exclude={'today'}))}.json", first)
+    tokenizer_path = paths.defaults("date", fingerprint(undated.model_dump(exclude={"today"})))
+    shared = store.publish(tokenizer_path, TemplateDate(today=pinned.today if pinned else date.today()))
     if not pinned:
         pinned = store.publish(path, Defaults(today=shared.today, sections={"tokens": token_defaults(store, recipe)}))
     return undated.model_copy(update={"today": pinned.today})
@@ -78,7 +86,7 @@ def token_defaults(store: Store, recipe: Recipe) -> dict[str, Any]:
 def pin_model_changes(store: Store, spec: AnswerSpec, changes: dict[str, Any]) -> AnswerSpec:
     """Return the spec of the answers that the target writes under these engine arguments.
 
-    The first arguments that a store sees keep the fingerprint without them, since stored answers may lie there already.
+    The first arguments that a store sees keep the fingerprint without them, since answers may be stored there already.
     """
-    first = store.publish(f"defaults/model-{spec.fingerprint}.json", FirstModel(model_changes=changes))
+    first = store.publish(paths.defaults("model", spec.fingerprint), FirstModel(model_changes=changes))
     return spec if first.model_changes == changes else spec.model_copy(update={"model_changes": changes})

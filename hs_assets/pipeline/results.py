@@ -1,75 +1,79 @@
-"""Where a version's draft, evaluation and report belong in the store, as the recipe stands today."""
+"""Where a version's evaluation and report belong in the store, as the recipe stands today."""
 
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.registry.versions import DraftSpec, Version
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.utils.secrets import without_secrets
 
 
-def served_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
-    """A draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
+def served_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
+    """Return a draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
     keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
     settings = pipeline.recipe.evaluation.model_dump(include=keys, exclude_none=True)
-    arguments = without_secrets(pipeline.recipe.engine_args("evaluation")[0])  # so a new token evaluates nothing again
-    how = fingerprint(settings, arguments, pipeline.prompts and pipeline.prompts.digest)
-    return Artifact(pipeline.store, f"{inputs.evaluation(pipeline.store).path}-{how}")
+    arguments, _ = pipeline.recipe.engine_args("evaluation")
+    # Credentials are left out, so that a new access token evaluates nothing again.
+    settings_hash = fingerprint(settings, without_secrets(arguments), _prompts_digest(pipeline))
+    return Artifact(pipeline.store, paths.evaluation_with_settings(spec.fingerprint, settings_hash))
 
 
-def predicted_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
-    """Return a draft's evaluation without vLLM. One that scored the dataset's answers, as format 1 did, stands."""
-    plain = inputs.evaluation(pipeline.store)
+def predicted_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
+    """Return a draft's evaluation without vLLM. One that scored the dataset's answers, as in format 1, still counts."""
+    plain = spec.evaluation(pipeline.store)
     settings = pipeline.recipe.evaluation.model_dump(include={"samples", "max_tokens"}, exclude_none=True)
-    manifest = plain.committed()
-    if not (settings or pipeline.prompts) or (manifest and "measured_on" not in manifest.facts):
+    if not settings and not pipeline.prompts:
         return plain
-    how = fingerprint("predicted", settings, pipeline.prompts and pipeline.prompts.digest)
-    return Artifact(pipeline.store, f"{plain.path}-{how}")
+    manifest = plain.committed()
+    if manifest and "measured_on" not in manifest.facts:
+        return plain
+    settings_hash = fingerprint("predicted", settings, _prompts_digest(pipeline))
+    return Artifact(pipeline.store, paths.evaluation_with_settings(spec.fingerprint, settings_hash))
 
 
-def wanted_evaluation(pipeline: Pipeline, inputs: DraftSpec) -> Artifact:
-    """Where vLLM is, only a served evaluation will do."""
-    served = served_evaluation(pipeline, inputs)
-    return served if served.committed() or pipeline.serves() else predicted_evaluation(pipeline, inputs)
+def wanted_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
+    """Return the served evaluation if it exists or this machine can make it, and otherwise the predicted one."""
+    served = served_evaluation(pipeline, spec)
+    return served if served.committed() or pipeline.serves() else predicted_evaluation(pipeline, spec)
+
+
+def acceptable_evaluations(pipeline: Pipeline, spec: DraftSpec, runs_here: bool) -> list[Artifact]:
+    """Return the evaluations of which any one is enough. Only the machine that evaluates knows whether it has vLLM."""
+    if runs_here:
+        return [wanted_evaluation(pipeline, spec)]
+    if pipeline.recipe.evaluation.serve:
+        return [served_evaluation(pipeline, spec)]
+    return [served_evaluation(pipeline, spec), predicted_evaluation(pipeline, spec)]
 
 
 def gate_fingerprint(pipeline: Pipeline, evaluation: Artifact) -> str:
-    """Of what the gate goes by. The released draft is no part of it: a rollback asks nothing."""
+    """Return a fingerprint of the gate's inputs. The released draft is left out, so a rollback reruns no gate."""
     settings = pipeline.recipe.release.model_dump(include={"samples", "tolerance", "min_length"}, exclude_unset=True)
-    return fingerprint(evaluation.path, settings, pipeline.prompts and pipeline.prompts.digest)
+    return fingerprint(evaluation.path, settings, _prompts_digest(pipeline))
 
 
 def report_artifact(pipeline: Pipeline, version: Version, evaluation: Artifact) -> Artifact:
-    """What the release stage leaves. A new place to push to runs it again."""
+    """Return the result of the release stage. Its path changes with `release.push`, so a new place is pushed to."""
     settings = pipeline.recipe.release
-    how = fingerprint(gate_fingerprint(pipeline, evaluation), settings.push, settings.push and settings.private)
-    return Artifact(pipeline.store, f"reports/{pipeline.recipe.name}/{version.name}-{how}")
+    gate = gate_fingerprint(pipeline, evaluation)
+    settings_hash = fingerprint(gate, settings.push, settings.push and settings.private)
+    return Artifact(pipeline.store, paths.report(pipeline.recipe.name, version.name, settings_hash))
 
 
-def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact:
-    """What this machine would make for a stage of a version."""
-    draft = version.inputs.draft(pipeline.store)
-    if stage == "draft":
-        return draft
+def is_report_current(pipeline: Pipeline, version: Version, evaluation: Artifact) -> bool:
+    """Return whether the report is committed, names the folder that holds the draft now, and has its decision."""
+    report = report_artifact(pipeline, version, evaluation).committed()
+    draft = version.inputs.draft(pipeline.store).committed()
+    if not report or not draft or report.facts["draft"] != draft.writer:
+        return False
+    return pipeline.releases().gate_decision(version.name, gate_fingerprint(pipeline, evaluation)) is not None
+
+
+def _prompts_digest(pipeline: Pipeline) -> str | None:
+    return pipeline.prompts.digest if pipeline.prompts else None
+
+
+# The former call, until the gate uses is_report_current.
+def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact | None:
     evaluation = wanted_evaluation(pipeline, version.inputs)
-    if stage == "evaluation":
-        return evaluation
-    report = report_artifact(pipeline, version, evaluation)
-    # A report counts only with its decision, and for the folder that holds the draft now.
-    written, trained = report.committed(), draft.committed()
-    current = written and trained and written.facts["draft"] == trained.writer
-    if current and pipeline.releases().gate_decision(version.name, gate_fingerprint(pipeline, evaluation)):
-        return report
-    return Artifact(pipeline.store, f"{report.path}-due")  # where nothing is ever written
-
-
-def outcomes(pipeline: Pipeline, version: Version) -> dict[str, list[str]]:
-    """By stage, the store paths of which any one will do. Only the pod that evaluates knows if it has vLLM."""
-    evaluations = [served_evaluation(pipeline, version.inputs)]
-    if not pipeline.recipe.evaluation.serve:
-        evaluations.append(predicted_evaluation(pipeline, version.inputs))
-    return {
-        "draft": [version.inputs.draft(pipeline.store).path],
-        "evaluation": [evaluation.path for evaluation in evaluations],
-        "release": [report_artifact(pipeline, version, evaluation).path for evaluation in evaluations],
-    }
+    return report_artifact(pipeline, version, evaluation) if is_report_current(pipeline, version, evaluation) else None

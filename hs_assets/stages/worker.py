@@ -1,17 +1,17 @@
-"""Each stage as one call. A stage that finds its result committed returns it and loads nothing.
+"""Computes the stages' results in this process. A result that is committed already is returned, and nothing is loaded.
 
-torch is imported inside the functions that need it, so that loading definitions stays quick.
+torch is imported inside the methods that need it, so that loading definitions stays quick.
 """
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hs_assets.answers.regenerate import read_answers, regenerate
 from hs_assets.answers.turns import Rewriter
@@ -23,7 +23,7 @@ from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_prompts import interleave
 from hs_assets.registry.eval_reports import EvaluationReport, commit_or_fail, commit_report
 from hs_assets.registry.versions import DraftSpec
-from hs_assets.store.artifacts import Manifest, Writer
+from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.tokenizer import ChatTokenizer
@@ -34,167 +34,186 @@ from hs_assets.utils.progress import Progress
 if TYPE_CHECKING:
     from hs_assets.engines.capture import CaptureEngine
     from hs_assets.engines.generation import GenerationEngine
-    from hs_assets.training.launch import Node, TrainingJob
+    from hs_assets.training.launch import Node
+
+Engine = TypeVar("Engine")
 
 
 class Worker:
-    """Runs stages in this process, and keeps the target loaded from one call of a stage to the next."""
+    """Keeps the target loaded from one call to the next. At most one engine is on the device at a time."""
 
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
-        self._loaded: dict[str, Any] = {}  # one engine or back end, by the fingerprint of what it makes
-        self._samplers: dict[str, ChatTokenizer] = {}
+        self._engines: dict[str, Any] = {}  # at most one, by the fingerprint of what it makes
+        self._tokenizers: dict[str, ChatTokenizer] = {}
         self._cleanup = ExitStack()
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that compiled kernels outlast a run
             os.environ.setdefault(name, str(home() / "compiled"))
 
     def sampler(self, pipeline: Pipeline) -> ChatTokenizer:
-        if (key := pipeline.tokens.fingerprint) not in self._samplers:
-            self._samplers[key] = ChatTokenizer.load(pipeline.target, pipeline.tokens)
-        return self._samplers[key]
+        """Return the recipe's tokenizer with its chat template, which is loaded once."""
+        key = pipeline.tokens.fingerprint
+        if key not in self._tokenizers:
+            self._tokenizers[key] = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+        return self._tokenizers[key]
 
-    def conversations(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
-        """Ingest has written them. This only reports them."""
-        for digest in digests:
-            yield pipeline.artifact("conversations", digest).manifest()
+    def load(self, key: str, open_engine: Callable[[], AbstractContextManager[Engine]]) -> Engine:
+        """Return the engine that is loaded under this key, or else free the device and open it."""
+        if key not in self._engines:
+            self.close()
+            self._engines[key] = self._cleanup.enter_context(open_engine())
+        return self._engines[key]
+
+    def close(self) -> None:
+        """Free the device."""
+        self._engines.clear()
+        self._cleanup.close()
 
     def answers(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
-        rewriter, context = None, pipeline.target.context_length(pipeline.tokens.max_length)
+        """Yield the manifest of each chunk's regenerated answers."""
+        context_length = pipeline.target.context_length(pipeline.tokens.max_length)
+        rewriter = None
         for digest in digests:
-            out = pipeline.artifact("answers", digest)
-            if not (manifest := out.committed()):
-                rewriter = rewriter or Rewriter(self.sampler(pipeline), pipeline.answers, context)
-                rows, backend = pipeline.artifact("conversations", digest), partial(self._backend, pipeline, context)
+            output = pipeline.artifact("answers", digest)
+            manifest = output.committed()
+            if not manifest:
+                rewriter = rewriter or Rewriter(self.sampler(pipeline), pipeline.answers, context_length)
+                conversations = pipeline.artifact("conversations", digest)
+                load_engine = cache(partial(self._backend, pipeline, context_length))
                 try:
-                    manifest = regenerate(rows, out, rewriter, cache(backend), self.progress)
+                    manifest = regenerate(conversations, output, rewriter, load_engine, self.progress)
                 except BaseException:
-                    self.close()  # or its unfinished requests would be taken for another chunk's
+                    self.close()  # or the engine's unfinished requests would be taken for another chunk's
                     raise
             yield manifest
 
     def tokens(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
+        """Yield the manifest of each chunk's tokens."""
         for digest in digests:
-            out = pipeline.artifact("tokens", digest)
-            if not (manifest := out.committed()):
-                rows: Iterator[Conversation | None] = read_conversations(pipeline.artifact("conversations", digest))
-                if pipeline.recipe.answers.regenerate:
-                    rows = read_answers(pipeline.artifact("answers", digest))
-                manifest = tokenize(rows, self.sampler(pipeline), out, self.progress)
-            yield manifest
+            output = pipeline.artifact("tokens", digest)
+            yield output.committed() or tokenize(_rows(pipeline, digest), self.sampler(pipeline), output, self.progress)
 
     def states(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
+        """Yield the manifest of each chunk's hidden states."""
         from hs_assets.states.capture import capture
 
-        for source, own in groupby(digests, _sources_by_digest(pipeline).get):
-            pairs = [(pipeline.artifact("tokens", digest), pipeline.artifact("states", digest)) for digest in own]
+        sources = {chunk.digest: source for source in pipeline.sources for chunk in pipeline.chunks(source)}
+        for source, group in groupby(digests, sources.get):
+            pairs = [(pipeline.artifact("tokens", digest), pipeline.artifact("states", digest)) for digest in group]
             yield from capture(pairs, pipeline.states, partial(self._engine, pipeline, source), self.progress)
 
-    def draft(self, pipeline: Pipeline, inputs: DraftSpec) -> Manifest:
-        if not inputs.draft(pipeline.store).committed():
+    def draft(self, pipeline: Pipeline, spec: DraftSpec) -> Manifest:
+        """Return the manifest of a draft, after training it on this machine if need be."""
+        draft = spec.draft(pipeline.store)
+        if not draft.committed():
             from hs_assets.training.launch import local_node
 
-            self.train(pipeline, inputs, local_node(pipeline.recipe, self.progress))
-        return inputs.draft(pipeline.store).manifest()
+            self.train(pipeline, spec, local_node(pipeline.recipe, self.progress))
+        return draft.manifest()
 
-    def train(self, pipeline: Pipeline, inputs: DraftSpec, node: "Node") -> None:
-        """One node's part of the draft's training."""
-        from hs_assets.training.launch import launch
+    def train(self, pipeline: Pipeline, spec: DraftSpec, node: "Node") -> None:
+        """Do one node's part of a draft's training. Only the first node writes to the trackers."""
+        from hs_assets.training.launch import TrainingJob, launch
 
-        job, shown = self._job(pipeline, inputs), self.progress
-        with nullcontext(shown) if node.index else tracked(shown, job.store, job.recipe, inputs) as progress:
+        _require_weights(pipeline, spec)
+        self.close()
+        job = TrainingJob(pipeline.store, pipeline.recipe, pipeline.target, spec)
+        if node.index:
+            launch(job, node, self.progress)
+            return
+        with tracked(self.progress, pipeline.store, pipeline.recipe, spec) as progress:
             launch(job, node, progress)
 
-    def evaluation(self, pipeline: Pipeline, inputs: DraftSpec) -> Manifest:
+    def evaluation(self, pipeline: Pipeline, spec: DraftSpec) -> Manifest:
+        """Return the manifest of a draft's evaluation. Raises `CheckFailed` if vLLM does not serve it as predicted."""
         pipeline.read_prompts()
-        out = wanted_evaluation(pipeline, inputs)
-        if manifest := out.committed():
+        output = wanted_evaluation(pipeline, spec)
+        if manifest := output.committed():
             return manifest
-        _require_weights(pipeline, inputs)
-        draft = inputs.draft(pipeline.store)
-        with Writer(out) as writer, TemporaryDirectory() as folder:
-            for name in draft.manifest().files:  # vLLM needs a local folder, and `open` checks each file
-                with draft.open(name) as stored, open(Path(folder, name), "wb") as copy:
-                    shutil.copyfileobj(stored, copy)
-            if out != served_evaluation(pipeline, inputs):
-                return commit_report(self.measure(pipeline, inputs, Path(folder), serve=False, ours=True), writer)
+        _require_weights(pipeline, spec)
+        draft = spec.draft(pipeline.store)
+        with Writer(output) as writer, _local_copy(draft) as folder:
+            if output != served_evaluation(pipeline, spec):
+                return commit_report(self.measure(pipeline, spec, folder, serve=False, ours=True), writer)
             try:
-                report = self.measure(pipeline, inputs, Path(folder), serve=True, ours=True)
+                report = self.measure(pipeline, spec, folder, serve=True, ours=True)
             except UserError as error:  # such as a draft that vLLM does not load
-                report = EvaluationReport(problems=[str(error).replace(folder, pipeline.store.url(draft.folder()))])
-            return commit_or_fail(report, inputs, writer)
+                report = EvaluationReport(
+                    problems=[str(error).replace(str(folder), pipeline.store.url(draft.folder()))]
+                )
+            return commit_or_fail(report, spec, writer)
 
     def measure(
-        self, pipeline: Pipeline, inputs: DraftSpec, folder: Path, serve: bool, ours: bool = False
+        self, pipeline: Pipeline, spec: DraftSpec, folder: Path, serve: bool, ours: bool = False
     ) -> EvaluationReport:
-        """Return the report on the draft in a local folder, which is that of `inputs` if it is `ours`.
+        """Return the report on the draft in a local folder, which was trained from `spec` if it is `ours`.
 
-        `inputs` give the validation split and the draft length.
+        In any case, `spec` gives the validation split and the draft length.
         """
         from hs_assets.evaluation.answering import Answerer
         from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
         from hs_assets.evaluation.serving import measure
 
         self.close()
-        answerer = Answerer(pipeline.recipe, pipeline.target, inputs, self.progress, serve)
-        sampler, longest, count = answerer.sampler, answerer.longest_prompt, answerer.budget.samples
+        answerer = Answerer(pipeline.recipe, pipeline.target, spec, self.progress, serve)
+        count = answerer.budget.samples
         if pipeline.prompts:
-            prompts = given_prompts(pipeline.prompts.rows, sampler, longest, count)
+            prompts = given_prompts(pipeline.prompts.rows, answerer.sampler, answerer.longest_prompt, count)
         else:
-            trained = [inputs.draft(pipeline.store)] if ours else []
-            datasets = held_out_prompts(pipeline.store, inputs, sampler, longest, count, trained)
+            trained = [spec.draft(pipeline.store)] if ours else []
+            datasets = held_out_prompts(pipeline.store, spec, answerer.sampler, answerer.longest_prompt, count, trained)
             prompts = list(interleave(datasets.values()))[:count]
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
         return measure(answerer, folder, prompts, check_rope=serve or not ours)
 
-    def close(self) -> None:
-        """Free the device."""
-        self._loaded.clear()
-        self._cleanup.close()
-
-    def _backend(self, pipeline: Pipeline, context: int) -> "GenerationEngine":
+    def _backend(self, pipeline: Pipeline, context_length: int) -> "GenerationEngine":
         from hs_assets.engines.table import open_generation_engine
 
-        if (key := pipeline.answers.fingerprint) not in self._loaded:
-            self.close()
-            backend = open_generation_engine(pipeline.recipe, pipeline.target, context, self.progress)
-            self._loaded[key] = self._cleanup.enter_context(backend)
-        return self._loaded[key]
+        open_engine = partial(open_generation_engine, pipeline.recipe, pipeline.target, context_length, self.progress)
+        return self.load(pipeline.answers.fingerprint, open_engine)
 
     def _engine(self, pipeline: Pipeline, source: Source | None) -> "CaptureEngine":
+        """Return the engine that captures a source's states: the target, or a reader of the dump that the source is."""
         from hs_assets.engines.modelopt_dump import DumpEngine
         from hs_assets.engines.table import load_capture_engine
 
-        dump, target, spec = None, pipeline.target, pipeline.states
+        target = pipeline.target
+        spec = pipeline.states
+        dump = None
         with suppress(UserError):  # a worker need not reach the source: the target gives the same states
-            dump = source if source and source.is_dump() else None
-        if (key := spec.fingerprint + (dump.id if dump else "")) not in self._loaded:
-            self.close()
-            engine: CaptureEngine
+            if source and source.is_dump():
+                dump = source
+
+        def open_engine() -> AbstractContextManager["CaptureEngine"]:
             if dump:
                 self.progress.say("Loading the target")
-                engine = DumpEngine.load(target, spec, dump)
-            else:
-                engine = load_capture_engine(
-                    target, spec, pipeline.recipe.states, pipeline.tokens.max_length, self.progress
-                )
-            self._loaded[key] = self._cleanup.enter_context(closing(engine))
-        return self._loaded[key]
+                return closing(DumpEngine.load(target, spec, dump))
+            settings = pipeline.recipe.states
+            return closing(load_capture_engine(target, spec, settings, pipeline.tokens.max_length, self.progress))
 
-    def _job(self, pipeline: Pipeline, inputs: DraftSpec) -> "TrainingJob":
-        from hs_assets.training.launch import TrainingJob
-
-        _require_weights(pipeline, inputs)
-        self.close()
-        return TrainingJob(pipeline.store, pipeline.recipe, pipeline.target, inputs)
+        return self.load(spec.fingerprint + (dump.id if dump else ""), open_engine)
 
 
-def _require_weights(pipeline: Pipeline, inputs: DraftSpec) -> None:
-    if pipeline.target.pin.weights != inputs.states.weights:
+def _rows(pipeline: Pipeline, digest: str) -> Iterator[Conversation | None]:
+    """Return a chunk's conversations, with the target's answers where the recipe regenerates them."""
+    if pipeline.recipe.answers.regenerate:
+        return read_answers(pipeline.artifact("answers", digest))
+    return read_conversations(pipeline.artifact("conversations", digest))
+
+
+@contextmanager
+def _local_copy(draft: Artifact) -> Iterator[Path]:
+    """Yield a temporary folder with the draft's files, each checked against its checksum. vLLM needs a local folder."""
+    with TemporaryDirectory() as folder:
+        for name in draft.manifest().files:
+            with draft.open(name) as stored, open(Path(folder, name), "wb") as copy:
+                shutil.copyfileobj(stored, copy)
+        yield Path(folder)
+
+
+def _require_weights(pipeline: Pipeline, spec: DraftSpec) -> None:
+    if pipeline.target.pin.weights != spec.states.weights:
         raise UserError(
             f"This version was pinned to other weights than {pipeline.target.model} has now. "
-            "`hs-assets run` makes a new one."
+            "Run or materialize the whole recipe, which makes a new version."
         )
-
-
-def _sources_by_digest(pipeline: Pipeline) -> dict[str, Source]:
-    return {chunk.digest: source for source in pipeline.sources for chunk in pipeline.chunks(source)}

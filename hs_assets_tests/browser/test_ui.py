@@ -13,14 +13,16 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 
 from hs_assets.defs import keys
-from hs_assets.defs.local.instance import dagster_home, local_instance
-from hs_assets.pipeline.pipeline import VERSIONED_NAMES
+from hs_assets.defs.local.instance import dagster_home
+from hs_assets.pipeline.pipeline import sources_of
+from hs_assets.recipe import load_recipe
+from hs_assets.stages.table import VERSIONED_NAMES
 from hs_assets_tests.support.project import COMMAND
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.ui import FLAGS
 
 SECONDS = 600
-GREEN = "{ assetNodes { assetKey { path } partitionStats { numMaterialized } } }"
+COUNTS = "{ assetNodes { assetKey { path } partitionStats { numMaterialized } } }"
 BACKFILLS = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { status } } } }"
 
 
@@ -38,8 +40,8 @@ def ask(url, query):
         return next(iter(session.post(f"{url}/graphql", json={"query": query}).json()["data"].values()))
 
 
-def green(url):
-    nodes = [node for node in ask(url, GREEN) if node["partitionStats"]]
+def materialized(url):
+    nodes = [node for node in ask(url, COUNTS) if node["partitionStats"]]
     return {node["assetKey"]["path"][-1]: node["partitionStats"]["numMaterialized"] for node in nodes}
 
 
@@ -53,7 +55,7 @@ def ui(project):
     with subprocess.Popen([*COMMAND, "ui", "--port", str(port)], cwd=project.folder, env=environment) as process:
         try:
             url = f"http://127.0.0.1:{port}"
-            assert wait_for(lambda: ask(url, GREEN) or process.poll()) and process.poll() is None
+            assert wait_for(lambda: ask(url, COUNTS) or process.poll()) and process.poll() is None
             yield url
         finally:
             process.terminate()
@@ -66,7 +68,7 @@ def browse(url):
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
-        page = browser.new_page(base_url=url, viewport={"width": 2300, "height": 560})
+        page = browser.new_page(base_url=url, viewport={"width": 2700, "height": 560})
         page.set_default_timeout(120_000)
         page.route(lambda address: not address.startswith(f"{url}/"), lambda route: route.abort())
         yield page
@@ -82,35 +84,42 @@ def open_graph(page):
     page.get_by_text("evaluation", exact=True).wait_for()
 
 
-def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(project, tmp_path):
-    """One story, because the UI takes long to start."""
+def materialize_all(url, shot):
+    """Press the button, and return the statuses of all backfills once they have ended."""
+    before = len(ask(url, BACKFILLS)["results"])
+    with browse(url) as page:
+        open_graph(page)
+        page.screenshot(path=shot)
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_role("button", name="Launch backfill").click()
+        wait_for(lambda: len(ask(url, BACKFILLS)["results"]) > before)
+
+    def statuses():
+        found = [backfill["status"] for backfill in ask(url, BACKFILLS)["results"]]
+        return "REQUESTED" not in found and found
+
+    return wait_for(statuses)
+
+
+def test_one_launch_ends_in_a_release_and_a_misspelt_recipe_shows_its_message(project, tmp_path):
+    """One story, because the UI takes long to start. The home is empty, and the sensor is off until the end."""
     shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
-    project.data(sums(0, 24), "support.jsonl")
-    project.recipe(dataset={"path": "support.jsonl"}, cluster={"chunks_per_op": 4})
-    project.run()
-    pipeline = project.pipeline()
-    assets = {stage: keys.asset_key(stage, pipeline.recipe, *pipeline.sources) for stage in ("tokens", "states")}
-    assets |= {stage: keys.asset_key(stage, pipeline.recipe) for stage in VERSIONED_NAMES}
-    for folder in ("tokens", "states", "drafts", "evaluations", "reports"):
-        shutil.rmtree(project.store / folder)
-    with local_instance() as instance:
-        instance.wipe_assets(list(assets.values()))
+    project.data(sums(0, 24), "drop.jsonl")
+    datasets = {"support": {"path": "drop.jsonl", "chunk_rows": 8}}
+    recipe = load_recipe(project.recipe(datasets=datasets, cluster={"chunks_per_op": 4}))
+    assets = {stage: keys.asset_key(stage, recipe, *sources_of(recipe)) for stage in ("tokens", "states")}
+    assets |= {stage: keys.asset_key(stage, recipe) for stage in VERSIONED_NAMES}
+    assert not project.store.parent.exists()
 
     with ui(project) as url:
-        assert green(url) == {"conversations": 3, "tokens": 0, "states": 0} | dict.fromkeys(VERSIONED_NAMES, 0)
-        with browse(url) as page:
-            open_graph(page)
-            page.screenshot(path=shots / "before.png")
-            page.get_by_role("button", name="Materialize all").click()
-            page.get_by_role("button", name="Launch backfill").click()
-            wait_for(lambda: ask(url, BACKFILLS)["results"])
-        ended = wait_for(lambda: [b for b in ask(url, BACKFILLS)["results"] if b["status"] != "REQUESTED"])
-        assert ended == [{"status": "COMPLETED_SUCCESS"}]
-        assert green(url) == {"conversations": 3, "tokens": 3, "states": 3} | dict.fromkeys(VERSIONED_NAMES, 1)
-        assert project.status()["drafts"][0]["released"]
+        assert set(materialized(url).values()) == {0}
+        assert materialize_all(url, shots / "before.png") == ["COMPLETED_SUCCESS"]
+        assert materialized(url) == {"conversations": 3, "tokens": 3, "states": 3} | dict.fromkeys(VERSIONED_NAMES, 1)
+        assert project.status()["released"] == "v0001"
 
         with browse(url) as page:
             open_graph(page)
+            expect(page.get_by_text("dataset_support").first).to_be_visible()
             expect(page.get_by_text("100% filled")).to_have_count(6)
             page.screenshot(path=shots / "asset-graph.png")
             page.set_viewport_size({"width": 1400, "height": 1100})
@@ -119,6 +128,8 @@ def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(p
                 ("draft", "v0001", "loss_plot"),
                 ("evaluation", "v0001", "Accepted"),
                 ("release", "v0001", "report.html"),
+                ("release", "v0001", "acceptance_length"),
+                ("release", "v0001", "vllm serve"),
             ):
                 page.goto(f"/assets/{assets[stage].to_user_string()}?view=partitions&partition={partition}")
                 expect(page.get_by_text(shown).first).to_be_visible()
@@ -131,7 +142,17 @@ def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(p
             page.get_by_role("link", name="v0001").click()
             expect(page.locator(".badge")).to_have_text("Released")
 
-        # The sensor, once it is switched on, finds a new recipe beside a broken one.
+        project.recipe("misspelt", drft={})
+        with browse(url) as page:
+            page.goto("/asset-groups")
+            page.get_by_role("button", name="Reload definitions").click()
+            wait_for(lambda: any(node["assetKey"]["path"][0] == "broken_recipes" for node in ask(url, COUNTS)))
+        with browse(url) as page:
+            open_graph(page)
+            expect(page.get_by_text(re.compile("unknown key .*drft")).first).to_be_visible()
+            page.screenshot(path=shots / "broken.png")
+
+        # The sensor, once it is switched on, finds a new recipe beside the broken one.
         with browse(url) as page:
             page.goto("/automation")
             page.get_by_role("link", name="reconcile").click()
@@ -140,7 +161,6 @@ def test_a_backfill_turns_the_graph_green_and_the_sensor_takes_up_a_new_recipe(p
             expect(switch).not_to_be_checked()
             switch.dispatch_event("click")  # the input lies hidden behind its picture
             expect(switch).to_be_checked()
-        project.recipe("broken", drft={})
-        project.recipe("second", {"path": "support.jsonl"}, draft={"epochs": 1, "batch_tokens": 256, "seed": 1})
+        project.recipe("second", datasets=datasets, draft={"epochs": 1, "batch_tokens": 256, "seed": 1})
         wait_for(lambda: project.status("second")["stages"]["evaluation"]["done"])
         assert (project.count("states"), project.count("drafts")) == (3, 2)

@@ -15,6 +15,7 @@ from dagster._core.execution.backfill import BulkActionStatus, PartitionBackfill
 from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.store.artifacts import Artifact
+from hs_assets.store.locks import run_lock
 from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.utils.errors import UserError
@@ -51,7 +52,7 @@ def test_a_dropped_file_becomes_a_draft_and_a_second_costs_only_its_own_chunk(pr
     assert daemon.settle() == []
     assert "drop does not exist" in daemon.said
     project.data(sums(0, 12), "drop/first.jsonl")
-    first = ["source", "conversations 0-1", "prepare", "tokens 0-1", "states 0", "states 1", "prepare"]
+    first = ["source", "conversations 0-1", "pin", "tokens 0-1", "states 0", "states 1", "version"]
     assert daemon.settle() == [*first, "draft v0001", "evaluation v0001", "release v0001"]
     project.data(sums(12, 16), "drop/team/second.jsonl")
     second = [
@@ -59,7 +60,7 @@ def test_a_dropped_file_becomes_a_draft_and_a_second_costs_only_its_own_chunk(pr
         "conversations 2",
         "tokens 2",
         "states 2",
-        "prepare",
+        "version",
         "draft v0002",
         "evaluation v0002",
         "release v0002",
@@ -92,9 +93,9 @@ def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
     schedule = daemon.repository.get_schedule_def("nightly_demo")
     assert (schedule.cron_schedule, schedule.execution_timezone) == ("30 3 * * *", "Asia/Tokyo")
     project.run()
-    assert daemon.settle() == ["prepare"]
+    assert daemon.settle() == []
     assert [daemon.execute(request) for request in daemon.night()] == [True]
-    assert daemon.settle() == ["prepare"]
+    assert daemon.settle() == ["version"]
 
     file = project.data(sums(0, 12))
     assert daemon.settle() == []
@@ -106,7 +107,7 @@ def test_the_night_makes_a_version_only_if_the_inputs_changed(project, start):
         "conversations 1",
         "tokens 1",
         "states 1",
-        "prepare",
+        "version",
         "draft v0002",
         "evaluation v0002",
         "release v0002",
@@ -131,7 +132,7 @@ def test_a_draft_is_given_up_on_only_when_its_attempts_save_no_checkpoint(projec
 
 
 def poison(monkeypatch, poisoned):
-    """Unlike damage, which is mended, this stays."""
+    """Unlike damage, which is repaired, this stays."""
 
     def refuse(artifact, name, real=Artifact.open):
         if artifact.path == poisoned.path:
@@ -141,7 +142,7 @@ def poison(monkeypatch, poisoned):
     monkeypatch.setattr(Artifact, "open", refuse)
 
 
-def test_damage_that_a_step_meets_is_mended_and_a_lost_store_is_not_left_green(project, start):
+def test_damage_that_a_step_meets_is_repaired_and_a_lost_store_is_not_left_materialized(project, start):
     project.data(sums(0, 16))
     daemon = start(evaluation={"serve": False})
     daemon.settle(until="draft")
@@ -151,7 +152,7 @@ def test_damage_that_a_step_meets_is_mended_and_a_lost_store_is_not_left_green(p
     (project.store / pipeline.artifact("conversations", second).folder() / "conversations.parquet").unlink()
     assert not pipeline.artifact("conversations", second).confirm_or_discard()
     log = daemon.settle(until="evaluation")
-    assert [own for own in log if not own.startswith("conversations")] == [
+    assert [run for run in log if not run.startswith("conversations")] == [
         *("source", "draft v0001!", "states 0", "draft v0001")
     ]
 
@@ -175,12 +176,12 @@ def test_a_poisoned_chunk_is_given_up_on_and_can_be_skipped(project, start, cli,
     assert "add 0 to datasets.main.skip_chunks" in cli("status", "demo.yaml")[1]
 
     daemon = start(cluster={"chunks_per_op": 4}, dataset={"skip_chunks": [0]})
-    assert daemon.settle() == ["prepare", "draft v0001", "evaluation v0001", "release v0001"]
+    assert daemon.settle() == ["version", "draft v0001", "evaluation v0001", "release v0001"]
     state = project.status()
     assert (state["rows"]["kept"], state["rows"]["dropped"], state["given_up"]) == (16, {"in a skipped chunk": 8}, [])
 
 
-def test_a_stage_that_reports_only_at_its_end_blames_the_chunk_that_stopped_it(project, start, monkeypatch):
+def test_a_stage_that_reports_only_at_its_end_counts_the_chunk_that_stopped_it(project, start, monkeypatch):
     project.data(sums(0, 24))
     daemon = start({"max_attempts": 2})
     daemon.settle(until="tokens")
@@ -189,7 +190,7 @@ def test_a_stage_that_reports_only_at_its_end_blames_the_chunk_that_stopped_it(p
     assert daemon.settle(until="states") == ["tokens 0-2!", "tokens 0", "tokens 1!", "tokens 2"]
 
 
-def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monkeypatch):
+def test_what_a_run_or_a_backfill_has_in_flight_is_left_alone(project, start, monkeypatch):
     project.data(sums(0, 40))
     daemon = start({"retry_seconds": 60}, cluster={"chunks_per_op": 2})
     daemon.settle(until="states")
@@ -218,28 +219,28 @@ def test_what_a_run_or_a_backfill_has_in_hand_is_left_alone(project, start, monk
     daemon.instance.add_backfill(backfill)
     assert ticked(daemon) == []
     daemon.instance.update_backfill(backfill.with_status(BulkActionStatus.CANCELED))
-    with queries.local_lock(project.pipeline().recipe):
+    with run_lock("demo"):
         assert ticked(daemon) == []
-    Path(queries.local_lock(project.pipeline().recipe).lock_file).touch()  # it and its run are left by a kill
+    Path(run_lock("demo").lock_file).touch()  # it and its run are left by a kill
     daemon.queue(first.with_replaced_attrs(tags={**first.tags, queries.LOCAL_RUN: "demo", queries.RECIPE: ""}))
     assert len(ticked(daemon)) == 3
 
 
-def test_a_range_is_in_hand_and_blamed_in_dagsters_order_of_keys(project, start):
+def test_a_range_is_in_flight_and_counted_as_failed_in_dagsters_order_of_keys(project, start):
     """A chunk is added late if it had no rows when Dagster's database was rebuilt, and they come back."""
     project.data(sums(0, 16))
     daemon = start({"max_attempts": 1})
     daemon.instance.add_dynamic_partitions(keys.chunk_partitions(*project.pipeline().sources), ["000001"])
     daemon.execute(*daemon.tick())
-    assert ticked(daemon) == ["conversations 1-0", "prepare"]
+    assert ticked(daemon) == ["conversations 1-0", "pin"]
     run = daemon.queue(daemon.tick()[0])
-    assert ticked(daemon) == ["prepare"]
+    assert ticked(daemon) == ["pin"]
     daemon.instance.report_run_failed(run)
-    assert ticked(daemon) == ["conversations 0", "prepare"]
+    assert ticked(daemon) == ["conversations 0", "pin"]
     assert [stuck["partition"] for stuck in project.status()["given_up"]] == ["000001"]
 
 
-def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_run_that_prepares(project, start, monkeypatch):
+def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_version_step(project, start, monkeypatch):
     def fail(*_):
         raise OSError(f"refused {os.environ['HF_TOKEN']}")
 
@@ -247,7 +248,7 @@ def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_run_that_prepar
     daemon = start()
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
     monkeypatch.setattr("hs_assets.defs.automation.reconcile.claim", fail)
-    monkeypatch.setattr("hs_assets.defs.automation.prepare.withdraw", fail)
+    monkeypatch.setattr("hs_assets.defs.steps.withdraw", fail)
     assert not daemon.tick() and "refused ***" in daemon.said
     assert not daemon.execute(dg.RunRequest(job_name="prepare_demo"))
     events = str(daemon.instance.all_logs(daemon.instance.get_runs()[0].run_id))
@@ -291,7 +292,7 @@ def test_recipes_that_share_work_request_it_once_and_broken_ones_stop_no_other(p
     project.recipe("no_model", target={"model": "./absent"}, automation=AT_ONCE)
     project.recipe("off", dataset={"limit": 4}, automation=AT_ONCE | {"enabled": False})
     daemon = start()
-    assert daemon.settle(until="states") == ["source", "conversations 0", "prepare", "prepare", "tokens 0"]
+    assert daemon.settle(until="states") == ["source", "conversations 0", "pin", "pin", "tokens 0"]
     daemon.queue(*daemon.tick())
     project.recipe("new")
     assert ticked(daemon) == []
@@ -307,7 +308,7 @@ def test_a_recipe_whose_name_is_taken_gets_no_runs_and_stops_none_that_shares_it
     project.data(sums(0, 8))
     project.recipe("chat", automation=AT_ONCE)
     daemon = start()
-    assert daemon.settle(until="prepare") == ["source"]
+    assert daemon.settle(until="pin") == ["source"]
     assert [request.tags[queries.RECIPE] for request in daemon.tick()] == ["demo", "demo"]
     assert project.status()["rows"]["kept"] == 8 and "other/chat.yaml" in project.status("chat")["name_held_by"]
 

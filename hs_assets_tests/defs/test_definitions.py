@@ -6,7 +6,7 @@ import sys
 import dagster as dg
 
 from hs_assets.defs.recipes import definitions_for
-from hs_assets.pipeline.pipeline import VERSIONED_NAMES
+from hs_assets.stages.table import VERSIONED_NAMES
 from hs_assets_tests.support.tiny import ROOT, sums
 
 QUERY = """{ assetNodes { assetKey { path } partitionStats { numMaterialized numPartitions }
@@ -47,17 +47,26 @@ def test_recipes_share_assets_whatever_they_call_a_dataset(project):
         4,
         3,
     ]
-    parents = assets.get(dg.AssetKey(["llama_3_1", "draft"])).parent_keys
+    parents = assets.get(dg.AssetKey(["llama_3_1", "version"])).parent_keys
     assert sorted((key.path[0].split("_")[0], key.path[-1]) for key in parents) == [
+        ("common", "source"),
         ("common", "states"),
+        ("right", "source"),
         ("right", "states"),
     ]
+    groups = {key.path[0].split("_")[0]: assets.get(key).group_name for key in assets.get_all_asset_keys()}
+    assert groups["common"] == "dataset_a_b_c"
+    assert groups["left"] != groups["right"] and groups["left"].startswith("dataset_own_")
 
 
 def test_a_broken_recipe_is_reported_and_leaves_the_others(project, caplog):
     project.recipe()
     project.recipe("broken", drft={})
-    assert len(graph(project).get_all_asset_keys()) == 7
+    assets = graph(project)
+    assert len(assets.materializable_asset_keys) == 8
+    [broken] = map(assets.get, assets.external_asset_keys)
+    assert broken.key.path[-1].startswith("broken_yaml") and broken.description.startswith("unknown key")
+    assert "broken.yaml: unknown key 'drft'" in broken.metadata["error"]
     assert "broken.yaml: unknown key 'drft'" in caplog.text
 
 
@@ -70,8 +79,8 @@ def test_the_workspace_shows_a_local_run(project):
     answer = project.folder / "answer.json"  # standard output also holds log lines
     subprocess.run([*command, "--output", answer], env=os.environ | homes, capture_output=True, check=True)
     nodes = {node["assetKey"]["path"][-1]: node for node in json.loads(answer.read_text())["data"]["assetNodes"]}
-    assert nodes.pop("source")["assetMaterializations"]
-    green = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
-    assert green == dict.fromkeys(("conversations", "tokens", "states"), (3, 3)) | dict.fromkeys(
+    assert nodes.pop("source")["assetMaterializations"] and nodes.pop("version")["assetMaterializations"]
+    materialized = {stage: tuple(node["partitionStats"].values()) for stage, node in nodes.items()}
+    assert materialized == dict.fromkeys(("conversations", "tokens", "states"), (3, 3)) | dict.fromkeys(
         VERSIONED_NAMES, (1, 1)
     )

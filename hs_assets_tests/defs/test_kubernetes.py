@@ -9,6 +9,8 @@ from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.daemon import repository
 from hs_assets_tests.support.tiny import ROOT
 
+NPU = "huawei.com/Ascend910"
+
 
 def ops(folder):
     return {asset.key.path[-1]: asset.op for asset in definitions_for(folder).assets}
@@ -23,7 +25,7 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     toleration = {"key": "npu", "value": True, "effect": "NoExecute", "tolerationSeconds": 30}
     cluster = {
         "gpus": {"states": 4, "draft": 8},
-        "gpu_resource": "huawei.com/Ascend910",
+        "gpu_resource": NPU,
         "memory": {"states": "64Gi", "tokens": "2Gi"},
         "cpus": 0.5,
         "shared_memory": {"draft": "32Gi"},
@@ -35,18 +37,19 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     stages = ops(project.folder)
     pods = {stage: job(op).template.spec for stage, op in stages.items()}
     limits = {stage: getattr(pod.containers[0].resources, "limits", None) or {} for stage, pod in pods.items()}
-    gpus = {stage: int(own["huawei.com/Ascend910"]) for stage, own in limits.items() if "huawei.com/Ascend910" in own}
+    gpus = {stage: int(limits[stage][NPU]) for stage in limits if NPU in limits[stage]}
     assert gpus == {"answers": 4, "states": 4, "draft": 8, "evaluation": 4, "release": 4}
     assert {stage for stage, op in stages.items() if op.pool == "gpu"} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.node_selector == {"pool": "npu"}} == set(gpus)
     assert {stage for stage, pod in pods.items() if pod.tolerations} == set(gpus)
-    assert [(own.value, own.toleration_seconds) for own in pods["states"].tolerations] == [("true", 30)]
+    assert [(one.value, one.toleration_seconds) for one in pods["states"].tolerations] == [("true", 30)]
     assert str(pods["states"].containers[0].resources.requests["cpu"]) == "0.5"
     assert (limits["states"]["memory"], limits["tokens"]) == ("64Gi", {"memory": "2Gi"})
     assert [pods[stage].volumes[0].empty_dir.size_limit for stage in ("states", "draft")] == ["8Gi", "32Gi"]
     assert (job(stages["states"]).backoff_limit, job(stages["states"]).active_deadline_seconds) == (0, 7200)
+    assert job(stages["version"]).active_deadline_seconds is None  # it may wait for a week of training
     assert not any(op.retry_policy for op in stages.values())
-    runs = {own.name.split("__")[0]: own for own in repository(project.folder).get_all_jobs()}
+    runs = {one.name.split("__")[0]: one for one in repository(project.folder).get_all_jobs()}
     assert job(runs["tokens"]).template.spec == pods["tokens"] and not runs["states"].tags  # its run has no GPU
 
 

@@ -9,11 +9,16 @@ import dagster as dg
 import pytest
 from filelock import FileLock
 
-from hs_assets.defs import keys
+from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import dagster_home, local_instance
+from hs_assets.defs.local.run import run
 from hs_assets.engines.vllm.installation import vllm_installed
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.recipe import load_recipe
+from hs_assets.store.store import Store
 from hs_assets.tools.preflight import check_machine
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.project import Project
 from hs_assets_tests.support.tiny import sums
@@ -138,22 +143,21 @@ def test_what_the_store_has_lost_is_not_taken_for_done(finished):
 
 
 def test_changing_our_defaults_recomputes_nothing(finished):
-    from hs_assets.pipeline import pipeline
     from hs_assets.recipe.states import StateSettings
 
     class Later(StateSettings):
         codec: str = "bf16"
 
     upgraded = finished.pipeline().recipe.model_copy(update={"states": Later()})
-    assert pipeline.Pipeline(upgraded).states == finished.pipeline().states
+    assert Pipeline(upgraded).states == finished.pipeline().states
 
 
 def test_two_recipes_share_what_they_have_in_common_and_fan_in_over_only_their_own(project):
     for name, start in (("common", 0), ("left", 100), ("right", 200)):
         project.data(sums(start, start + 12), f"{name}.jsonl")
     for name, label in (("left", "base"), ("right", "shared")):
-        own = {"path": f"{name}.jsonl", "chunk_rows": 8}
-        project.recipe(name, datasets={label: {"path": "common.jsonl", "chunk_rows": 8}, "own": own})
+        private = {"path": f"{name}.jsonl", "chunk_rows": 8}
+        project.recipe(name, datasets={label: {"path": "common.jsonl", "chunk_rows": 8}, "private": private})
     project.run("left")
     before = everything(project)
     assert project.run("right") == 7  # its own dataset, and the stages of its version
@@ -176,7 +180,7 @@ def test_recipes_in_two_folders_may_write_one_path_for_different_files(project):
     assert project.status("a")["rows"]["kept"] == other.status("b")["rows"]["kept"] == 8
 
 
-def test_every_partition_is_green_with_its_own_metadata(finished):
+def test_every_partition_is_materialized_with_its_own_metadata(finished):
     pipeline = finished.pipeline()
     with local_instance() as instance:
 
@@ -188,12 +192,35 @@ def test_every_partition_is_green_with_its_own_metadata(finished):
         assert metadata("source", *pipeline.sources)[None]["rows_read"] == 20
         for stage in ("conversations", "tokens", "states"):
             shown = metadata(stage, *pipeline.sources)
-            assert {key: own["rows"] for key, own in shown.items()} == {"000000": 8, "000001": 8, "000002": 4}
-        assert sum(own["bytes"] for own in shown.values()) == finished.status()["stages"]["states"]["bytes"]
-        assert all(own["tokens"] and own["tokens_per_second"] for own in shown.values())
+            assert {key: chunk["rows"] for key, chunk in shown.items()} == {"000000": 8, "000001": 8, "000002": 4}
+        assert sum(chunk["bytes"] for chunk in shown.values()) == finished.status()["stages"]["states"]["bytes"]
+        assert all(chunk["tokens"] and chunk["tokens_per_second"] for chunk in shown.values())
         predicted = finished.status()["drafts"][0]["predicted"]
         assert metadata("evaluation")["v0001"]["predicted_length"] == predicted["length"]
+        released = metadata("release")["v0001"]
+        assert released["acceptance_length"] == predicted["length"]
+        assert released["serve_with_vllm"] == finished.status()["drafts"][0]["command"]
         assert {run.status for run in instance.get_runs()} == {dg.DagsterRunStatus.SUCCESS}
+
+
+def test_a_result_that_is_only_reported_again_shows_no_timing_as_its_own(finished):
+    shutil.rmtree(dagster_home())
+    finished.run()
+    pipeline = finished.pipeline()
+    assets = [keys.asset_key("states", pipeline.recipe, *pipeline.sources), keys.asset_key("draft", pipeline.recipe)]
+    with local_instance() as instance:
+        for shown in (queries.latest_metadata(instance, asset) for asset in assets):
+            assert shown["computed_earlier"] and "earlier_seconds" in shown
+            assert not {"seconds", "tokens_per_second"} & shown.keys()
+
+
+def test_a_run_uses_the_pipelines_store_and_the_given_home_whatever_the_environment_says(project, tmp_path):
+    project.data(sums(0, 8))
+    pipeline = Pipeline(load_recipe(project.recipe()), Store(tmp_path / "elsewhere"))
+    run(pipeline, "release", Progress(), home=tmp_path / "home")
+    assert pipeline.releases().released.name == "v0001"
+    assert (tmp_path / "home/dagster/history").is_dir()
+    assert not project.store.exists() and not (project.store.parent / "dagster").exists()
 
 
 def test_dagster_shows_a_samples_mask_and_keeps_no_text_of_a_row(project):

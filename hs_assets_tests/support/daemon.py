@@ -4,8 +4,8 @@ import dagster as dg
 from dagster._core.storage.defs_state.base import set_defs_state_storage
 
 from hs_assets.defs import queries
-from hs_assets.defs.local.run import QUIET
 from hs_assets.defs.recipes import definitions_for
+from hs_assets.defs.resources import STORE
 
 AT_ONCE = {"settle_seconds": 0, "retry_seconds": 0}
 
@@ -15,9 +15,15 @@ def repository(folder):
         return definitions_for(folder).get_repository_def()
 
 
+def sensor_context(instance, repository):
+    """Return a sensor's context, with the store resource as the daemon gives it."""
+    resources = {STORE: repository.get_top_level_resources()[STORE]}
+    return dg.build_sensor_context(instance, repository_def=repository, resources=resources)
+
+
 def describe(request):
-    """Such as `states 0-3`."""
-    stage = request.asset_selection[0].path[-1] if request.asset_selection else "prepare"
+    """Return a request in short, such as `states 0-3`."""
+    stage = request.asset_selection[0].path[-1] if request.asset_selection else "pin"
     first, last = (key.lstrip("0") or key[:1] for key in queries.span(request))
     return f"{stage} {first}-{last}" if first != last else f"{stage} {first}".strip()
 
@@ -28,7 +34,7 @@ class Daemon:
         self.repository = repository(project.folder)
 
     def tick(self):
-        context = dg.build_sensor_context(self.instance, repository_def=self.repository)
+        context = sensor_context(self.instance, self.repository)
         result = self.repository.get_sensor_def("reconcile").evaluate_tick(context)
         self.said = result.skip_message
         return result.run_requests
@@ -38,13 +44,13 @@ class Daemon:
         context = dg.build_schedule_context(self.instance, repository_def=self.repository)
         return [r.with_replaced_attrs(job_name=schedule.job_name) for r in schedule.evaluate_tick(context).run_requests]
 
-    def execute(self, request):
+    def execute(self, request, run_id=None):
         job, selection = self.repository.get_job(request.job_name), request.asset_selection
-        options = {"instance": self.instance, "tags": request.tags, "asset_selection": selection}
-        return job.execute_in_process(QUIET, raise_on_error=False, **options).success
+        options = {"instance": self.instance, "tags": request.tags, "asset_selection": selection, "run_id": run_id}
+        return job.execute_in_process(queries.QUIET, raise_on_error=False, **options).success
 
     def queue(self, request, status=dg.DagsterRunStatus.NOT_STARTED):
-        """A run that stays as it is."""
+        """Add a run that nothing executes."""
         selection = frozenset(request.asset_selection) if request.asset_selection else None
         run = dg.DagsterRun(request.job_name, tags=request.tags, asset_selection=selection, status=status)
         return self.instance.add_run(run)

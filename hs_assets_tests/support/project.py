@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from hs_assets.conversations.ingest import ingest
-from hs_assets.pipeline.pipeline import STAGE_NAMES, Pipeline
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.stages.worker import Worker
 from hs_assets.tools.status import status
@@ -21,7 +21,7 @@ COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
 
 
 def project_in(folder, target, patch):
-    """With its own home, and no store from outside, for as long as the MonkeyPatch lasts."""
+    """Return a project with its own home, and no store from outside, for as long as the MonkeyPatch lasts."""
     patch.setenv("HS_ASSETS_HOME", str(folder / ".hs-assets"))
     patch.delenv("HS_ASSETS_STORE", raising=False)
     return Project(folder, target)
@@ -58,13 +58,13 @@ class Project:
     def pipeline(self, name="demo"):
         return Pipeline(load_recipe(self.folder / f"{name}.yaml"))
 
-    def run(self, name="demo", until=STAGE_NAMES[-1]):
+    def run(self, name="demo", until="release"):
         from hs_assets.defs.local.run import run
 
         return run(self.pipeline(name), until, Progress())
 
     def tokenize(self, name="demo"):
-        """The stages up to the tokens, without Dagster."""
+        """Run the stages up to the tokens, without Dagster."""
         pipeline = self.pipeline(name)
         for source in pipeline.sources:
             digests = [chunk.digest for chunk in ingest(source, pipeline.store, Progress()).chunks]
@@ -75,7 +75,7 @@ class Project:
         return pipeline
 
     def capture(self, name="demo"):
-        """The stages up to the states, without Dagster."""
+        """Run the stages up to the states, without Dagster."""
         pipeline = self.tokenize(name)
         list(Worker().states(pipeline, [chunk.digest for chunk in pipeline.inputs().chunks]))
         return pipeline
@@ -84,11 +84,11 @@ class Project:
         return status(self.pipeline(name))
 
     def committed(self, stage):
-        """Every file of the stage's committed artifacts, with the time it was written."""
+        """Return every file of the stage's committed artifacts, with the time it was written."""
         files = {}
         for manifest in (self.store / stage).rglob("manifest.json"):
-            own = manifest.parent / json.loads(manifest.read_text())["writer"]
-            files |= {file: file.stat().st_mtime_ns for file in (manifest, *own.iterdir())}
+            folder = manifest.parent / json.loads(manifest.read_text())["writer"]
+            files |= {file: file.stat().st_mtime_ns for file in (manifest, *folder.iterdir())}
         return files
 
     def count(self, stage):

@@ -12,6 +12,7 @@ from hs_assets.defs.automation.reconcile import Reconciler
 from hs_assets.defs.automation.release_events import report_release
 from hs_assets.defs.k8s import executor
 from hs_assets.defs.planner import ChunkCache
+from hs_assets.defs.resources import STORE, store_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.store.read_only import ReadOnlyStore
@@ -19,61 +20,72 @@ from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.secrets import redact
 
 RELOAD = "mutation($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
-RELOAD_SECONDS = 3  # the reload goes on without us
+RELOAD_SECONDS = 3  # to wait for an answer. The reload continues after that
 
 
-def automated() -> bool:
-    """Off unless asked for: a look at the UI should not start training every recipe in a folder."""
+def automation_is_on() -> bool:
+    """Return whether the sensor and the schedules start switched on. A look at the UI must not start training."""
     return os.environ.get("HS_ASSETS_AUTOMATE", "").lower() in ("1", "true")
 
 
 def reconcile_sensor(
-    recipes: Sequence[Recipe], problems: dict[str, str], jobs: Sequence[Any], changed: Callable[[], set[str]]
+    recipes: Sequence[Recipe], problems: dict[str, str], jobs: Sequence[Any], changed_files: Callable[[], set[str]]
 ) -> dg.SensorDefinition:
-    """`changed` names the recipe files that are no longer as they were when these definitions were made."""
-    holdings = ChunkCache()
+    """Return the sensor that keeps every recipe up to date.
+
+    `changed_files` names the recipe files that are no longer as they were when these definitions were made.
+    """
+    chunk_cache = ChunkCache()
 
     @dg.sensor(
         jobs=jobs or None,
         minimum_interval_seconds=_tick_seconds(),
-        default_status=dg.DefaultSensorStatus.RUNNING if automated() else dg.DefaultSensorStatus.STOPPED,
+        default_status=dg.DefaultSensorStatus.RUNNING if automation_is_on() else dg.DefaultSensorStatus.STOPPED,
         description="Takes new files and new recipes through to a draft, and retries what failed.",
+        required_resource_keys={STORE},
     )
     def reconcile(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        notes, wanted = [f"Recipe left out: {problem}" for problem in problems.values()], []
-        if stale := changed():
-            notes.append(f"{', '.join(sorted(stale))} changed. {_reload(context)}")
+        notes = [f"Recipe left out: {problem}" for problem in problems.values()]
+        changed = changed_files()
+        if changed:
+            notes.append(f"{', '.join(sorted(changed))} changed. {_reload(context)}")
         idle = [recipe for recipe in recipes if not queries.is_run_locally(context.instance, recipe)]
-        in_hand = queries.InHand(context.instance)
+        in_flight = queries.InFlight(context.instance)
+        run_requests = []
         for recipe in idle:
-            if recipe.automation.enabled and recipe.file.name not in stale:
-                try:
-                    reconciler = Reconciler(Pipeline(recipe), context.instance, in_hand, holdings)
-                    wanted += reconciler.requests()
-                    notes += [f"{recipe.name}: {note}" for note in reconciler.notes]
-                except Exception as error:  # one recipe's store or files must not stop the others
-                    notes.append(f"{recipe.name}: {error if isinstance(error, UserError) else repr(error)}")
+            if not recipe.automation.enabled or recipe.file.name in changed:
+                continue
+            try:
+                reconciler = Reconciler(Pipeline(recipe, store_of(context)), context.instance, in_flight, chunk_cache)
+                run_requests += reconciler.requests()
+                notes += [f"{recipe.name}: {note}" for note in reconciler.notes]
+            except Exception as error:  # one recipe's records or files must not stop the others
+                notes.append(f"{recipe.name}: {error if isinstance(error, UserError) else repr(error)}")
         notes = list(map(redact, notes))  # Dagster keeps them with the tick
         for note in notes:
             context.log.warning(note)
-        return dg.SensorResult(wanted, None if wanted else "\n".join(notes) or "Nothing to start.")
+        if run_requests:
+            return dg.SensorResult(run_requests)
+        return dg.SensorResult([], "\n".join(notes) or "Nothing to start.")
 
     return reconcile
 
 
 def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
-    """It starts no work, so it is on even where the other sensor is off."""
+    """Return the sensor that reports rollbacks. It starts no work, so it is on even where `reconcile` is off."""
 
     @dg.sensor(
         minimum_interval_seconds=_tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="Reports a rollback or `release --set`, made on any machine, as a materialization of `release`.",
+        required_resource_keys={STORE},
     )
     def releases(context: dg.SensorEvaluationContext) -> dg.SkipReason:
         notes = []
         for recipe in recipes:
             try:
-                if version := report_release(Pipeline(recipe, ReadOnlyStore()), context.instance):
+                pipeline = Pipeline(recipe, ReadOnlyStore(store_of(context).url("")))
+                if version := report_release(pipeline, context.instance):
                     notes.append(f"{recipe.name}: the release is now {version}.")
             except UserError as error:  # one recipe's records must not stop the others
                 notes.append(f"{recipe.name}: {redact(str(error))}")
@@ -83,6 +95,8 @@ def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
 
 
 def reap_sensor() -> dg.SensorDefinition:
+    """Return the sensor that deletes the pods which outlive their run."""
+
     @dg.sensor(
         minimum_interval_seconds=_tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -104,7 +118,9 @@ def _tick_seconds() -> int:
 
 
 def _reload(context: dg.SensorEvaluationContext) -> str:
-    url, origin = os.environ.get("HS_ASSETS_UI_URL"), context.code_location_origin
+    """Ask the web server to reload the definitions, and return a sentence on how that went."""
+    url = os.environ.get("HS_ASSETS_UI_URL")
+    origin = context.code_location_origin
     if not url or not origin:
         return "Reload the definitions in the UI, or set HS_ASSETS_UI_URL to have that done."
     query = {"query": RELOAD, "variables": {"name": origin.location_name}}

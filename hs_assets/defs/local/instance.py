@@ -1,4 +1,4 @@
-"""The Dagster instance under HS_ASSETS_HOME."""
+"""The Dagster instance on this machine. Each function takes the home that holds it, by default HS_ASSETS_HOME."""
 
 import os
 import shutil
@@ -9,10 +9,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import dagster as dg
-from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
-from hs_assets.store.store import Damaged, home
+from hs_assets.store import store
+from hs_assets.store.locks import database_lock
+from hs_assets.store.store import Damaged
 from hs_assets.utils.errors import UserError
 
 SETTINGS = """\
@@ -28,33 +29,42 @@ NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class
 DATABASES = ("history/runs.db", "history/runs/index.db", "schedules/schedules.db")
 
 
-def dagster_home() -> Path:
-    folder = home() / "dagster"
+def dagster_home(home: Path | None = None) -> Path:
+    """Return the instance's folder, after making it and its dagster.yaml if need be."""
+    folder = _folder(home)
     with _writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if not (settings := folder / "dagster.yaml").exists():
-            (staged := folder / f"{uuid.uuid4().hex}.tmp").write_text(SETTINGS)
+        settings = folder / "dagster.yaml"
+        if not settings.exists():
+            staged = folder / f"{uuid.uuid4().hex}.tmp"
+            staged.write_text(SETTINGS)
             staged.replace(settings)
     return folder
 
 
-def has_local_database() -> bool:
+def has_local_database(home: Path | None = None) -> bool:
     """Return whether a run has made Dagster's database in this home, and it can be written."""
-    return os.access(home() / "dagster", os.W_OK) and (home() / "dagster/history").is_dir()
+    return os.access(_folder(home), os.W_OK) and (_folder(home) / "history").is_dir()
 
 
-def local_instance() -> dg.DagsterInstance:
-    folder = dagster_home()
-    with FileLock(folder / "tables.lock"):
+def local_instance(home: Path | None = None) -> dg.DagsterInstance:
+    """Return the instance, after making its databases if need be."""
+    folder = dagster_home(home)
+    with database_lock(folder):
         if missing := [name for name in DATABASES[:2] if not (folder / name).exists()]:
             _make_databases(folder, missing)
     return dg.DagsterInstance.local_temp(str(folder), overrides={"compute_logs": NO_CAPTURE})
 
 
+def _folder(home: Path | None) -> Path:
+    return (home or store.home()) / "dagster"
+
+
 def _make_databases(folder: Path, names: list[str]) -> None:
-    """They appear whole. Dagster never finishes one that it was stopped from making."""
+    """Make the databases elsewhere and move them in whole, since Dagster never finishes one that was interrupted."""
     with _writing_to(folder):
-        shutil.rmtree(staged := folder / "tables.tmp", ignore_errors=True)
+        staged = folder / "tables.tmp"
+        shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir()
         with dg.DagsterInstance.local_temp(str(staged), overrides={"telemetry": {"enabled": False}}) as instance:
             _ = instance.run_storage, instance.event_log_storage
@@ -77,26 +87,32 @@ def _writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def usable_database() -> Iterator[None]:
+def usable_database(home: Path | None = None) -> Iterator[None]:
+    """Turn a database error into `Damaged` if a file was damaged and is now set aside, and else into `UserError`."""
     try:
         yield
     except (DatabaseError, sqlite3.DatabaseError) as error:
-        if damaged := set_aside_damaged():
+        if damaged := set_aside_damaged(home):
             raise Damaged(f"{damaged[0]} was damaged. `hs-assets run` rebuilds it from the store.") from None
         raise UserError(
             f"Dagster's database cannot be used: {getattr(error, 'orig', error)}. Make room on its disk, or delete "
-            f"{home() / 'dagster'} and run again: it is rebuilt from the store, and nothing is recomputed."
+            f"{_folder(home)} and run again: it is rebuilt from the store, and nothing is recomputed."
         ) from None
 
 
-def set_aside_damaged() -> list[str]:
-    """Returns the databases that SQLite finds damaged. Each goes with those beside it, which refer to it."""
+def set_aside_damaged(home: Path | None = None) -> list[str]:
+    """Rename the folder of each database that SQLite finds damaged, and return those databases.
+
+    The whole folder goes, because the other databases in it refer to the damaged one.
+    """
     damaged = []
     for name in DATABASES:
-        if (file := home() / "dagster" / name).exists() and _is_damaged(file):
+        file = _folder(home) / name
+        if file.exists() and _is_damaged(file):
             damaged.append(str(file))
-            folder = home() / "dagster" / name.split("/")[0]
-            shutil.rmtree(aside := folder.with_suffix(".damaged"), ignore_errors=True)
+            folder = _folder(home) / name.split("/")[0]
+            aside = folder.with_suffix(".damaged")
+            shutil.rmtree(aside, ignore_errors=True)
             folder.rename(aside)
     return damaged
 

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import quote, unquote, urlsplit
 
-from hs_assets.pipeline.drafts import REPORT
 from hs_assets.registry.releases import last_reports
+from hs_assets.store import paths
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 
@@ -20,7 +20,7 @@ VARIABLE = "HS_ASSETS_REPORTS_URL"
 
 
 def start() -> dict[str, str]:
-    """Returns the environment that says where. The server ends when this process does, even after an `exec`."""
+    """Start the server, and return the variable that says where. It ends with this process, even after an `exec`."""
     read, write = os.pipe()
     with socket.create_server((HOST, 0)) as listening, open(read) as lifeline:
         command = [sys.executable, "-m", __name__, str(listening.fileno())]
@@ -30,23 +30,28 @@ def start() -> dict[str, str]:
 
 
 def link(recipe: str) -> str | None:
-    return f"{url}/{quote(recipe, safe='')}/" if (url := os.environ.get(VARIABLE)) else None
+    """Return the address of a recipe's list of reports, or None where no server was started."""
+    url = os.environ.get(VARIABLE)
+    return f"{url}/{quote(recipe, safe='')}/" if url else None
 
 
 def page(store: Store, path: str) -> bytes | None:
-    """`/RECIPE/` lists its reports, newest first. A name is looked for in a listing, and never made into a path."""
+    """Return the report at `/RECIPE/VERSION`, or the list of reports at `/RECIPE/`, newest first.
+
+    A name from the request is looked for in a listing, and is never made into a path.
+    """
     recipe, _, version = map(unquote, path.strip("/").partition("/"))
-    reports = last_reports(store, recipe) if recipe in store.names("reports") else {}
+    reports = last_reports(store, recipe) if recipe in store.names(paths.report.folder()) else {}
     if version:
-        return reports[version].read(REPORT) if version in reports else None
-    items = "".join(f'<li><a href="{quote(own)}">{escape(own)}</a>' for own in sorted(reports, reverse=True))
+        return reports[version].read(paths.REPORT_FILE) if version in reports else None
+    items = "".join(f'<li><a href="{quote(name)}">{escape(name)}</a>' for name in sorted(reports, reverse=True))
     head = '<!doctype html><title>Reports</title><body style="font: 16px/1.8 system-ui; margin: 3em">'
     return f"{head}<h1>Reports of {escape(recipe)}</h1><ul>{items or 'None yet.'}</ul>".encode()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        # Another name for this address is a web page's attempt to read it.
+        # Any other host name means DNS rebinding: a web page is trying to read the reports.
         if self.headers.get("Host", "").partition(":")[0] not in (HOST, "localhost"):
             return self.send_error(HTTPStatus.FORBIDDEN)
         try:

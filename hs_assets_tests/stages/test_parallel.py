@@ -59,7 +59,8 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
 
 
 def test_a_killed_process_leaves_its_chunks_and_stops_no_other(project, monkeypatch, capsys):
-    from hs_assets.stages.local_parallel import spread
+    from hs_assets.stages.local_parallel import compute_in_parallel
+    from hs_assets.stages.table import stage_named
 
     class Killer(Progress):
         def say(self, message):
@@ -72,6 +73,6 @@ def test_a_killed_process_leaves_its_chunks_and_stops_no_other(project, monkeypa
     pipeline = project.tokenize()
     digests = [chunk.digest for chunk in pipeline.inputs().chunks]
     monkeypatch.setattr("hs_assets.utils.device.visible_gpus", lambda: ["90", "91"])
-    spread(pipeline, "states", digests, Killer(), lambda: None)
+    compute_in_parallel(stage_named("states"), Worker(Killer()), pipeline, digests)
     assert [bool(pipeline.artifact("states", digest).committed()) for digest in digests] == [False, True] * 2
     assert "GPU 90 stopped, and its chunks will be tried again: GPU 90 ended with signal 9\n" in capsys.readouterr().err
