@@ -20,17 +20,15 @@ def default_device() -> torch.device:
 
 
 def visible_gpus() -> list[str]:
-    """By the names that a child process needs in `VISIBLE`."""
+    """Return this process's GPUs, by the names that select them in a child's CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count()
-    return (
-        os.environ[VISIBLE_GPUS_VARIABLE].split(",")[:count]
-        if VISIBLE_GPUS_VARIABLE in os.environ
-        else [str(gpu) for gpu in range(count)]
-    )
+    if VISIBLE_GPUS_VARIABLE in os.environ:
+        return os.environ[VISIBLE_GPUS_VARIABLE].split(",")[:count]
+    return [str(gpu) for gpu in range(count)]
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
+    """Return bfloat16 if the hardware supports it, and else float32, which is several times faster than emulation."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -39,7 +37,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def draft_dtype(target_dtype: str, device: torch.device) -> torch.dtype:
-    """What a draft is trained and scored in. A target that is run in float32 asks for exactness."""
+    """Return the dtype that a draft is trained and scored in. A float32 target asks for exactness, so it follows."""
     return torch.float32 if target_dtype == "float32" else fast_dtype(device)
 
 
@@ -52,13 +50,13 @@ def has_float8(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy to the device without waiting for its queue, which a copy from pageable memory would."""
+    """Return the array on the device. It goes through pinned memory, so the copy does not wait for the GPU."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def compiled_on_cuda(function: Function) -> Function:
-    """Compile for calls with CUDA tensors. On a CPU, compiling costs more than it saves.
+    """Return the function, compiled for calls with CUDA tensors. On a CPU, compiling costs more than it saves.
 
     The first dimension of every tensor argument is left symbolic, so a new batch size compiles nothing.
     """

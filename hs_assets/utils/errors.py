@@ -1,4 +1,4 @@
-"""The exceptions that are meant for users."""
+"""The exceptions that are meant for users, and helpers that word their messages."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class UserError(Exception):
-    """A problem that the user can mend. The message names the cause and the mend, and is shown alone."""
+    """A problem that the user can fix. The message names the cause and the fix, and is shown with no traceback."""
 
 
 class CheckFailed(UserError):
@@ -14,23 +14,25 @@ class CheckFailed(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Return the start of a library's error message, short enough to quote."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
 def has_secret(location: str) -> bool:
-    """Whether a URL carries a password, or a query such as a signature. Such a URL must never be shown."""
+    """Return whether a URL carries a password, or a query such as a signature. Such a URL must never be shown."""
     return bool(re.search(r"://[^/@]*:[^@]*@|://[^?]*\?[^/]*=", location))
 
 
-def suggestion(wrong: str, known: Iterable[str]) -> str:
+def suggestion(wrong: str, known: Iterable[str], otherwise: str = "") -> str:
+    """Return a sentence that offers the nearest known name. If none is near, return `otherwise` or list them all."""
     known = list(known)
-    nearest = get_close_matches(wrong.lower(), known, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+    if nearest := get_close_matches(wrong.lower(), known, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return otherwise or f"Choose from: {', '.join(known)}."
 
 
 def hub_problem(error: Exception) -> str:
-    """Why the hub did not give a model or a dataset, and the mend. It continues a sentence that names which."""
+    """Return why the hub did not give a model or a dataset, and the fix. It continues a sentence that names which."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):

@@ -1,4 +1,4 @@
-"""An object that lives in a Python process of its own, with no GPU. That process runs this module.
+"""An object that lives in a separate Python process, with no GPU. That process runs this module.
 
 multiprocessing is not used, because its children would run the user's script again.
 """
@@ -16,17 +16,19 @@ from hs_assets.utils.errors import UserError, first_line
 
 
 class Isolated:
+    """A handle on an object in another process, which ends when the handle is closed or dropped."""
+
     def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
         """Start the process, and wait until `build(*arguments)` has made the object there."""
-        self._pipe, theirs = Pipe()
+        self._pipe, child_pipe = Pipe()
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-        with theirs:
+        with child_pipe:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(child_pipe.fileno())],
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_pipe.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent. The child ends when the pipe closes
             )
         self.close = weakref.finalize(self, _stop, process, self._pipe)
@@ -48,7 +50,7 @@ class Isolated:
 
 
 class ProcessLost(UserError):
-    """The process was killed."""
+    """The process that held the object was killed."""
 
 
 def _stop(process: subprocess.Popen[bytes], pipe: Connection) -> None:

@@ -4,40 +4,48 @@ import os
 import re
 from typing import Any
 
-HIDDEN = "***"
-SHORTEST = 8  # a shorter value could be any word of a message
-NAME = re.compile(
+REDACTED = "***"
+MIN_SECRET_LENGTH = 8  # a shorter value could be any word of a message
+SECRET_NAME = re.compile(
     r"(^|[_-])(token|secrets?|passw(or)?d|credentials?|authorization|key|key_id)$|(api_?key|password)$", re.IGNORECASE
 )
-IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])([\w.-]+=)[^&\s'\"]+")
+# The user and password of a URL, or the value of a query parameter. The group is the parameter's name.
+SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])([\w.-]+=)[^&\s'\"]+")
 
-_in_recipes: set[str] = set()
+_recipe_secrets: set[str] = set()
 
 
-def register_secrets(arguments: Any, secret: bool = False) -> None:
-    """Let `hide` know the values in a recipe's `engine_args` that are named like credentials."""
+def register_secrets(arguments: Any, is_secret: bool = False) -> None:
+    """Make `redact` hide the values in a recipe's `engine_args` whose keys are named like credentials."""
     if isinstance(arguments, dict):
         for name, value in arguments.items():
-            register_secrets(value, secret or bool(NAME.search(name)))
+            register_secrets(value, is_secret or bool(SECRET_NAME.search(name)))
     elif isinstance(arguments, list):
         for value in arguments:
-            register_secrets(value, secret)
-    elif secret and isinstance(arguments, str):
-        _in_recipes.add(arguments)
+            register_secrets(value, is_secret)
+    elif is_secret and isinstance(arguments, str):
+        _recipe_secrets.add(arguments)
 
 
 def redact(text: str) -> str:
-    """Without the credentials of the environment, of loaded recipes and of URLs."""
-    values = _in_recipes | {value for name, value in os.environ.items() if NAME.search(name)}
-    for value in sorted(values, key=len, reverse=True):
-        text = text.replace(value, HIDDEN) if len(value) >= SHORTEST else text
-    return re.sub(r"://\S+", lambda url: IN_URL.sub(lambda part: (part[1] or "") + HIDDEN, url[0]), text)
+    """Return the text with the credentials of the environment, of loaded recipes and of URLs replaced by stars."""
+    secrets = _recipe_secrets | {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, REDACTED)
+    return re.sub(r"://\S+", _redact_url, text)
 
 
 def without_secrets(arguments: Any) -> Any:
-    """Arguments without those that are named like credentials."""
+    """Return nested arguments without the keys that are named like credentials, and with their URLs redacted."""
     if isinstance(arguments, dict):
-        return {name: without_secrets(value) for name, value in arguments.items() if not NAME.search(name)}
+        return {name: without_secrets(value) for name, value in arguments.items() if not SECRET_NAME.search(name)}
     if isinstance(arguments, list):
-        return list(map(without_secrets, arguments))
-    return redact(arguments) if isinstance(arguments, str) and "://" in arguments else arguments
+        return [without_secrets(value) for value in arguments]
+    if isinstance(arguments, str) and "://" in arguments:
+        return redact(arguments)
+    return arguments
+
+
+def _redact_url(url: re.Match[str]) -> str:
+    return SECRET_IN_URL.sub(lambda secret: (secret[1] or "") + REDACTED, url[0])

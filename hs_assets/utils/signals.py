@@ -1,4 +1,4 @@
-"""SIGTERM as a request to stop, which training answers with a checkpoint."""
+"""Treats SIGTERM as a request to stop, which training answers with a checkpoint."""
 
 import signal
 import threading
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def on_sigterm(action: Callable[[], object]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # which alone receives signals
+    """Call `action` on SIGTERM inside the block. Does nothing outside the main thread, which alone gets signals."""
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
     before = signal.signal(signal.SIGTERM, lambda *_: action())

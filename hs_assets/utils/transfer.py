@@ -1,4 +1,4 @@
-"""Copies from an accelerator that do not hold it up."""
+"""Copies from an accelerator to the host that do not stall the accelerator."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 
 class Transfer:
-    """Tensors on their way to the host, on a stream of their own. Any thread may take them."""
+    """Starts to copy tensors to the host, on a separate stream. Any thread may take the result."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors, self._copied = tensors, None
+        self._tensors = tensors
+        self._copied = None  # the event that marks the end of the copy
         device = next(iter(tensors.values())).device
         if device.type == "cpu":
             return
@@ -24,15 +25,17 @@ class Transfer:
             self._tensors = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
         for tensor in tensors.values():
             tensor.record_stream(stream)
-        sleep = {"blocking": True} if device.type == "cuda" else {}  # or the waiting thread spins
-        self._copied = stream.record_event(backend.Event(**sleep))
+        event_options = {"blocking": True} if device.type == "cuda" else {}  # or the waiting thread spins
+        self._copied = stream.record_event(backend.Event(**event_options))
 
     def take(self) -> dict[str, Tensor]:
+        """Wait for the copy, and hand over the tensors. It can be called once."""
         if self._copied:
             self._copied.synchronize()
-        tensors, self._tensors = self._tensors, {}
+        tensors = self._tensors
+        self._tensors = {}
         return tensors
 
     def __reduce__(self) -> Any:
-        """Sent to another process, it arrives as the tensors themselves."""
+        """Pickle as the tensors themselves, so that another process receives a plain dict."""
         return dict, (self.take(),)
