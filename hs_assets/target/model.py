@@ -1,4 +1,4 @@
-"""The whole target in transformers, loaded only if it will compute what it does when served."""
+"""Loads the whole target in transformers, and refuses it if it would not compute what a server does."""
 
 from functools import partial
 from typing import Any
@@ -24,8 +24,9 @@ SAFE_LOADING = {"use_safetensors": True, "use_kernels": False, "output_loading_i
 
 
 def auto_class(config: Any) -> Any:
+    """Return the auto class of transformers that loads a model with this config."""
     if getattr(config, "quantization_config", None) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return AutoModelForImageTextToText  # it lists the modules left in floats by their names in the whole model
+        return AutoModelForImageTextToText  # the config names unquantized modules by their place in the whole model
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     return AutoModelForCausalLM if causal else AutoModelForImageTextToText
 
@@ -43,7 +44,7 @@ def model_without_weights(target: Target, config: Any) -> Any:
 
 
 def decoder_of(model: Any) -> Any:
-    """The text model without its head and towers: the innermost model that holds the token embedding."""
+    """Return the text model without its head and towers, which is the innermost that holds the token embedding."""
     embedding = model.get_input_embeddings()
     models = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     return [part for part in models if any(module is embedding for module in part.modules())][-1]
@@ -51,7 +52,7 @@ def decoder_of(model: Any) -> Any:
 
 @torch.no_grad()
 def as_served(model: Any) -> Any:
-    """The same model, made to compute what a server does, whether it is called whole or by its parts."""
+    """Set the model up to compute what a server does, whether it is called whole or by its parts, and return it."""
     config = model.config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):  # the default implementation ignores the cap
         model.set_attn_implementation("eager")
@@ -63,18 +64,27 @@ def as_served(model: Any) -> Any:
 
 
 def load_model(target: Target, dtype: Any = "auto") -> Any:
-    """On one device if it fits there, and else over as many of the visible GPUs as it needs."""
-    device, config = default_device(), target.load(AutoConfig)
+    """Return the target's model, on one device if it fits there, and else over as many visible GPUs as it needs."""
+    device = default_device()
+    config = target.load(AutoConfig)
     if dtype == "auto" and device.type == "cpu":
         dtype = fast_dtype(device)
+    room = _room()
     placement: dict[str, Any] = {"device_map": device}
-    if (count := len(room := _room())) > 1:
+    if len(room) > 1:
         placement = {"device_map": "sequential", "max_memory": room}
     model, report = target.load(auto_class(config), dtype=dtype, **SAFE_LOADING, **placement)
     name = f"{target.model} ({config.model_type})"
-    if count > 1 and "disk" in getattr(model, "hf_device_map", {}).values():
-        raise UserError(f"{name} does not fit the {count} GPUs here. Raise cluster.gpus.states, or quantize it.")
-    # transformers only warns of both: it drops the scales of a format that it does not know, and fills gaps at random.
+    if len(room) > 1 and "disk" in getattr(model, "hf_device_map", {}).values():
+        raise UserError(f"{name} does not fit the {len(room)} GPUs here. Raise cluster.gpus.states, or quantize it.")
+    _require_all_weights(name, model, report)
+    if not _is_causal(decoder_of(as_served(model))):
+        raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
+    return model
+
+
+def _require_all_weights(name: str, model: Any, report: dict[str, Any]) -> None:
+    """Raise UserError where transformers only warns: it drops unknown scales, and fills missing weights at random."""
     stems = {key.removesuffix("weight") for key in model.state_dict()}
     if scales := [key for key in report["unexpected_keys"] if key.rpartition("weight_scale")[0] in stems]:
         raise UserError(
@@ -83,18 +93,16 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
-    if not _is_causal(decoder_of(as_served(model))):
-        raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
-    return model
 
 
 def _room() -> dict[int, int]:
-    """Bytes for weights on each GPU."""
+    """Return the bytes that weights may take on each GPU."""
     return {gpu: max(0, torch.cuda.mem_get_info(gpu)[0] - WORKING_BYTES) for gpu in range(torch.cuda.device_count())}
 
 
 @torch.no_grad()
 def _is_causal(decoder: Any) -> bool:
+    """Return whether the states of the first eight tokens stay the same when later tokens change."""
     ids = torch.arange(3, 19, device=decoder.device)[None]
     first, second = (
         decoder(input_ids=torch.where(ids > 10, ids + shift, ids), use_cache=False)[0][0, :8].float()

@@ -1,9 +1,6 @@
-"""Turn a model's name into fixed files and their fingerprints."""
+"""Pins a target: resolves a model's name to fixed files, and records their fingerprints in the store."""
 
-import json
 import os
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +8,10 @@ from typing import Any
 
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import MODEL_IS_A_URL
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import checksum_of, fingerprint
 from hs_assets.store.store import Record, Store
+from hs_assets.target.remote_code import FindFile, needs_remote_code, other_code_repository
 from hs_assets.utils.errors import UserError, first_line, hub_problem
 
 TOKENIZER_FILES = [
@@ -28,9 +27,9 @@ NOT_GENERATING = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
 class Pin(Record):
     """What a model's name stood for when it was first used."""
 
-    commit: str | None
-    tokenizer: str
-    weights: str
+    commit: str | None  # on the hub, or None for a folder
+    tokenizer: str  # a fingerprint
+    weights: str  # a fingerprint
     num_layers: int
     hidden_size: int
     positions: int | None = None  # the longest sequence that its config allows
@@ -38,27 +37,31 @@ class Pin(Record):
 
 @dataclass(frozen=True)
 class Target:
+    """A pinned model, and access to its files."""
+
     model: str  # a hub id, or an absolute folder
     trust_remote_code: bool
     pin: Pin
 
     def context_length(self, wanted: int) -> int:
-        """`wanted`, or as many positions as the target has."""
+        """Return `wanted`, or the number of positions that the target has if that is smaller."""
         return min(wanted, self.pin.positions or wanted)
 
     def load(self, auto_class: Any, **options: Any) -> Any:
-        """`from_pretrained` on the pinned files."""
-        return _load(auto_class, self.model, self.pin.commit, self.trust_remote_code, **options)
+        """Return what the class's `from_pretrained` makes of the pinned files. Raises UserError if that fails."""
+        return _load(auto_class, self.model, self.pin.commit, self.trust_remote_code, self.file, **options)
 
     def file(self, name: str) -> Path | None:
-        """One of the pinned files, downloaded if need be."""
+        """Return the path of a pinned file, downloaded if need be, or None if the target has no such file."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
         if self.pin.commit is None:
-            return path if (path := Path(self.model, name)).exists() else None
-        if known := try_to_load_from_cache(self.model, name, revision=self.pin.commit):  # to be there, or not to be
-            return Path(known) if isinstance(known, str) else None
+            path = Path(self.model, name)
+            return path if path.exists() else None
+        cached = try_to_load_from_cache(self.model, name, revision=self.pin.commit)
+        if cached:  # a path, or the cache's record that there is no such file
+            return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(self.model, name, revision=self.pin.commit))
         except RemoteEntryNotFoundError:
@@ -68,14 +71,17 @@ class Target:
 
 
 def pinned_target(recipe: Recipe, store: Store) -> Target | None:
-    """The target, if a run has pinned it. Reads no weights and uses no network."""
+    """Return the target if a run has pinned it. It reads no weights and uses no network."""
     model, path = _locate(recipe)
     pin = store.read(path, Pin)
     return Target(model, recipe.target.trust_remote_code, pin) if pin else None
 
 
 def pin_target(recipe: Recipe, store: Store) -> Target:
-    """A hub model stays at the commit that the first run saw. A folder is hashed again when it changes."""
+    """Return the target, and pin it if no run has.
+
+    A hub model stays at the commit that the first run saw. A folder is hashed again when it changes.
+    """
     target = pinned_target(recipe, store) or _pin(recipe, store)
     if not target.pin.commit:
         store.guards["target"] = partial(_require_unchanged, recipe, store, target)
@@ -83,26 +89,25 @@ def pin_target(recipe: Recipe, store: Store) -> Target:
 
 
 def _require_unchanged(recipe: Recipe, store: Store, target: Target) -> None:
-    """Asked before each commit, since a folder's files may have been replaced before or while they were read."""
+    """Raise UserError if the target's folder has changed. It runs before each commit, after the files were read."""
     if (pinned_target(recipe, store) or _pin(recipe, store)) != target:
         raise UserError(f"{target.model} changed while it was in use, so nothing more was committed. Run again.")
 
 
 def _pin(recipe: Recipe, store: Store) -> Target:
+    """Check that the recipe names a usable model, and publish its pin."""
     from transformers import AutoConfig
 
-    (model, path), trusted = _locate(recipe), recipe.target.trust_remote_code
-    folder = Path(model) if os.path.isabs(model) else _download_small_files(recipe)
-    commit = None if os.path.isabs(model) else folder.name
-    if problem := _why_no_model(folder, has_weights=commit is None):
+    model, path = _locate(recipe)
+    trusted = recipe.target.trust_remote_code
+    is_local = os.path.isabs(model)
+    folder = Path(model) if is_local else _download_small_files(recipe)
+    commit = None if is_local else folder.name
+    if problem := _why_no_model(folder, has_weights=is_local):
         raise UserError(f"{recipe.file}: target.model ({model}) {problem}")
-    if commit and trusted and recipe.target.revision and (other := _code_elsewhere(folder)):
-        raise UserError(
-            f"{recipe.file}: target.model ({model}) takes its code from {other:.100}, which target.revision cannot "
-            "pin. Download the model and that code into one folder, remove that name from `auto_map` in its "
-            "config.json and tokenizer_config.json, and name the folder in target.model."
-        )
-    config = _text_config(recipe, _load(AutoConfig, model, commit, trusted))
+    if commit and trusted and recipe.target.revision:
+        _require_pinnable_code(recipe, folder)
+    config = _text_config(recipe, _load(AutoConfig, model, commit, trusted, folder.joinpath))
     pin = Pin(
         commit=commit,
         tokenizer=_hash_files(folder, [*TOKENIZER_FILES, NAMED_TEMPLATES]),
@@ -133,18 +138,17 @@ def _why_no_model(folder: Path, has_weights: bool) -> str | None:
     return f"has no {missing}. Name a whole model, as `save_pretrained` writes it."
 
 
-def _code_elsewhere(folder: Path) -> str | None:
-    """Return another repository whose code an `auto_map` names, as in `owner/name--module.Class`."""
-    for name in _names(folder, ["config.json", "tokenizer_config.json"]):
-        with suppress(ValueError, AttributeError):  # transformers reports a damaged file
-            auto_map = json.loads((folder / name).read_bytes()).get("auto_map")
-            if found := re.search(r'"([^"]+?)--', json.dumps(auto_map)):
-                return found[1]
-    return None
+def _require_pinnable_code(recipe: Recipe, folder: Path) -> None:
+    if other := other_code_repository(folder.joinpath):
+        raise UserError(
+            f"{recipe.file}: target.model ({recipe.target.model}) takes its code from {other:.100}, which "
+            "target.revision cannot pin. Download the model and that code into one folder, remove that name from "
+            "`auto_map` in its config.json and tokenizer_config.json, and name the folder in target.model."
+        )
 
 
 def _text_config(recipe: Recipe, whole: Any) -> Any:
-    """Refuses, before any work is done, a model that is no stack of layers generating text."""
+    """Return the text model's config. Raises UserError unless it is a decoder-only model that generates text."""
     from transformers.models.auto import modeling_auto as auto
 
     config = whole.get_text_config()
@@ -164,29 +168,36 @@ def _text_config(recipe: Recipe, whole: Any) -> Any:
 
 
 def _locate(recipe: Recipe) -> tuple[str, str]:
-    """The model's hub id or folder, and the store path of its pin."""
+    """Return the model's hub id or folder, and the path of its pin in the store."""
     name = recipe.target.model
-    if "://" in name:  # which is not shown, since it may hold a password
+    if "://" in name:  # the URL is not shown, since it may hold a password
         raise UserError(f"{recipe.file}: target.model {MODEL_IS_A_URL}")
     folder = Path(recipe.locate(name))
     if folder.is_dir():
         if recipe.target.revision:
             raise UserError(f"{recipe.file}: target.model is a folder, which has no revisions. Remove target.revision.")
-        stats = {
-            name: (folder / name).stat() for name in _names(folder, [*TOKENIZER_FILES, NAMED_TEMPLATES, *MODEL_FILES])
-        }
-        # A copy over a file can keep its size, inode and mtime, but not its ctime.
-        listing = {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats.items()}
-        return str(folder), f"targets/{fingerprint(listing)}.json"
+        return str(folder), paths.target_pin(_listing_fingerprint(folder))
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{recipe.file}: target.model names the folder {folder}, which does not exist.")
-    return name, f"targets/{fingerprint(name, recipe.target.revision)}.json"
+    return name, paths.target_pin(fingerprint(name, recipe.target.revision))
+
+
+def _listing_fingerprint(folder: Path) -> str:
+    """Return a fingerprint that changes when a file of the model does, without reading the files."""
+    listing = {}
+    for name in _names(folder, [*TOKENIZER_FILES, NAMED_TEMPLATES, *MODEL_FILES]):
+        stat = (folder / name).stat()
+        # A copy over a file can keep its size, inode and mtime, but not its ctime.
+        listing[name] = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+    return fingerprint(listing)
 
 
 def _download_small_files(recipe: Recipe) -> Path:
+    """Download a hub model's config and tokenizer, and return their folder, which is named after the commit."""
     from huggingface_hub import snapshot_download
 
-    model, revision = recipe.target.model, recipe.target.revision
+    model = recipe.target.model
+    revision = recipe.target.revision
     try:
         patterns = [*TOKENIZER_FILES, "config.json", ADAPTER_CONFIG]
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
@@ -212,12 +223,10 @@ def _names(folder: Path, patterns: list[str]) -> list[str]:
     return sorted({file.relative_to(folder).as_posix() for file in files})
 
 
-def _load(auto_class: Any, model: str, commit: str | None, trusted: bool, **options: Any) -> Any:
+def _load(auto_class: Any, model: str, commit: str | None, trusted: bool, file: FindFile, **options: Any) -> Any:
+    if not trusted and needs_remote_code(auto_class, file):
+        raise UserError(f"{model} runs code of its own. If you trust it, set target.trust_remote_code: true.")
     try:
         return auto_class.from_pretrained(model, revision=commit, trust_remote_code=trusted, **options)
-    except Exception as error:  # damaged files and full GPUs raise anything
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{model} runs code of its own. If you trust it, set target.trust_remote_code: true."
-            ) from None
+    except Exception as error:  # damaged files and full GPUs may raise any type
         raise UserError(f"transformers cannot load {model}: {first_line(error)}") from None

@@ -1,8 +1,7 @@
-"""The two ends of a target in plain transformers, on the CPU: its first few layers, its final norm and its head."""
+"""Runs the two ends of a target in plain transformers on the CPU: its first layers, its final norm and its head."""
 
 import copy
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ NORM_NAMES = ("norm", "norm_f", "ln_f", "final_norm", "final_layernorm", "final_
 
 
 def find_decoder(model: nn.Module, num_layers: int) -> tuple[nn.Module, nn.ModuleList, nn.Module]:
-    """The text decoder, its layers and its final norm, in a model of transformers or of vLLM."""
+    """Return the text decoder, its layers and its final norm, in a model of transformers or of vLLM."""
     for name, module in model.named_modules():
         parts = dict(module.named_children())
         stacks = [part for part in parts.values() if isinstance(part, nn.ModuleList) and len(part) == num_layers]
@@ -29,20 +28,22 @@ def find_decoder(model: nn.Module, num_layers: int) -> tuple[nn.Module, nn.Modul
 
 
 class Reference:
+    """The part of a target that the capture check compares an engine's states with."""
+
     def __init__(self, target: Target, depth: int) -> None:
-        """Loads the first `depth` layers, or as many of them as MAX_PARAMETERS allows."""
+        """Load the first `depth` layers, or as many of them as MAX_PARAMETERS allows."""
         config = target.load(AutoConfig)
         if (getattr(config, "quantization_config", None) or {}).get("quant_method") in ("fp8", "mxfp4"):
             config.quantization_config["dequantize"] = True  # their kernels need a GPU
-        outline = model_without_weights(target, config)
-        if hasattr(config, "quantization_config"):  # the outline may be the text model out of a larger one
-            outline.config.quantization_config = config.quantization_config
-        layers = find_decoder(outline, target.pin.num_layers)[1][:depth]
+        skeleton = model_without_weights(target, config)
+        if hasattr(config, "quantization_config"):  # the skeleton may be the text model out of a larger one
+            skeleton.config.quantization_config = config.quantization_config
+        layers = find_decoder(skeleton, target.pin.num_layers)[1][:depth]
         sizes = np.cumsum([sum(weight.numel() for weight in layer.parameters()) for layer in layers])
         self.depth = int((sizes <= MAX_PARAMETERS).sum())
         self._model, report = target.load(
-            _cut_short(type(outline), target.pin.num_layers, self.depth),
-            config=outline.config,
+            _truncated_class(type(skeleton), target.pin.num_layers, self.depth),
+            config=skeleton.config,
             dtype="auto",
             attn_implementation="eager",
             **SAFE_LOADING,
@@ -50,13 +51,13 @@ class Reference:
         if report["missing_keys"]:
             raise UserError(f"transformers finds no {min(report['missing_keys'])} among its weights.")
         self._decoder, self._layers, norm = find_decoder(as_served(self._model), self.depth)
-        self.affine = self._read_norm(norm)
+        self.affine = self._measure_norm(norm)  # the final norm's gain and bias
 
     def passes(self, input_ids: np.ndarray, length: int) -> list[Tensor]:
-        """For the start of a row of `length` tokens: the first layer's input, then each layer's output.
+        """Return the first layer's input and each layer's output, for the start of a row of `length` tokens.
 
-        [layers + 1, tokens, hidden], once for each RoPE that the row may have had. Some targets stretch theirs:
-        transformers by the row's length, and vLLM by its own limit.
+        There is one tensor of [layers + 1, tokens, hidden] for each RoPE that the row may have had. Some targets scale
+        theirs: transformers by the row's length, and vLLM by its maximum length.
         """
         config = self._model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
@@ -91,29 +92,34 @@ class Reference:
 
     @torch.no_grad()
     def logits(self, last: Tensor) -> Tensor:
-        """What the model's own code makes of last states, [rows, hidden]."""
-
+        """Return the logits that the model's code computes from these last states, which are [rows, hidden]."""
         forward = self._decoder.forward
 
-        def replaced(*args: Any, **options: Any) -> Any:
+        def with_last_states(*args: Any, **options: Any) -> Any:
             output = forward(*args, **options)
             output.last_hidden_state = last.to(output.last_hidden_state.dtype)[None]
             return output
 
         # Not a hook: once vLLM has served a model through transformers' classes, their decoder calls none.
-        with patch.object(self._decoder, "forward", replaced):
+        self._decoder.forward = with_last_states
+        try:
             return self._model(torch.zeros(1, len(last), dtype=torch.long), use_cache=False).logits[0].float()
+        finally:
+            self._decoder.forward = forward
 
     def scale_before_gain(self, last: Tensor) -> Tensor | None:
-        """Each state's root mean square with the final norm's gain and bias undone: 1 if that norm made it."""
+        """Return each state's RMS with the final norm's gain and bias undone, which is 1 if that norm made it."""
         if self.affine is None:
             return None
         gain, bias = self.affine
         return ((last.float() - bias) / gain).square().mean(-1).sqrt()
 
     @torch.no_grad()
-    def _read_norm(self, norm: nn.Module) -> tuple[Tensor, Tensor] | None:
-        """Measured, since families store the gain differently. None unless the last state is this norm's output."""
+    def _measure_norm(self, norm: nn.Module) -> tuple[Tensor, Tensor] | None:
+        """Return the norm's gain and bias, or None if the last state is not its output or a gain is zero.
+
+        They are measured, since families store the gain in different ways.
+        """
         outputs: list[Tensor] = []
         with norm.register_forward_hook(lambda module, args, output: outputs.append(output)):
             last = self._decoder(input_ids=torch.tensor([[1, 2]]), use_cache=False).last_hidden_state
@@ -125,8 +131,8 @@ class Reference:
         return (gain, bias) if gain.all() else None
 
 
-def _cut_short(model_class: Any, num_layers: int, depth: int) -> Any:
-    """The class, less its later layers, whose weights are then never read. The config stays whole."""
+def _truncated_class(model_class: Any, num_layers: int, depth: int) -> Any:
+    """Return a subclass with only the first `depth` layers, so that no others are read. The config stays whole."""
 
     def build(self: Any, *args: Any, **options: Any) -> None:
         model_class.__init__(self, *args, **options)

@@ -1,6 +1,7 @@
-"""The embedding and the head of a target, read without loading the rest of it."""
+"""Reads the embedding and the head of a target without loading the rest of it."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,9 @@ from hs_assets.utils.errors import UserError, first_line
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 HEAD_NAMES = ("lm_head", "embed_out", "output")
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-BYTES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
-SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # both multiply
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+EIGHT_BIT_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+SCALE_NAMES = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Head:
         return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
     def select(self, ids: Tensor | slice, device: torch.device, dtype: torch.dtype) -> "Head":
+        """Return the head for these token ids only, on this device."""
         bias = None if self.bias is None else self.bias[ids].to(device, dtype)
         return replace(self, weight=self.weight[ids].to(device, dtype), bias=bias)
 
@@ -51,9 +53,12 @@ class TargetParts:
 
 
 def read_parts(target: Target) -> TargetParts:
+    """Return the target's config, embedding and head. It loads the whole model only if those two are packed."""
     whole = target.load(AutoConfig)
-    config, weights = whole.get_text_config(), Weights(target)
-    embedding_name, head_name = weights.find(EMBEDDING_NAMES), weights.find(HEAD_NAMES)
+    config = whole.get_text_config()
+    weights = Weights(target)
+    embedding_name = weights.find(EMBEDDING_NAMES)
+    head_name = weights.find(HEAD_NAMES)
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (whole, config))
     name = f"{target.model} ({whole.model_type})"
     if embedding_name is None or (head_name is None and not tied):
@@ -65,7 +70,7 @@ def read_parts(target: Target) -> TargetParts:
     bias = weights.read(f"{head_name or 'lm_head'}.bias")
     if not embedding.shape[1] == head.shape[1] == config.hidden_size:
         raise UserError(f"The embedding or head of {name} is not as wide as its layers. Choose another target.")
-    # Rows past the head's embed images, and are never predicted.
+    # Any rows of the embedding beyond the head's stand for images, and are never predicted.
     return TargetParts(config, embedding[: len(head)], Head(head, bias, *scale_and_cap(target, whole)), weights)
 
 
@@ -102,11 +107,11 @@ class Weights:
         return list(self._files)
 
     def config(self) -> dict[str, Any]:
-        """As its file has it, which is how a server reads it."""
+        """Return config.json as it is written, which is how a server reads it."""
         return dict(json.loads((self._target.file("config.json") or Path()).read_bytes()))
 
     def find(self, names: tuple[str, ...]) -> str | None:
-        """The module of one of these names. Towers and extra prediction heads reuse them, deeper in the tree."""
+        """Return the shallowest module with one of these names. Towers and MTP heads reuse them further down."""
         paths = (key.split(".") for key in self._files)
         modules = [path[:-1] for path in paths if "weight" in path[-1] and set(path[-2:-1]) & set(names)]
         modules = [path for path in modules if not any(part.isdigit() for part in path)]
@@ -114,6 +119,7 @@ class Weights:
         return ".".join(best) if best else None
 
     def read(self, key: str) -> Tensor | None:
+        """Return the tensor of this name, or None if the target has none."""
         if key not in self._files:
             return None
         if not (file := self._target.file(self._files[key])):
@@ -125,12 +131,12 @@ class Weights:
             raise self._damaged(f"{self._files[key]}: {first_line(error)}") from None
 
     def matrix(self, module: str) -> Tensor | None:
-        """Its weight in floats. None if it is quantized in another way than to 8 bits with scales."""
+        """Return the module's weight in floats, or None if it is quantized in any way but 8 bits with scales."""
         weight = self.read(f"{module}.weight")
         scales = [scale for name in SCALE_NAMES if (scale := self.read(f"{module}.{name}")) is not None]
-        if weight is None or (weight.dtype in FLOATS and not scales):
+        if weight is None or (weight.dtype in FLOAT_DTYPES and not scales):
             return weight
-        if weight.dtype not in BYTES or len(scales) != 1 or not scales[0].is_floating_point():
+        if weight.dtype not in EIGHT_BIT_DTYPES or len(scales) != 1 or not scales[0].is_floating_point():
             return None
         return _dequantized(weight, scales[0], self.read(f"{module}.weight_zero_point"))
 
@@ -139,29 +145,39 @@ class Weights:
 
 
 def _dequantized(weight: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    """One scale for the whole, for each row, or for each block, whose sides are powers of two."""
+    """Return the weight in bfloat16, given one scale for the whole matrix, for each row, or for each block."""
     scale = scale.float().reshape(len(scale) if scale.dim() else 1, -1)
     zero = torch.zeros_like(scale) if zero is None else zero.float().reshape(scale.shape)
-    rows, columns = (
-        torch.arange(size) >> (-(-size // blocks) - 1).bit_length()
-        for size, blocks in zip(weight.shape, scale.shape, strict=True)
-    )
+    rows = _block_indices(weight.shape[0], scale.shape[0])
+    columns = _block_indices(weight.shape[1], scale.shape[1])
     result = torch.empty(weight.shape, dtype=torch.bfloat16)
-    for out, own, block in zip(result.split(4096), weight.split(4096), rows.split(4096), strict=True):
-        out[:] = (own.float() - zero[block][:, columns]) * scale[block][:, columns]
+    for out, codes, blocks in zip(result.split(4096), weight.split(4096), rows.split(4096), strict=True):
+        out[:] = (codes.float() - zero[blocks][:, columns]) * scale[blocks][:, columns]
     return result
+
+
+def _block_indices(size: int, blocks: int) -> Tensor:
+    """Return the block of each of `size` indices. A block's side is a power of two, and the last may be partial."""
+    side = 1 << (math.ceil(size / blocks) - 1).bit_length()
+    return torch.arange(size) // side
 
 
 @torch.no_grad()
 def _from_loaded_model(target: Target, name: str) -> tuple[Tensor, Tensor]:
-    """Packed formats are their own libraries' to read. Whatever a head stores, it maps the identity to its weight."""
+    """Return the embedding and the head in floats, by running the modules of a format that only its library reads.
+
+    However a head is stored, it maps the identity matrix to its weight.
+    """
     try:
         model = load_model(target)
     except UserError as error:
         raise UserError(f"{name} has a packed head or embedding, which needs the whole model loaded. {error}") from None
-    embed, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embed = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     identity = torch.eye(embed.embedding_dim + 1, embed.embedding_dim, dtype=model.dtype, device=model.device)
     products = head(identity).cpu()  # its last row is the bias
-    floats = embed.weight.dtype in FLOATS  # else through the module, which may also scale
-    embedding = embed.weight.data if floats else embed(torch.arange(embed.num_embeddings, device=model.device))
+    if embed.weight.dtype in FLOAT_DTYPES:  # read directly, since the module may also scale
+        embedding = embed.weight.data
+    else:
+        embedding = embed(torch.arange(embed.num_embeddings, device=model.device))
     return embedding.cpu(), (products[:-1] - products[-1]).T.contiguous()
