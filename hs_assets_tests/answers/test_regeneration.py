@@ -95,21 +95,22 @@ def test_sampling_follows_the_temperature_and_the_nucleus():
     assert abs(shares[1] - 0.6 / 0.93) < 0.025
 
 
-def test_sampling_reaches_the_tokens_fingerprint_and_the_back_end_does_not(project):
+def test_sampling_reaches_the_tokens_fingerprint_and_the_engine_does_not(project):
     def identity(target=None, **answers):
         project.recipe(answers=answers, target=target)
         pipeline = project.pipeline()
         return pipeline.tokens.fingerprint, keys.asset_key("states", pipeline.recipe, *pipeline.sources)
 
     plain = identity(regenerate=True)
-    assert plain == identity(regenerate=True, url="http://127.0.0.1:1", concurrency=3, wait_seconds=1, engine="vllm")
-    assert identity() == identity(seed=1)
+    assert plain == identity(regenerate=True, url="http://127.0.0.1:1", concurrency=3, wait_seconds=1)
+    assert plain == identity(regenerate=True, engine="vllm")
+    assert identity() == identity(regenerate=False, seed=1)
     changed = [identity(regenerate=True, **{key: 1}) for key in ("seed", "temperature", "top_p", "max_tokens")]
     changed += [plain, identity(), identity({"template_options": {"enable_thinking": False}}, regenerate=True)]
-    assert [len(set(own)) for own in zip(*changed, strict=True)] == [7, 7]
+    assert [len(set(values)) for values in zip(*changed, strict=True)] == [7, 7]
 
 
-def test_prompts_without_regeneration_name_the_mend(project, cli):
+def test_prompts_without_regeneration_name_the_fix(project, cli):
     project.data(questions(0, 3))
     project.recipe()
     for command in (["run", "demo.yaml"], ["show", "demo.yaml", "tokens"], ["show", "demo.yaml", "answers"]):
