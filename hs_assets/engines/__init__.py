@@ -1,0 +1,1 @@
+"""Everything that runs the target, to capture its hidden states or to generate answers."""

@@ -1,8 +1,8 @@
-"""What `capture` asks of an engine."""
+"""The interface of an engine that captures hidden states."""
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -13,46 +13,55 @@ from hs_assets.utils.memory import free_memory
 
 @dataclass(frozen=True)
 class CaptureRequest:
+    """One batch of samples, each an array of token ids."""
+
     samples: Sequence[np.ndarray]
-    ids: Sequence[str] = ()  # of their conversations, where they have any
-    probed: Sequence[int] = ()  # the samples that the capture check will look at
+    ids: Sequence[str] = ()  # the id of each sample's conversation, where they have any
+    probed: Sequence[int] = ()  # the indices of the samples that the capture check will look at
 
 
 @dataclass(frozen=True)
 class CaptureResult:
-    states: Tensor  # [tokens, layers + 1, hidden], for the samples laid end to end
-    logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # by probed sample, if the engine has its own
+    """The hidden states of one batch."""
+
+    states: Tensor  # [tokens, layers + 1, hidden], for the samples concatenated
+    # For each probed sample, the log-probabilities of the likeliest next tokens, if the engine computes them.
+    logprobs: dict[int, dict[int, float]] = field(default_factory=dict)
 
 
-@runtime_checkable
 class CaptureEngine(Protocol):
-    name: str
-    batch_tokens: int
-    token_bytes: int  # of the states that it holds ahead of its reader. 0 if it holds none
+    """A loaded target that turns batches of tokens into hidden states."""
+
+    name: str  # recorded in the manifest of each chunk
+    batch_tokens: int  # the largest batch that it wants
+    token_bytes: int  # the size of one token's states, if it computes ahead of its reader and holds them; else 0
     check: CaptureCheck | None
 
     def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
-        """A result for each request, in order. It may read ahead, and hold the states of `held_tokens` tokens."""
+        """Yield a result for each request, in order. It may read ahead, and hold the states of `held_tokens` tokens."""
 
     def close(self) -> None:
         """Free the device. Dropping the engine does so too."""
 
 
 class Forward(Protocol):
+    """A forward pass that returns hidden states. `SynchronousEngine` makes an engine of it."""
+
     batch_tokens: int
 
     def __call__(self, samples: Sequence[np.ndarray]) -> Tensor:
-        """[tokens, layers + 1, hidden] for the samples laid end to end. It need not wait for the device."""
+        """Return [tokens, layers + 1, hidden] for the samples concatenated. It need not wait for the device."""
 
 
 class SynchronousEngine:
-    """An engine that runs one batch at a time."""
+    """A capture engine that runs one batch at a time, and never reads ahead."""
 
-    name = "torch"
     token_bytes = 0
 
-    def __init__(self, forward: Forward, check: CaptureCheck | None = None) -> None:
-        self.forward, self.check = forward, check
+    def __init__(self, name: str, forward: Forward, check: CaptureCheck | None) -> None:
+        self.name = name
+        self.forward = forward
+        self.check = check
         self.batch_tokens = forward.batch_tokens
 
     def stream(self, requests: Iterable[CaptureRequest], held_tokens: int) -> Generator[CaptureResult, None, None]:
@@ -65,6 +74,6 @@ class SynchronousEngine:
 
 
 def capture_batch(engine: CaptureEngine, samples: Sequence[np.ndarray]) -> Tensor:
-    """One batch, unencoded."""
+    """Return the states of one batch, as the engine gives them."""
     (result,) = engine.stream([CaptureRequest(samples)], 0)
     return result.states

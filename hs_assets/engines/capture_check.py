@@ -1,6 +1,6 @@
-"""The capture check: a few rows of every chunk, compared with what the target must have given.
+"""The capture check, which compares a few rows of every chunk with what the target must have given.
 
-It runs on the CPU, needs no engine, and so serves for states that another tool made too.
+It runs on the CPU and needs no engine, so it also works for states that another tool made.
 """
 
 import logging
@@ -22,11 +22,11 @@ from hs_assets.target.weights import Head, read_parts
 from hs_assets.utils.errors import CheckFailed, UserError, first_line
 from hs_assets.utils.isolated import Isolated, ProcessLost
 
-ROWS = 3
-TOKENS = 32  # from the start of each row
-TOP = 20  # likeliest tokens after the end of each row
+PROBED_ROWS = 3
+PROBED_TOKENS = 32  # from the start of each row
+TOP_LOGPROBS = 20  # likeliest tokens after the end of each row
 
-# Rounding to bfloat16 stays several times under each.
+# The error from rounding to bfloat16 stays several times under each bound.
 LAYER_BOUND = 0.1  # relative
 NORM_BOUND = 0.1  # relative
 LOGPROB_BOUND = 0.25  # nats, plus a bfloat16 step of the largest logit
@@ -46,25 +46,28 @@ class Probe:
 
 
 def rows_to_probe(count: int) -> list[int]:
-    """Spread over a batch: a wrong offset shows least in its first row."""
-    return sorted({pick * (count - 1) // (ROWS - 1) for pick in range(ROWS)})
+    """Return the indices of rows to check. They are spread out, since a wrong offset shows least in the first."""
+    return sorted({pick * (count - 1) // (PROBED_ROWS - 1) for pick in range(PROBED_ROWS)})
 
 
 def excerpt(states: Tensor) -> Tensor:
-    """A copy of the first tokens and the last, from one row's [tokens, layers + 1, hidden]."""
-    return torch.cat([states[:TOKENS], states[-1:]])
+    """Return a copy of the first tokens and the last one, from one row's [tokens, layers + 1, hidden]."""
+    return torch.cat([states[:PROBED_TOKENS], states[-1:]])
 
 
 class CaptureCheck:
+    """Checks the first captured layer, the final norm, and the log-probabilities that the last state gives."""
+
     def __init__(self, target: Target, spec: StateSpec, advice: str = "", isolated: bool = False) -> None:
-        """`advice` ends every failure's message. A part that this target rules out is left out, with a warning.
+        """`advice` ends every failure's message. A part that cannot run on this target is skipped, with a warning.
 
         Beside vLLM the check must be `isolated`, so that its transformers pass runs in another process: vLLM runs many
         families through transformers' own classes, and replaces their code while it does.
         """
-        self._spec, self._advice = spec, advice
+        self._spec = spec
+        self._advice = advice
         self._head: Head | None = None
-        # One layer more than needed tells a shifted layer from a wrong one. Never most of a real target.
+        # One layer more than needed tells a shifted layer from a wrong one. Most of a real target is never loaded.
         shallow = bool(spec.layers) and spec.layers[0] < max(4, spec.num_layers // 2)
         depth = spec.layers[0] + 2 if shallow else 0
         self._start_process = partial(Isolated, Reference, target, depth) if isolated else None
@@ -84,7 +87,7 @@ class CaptureCheck:
 
     @cached_property
     def _has_reference(self) -> bool:
-        """Whether transformers could load the target. An isolated check starts its process here, at its first use."""
+        """Return whether transformers could load the target. An isolated check starts its process at first use."""
         if self._start_process:
             with _warning_on_failure():
                 self._process = self._start_process()
@@ -95,27 +98,31 @@ class CaptureCheck:
         return self._process.call(function, *arguments) if self._process else function(self._local, *arguments)
 
     def __call__(self, probes: Sequence[Probe]) -> dict[str, float]:
-        """The figures, each beside its bound. Raises CheckFailed where one is over it."""
+        """Return each measured error beside its bound. Raises CheckFailed if one is over it."""
         for probe in probes:
             sizes = probe.states.float().norm(dim=-1)
             if faults := (~sizes.isfinite() | (sizes == 0)).nonzero().tolist():
                 raise self._failure(probe, f"{layer_name(self._spec, faults[0][1])} is zero or not finite")
         tokens = sum(len(probe.states) - 1 for probe in probes)
-        return {"tokens": tokens, **self._layer(probes), **self._norm(probes), **self._logprobs(probes)}
+        return {
+            "tokens": tokens,
+            **self._check_layer(probes),
+            **self._check_norm(probes),
+            **self._check_logprobs(probes),
+        }
 
-    def _layer(self, probes: Sequence[Probe]) -> dict[str, float]:
+    def _check_layer(self, probes: Sequence[Probe]) -> dict[str, float]:
+        """Compare the first captured layer with a transformers pass."""
         if not self._has_reference or not self._spec.layers or self._ask(attrgetter("depth")) <= self._spec.layers[0]:
             return {}
-        layer, worst = self._spec.layers[0], 0.0
+        layer = self._spec.layers[0]
+        worst = 0.0
         for probe in probes:
-            stored = probe.states[:-1, 0].float()
-            passes = self._ask(Reference.passes, probe.input_ids[: len(stored)], len(probe.input_ids))
-            if not passes[0].isfinite().all() or passes[0].shape[1:] != stored.shape:
+            errors = self._errors_by_layer(probe)
+            if errors is None:
                 return {}
-            # The median, because rounding sends the odd token to another expert.
-            distances = [((stored - own).norm(dim=-1) / own.norm(dim=-1)).nanmedian(1).values for own in passes]
-            errors = torch.stack(distances).amin(0)
-            error, nearest = float(errors[layer + 1]), int(errors.argmin()) - 1
+            error = float(errors[layer + 1])
+            nearest = int(errors.argmin()) - 1
             if errors.min() < min(error / 2, LAYER_BOUND):
                 found = f"the output of layer {nearest}" if nearest >= 0 else "the embedding"
                 problem = f"what was captured as layer {layer} is {found}, so the layers are off by {nearest - layer:+}"
@@ -129,7 +136,21 @@ class CaptureCheck:
             worst = max(worst, error)
         return {"layer_error": worst, "layer_bound": LAYER_BOUND}
 
-    def _norm(self, probes: Sequence[Probe]) -> dict[str, float]:
+    def _errors_by_layer(self, probe: Probe) -> Tensor | None:
+        """Return the first captured layer's relative distance from the embedding, and from each reference layer.
+
+        Return None if the reference gives nothing to compare with.
+        """
+        captured = probe.states[:-1, 0].float()
+        passes = self._ask(Reference.passes, probe.input_ids[: len(captured)], len(probe.input_ids))
+        if not passes[0].isfinite().all() or passes[0].shape[1:] != captured.shape:
+            return None
+        errors = [(captured - expected).norm(dim=-1) / expected.norm(dim=-1) for expected in passes]
+        # The median over tokens, because rounding sends the odd token to another expert.
+        return torch.stack([error.nanmedian(1).values for error in errors]).amin(0)
+
+    def _check_norm(self, probes: Sequence[Probe]) -> dict[str, float]:
+        """Check that the last state has the size that the final norm gives."""
         worst = 0.0
         for probe in probes:
             scales = self._ask(Reference.scale_before_gain, probe.states[:, -1]) if self._has_reference else None
@@ -145,29 +166,37 @@ class CaptureCheck:
             worst = max(worst, abs(scale - 1))
         return {"norm_error": worst, "norm_bound": NORM_BOUND}
 
-    def _logprobs(self, probes: Sequence[Probe]) -> dict[str, float]:
-        owns = [probe.logprobs for probe in probes]
-        if self._has_reference and not any(owns):  # the engine is transformers, or unknown
-            top = self._ask(Reference.logits, torch.stack([probe.states[-1, -1] for probe in probes])).topk(TOP)
-            owns = [dict(zip(*row, strict=True)) for row in zip(top.indices.tolist(), top.values.tolist(), strict=True)]
-        figures = []
-        for probe, own in zip(probes, owns, strict=True):
-            if not self._head or not own:
+    def _check_logprobs(self, probes: Sequence[Probe]) -> dict[str, float]:
+        """Compare the log-probabilities that training's head makes of the last state with the engine's."""
+        results = []
+        for probe, expected in zip(probes, self._expected_logprobs(probes), strict=True):
+            if not self._head or not expected:
                 return {}
             last = probe.states[-1, -1] if probe.stored is None else probe.stored
             # Both are normalized over these tokens alone, so the rest of the head is never read.
-            logits = self._head.select(torch.tensor(list(own)), last.device, torch.float32)(last.float())
-            error = float((logits.log_softmax(0) - torch.tensor(list(own.values())).log_softmax(0)).abs().mean())
+            logits = self._head.select(torch.tensor(list(expected)), last.device, torch.float32)(last.float())
+            error = float((logits.log_softmax(0) - torch.tensor(list(expected.values())).log_softmax(0)).abs().mean())
             bound = LOGPROB_BOUND + float(logits.abs().max()) / 128
-            if not error <= bound:
+            if not error <= bound:  # which is also true of NaN
                 raise self._failure(
                     probe,
                     f"log-probabilities rebuilt from the last state differ from the engine's own by {error:.2f} "
                     f"(bound {bound:.2f}), so that state is from another layer or token, its final norm is wrong, or "
                     "the target changes its logits in a way that training does not know",
                 )
-            figures.append((error, bound))
-        return dict(zip(("logprob_error", "logprob_bound"), max(figures), strict=True))
+            results.append((error, bound))
+        error, bound = max(results)
+        return {"logprob_error": error, "logprob_bound": bound}
+
+    def _expected_logprobs(self, probes: Sequence[Probe]) -> Sequence[dict[int, float] | None]:
+        """Return the engine's log-probabilities for each probe or, if it gives none, the reference's top logits."""
+        given = [probe.logprobs for probe in probes]
+        if not self._has_reference or any(given):
+            return given
+        last_states = torch.stack([probe.states[-1, -1] for probe in probes])
+        top = self._ask(Reference.logits, last_states).topk(TOP_LOGPROBS)
+        rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        return [dict(zip(tokens, logits, strict=True)) for tokens, logits in rows]
 
     def _failure(self, probe: Probe, problem: str) -> CheckFailed:
         return CheckFailed(
@@ -178,6 +207,7 @@ class CaptureCheck:
 
 @contextmanager
 def _warning_on_failure() -> Iterator[None]:
+    """Turn a failure to load the reference into a warning."""
     try:
         yield
     except ProcessLost:
@@ -187,4 +217,5 @@ def _warning_on_failure() -> Iterator[None]:
 
 
 def layer_name(spec: StateSpec, slot: int) -> str:
+    """Return the name, for messages, of the state at this index of a token's states."""
     return f"layer {spec.layers[slot]}" if slot < len(spec.layers) else "the last state"

@@ -1,4 +1,4 @@
-"""A conversation as OpenAI's chat API takes it."""
+"""Converts a conversation to the messages that OpenAI's chat API takes."""
 
 import json
 from itertools import count, takewhile
@@ -6,12 +6,12 @@ from typing import Any
 
 from hs_assets.conversations.conversation import Message
 
-SENT = ("role", "content", "reasoning_content", "name", "tool_call_id")
+SENT_FIELDS = ("role", "content", "reasoning_content", "name", "tool_call_id")
 
 
 def chat_messages(history: list[Message]) -> list[Message]:
     """Return the messages to send, in which every tool call has an id and every result names its call."""
-    sent = [{key: message[key] for key in SENT if key in message} for message in history]
+    sent = [{key: message[key] for key in SENT_FIELDS if key in message} for message in history]
     new_ids = (f"call{number:05d}" for number in count())  # nine letters and digits suit every template
     for turn, message in enumerate(history):
         if calls := [_with_text_arguments(call) for call in message.get("tool_calls", ())]:

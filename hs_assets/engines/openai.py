@@ -1,4 +1,4 @@
-"""Answers from an OpenAI-compatible server."""
+"""Generates answers on an OpenAI-compatible server."""
 
 import logging
 import os
@@ -21,12 +21,17 @@ from hs_assets.recipe.data import AnswerSettings, TargetSettings
 from hs_assets.utils.errors import UserError
 
 KEY_VARIABLE = "HS_ASSETS_API_KEY"  # not OPENAI_API_KEY, which would be sent to whichever server a recipe names
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
-CONNECT_SECONDS, ANSWER_SECONDS = 10, 3600
-NOTICE_SECONDS = 60
+FIRST_PAUSE = 0.25  # seconds before the first retry. It doubles with each one
+LONGEST_PAUSE = 30.0
+CONNECT_SECONDS = 10
+ANSWER_SECONDS = 3600
+NOTICE_SECONDS = 60  # between warnings that the server is failing
+RETRIED_STATUSES = (408, 409, 429)  # besides all from 500 up
 MAX_REPLY_BYTES = 32 << 20
 
 Parsed = TypeVar("Parsed")
+
+logger = logging.getLogger(__name__)
 
 
 class _Model(BaseModel):
@@ -69,28 +74,44 @@ class _Completion(BaseModel):
 
 
 class _Refused(UserError):
+    """The server refused a request, and would refuse it again."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
+class _TemporaryFailure(Exception):
+    """A request failed in a way that may pass. The message is a clause about the server."""
+
+    def __init__(self, problem: str, retry_after: float = 0.0) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after  # the seconds that the server asked us to wait
+
+
 class OpenAIEngine:
+    """A generation engine that sends each request to the server at `answers.url`."""
+
     def __init__(self, settings: AnswerSettings, target: TargetSettings) -> None:
-        self._settings, self._target, self._url = settings, target, str(settings.url)
-        self._model, self._chat = settings.model or target.model, settings.api != "completions"
+        self._settings = settings
+        self._target = target
+        self._url = str(settings.url)
+        self._model = settings.model or target.model
+        self._chat = settings.api != "completions"
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds characters that a key cannot. Set it again.")
         self.concurrency = settings.concurrency or 64
         self._finished: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
-        self._closed, self._next_notice = threading.Event(), 0.0
+        self._closed = threading.Event()
+        self._next_notice = 0.0
 
     def connect(self) -> None:
         """Wait for the server, and make sure that it serves the target."""
         try:
             models = self._call("models", None, _Models.model_validate_json).data
         except _Refused as refusal:
-            if refusal.status in (404, 405):  # it keeps no list, and will judge the name itself
+            if refusal.status in (404, 405):  # it has no list of models, and will check the name itself
                 return
             raise
         wanted = _last_part(self._model)
@@ -126,18 +147,24 @@ class OpenAIEngine:
     def close(self) -> None:
         self._closed.set()
 
-    def _ask(self, request: GenerationRequest) -> Reply:
+    def _body(self, request: GenerationRequest) -> dict[str, Any]:
         body = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
         body |= {"model": self._model, "return_token_ids": True}
         if self._chat:
-            optional = {"tools": request.tools, "chat_template_kwargs": self._target.template_options}
-            body |= {"messages": chat_messages(request.history)} | {k: v for k, v in optional.items() if v}
+            body["messages"] = chat_messages(request.history)
+            if request.tools:
+                body["tools"] = request.tools
+            if self._target.template_options:
+                body["chat_template_kwargs"] = self._target.template_options
         else:
             body |= {"prompt": request.prompt_ids, "stop_token_ids": request.stop_ids, "skip_special_tokens": False}
             body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # or it takes them from the model's files
+        return body
+
+    def _ask(self, request: GenerationRequest) -> Reply:
+        path = "chat/completions" if self._chat else "completions"
         try:
-            path = "chat/completions" if self._chat else "completions"
-            answer = self._call(path, body, _Completion.model_validate_json)
+            answer = self._call(path, self._body(request), _Completion.model_validate_json)
         except _Refused as refusal:
             raise UserError(
                 f"{refusal} It was asked for up to {request.max_tokens} tokens after {len(request.prompt_ids)}, "
@@ -153,37 +180,47 @@ class OpenAIEngine:
         return Reply(cut, choice.token_ids or None, _message(choice) if self._chat or not choice.token_ids else None)
 
     def _call(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """Tries until the server has failed this request for `wait_seconds`."""
-        deadline, pause = None, FIRST_PAUSE
+        """Return the parsed reply. It retries, with back-off, until this request has failed for `wait_seconds`."""
+        deadline = None
+        pause = FIRST_PAUSE
         while True:
-            asked = 0.0
             try:
-                status, headers, content = self._send(path, body)
-                if status == 200:
-                    return parse(content)
-                problem = f"it answered {status}: {self._quote(content.decode(errors='replace'))}"
-                if status < 500 and status not in (408, 409, 429):
-                    hint = f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "Check answers.url."
-                    raise _Refused(f"{self._url}/{path} refused a request, {problem}. {hint}", status)
-                with suppress(ValueError):
-                    asked = float(int(headers.get("Retry-After", "")))
-            except requests.exceptions.SSLError as error:
-                raise UserError(f"Cannot trust {self._url}: {self._quote(str(error))}. Check answers.url.") from None
-            except requests.RequestException as error:
-                problem = f"it did not answer ({type(error).__name__})"
-            except ValidationError as error:
-                problem = f"its answer was not OpenAI's ({error.errors()[0]['msg']})"
+                return self._attempt(path, body, parse)
+            except _TemporaryFailure as failure:
+                problem = str(failure)
+                delay = max(failure.retry_after, pause * random.uniform(0.5, 1))
             deadline = deadline or time.monotonic() + self._settings.wait_seconds
             left = deadline - time.monotonic()
             if left > 0 and time.monotonic() >= self._next_notice:
                 self._next_notice = time.monotonic() + NOTICE_SECONDS
-                logging.getLogger(__name__).warning("Waiting up to %.0f s for %s: %s.", left, self._url, problem)
-            if left <= 0 or self._closed.wait(min(left, max(asked, pause * random.uniform(0.5, 1)))):
+                logger.warning("Waiting up to %.0f s for %s: %s.", left, self._url, problem)
+            if left <= 0 or self._closed.wait(min(left, delay)):
                 raise UserError(
                     f"Gave up on {self._url}/{path} after {self._settings.wait_seconds:g} s (answers.wait_seconds): "
                     f"{problem}. Finished rows are kept, and the same command resumes."
                 )
             pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _attempt(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """Send the request once, and return the parsed reply. Raises _TemporaryFailure if a retry may succeed."""
+        try:
+            status, headers, content = self._send(path, body)
+            if status == 200:
+                return parse(content)
+        except requests.exceptions.SSLError as error:
+            raise UserError(f"Cannot trust {self._url}: {self._quote(str(error))}. Check answers.url.") from None
+        except requests.RequestException as error:
+            raise _TemporaryFailure(f"it did not answer ({type(error).__name__})") from None
+        except ValidationError as error:
+            raise _TemporaryFailure(f"its answer was not OpenAI's ({error.errors()[0]['msg']})") from None
+        problem = f"it answered {status}: {self._quote(content.decode(errors='replace'))}"
+        if status < 500 and status not in RETRIED_STATUSES:
+            hint = f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "Check answers.url."
+            raise _Refused(f"{self._url}/{path} refused a request, {problem}. {hint}", status)
+        retry_after = 0.0
+        with suppress(ValueError):
+            retry_after = float(int(headers.get("Retry-After", "")))
+        raise _TemporaryFailure(problem, retry_after)
 
     def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, Any, bytes]:
         with requests.request(
@@ -208,7 +245,7 @@ class OpenAIEngine:
         return request
 
     def _quote(self, text: str) -> str:
-        """Servers repeat a key that they refuse."""
+        """Return the server's text, made safe to show. Some servers repeat a key that they refuse."""
         text = " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
         return "".join(filter(str.isprintable, text))
 
@@ -218,12 +255,12 @@ def _last_part(name: str) -> str:
 
 
 def _message(choice: _Choice) -> Message:
-    said = choice.message
-    functions = [call.function for call in said.tool_calls or () if isinstance(call.function.arguments, dict)]
-    optional = {
-        "reasoning_content": said.reasoning or said.reasoning_content,
-        "tool_calls": [{"type": "function", "function": dict(function)} for function in functions],
-    }
-    return {"role": "assistant", "content": choice.text or said.content or ""} | {
-        k: v for k, v in optional.items() if v
-    }
+    """Return a server's answer as a message of a conversation."""
+    given = choice.message
+    message: Message = {"role": "assistant", "content": choice.text or given.content or ""}
+    if reasoning := given.reasoning or given.reasoning_content:
+        message["reasoning_content"] = reasoning
+    functions = [call.function for call in given.tool_calls or () if isinstance(call.function.arguments, dict)]
+    if functions:
+        message["tool_calls"] = [{"type": "function", "function": dict(function)} for function in functions]
+    return message

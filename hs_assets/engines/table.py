@@ -1,41 +1,44 @@
-"""The table of engines, and which of them `auto` means."""
+"""Chooses an engine from the table in `recipe/engines.py`, and loads it to capture states or to generate."""
 
-from collections.abc import Iterator
+import importlib
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
+from typing import Any, cast
 
-from hs_assets.engines.capture import CaptureEngine, SynchronousEngine
-from hs_assets.engines.capture_check import CaptureCheck
+from hs_assets.engines.base import EngineModule, EngineSetup, ServingModule, Task
+from hs_assets.engines.capture import CaptureEngine
 from hs_assets.engines.generation import GenerationEngine
 from hs_assets.engines.openai import OpenAIEngine
-from hs_assets.engines.torch.capture import TorchForward
-from hs_assets.engines.vllm.capture import KEY, VllmCaptureEngine
-from hs_assets.engines.vllm.generate import DEFAULT_CONCURRENCY, VllmGenerationEngine
-from hs_assets.engines.vllm.memory import Workload
-from hs_assets.engines.vllm.runtime import running_vllm
-from hs_assets.engines.vllm.support import ask_vllm
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.engines import ENGINES, candidates, evaluation_engine
 from hs_assets.recipe.states import StateSettings
 from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
-
-def _torch(
-    target: Target, spec: StateSpec, settings: StateSettings, max_length: int, beside_trainer: bool
-) -> CaptureEngine:
-    forward = TorchForward.load(target, spec)
-    return SynchronousEngine(forward, CaptureCheck(target, spec, "Try states.engine: vllm, or target.dtype: float32."))
+SECTIONS = {Task.CAPTURE: "states", Task.GENERATION: "answers"}  # of the recipe, whose `engine` key chooses
+UNSERVED_BATCH_TOKENS = 32_768  # that an evaluation without a server generates on at once, in 4 to 64 requests
 
 
-def _vllm(
-    target: Target, spec: StateSpec, settings: StateSettings, max_length: int, beside_trainer: bool
-) -> CaptureEngine:
-    check = CaptureCheck(target, spec, "Review states.engine_args, or set states.engine: torch.", isolated=True)
-    return VllmCaptureEngine(target, spec, settings.engine_args, max_length, check, beside_trainer)
+def choose_engine(
+    choice: str, setup: EngineSetup, task: Task, model_changes: Collection[str] = ()
+) -> tuple[str, str | None]:
+    """Return the name of the first engine that `choice` allows and that supports the task, and why one was skipped.
 
-
-ENGINES = {"torch": _torch, "vllm": _vllm}
+    `model_changes` names those of the `engine_args` that change the model. Raises UserError if no engine is left.
+    """
+    names = candidates(choice, changes_model=bool(model_changes))
+    first_reason = None
+    for name in names:
+        reason = _why_unsupported(name, setup, task)
+        if reason is None:
+            return name, first_reason
+        first_reason = first_reason or reason
+    if model_changes:
+        raise UserError(f"{setup.key}.{min(model_changes)} needs the {names[0]} engine, but {first_reason}.")
+    key = f"{SECTIONS[task]}.engine"
+    raise UserError(f"{key} is {choice}, but {first_reason}. Set {key}: auto.")
 
 
 def load_capture_engine(
@@ -46,56 +49,72 @@ def load_capture_engine(
     progress: Progress | None = None,
     beside_trainer: bool = False,
 ) -> CaptureEngine:
-    """Return the engine that the settings ask for, and say which it is. `beside_trainer` leaves room on its GPU."""
+    """Return the engine that the `states` section asks for. With `beside_trainer`, it leaves room on its GPU."""
     progress = progress or Progress()
-    name, reason = choose_engine(target, spec.dtype, settings)
-    because = f", because {reason}" if reason else ""
-    progress.say(f"Loading the target in the {name} engine to capture states{because}")
-    engine = ENGINES[name](target, spec, settings, max_length, beside_trainer)
+    setup = EngineSetup(target, spec.dtype, max_length, settings.engine_args, "states.engine_args")
+    name, reason = choose_engine(settings.engine, setup, Task.CAPTURE, settings.model_changes)
+    progress.say(_loading_message(name, Task.CAPTURE, reason))
+    engine = _module(name).load_capture(setup, spec, beside_trainer)
     progress.loaded()
     return engine
 
 
-def choose_engine(target: Target, dtype: str, settings: StateSettings) -> tuple[str, str | None]:
-    """Return the engine's name and, where `auto` passes over vLLM, the reason."""
-    if settings.engine == "torch":
-        return "torch", None
-    reason = ask_vllm(target, dtype, settings.engine_args, KEY).cannot_give_states
-    if not reason:
-        return "vllm", None
-    if settings.model_changes:  # transformers would ignore them
-        raise UserError(f"{KEY}.{min(settings.model_changes)} needs the vllm engine, but {reason}.")
-    if settings.engine == "vllm":
-        raise UserError(f"states.engine is vllm, but {reason}. Set states.engine: auto.")
-    return "torch", reason
-
-
 @contextmanager
 def open_generation_engine(
-    recipe: Recipe, target: Target, context: int, progress: Progress | None = None
+    recipe: Recipe, target: Target, max_length: int, progress: Progress | None = None
 ) -> Iterator[GenerationEngine]:
-    """Yield the back end that the recipe asks for, and say which it is."""
-    settings, dtype = recipe.answers, recipe.target.dtype
-    progress = progress or Progress()
+    """Yield the engine that the `answers` section asks for. If it gives a URL, that server replaces the engine."""
+    settings = recipe.answers
     if settings.url:
         with closing(OpenAIEngine(settings, recipe.target)) as server:
             server.connect()
             yield server
         return
-    arguments, key = recipe.engine_args("answers")
-    free_to_choose = settings.engine == "auto" and not recipe.answer_model_changes  # transformers would ignore those
-    reason = ask_vllm(target, dtype, arguments, key).cannot_run if free_to_choose else None
-    if settings.engine == "torch" or reason:
-        from hs_assets.engines.torch.generate import TorchGenerationEngine
+    progress = progress or Progress()
+    setup = EngineSetup(target, recipe.target.dtype, max_length, *recipe.engine_args("answers"))
+    name, reason = choose_engine(settings.engine, setup, Task.GENERATION, recipe.answer_model_changes)
+    progress.say(_loading_message(name, Task.GENERATION, reason))
+    with closing(_module(name).load_generation(setup, settings.concurrency)) as engine:
+        progress.loaded()
+        yield engine
 
-        because = f", because {reason}" if reason else ""
-        progress.say(f"Loading the target in the torch engine to write answers{because}")
-        with closing(TorchGenerationEngine(target, dtype, settings.concurrency)) as backend:
-            progress.loaded()
-            yield backend
+
+@contextmanager
+def open_evaluation_engine(
+    setup: EngineSetup,
+    progress: Progress,
+    serve: bool,
+    speculation: Mapping[str, Any] | None = None,
+    concurrency: int = 1,
+) -> Iterator[GenerationEngine]:
+    """Yield the engine in which an evaluation generates its answers.
+
+    With `serve`, it is one that can serve a draft: `speculation` is its `speculative_config`, or None for the target
+    alone, and `concurrency` is the highest that will be timed.
+    """
+    name = evaluation_engine(serve)
+    drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if serve and speculation else ""
+    progress.say(_loading_message(name, Task.GENERATION) + drafting)
+    if serve:
+        engine = cast(ServingModule, _module(name)).load_serving(setup, speculation, concurrency)
     else:
-        progress.say("Loading the target in the vllm engine to write answers")
-        workload = Workload(tokens=(settings.concurrency or DEFAULT_CONCURRENCY) * context)
-        with running_vllm(target, dtype, context, arguments, key, workload) as llm:
-            progress.loaded()
-            yield VllmGenerationEngine(llm, settings.concurrency)
+        batch_size = min(max(UNSERVED_BATCH_TOKENS // setup.max_length, 4), 64)
+        engine = _module(name).load_generation(setup, batch_size)
+    with closing(engine):
+        progress.loaded()
+        yield engine
+
+
+def _module(name: str) -> EngineModule:
+    return cast(EngineModule, importlib.import_module(ENGINES[name].module))
+
+
+def _why_unsupported(name: str, setup: EngineSetup, task: Task) -> str | None:
+    if not ENGINES[name].installed:
+        return f"no {ENGINES[name].title} is installed for this machine's device"
+    return _module(name).why_unsupported(setup, task)
+
+
+def _loading_message(name: str, task: Task, reason: str | None = None) -> str:
+    because = f", because {reason}" if reason else ""
+    return f"Loading the target in the {name} engine to {task.value}{because}"

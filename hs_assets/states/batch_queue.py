@@ -1,6 +1,5 @@
-"""The samples that wait to be captured, in batches."""
+"""Groups the samples that wait to be captured into batches, and takes batches back after memory runs out."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -10,57 +9,87 @@ from hs_assets.states.pending import PendingBatch, PendingChunk
 from hs_assets.store.artifacts import Artifact
 from hs_assets.tokens.chunks import StoredSample, read_samples
 
+Item = tuple[PendingChunk, StoredSample | None]  # None marks the end of the chunk
 
-class Line:
-    """What the engine has been sent can be taken back."""
+
+class BatchQueue:
+    """A queue with two readers: the engine, which reads ahead, and the loop that takes the engine's results.
+
+    A batch stays in the queue until that loop pops it. No batch holds samples of two chunks.
+    """
 
     def __init__(self, chunks: Iterable[tuple[PendingChunk, Artifact]], batch_tokens: int) -> None:
+        """`chunks` gives each chunk of states with its tokens. It is read only as far as batches are needed."""
         self.batch_tokens = batch_tokens
-        self.unanswered: deque[PendingBatch] = deque()
-        self._returned: deque[tuple[PendingChunk, StoredSample | None]] = deque()  # None ends a chunk
-        self._fresh = (
-            (chunk, one) for chunk, tokens in chunks for one in itertools.chain(read_samples(tokens), [None])
-        )
-        self._sent = 0  # of the unanswered
-
-    def first(self) -> PendingBatch | None:
-        return self.unanswered[0] if self.unanswered or self._form() else None
-
-    def answer(self) -> None:
-        self.unanswered.popleft()
-        self._sent -= 1
+        self._unread = _items(chunks)
+        self._requeued: deque[Item] = deque()
+        self._batches: deque[PendingBatch] = deque()
+        self._sent = 0  # how many of `_batches` the engine has read
 
     def requests(self) -> Iterator[CaptureRequest]:
-        while self._sent < len(self.unanswered) or self._form():
+        """Yield a request for each batch that the engine has not read."""
+        while self._sent < len(self._batches) or self._add_batch():
             self._sent += 1
-            yield self.unanswered[self._sent - 1].request()
+            yield self._batches[self._sent - 1].request()
 
-    def take_back(self) -> None:
-        for batch in reversed(self.unanswered):
-            ending = [None] if batch.last else []
-            self._returned.extendleft((batch.chunk, one) for one in reversed([*batch.samples, *ending]))
+    def peek(self) -> PendingBatch | None:
+        """Return the batch whose result comes next, or None if no samples are left."""
+        if self._batches or self._add_batch():
+            return self._batches[0]
+        return None
+
+    def pop(self) -> None:
+        """Remove the first batch, whose result has been taken."""
+        self._batches.popleft()
+        self._sent -= 1
+
+    def requeue(self) -> None:
+        """Break up all batches, so that their samples are batched again, in order, at the current size."""
+        for batch in reversed(self._batches):
+            if batch.last:
+                self._requeued.appendleft((batch.chunk, None))
+            self._requeued.extendleft((batch.chunk, sample) for sample in reversed(batch.samples))
             batch.chunk.probed = bool(batch.chunk.parts)
-        self.unanswered.clear()
+        self._batches.clear()
         self._sent = 0
 
-    def drop_first(self) -> PendingChunk | None:
-        """Returns its chunk, if that has nothing left to compute."""
-        self._returned.popleft()
-        return self._returned.popleft()[0] if self._returned[0][1] is None else None
+    def drop_first_sample(self) -> bool:
+        """After `requeue`, remove the first sample. Return whether it was the last of its chunk."""
+        self._requeued.popleft()
+        _, following = self._requeued[0]
+        if following is None:
+            self._requeued.popleft()
+        return following is None
 
-    def _form(self) -> bool:
-        """A chunk's first batch is the one checked, so that a fault shows at once."""
+    def _next_item(self) -> Item | None:
+        return self._requeued.popleft() if self._requeued else next(self._unread, None)
+
+    def _add_batch(self) -> bool:
+        """Append one batch, and return False if there were no samples left for it."""
         samples: list[StoredSample] = []
-        count = 0
-        while item := self._returned.popleft() if self._returned else next(self._fresh, None):
+        tokens = 0
+        while item := self._next_item():
             chunk, sample = item
-            if sample is None or (samples and count + len(sample.input_ids) > self.batch_tokens):
-                if sample:
-                    self._returned.appendleft(item)
-                probed = [] if chunk.probed else rows_to_probe(len(samples))
-                chunk.probed = True
-                self.unanswered.append(PendingBatch(chunk, samples, probed, last=sample is None))
+            if sample is None:
+                self._append(chunk, samples, last=True)
+                return True
+            if samples and tokens + len(sample.input_ids) > self.batch_tokens:
+                self._requeued.appendleft(item)
+                self._append(chunk, samples, last=False)
                 return True
             samples.append(sample)
-            count += len(sample.input_ids)
+            tokens += len(sample.input_ids)
         return False
+
+    def _append(self, chunk: PendingChunk, samples: list[StoredSample], last: bool) -> None:
+        # The capture check looks at a chunk's first batch, so that a fault shows at once.
+        probed = [] if chunk.probed else rows_to_probe(len(samples))
+        chunk.probed = True
+        self._batches.append(PendingBatch(chunk, samples, probed, last))
+
+
+def _items(chunks: Iterable[tuple[PendingChunk, Artifact]]) -> Iterator[Item]:
+    for chunk, tokens in chunks:
+        for sample in read_samples(tokens):
+            yield chunk, sample
+        yield chunk, None

@@ -1,11 +1,12 @@
-"""States in fewer bits. docs/storage.md gives the format and a NumPy decoder.
+"""Quantizes hidden states for storage. docs/storage.md gives the format and a NumPy decoder.
 
 A few channels of a real model are thousands of times larger than the rest, so plain scaling wastes
-most of its levels. Each channel is centred and evened out, each group of 64 is mixed by a Hadamard
+most of its levels. Each channel is centred and rescaled, each group of 64 is rotated by a Hadamard
 matrix, and only then is the group scaled and rounded.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -25,16 +26,18 @@ Encoded = dict[str, Tensor]  # each [tokens, ...]
 
 @dataclass(frozen=True)
 class Codec:
+    """Encodes and decodes states of one shape as `bf16`, `int8` or `int4`. `int4` keeps the last state in 8 bits."""
+
     name: str
-    layers: int  # with the last state
+    layers: int  # including the last state
     hidden: int
 
     @property
     def fields(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-        """The type and the shape for one token of each stored tensor, in the order stored."""
+        """Return the dtype of each stored tensor and its shape for one token, in the order stored."""
         if self.name == "bf16":
             return {"states": (torch.bfloat16, (self.layers, self.hidden))}
-        groups = -(-self.hidden // GROUP)
+        groups = math.ceil(self.hidden / GROUP)
         scales = {"scales": (torch.float16, (self.layers, groups))}
         if self.name == "int8":
             return {**scales, "codes": (torch.int8, (self.layers, groups, GROUP))}
@@ -46,34 +49,36 @@ class Codec:
         return sum(dtype.itemsize * torch.Size(shape).numel() for dtype, shape in self.fields.values())
 
     def calibrate(self, states: Tensor) -> Tensor:
-        """Each channel's centre and spread, [2, layers, hidden], from a sample of [tokens, layers, hidden]."""
-        sample = states[min(1, len(states) - 1) :: -(-len(states) // CALIBRATION_TOKENS)].float()
+        """Return each channel's centre and scale, [2, layers, hidden], from a sample of [tokens, layers, hidden]."""
+        stride = math.ceil(len(states) / CALIBRATION_TOKENS)
+        sample = states[min(1, len(states) - 1) :: stride].float()
         # Order statistics, because the first token of a conversation is a huge outlier.
         centre = sample.sort(0).values[len(sample) // 2]
-        reach = (sample - centre).abs().sort(0).values[len(sample) * 9 // 10]
-        typical = reach.mean(-1, keepdim=True)
+        spread = (sample - centre).abs().sort(0).values[len(sample) * 9 // 10]
+        typical = spread.mean(-1, keepdim=True)
         typical = torch.where(typical > 0, typical, centre.abs().mean(-1, keepdim=True))
-        # Dividing by the square root of a channel's reach gives the least total error: not dividing
+        # Dividing by the square root of a channel's spread gives the least total error: not dividing
         # lets wide channels set the step, and dividing in full multiplies their error on the way back.
-        return torch.stack([centre, typical * (reach / typical).clamp(min=1 / 16).sqrt()])
+        return torch.stack([centre, typical * (spread / typical).clamp(min=1 / 16).sqrt()])
 
     def encode(self, states: Tensor, calibration: Tensor) -> Encoded:
+        """Return the tensors to store for states of [tokens, layers, hidden]."""
         if self.name == "bf16":
             return {"states": states.to(torch.bfloat16)}
         return _encode(states, calibration, _hadamard(states.device, torch.float32), self.name == "int4")
 
     def decode(self, encoded: Encoded, calibrations: Tensor, which: Tensor, dtype: torch.dtype) -> Tensor:
-        """[tokens, layers, hidden]. Token t was encoded with `calibrations[which[t]]`."""
+        """Return [tokens, layers, hidden]. Token t was encoded with `calibrations[which[t]]`."""
         if self.name == "bf16":
             return encoded["states"].to(dtype)
         # Sums of 64 codes fit float16 to within a twentieth of the rounding error that they carry.
-        mixer = _hadamard(which.device, torch.float16 if which.is_cuda else torch.float32)
-        return _decode(encoded, calibrations, which, mixer, dtype)
+        rotation = _hadamard(which.device, torch.float16 if which.is_cuda else torch.float32)
+        return _decode(encoded, calibrations, which, rotation, dtype)
 
 
 @functools.cache
 def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Orthogonal and symmetric, so its own inverse."""
+    """Return the normalized Hadamard matrix, which is orthogonal and symmetric, and so its own inverse."""
     with torch.inference_mode(False):
         matrix = torch.ones(1, 1)
         while len(matrix) < GROUP:
@@ -82,28 +87,28 @@ def _hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 @compiled_on_cuda
-def _encode(states: Tensor, calibration: Tensor, mixer: Tensor, nibbles: bool) -> Encoded:
-    even = (states.float() - calibration[0]) / calibration[1]
-    mixed = F.pad(even, (0, -even.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP)) @ mixer
+def _encode(states: Tensor, calibration: Tensor, rotation: Tensor, nibbles: bool) -> Encoded:
+    normalized = (states.float() - calibration[0]) / calibration[1]
+    rotated = F.pad(normalized, (0, -normalized.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP)) @ rotation
 
     def quantize(groups: Tensor, top: float, offset: float) -> tuple[Tensor, Tensor]:
         scales = (groups.abs().amax(-1) / top).clamp(min=2**-24).half()
         return scales, (groups / scales.float()[..., None]).clamp(-top, top).add(offset).round()
 
-    scales, codes = quantize(mixed[:, -1:] if nibbles else mixed, 127, 0)
+    scales, codes = quantize(rotated[:, -1:] if nibbles else rotated, 127, 0)
     if not nibbles:
         return {"scales": scales, "codes": codes.to(torch.int8)}
-    aux_scales, levels = quantize(mixed[:, :-1], 7.5, 7.5)  # 0 to 15
+    aux_scales, levels = quantize(rotated[:, :-1], 7.5, 7.5)  # 0 to 15
     low, high = levels.chunk(2, -1)
     packed = (low + 16 * high).to(torch.uint8)
     return {"scales": torch.cat([aux_scales, scales], 1), "nibbles": packed, "codes": codes.to(torch.int8)}
 
 
 @compiled_on_cuda
-def _decode(encoded: Encoded, calibrations: Tensor, which: Tensor, mixer: Tensor, dtype: torch.dtype) -> Tensor:
-    levels = encoded["codes"].to(mixer.dtype)
+def _decode(encoded: Encoded, calibrations: Tensor, which: Tensor, rotation: Tensor, dtype: torch.dtype) -> Tensor:
+    levels = encoded["codes"].to(rotation.dtype)
     if "nibbles" in encoded:
-        aux = torch.cat([encoded["nibbles"] & 15, encoded["nibbles"] >> 4], -1).to(mixer.dtype) - 7.5
+        aux = torch.cat([encoded["nibbles"] & 15, encoded["nibbles"] >> 4], -1).to(rotation.dtype) - 7.5
         levels = torch.cat([aux, levels], 1)
-    even = ((levels @ mixer).float() * encoded["scales"].float()[..., None]).flatten(-2)
-    return (even[..., : calibrations.shape[-1]] * calibrations[which, 1] + calibrations[which, 0]).to(dtype)
+    normalized = ((levels @ rotation).float() * encoded["scales"].float()[..., None]).flatten(-2)
+    return (normalized[..., : calibrations.shape[-1]] * calibrations[which, 1] + calibrations[which, 0]).to(dtype)

@@ -1,4 +1,4 @@
-"""Which layers to capture. Id k is the output of layer k, counted from 0."""
+"""Decides which layers to capture. Id k is the output of layer k, counted from 0."""
 
 from collections import Counter
 
@@ -8,21 +8,9 @@ DFLASH_LAYERS = 5
 
 
 def layer_ids(choice: str | list[int], num_layers: int) -> list[int]:
-    """Ascending ids for a preset or a list. The presets give what ModelOpt's `--aux-layers` gives.
-
-    On a very shallow model a preset's picks coincide, and it yields fewer ids. With none, only the last state is kept.
-    """
+    """Return ascending ids for a preset or a list. With no ids, only the last state is captured."""
     if isinstance(choice, str):
-        least = {"eagle": 2, "dflash": DFLASH_LAYERS}[choice]
-        if num_layers < least:
-            raise UserError(
-                f"states.layers: the {choice} preset needs a target with at least {least} layers, and this one "
-                f"has {num_layers}. List the ids instead."
-            )
-        if choice == "eagle":
-            return sorted({1, max(0, num_layers // 2 - 1), max(0, num_layers - 4)})
-        span = num_layers - 4  # from layer 1 to the third from last; halves round to even
-        return sorted({round(1 + pick * span / (DFLASH_LAYERS - 1)) for pick in range(DFLASH_LAYERS)})
+        return _preset_ids(choice, num_layers)
     for layer, count in Counter(choice).items():
         if count > 1:
             raise UserError(f"states.layers repeats layer {layer}. List each layer once.")
@@ -32,3 +20,17 @@ def layer_ids(choice: str | list[int], num_layers: int) -> list[int]:
                 f"so ids run from 0 to {num_layers - 1}."
             )
     return sorted(choice)
+
+
+def _preset_ids(preset: str, num_layers: int) -> list[int]:
+    """Return what ModelOpt's `--aux-layers` gives. On a very shallow model some picks coincide, so there are fewer."""
+    least = {"eagle": 2, "dflash": DFLASH_LAYERS}[preset]
+    if num_layers < least:
+        raise UserError(
+            f"states.layers: the {preset} preset needs a target with at least {least} layers, and this one "
+            f"has {num_layers}. List the ids instead."
+        )
+    if preset == "eagle":
+        return sorted({1, max(0, num_layers // 2 - 1), max(0, num_layers - 4)})
+    span = num_layers - 4  # from layer 1 to the third from last; halves round to even
+    return sorted({round(1 + pick * span / (DFLASH_LAYERS - 1)) for pick in range(DFLASH_LAYERS)})

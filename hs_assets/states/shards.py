@@ -22,6 +22,7 @@ from hs_assets.utils.device import upload
 
 INDEX = "index.parquet"
 CALIBRATION = "calibration.safetensors"
+# The numeric columns of the index, which has one entry for each sample.
 NUMBERS = np.dtype(
     [
         ("row", np.int32),
@@ -48,16 +49,17 @@ def part_name(part: int) -> str:
 def write_part(writer: Writer, part: int, samples: Sequence[StoredSample], encoded: Encoded) -> list[dict[str, Any]]:
     """Store the samples with their states, and return their rows of the index."""
     entries: list[dict[str, Any]] = []
-    tensors, start = {}, 0
+    tensors = {}
+    start = 0
     for number, sample in enumerate(samples):
         end = start + len(sample.input_ids)
-        own = {
+        fields = {
             "input_ids": torch.tensor(sample.input_ids, dtype=torch.int32),
             "loss_mask": torch.tensor(sample.loss_mask, dtype=torch.int32),
             **{field: tensor[start:end] for field, tensor in encoded.items()},
         }
         checksum = xxhash.xxh3_64()
-        for field, tensor in own.items():
+        for field, tensor in fields.items():
             checksum.update(bytes_of(tensor))
             tensors[f"{number}.{field}"] = tensor
         counts = {"tokens": end - start, "answer_tokens": int(sample.loss_mask.sum())}
@@ -73,8 +75,9 @@ def write_index(writer: Writer, entries: list[dict[str, Any]]) -> None:
 
 
 def counts(entries: list[dict[str, Any]]) -> dict[str, int]:
-    """Those that belong in the manifest."""
-    rows, tokens = len({entry["row"] for entry in entries}), sum(entry["tokens"] for entry in entries)
+    """Return the numbers of rows, samples and tokens in these entries of an index, for the manifest."""
+    rows = len({entry["row"] for entry in entries})
+    tokens = sum(entry["tokens"] for entry in entries)
     return {"rows": rows, "samples": len(entries), "tokens": tokens}
 
 
@@ -86,7 +89,7 @@ class Shard:
         self.folder = artifact.folder()
 
     def index(self) -> np.ndarray:
-        """A record of NUMBERS for each sample."""
+        """Return a record of NUMBERS for each sample."""
         batches = [
             np.rec.fromarrays([batch[name].to_numpy() for name in COLUMNS], dtype=NUMBERS)
             for batch in read_table(self.artifact, INDEX, COLUMNS)
@@ -94,19 +97,21 @@ class Shard:
         return np.concatenate([np.empty(0, NUMBERS), *batches])
 
     def ids(self) -> list[str]:
+        """Return the conversation id of each sample."""
         return [name for batch in read_table(self.artifact, INDEX, ["id"]) for name in batch["id"].to_pylist()]
 
     def read_into(self, entry: np.void, buffers: list[Tensor]) -> None:
         """Fill the buffers with a sample's tensors, in the order stored, and check them."""
-        name, checksum = part_name(entry["part"]), xxhash.xxh3_64()
+        name = part_name(entry["part"])
         views = [bytes_of(buffer) for buffer in buffers]
         try:
-            whole = self.artifact.store.read_into(f"{self.folder}/{name}", int(entry["offset"]), views)
+            complete = self.artifact.store.read_into(f"{self.folder}/{name}", int(entry["offset"]), views)
         except FileNotFoundError:
             raise self.artifact.handle_damage(name) from None
+        checksum = xxhash.xxh3_64()
         for view in views:
             checksum.update(view)
-        if not whole or checksum.intdigest() != int(entry["xxh3_64"]):
+        if not complete or checksum.intdigest() != int(entry["xxh3_64"]):
             raise self.artifact.handle_damage(name)
 
 
@@ -117,7 +122,7 @@ def _calibration(shard: Shard) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples laid end to end. Ids and masks stay on the host, where they decide which rows to compute."""
+    """Decoded samples, concatenated. Ids and masks stay on the host, where they decide which rows to compute."""
 
     lengths: np.ndarray
     input_ids: np.ndarray  # [tokens]
@@ -131,7 +136,8 @@ class EncodedBatch:
     def __init__(self, codec: Codec, samples: Sequence[tuple[Shard, np.void]], device: torch.device) -> None:
         self._codec = codec
         self._lengths = np.array([entry["tokens"] for _, entry in samples], np.int64)
-        total, pinned = int(self._lengths.sum()), device.type == "cuda"
+        total = int(self._lengths.sum())
+        pinned = device.type == "cuda"
         self._ids, self._mask = torch.empty(2, total, dtype=torch.int32)
         host = {
             field: torch.empty(total, *shape, dtype=dtype, pin_memory=pinned)
@@ -147,6 +153,7 @@ class EncodedBatch:
         self._which = upload(np.arange(len(samples)).repeat(self._lengths), device)
 
     def tensors(self) -> list[Tensor]:
+        """Return the tensors that it holds on the device."""
         return [*self._encoded.values(), self._calibrations, self._which]
 
     def decode(self, dtype: torch.dtype) -> Batch:

@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 
-from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt
 from hs_assets.engines.table import load_capture_engine
 from hs_assets.recipe.states import StateSettings
@@ -55,10 +54,10 @@ class Dump:
         self.logprobs = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
     @torch.no_grad()
-    def run(self, shift=0, last=None, ids=IDS, dtype=torch.float32, own=True):
+    def run(self, shift=0, last=None, ids=IDS, dtype=torch.float32, with_logprobs=True):
         columns = [self.hidden[layer + 1 + shift] for layer in self.spec.layers]
         states = torch.stack([*columns, self.hidden[-1] if last is None else last], 1).to(dtype)
-        return self.check([Probe("row-7", ids, excerpt(states), logprobs=self.logprobs if own else None)])
+        return self.check([Probe("row-7", ids, excerpt(states), logprobs=self.logprobs if with_logprobs else None)])
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -66,9 +65,9 @@ def dump(request, tmp_path_factory):
     return Dump(tmp_path_factory.mktemp("target"), FAMILIES[request.param]())
 
 
-@pytest.mark.parametrize("own", [True, False])
-def test_true_states_pass_every_part(dump, own):
-    exact, rounded = dump.run(own=own), dump.run(own=own, dtype=torch.bfloat16)
+@pytest.mark.parametrize("with_logprobs", [True, False])
+def test_true_states_pass_every_part(dump, with_logprobs):
+    exact, rounded = dump.run(with_logprobs=with_logprobs), dump.run(with_logprobs=with_logprobs, dtype=torch.bfloat16)
     for part in ("layer", "norm", "logprob"):
         assert exact[f"{part}_error"] < 1e-4
         assert rounded[f"{part}_error"] < rounded[f"{part}_bound"] / 5
@@ -82,7 +81,7 @@ def test_shifted_layers_are_named(dump, shift, found):
 
 def test_a_skipped_final_norm_is_named_even_with_no_engine(dump):
     with pytest.raises(CheckFailed, match="final norm was skipped"):
-        dump.run(last=dump.unnormed, own=False)
+        dump.run(last=dump.unnormed, with_logprobs=False)
 
 
 def test_zero_states_are_named(dump):
@@ -121,15 +120,15 @@ def test_only_the_first_layers_are_loaded(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("codec", ["bf16", "int4"])
-def test_every_chunk_records_its_figures(project, codec):
+def test_every_chunk_records_its_metrics(project, codec):
     pipeline, pairs, _ = tokenized(project, sums(0, 16), states={"codec": codec})
     engine = load_capture_engine(pipeline.target, pipeline.states, StateSettings(engine="torch"), 4096)
     manifests = list(capture(pairs, pipeline.states, lambda: engine, Progress()))
     assert len(manifests) == 2
-    for figures in (manifest.facts["capture_check"] for manifest in manifests):
-        assert figures["tokens"] > 60
-        assert max(figures["layer_error"], figures["norm_error"]) < 1e-4
-        assert 0 < figures["logprob_error"] < 0.02  # the codec's share
+    for metrics in (manifest.facts["capture_check"] for manifest in manifests):
+        assert metrics["tokens"] > 60
+        assert max(metrics["layer_error"], metrics["norm_error"]) < 1e-4
+        assert 0 < metrics["logprob_error"] < 0.02  # the codec's share
 
 
 def test_a_failure_stops_its_chunk_and_keeps_the_one_before(project):
@@ -141,9 +140,7 @@ def test_a_failure_stops_its_chunk_and_keeps_the_one_before(project):
         calls.append(None)
         return states
 
-    faulty = SynchronousEngine(
-        Altered(engine, unnormed_from_the_second_chunk_on), CaptureCheck(pipeline.target, pipeline.states)
-    )
+    faulty = Altered(engine, unnormed_from_the_second_chunk_on, CaptureCheck(pipeline.target, pipeline.states))
     with pytest.raises(CheckFailed, match=r"'sum-8'.*final norm was skipped"):
         list(capture(pairs, pipeline.states, lambda: faulty, Progress()))
     assert [bool(out.committed()) for _, out in pairs] == [True, False]
@@ -152,4 +149,4 @@ def test_a_failure_stops_its_chunk_and_keeps_the_one_before(project):
 
 def test_a_target_saved_with_its_router_logits_on_is_checked_without_layers(tmp_path):
     config = transformers.MixtralConfig(**SIZES, num_local_experts=4, output_router_logits=True)
-    assert Dump(tmp_path, config, layers=()).run(own=False)["logprob_error"] < 1e-4
+    assert Dump(tmp_path, config, layers=()).run(with_logprobs=False)["logprob_error"] < 1e-4

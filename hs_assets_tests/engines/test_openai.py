@@ -10,6 +10,7 @@ import pytest
 from hs_assets.engines import openai
 from hs_assets.engines.chat_messages import chat_messages
 from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.chat_server import chat, choice, echo, recipe
 from hs_assets_tests.support.endpoint import answered, endpoint, questions
 from hs_assets_tests.support.turns import CALL, TEMPLATE, say
 
@@ -20,24 +21,6 @@ KEY = "test-key-4f1d"
 def brisk(monkeypatch):
     monkeypatch.setattr(openai, "FIRST_PAUSE", 0.002)
     monkeypatch.setenv(openai.KEY_VARIABLE, KEY)
-
-
-def choice(finish="stop", **message):
-    return 200, {"choices": [{"finish_reason": finish, "message": message}]}
-
-
-def chat(project, respond):
-    """A server of the target whose answers come from `respond(body, headers)`."""
-    models = 200, {"data": [{"id": "other"}, {"id": project.target.name}]}
-    return endpoint(lambda path, headers, body: respond(body, headers) if body else models)
-
-
-def echo(body):
-    return choice(content=f"You said: {body['messages'][-1]['content']}")
-
-
-def recipe(project, url, target=None, **answers):
-    project.recipe(target=target, answers={"regenerate": True, "url": url, "wait_seconds": 5, **answers})
 
 
 def test_passing_faults_lose_nothing_and_concurrency_is_bounded(project):

@@ -23,10 +23,10 @@ def greedy(model, request):
 def test_an_answer_is_the_models_own_whatever_its_batch(family, tmp_path, store):
     model = make_family(family)
     model.save_pretrained(tmp_path / "model")
-    backend = TorchGenerationEngine(pinned(tmp_path / "model", store), "float32")
+    engine = TorchGenerationEngine(pinned(tmp_path / "model", store), "float32")
 
-    def answers(requests, width):
-        return [reply for _, reply in generate(backend, requests, width)]
+    def answers(requests, concurrency):
+        return [reply for _, reply in generate(engine, requests, concurrency)]
 
     # Phi-3 and Llama 4 change at about 32 tokens: one row stays short of that, one passes it, one starts beyond it.
     requests = [GenerationRequest(ids.tolist(), 8, [512]) for ids in samples(5, 28, 40)]

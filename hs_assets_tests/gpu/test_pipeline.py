@@ -19,8 +19,8 @@ SIZES = tiny.SIZES | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 1, "ssm_state_size": 64, "chunk_size": 64}
 BLOCK = 128
-# vLLM sizes a hybrid's cache by profiling the whole card, which the tests beside this one would upset.
-SHARED_CARD = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1, "max_num_seqs": 256}
+# vLLM sizes a hybrid's cache by profiling the whole GPU, which the tests beside this one would upset.
+SHARED_GPU = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1, "max_num_seqs": 256}
 
 
 def hybrid():
@@ -36,7 +36,7 @@ CASES = {  # the target's config, and the recipe's `states`
         {},
     ),
     "fp8": (lambda: transformers.Qwen3Config(**SIZES), {}),
-    "hybrid": (hybrid, {"engine_args": SHARED_CARD}),
+    "hybrid": (hybrid, {"engine_args": SHARED_GPU}),
     "no stored states": (lambda: transformers.LlamaConfig(**SIZES), {"keep": False}),
 }
 

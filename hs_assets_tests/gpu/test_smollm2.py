@@ -76,8 +76,8 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     print(json.dumps({key: draft[key] for key in ("served", "speeds", "same_text", "command")}))
 
     pipeline = project.pipeline()
-    sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
-    [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), sampler, 4000, 256).values()
+    tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+    [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
     wait_for_whole_gpu()  # a server takes all of it
     with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(32) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))

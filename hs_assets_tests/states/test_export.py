@@ -11,6 +11,7 @@ from hs_assets_tests.support.tiny import make_tokenizer, sums
 from hs_assets_tests.support.torch_engine import one_at_a_time
 
 IDS = ["same", "same", "../../escape", "/etc/escape", "x" * 400, "a\0b"]
+STORED_IDS = [*IDS[:-1], "a\\x00b"]  # ingest spells control characters out
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_one_safe_file_for_each_sample_and_nothing_outside_the_folder(captured, 
     files = sorted(out.iterdir())
     assert set(tmp_path.rglob("*")) - before == {out, *files}
     samples = [torch.load(file, weights_only=True) for file in files]
-    assert [sample["conversation_id"] for sample in samples] == IDS
+    assert [sample["conversation_id"] for sample in samples] == STORED_IDS
     model = AutoModelForCausalLM.from_pretrained(captured.target)
     for sample in samples:
         assert set(sample) == {"input_ids", "hidden_states", "aux_hidden_states", "loss_mask", "conversation_id"}

@@ -19,7 +19,7 @@ class Cramped(SynchronousEngine):
 
     def __init__(self, pipeline, room):
         real = load_capture_engine(pipeline.target, pipeline.states, pipeline.recipe.states, 1024)
-        super().__init__(real.forward, real.check)
+        super().__init__(real.name, real.forward, real.check)
         self.room = room
 
     def stream(self, requests, held_tokens):
@@ -38,7 +38,7 @@ def test_smaller_batches_give_the_same_states_and_a_row_too_long_for_any_is_coun
         rows[number] = long(rows[number])
     pipeline, pairs, engine = tokenized(project, rows, states={"codec": "bf16", "engine": "torch"})
     list(capture(pairs, pipeline.states, lambda: engine, Progress()))
-    roomy = {name: own for name, own in live_states(pipeline).items() if len(own[0]) < 100}
+    roomy = {name: sample for name, sample in live_states(pipeline).items() if len(sample[0]) < 100}
     pipeline.store.delete("states")
     manifests = list(capture(pairs, pipeline.states, lambda: Cramped(pipeline, 100), Progress()))
     torch.testing.assert_close(live_states(pipeline), roomy, rtol=0.01, atol=1e-3)

@@ -68,9 +68,9 @@ def test_shards_of_the_two_engines_are_interchangeable(project, engine):
     manifests = list(capture(pairs[:2], pipeline.states, lambda: engine, Progress()))
     manifests = list(capture(pairs, pipeline.states, lambda: torch_engine, Progress()))
     assert [manifest.facts["engine"] for manifest in manifests] == ["vllm", "vllm", "torch"]
-    figures = manifests[1].facts["capture_check"]
-    assert max(figures["layer_error"], figures["norm_error"]) < 1e-4
-    assert figures["logprob_error"] < 0.02
+    metrics = manifests[1].facts["capture_check"]
+    assert max(metrics["layer_error"], metrics["norm_error"]) < 1e-4
+    assert metrics["logprob_error"] < 0.02
     entries = [(shard, entry) for _, out in pairs for shard in [Shard(out)] for entry in shard.index()]
     batch = EncodedBatch(codec_of(pipeline.states), entries, torch.device("cpu")).decode(torch.float32)
     expected = torch_engine(np.split(batch.input_ids, np.cumsum(batch.lengths)[:-1]))

@@ -125,7 +125,7 @@ def test_the_gate_compares_on_answers_from_vllm(project, draft):
     project.run()
     first, second = project.status()["drafts"]
     assert second["served"] == second["predicted"] and first["released"] == (not second["gate"]["passed"])
-    assert [own["prompts"] for own in second["gate"]["comparisons"] if own["on"] == "prompts"] == [8]
+    assert [entry["prompts"] for entry in second["gate"]["comparisons"] if entry["on"] == "prompts"] == [8]
 
 
 def test_a_trial_includes_serving(project, cli):

@@ -114,5 +114,5 @@ def test_every_hook_of_the_connector_is_one_that_vllm_has(ours):
     assert not inspect.isabstract(ours)
     for name in (name for name in vars(ours) if not name.startswith("_")):
         (base,) = [base for base in ours.__bases__ if hasattr(base, name)]
-        own, theirs = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (ours, base))
-        assert own == theirs, name
+        our_names, their_names = (list(inspect.signature(getattr(kind, name)).parameters) for kind in (ours, base))
+        assert our_names == their_names, name

@@ -73,8 +73,8 @@ def test_kills_and_faults_lose_nothing_and_no_committed_row_is_asked_for_again(p
 
     def committed_prompts():
         pipeline = project.pipeline()
-        sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
-        return {tuple(sampler.prompt_ids(messages[:1])) for messages in answered(project).values()}
+        tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+        return {tuple(tokenizer.prompt_ids(messages[:1])) for messages in answered(project).values()}
 
     project.data(questions(0, 64))
     with endpoint(relay) as url:
@@ -101,7 +101,7 @@ def test_kills_and_faults_lose_nothing_and_no_committed_row_is_asked_for_again(p
 
     # vLLM in this process, undisturbed and with the same seeds, draws the same answers. So does the chat API.
     through_faults = answered(project)
-    for name, rows, settings in (("own", 64, {"engine": "vllm"}), ("chat", 8, {"url": serve.url, "api": "chat"})):
+    for name, rows, settings in (("local", 64, {"engine": "vllm"}), ("chat", 8, {"url": serve.url, "api": "chat"})):
         project.data(questions(0, rows)[::-1], f"{name}.jsonl")
         project.recipe(name, dataset={"path": f"{name}.jsonl"}, answers=ANSWERS | settings, tokens=TOKENS)
         project.run(name, until="answers")

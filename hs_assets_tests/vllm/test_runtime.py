@@ -82,7 +82,8 @@ def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request
 
 def test_to_ask_whether_it_is_usable_takes_no_threads():
     script = (
-        "import os; from hs_assets.engines.vllm.runtime import COMPILE_THREADS, vllm_usable; assert vllm_usable(); "
+        "import os; from hs_assets.engines.vllm.installation import vllm_usable; assert vllm_usable(); "
+        "from hs_assets.engines.vllm.process_state import COMPILE_THREADS; "
         "from torch._inductor import config; print(config.compile_threads, os.environ[COMPILE_THREADS])"
     )
     variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "3"}

@@ -11,8 +11,8 @@ from hs_assets.engines.capture import CaptureRequest, capture_batch
 from hs_assets.engines.capture_check import Probe, excerpt
 from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.vllm import support
+from hs_assets.engines.vllm.arguments import model_config
 from hs_assets.engines.vllm.memory import DRAFT_LAYERS, footprint_of
-from hs_assets.engines.vllm.runtime import model_config
 from hs_assets.recipe.states import StateSettings
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
@@ -76,6 +76,6 @@ def test_the_capture_check_works_while_vllm_has_replaced_the_code_of_the_targets
     engine = load_capture_engine(target, spec_of(target, [1]), StateSettings(), 512)
     [result] = engine.stream([CaptureRequest([sample], probed=[0])], 0)
     monkeypatch.setattr(LlamaModel, "forward", None)  # compiled vLLM swaps it during every step
-    figures = engine.check([Probe("", sample, excerpt(result.states), None, result.logprobs[0])])
+    metrics = engine.check([Probe("", sample, excerpt(result.states), None, result.logprobs[0])])
     engine.close()
-    assert max(figures["layer_error"], figures["logprob_error"]) < 1e-3 and "norm_error" in figures
+    assert max(metrics["layer_error"], metrics["logprob_error"]) < 1e-3 and "norm_error" in metrics

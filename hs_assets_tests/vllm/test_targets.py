@@ -27,7 +27,7 @@ SMALL = SIZES | {"num_hidden_layers": 4}
 
 
 def compare(model, layers, batches, dtype="float32", **arguments):
-    """The engine, its worst error against the torch engine, and the capture check's figures."""
+    """The engine, its worst error against the torch engine, and the capture check's metrics."""
     target = pinned(model)
     engine = load_capture_engine(target, spec_of(target, layers, dtype), StateSettings(engine_args=arguments), 512)
     assert engine.name == "vllm"
@@ -35,9 +35,9 @@ def compare(model, layers, batches, dtype="float32", **arguments):
     for batch in batches:
         (result,) = engine.stream([CaptureRequest(batch, probed=[0])], 0)
         errors.append(relative_error(result.states, reference(batch)))
-    figures = engine.check([Probe("", batch[0], excerpt(result.states[: len(batch[0])]), None, result.logprobs[0])])
-    print(f"worst relative error {max(errors):.2g}; capture check {figures}")
-    return engine, max(errors), figures
+    metrics = engine.check([Probe("", batch[0], excerpt(result.states[: len(batch[0])]), None, result.logprobs[0])])
+    print(f"worst relative error {max(errors):.2g}; capture check {metrics}")
+    return engine, max(errors), metrics
 
 
 def test_smollm2_with_chunked_prefill_and_prefix_caching():
@@ -45,21 +45,21 @@ def test_smollm2_with_chunked_prefill_and_prefix_caching():
     text = np.array(transformers.AutoTokenizer.from_pretrained(model).encode(QUICKSTART.read_text()[:3000]))
     batches = [[text[:300], text[7:40]], [np.concatenate([text[:290], text[400:420]])]]
     arguments = {"max_num_batched_tokens": 96, "max_num_seqs": 8, "enable_prefix_caching": True}
-    engine, error, figures = compare(model, [1, 14, 26], batches, **arguments, disable_log_stats=False)
+    engine, error, metrics = compare(model, [1, 14, 26], batches, **arguments, disable_log_stats=False)
     hits = [metric.value for metric in engine._llm.get_metrics() if metric.name == "vllm:prefix_cache_hits"]
     assert sum(hits) >= 128
     assert error < 1e-4
-    assert figures["logprob_error"] < 1e-3
+    assert metrics["logprob_error"] < 1e-3
 
 
 def hybrid(folder, config, dtype, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # our kernels are built for AVX2
     batches = [samples(300, 17, 150), samples(40)]
     # Caching a recurrent state takes a kernel that needs a real Triton.
-    engine, error, figures = compare(save_target(folder, config), [0, 2], batches, dtype, enable_prefix_caching=False)
+    engine, error, metrics = compare(save_target(folder, config), [0, 2], batches, dtype, enable_prefix_caching=False)
     groups = engine._llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups
     assert len({getattr(group, "kv_cache_spec", group).block_size for group in groups}) > 1
-    assert {"layer_error", "norm_error", "logprob_error"} <= set(figures)
+    assert {"layer_error", "norm_error", "logprob_error"} <= set(metrics)
     return error
 
 
@@ -117,10 +117,10 @@ def test_parallelism_that_splits_a_requests_states_is_refused_before_the_target_
 
 
 def test_dropping_the_engine_frees_the_model_and_the_cache(target):
-    engine, _, figures = compare(target, [1, 3], [samples(100)], "bfloat16")
+    engine, _, metrics = compare(target, [1, 3], [samples(100)], "bfloat16")
     (held,) = engine._llm.apply_model(lambda model: [weakref.ref(weight) for weight in model.parameters()])
     held.append(weakref.ref(get_kv_transfer_group()._cache))
-    assert figures["logprob_error"] < figures["logprob_bound"] / 3
+    assert metrics["logprob_error"] < metrics["logprob_bound"] / 3
     del engine
     gc.collect()
     assert not any(tensor() is not None for tensor in held)

@@ -1,4 +1,4 @@
-"""Hidden states from transformers' own model classes, for many conversations at once."""
+"""Captures hidden states from the model classes of transformers, for many conversations in one forward pass."""
 
 import functools
 from collections.abc import Sequence
@@ -19,18 +19,20 @@ from hs_assets.utils.errors import UserError
 
 
 class TorchForward:
+    """A forward pass of the target, with hooks that copy the chosen layers' outputs."""
+
     def __init__(self, model: Any, layers: list[int]) -> None:
         """`model` is a decoder without its head, set up `as_served`."""
         self._model = model.eval()
         self._layers = layers
-        self._states = torch.empty(0)
-        self._kept: list[int] = []
+        self._states = torch.empty(0)  # that the hooks fill during a pass
+        self._filled: list[int] = []  # the slots that they have filled
         config = model.config.get_text_config()
         blocks = _decoder_layers(model, config.num_hidden_layers)
         self._shape = len(layers) + 1, config.hidden_size
         self.device: torch.device = model.device
-        spread = len({weight.device for weight in model.parameters()}) > 1  # the layout lives on one device
-        self.packs = not spread and enable_packing(model, len(blocks))
+        several_devices = len({weight.device for weight in model.parameters()}) > 1  # the layout lives on one device
+        self.packs = not several_devices and enable_packing(model, len(blocks))
         # Large enough to fill the device; small enough for a CPU's cache, and for 1 GiB of states.
         wanted = 16384 if self.device.type == "cuda" else 2048
         self.batch_tokens = min(wanted, 2**29 // (self._shape[0] * self._shape[1]))
@@ -38,7 +40,7 @@ class TorchForward:
             for block in blocks:  # the layers share one graph, and the hooks stay outside it
                 block.forward = _compiled_layer(block.forward)
         for slot, layer in enumerate(layers):
-            blocks[layer].register_forward_hook(functools.partial(self._keep, slot))
+            blocks[layer].register_forward_hook(functools.partial(self._copy_output, slot))
 
     @classmethod
     def load(cls, target: Target, spec: StateSpec) -> "TorchForward":
@@ -46,14 +48,15 @@ class TorchForward:
 
     @torch.no_grad()
     def __call__(self, samples: Sequence[np.ndarray]) -> Tensor:
-        """[tokens, layers + 1, hidden] for the samples laid end to end, on the device. Does not wait for it."""
+        """Return [tokens, layers + 1, hidden] for the samples concatenated, on the device. Does not wait for it."""
         if self.packs:
             return self._forward(samples)
         return torch.cat([self._forward([ids]) for ids in samples])
 
     def _forward(self, samples: Sequence[np.ndarray]) -> Tensor:
         ids = np.concatenate(samples, dtype=np.int64)
-        if ids.max() >= (rows := self._model.get_input_embeddings().weight.shape[0]):
+        rows = self._model.get_input_embeddings().weight.shape[0]
+        if ids.max() >= rows:
             raise UserError(f"The tokenizer gave id {ids.max()}, but the target embeds only {rows}. They do not match.")
         if not self.packs:
             return self._run(upload(ids, self.device)[None])
@@ -62,21 +65,22 @@ class TorchForward:
 
     def _run(self, ids: Tensor, **inputs: Any) -> Tensor:
         states = self._states = torch.empty(ids.shape[1], *self._shape, dtype=self._model.dtype, device=self.device)
-        self._kept = []
+        self._filled = []
         states[:, -1] = self._model(input_ids=ids, **inputs, use_cache=False).last_hidden_state[0]
         self._states = torch.empty(0)
-        if odd := [layer for slot, layer in enumerate(self._layers) if self._kept.count(slot) != 1]:
+        wrong = [layer for slot, layer in enumerate(self._layers) if self._filled.count(slot) != 1]
+        if wrong:
             raise UserError(
-                f"{type(self._model).__name__} skips or repeats layer {odd[0]} on text. List others in states.layers."
+                f"{type(self._model).__name__} skips or repeats layer {wrong[0]} on text. List others in states.layers."
             )
         return states
 
-    def _keep(self, slot: int, module: Any, inputs: Any, output: Any) -> None:
+    def _copy_output(self, slot: int, module: Any, inputs: Any, output: Any) -> None:
         state = output[0] if isinstance(output, tuple | list) else output
         if state.shape != (1, len(self._states), self._shape[1]):
             raise UserError(f"{type(self._model).__name__} does not keep one state per token between its layers.")
         self._states[:, slot] = state[0]
-        self._kept.append(slot)
+        self._filled.append(slot)
 
 
 def _decoder_layers(model: Any, count: int) -> torch.nn.ModuleList:
@@ -87,6 +91,7 @@ def _decoder_layers(model: Any, count: int) -> torch.nn.ModuleList:
 
 
 def _compiled_layer(forward: Any) -> Any:
+    """Return a layer's forward, compiled once for all numbers of tokens and of samples."""
     compiled = torch.compile(forward)
 
     def run(hidden: Tensor, *args: Any, **options: Any) -> Any:

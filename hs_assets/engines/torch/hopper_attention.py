@@ -16,9 +16,10 @@ TUNING = {"KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, blocks: Tensor, scale: float) -> Tensor:
-    """[rows, heads, size] each. A sample's last query lines up with its last key."""
+    """Return the attention output. Tensors are [rows, heads, size], and a sample's last query is at its last key."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    output, (_, heads, size) = query.new_empty(query.shape), query.shape
+    output = query.new_empty(query.shape)
+    _, heads, size = query.shape
     grid = (heads * (len(blocks) - 1),)
     _attend[grid](
         query,
@@ -53,6 +54,7 @@ def _attend(
     base = (key_start.to(tl.int64) * KV_HEADS + head // (HEADS // KV_HEADS)) * SIZE
     key, value = key + base, value + base
 
+    # Online softmax: `top` is each query's running maximum, and `total` its running sum of weights.
     top = tl.full([QUERIES], float("-inf"), tl.float32)
     total, result = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, SIZE], tl.float32)
     position = keys - queries + first  # of the block's first query

@@ -1,4 +1,4 @@
-"""Attention over conversations laid end to end, plugged into transformers' own model classes."""
+"""Attention over packed conversations, registered as an attention implementation of transformers."""
 
 from typing import Any
 
@@ -9,13 +9,14 @@ from transformers import AttentionInterface
 
 from hs_assets.utils.device import has_flash_attention
 
-PACKED, PROBE = "hs_assets_packed", "hs_assets_probe"
+PACKED = "hs_assets_packed"
+PROBE = "hs_assets_probe"  # only records how the model calls its attention
 
 
 def enable_packing(model: Any, num_layers: int) -> bool:
-    """Switch a model to packed attention, if that computes just what it computes for one conversation.
+    """Switch a model to packed attention if that gives the same states as running each conversation alone.
 
-    It does not when anything but plain attention carries information between tokens, or when a
+    Return whether it did. It does not if anything but plain attention carries information between tokens, or if a
     token's result depends on the length of the batch.
     """
     config = model.config.get_text_config()
@@ -28,7 +29,7 @@ def enable_packing(model: Any, num_layers: int) -> bool:
         or getattr(config, "attention_chunk_size", None)
     ):
         return False
-    own = config._attn_implementation
+    original = config._attn_implementation
     calls: list[dict[str, Any]] = []
     model.set_attn_implementation(PROBE)
     with torch.no_grad():
@@ -41,7 +42,7 @@ def enable_packing(model: Any, num_layers: int) -> bool:
         and all(call.get(extra) is None for call in calls for extra in ("mask", "softcap", "s_aux", "position_bias"))
         and (not windowed or any(call.get("sliding_window") for call in calls))  # else only its mask knows
     )
-    model.set_attn_implementation(PACKED if plain else own)
+    model.set_attn_implementation(PACKED if plain else original)
     return plain
 
 
@@ -73,11 +74,15 @@ def _attend(
     scale: float,
     window: int,
 ) -> Tensor:
-    """[rows, heads, size] each, then a Layout. Opaque to the compiler, so that lengths never reach its guards."""
+    """Return the attention output. The arguments are three tensors of [rows, heads, size], then a PackedLayout.
+
+    It is a custom op, which the compiler does not look into, so that lengths never reach the compiler's guards.
+    """
     if len(sources) > len(key):
         key, value = key.index_select(0, sources), value.index_select(0, sources)
     queries, keys = host_bounds.diff(dim=0).T.tolist()
-    size, windowed = query.shape[-1], 0 < window < max(keys)
+    size = query.shape[-1]
+    windowed = 0 < window < max(keys)
     if not (has_flash_attention(query.device, query.dtype) and size == value.shape[-1] <= 256):
         samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
         return torch.cat([reference_attention(*sample, scale, window) for sample in samples]).contiguous()
@@ -88,17 +93,21 @@ def _attend(
             return hopper_attention.attend(query, key, value, bounds.to(query.device), blocks.to(query.device), scale)
     limits = {"window_size_left": window - 1, "window_size_right": 0} if windowed else {}
     starts = bounds.to(query.device).T.contiguous()
+    # The public `torch.nn.attention.varlen.varlen_attn` takes grouped heads in torch 2.13 (`enable_gqa`), but earlier
+    # releases lack that argument, and we support 2.11. Use it once the oldest supported torch is known to have it.
     return torch.ops.aten._flash_attention_forward(
         query, key, value, *starts, max(queries), max(keys), 0.0, True, False, scale=scale, **limits
     )[0].contiguous()
 
 
 def reference_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
-    """One sample, whose last query lines up with its last key: the reference, and the path for CPUs."""
-    mask, skipped = None, len(key) - len(query)
+    """Return the attention output of one sample, whose last query is at its last key. CPUs use this path too."""
+    mask = None
+    skipped = len(key) - len(query)
     if skipped or 0 < window < len(key):
         mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(skipped)
-        mask = mask.triu(skipped + 1 - window) if window else mask
+        if window:
+            mask = mask.triu(skipped + 1 - window)
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)

@@ -1,4 +1,4 @@
-"""Lay samples end to end for one forward pass, with the tokens that they begin with in common only once.
+"""Packs samples into one sequence for a forward pass, in which a prefix that several share is computed only once.
 
 A system prompt with tools, or the earlier turns of one conversation, can be most of a batch.
 """
@@ -29,40 +29,51 @@ class PackedLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """The inputs of one packed forward pass."""
+
     input_ids: Tensor  # [1, computed rows]
     position_ids: Tensor
     layout: PackedLayout
 
     def expand(self, rows: Tensor) -> Tensor:
-        """From a result for each computed row to one for each token."""
+        """Return a result for each token, given one for each computed row."""
         return rows if len(rows) == len(self.layout.sources) else rows.index_select(0, self.layout.sources)
 
 
 def pack(samples: Sequence[np.ndarray], device: torch.device) -> PackedBatch:
-    shared = np.zeros(len(samples), np.int64)
-    twins = np.arange(len(samples))
-    # In sorted order, the longest prefix that a sample shares with any before it is with its neighbour.
+    """Return the packed inputs for these samples, on the device. Does not wait for it."""
     order = sorted(range(len(samples)), key=lambda number: samples[number].astype(">u4").tobytes())
-    for before, number in pairwise(order):
-        size = min(len(samples[before]), len(samples[number]) - 1)
-        common = int(np.argmin(np.r_[samples[before][:size] == samples[number][:size], False]))
-        if common >= SHORTEST_SHARED:
-            shared[number], twins[number] = common, before
-
+    shared, donors = _shared_prefixes(samples, order)
     lengths = np.array([len(sample) for sample in samples])
     bounds = np.cumsum([(0, 0), *zip(lengths - shared, lengths, strict=True)], 0, dtype=np.int32)
     sources: dict[int, np.ndarray] = {}
     for number in order:
-        own = np.arange(bounds[number, 0], bounds[number + 1, 0])
-        sources[number] = np.r_[sources[twins[number]][: shared[number]], own] if shared[number] else own
+        computed = np.arange(bounds[number, 0], bounds[number + 1, 0])
+        sources[number] = np.r_[sources[donors[number]][: shared[number]], computed] if shared[number] else computed
     blocks = [(n, first) for n, count in enumerate(lengths - shared) for first in range(0, count, QUERY_BLOCK)]
     blocks.sort(key=lambda block: -shared[block[0]] - block[1])  # the longest work first
     layout = PackedLayout(
         sources=upload(np.concatenate([sources[number] for number in range(len(samples))]), device),
         bounds=upload(bounds, device),
         host_bounds=torch.from_numpy(bounds),
-        blocks=upload(np.array([*blocks, (0, 0)], np.int32), device),  # one spare: the compiler singles out size 1
+        blocks=upload(np.array([*blocks, (0, 0)], np.int32), device),  # one spare: the compiler specializes size 1
     )
     ids = np.concatenate([sample[skip:] for sample, skip in zip(samples, shared, strict=True)], dtype=np.int64)
     positions = np.concatenate([np.arange(skip, length) for skip, length in zip(shared, lengths, strict=True)])
     return PackedBatch(upload(ids, device)[None], upload(positions, device)[None], layout)
+
+
+def _shared_prefixes(samples: Sequence[np.ndarray], order: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return how many leading tokens each sample takes from another sample, and the index of that sample.
+
+    In the sorted `order`, the longest prefix that a sample shares with any before it is the one with its neighbour.
+    """
+    shared = np.zeros(len(samples), np.int64)
+    donors = np.arange(len(samples))
+    for before, number in pairwise(order):
+        size = min(len(samples[before]), len(samples[number]) - 1)
+        common = int(np.argmin(np.r_[samples[before][:size] == samples[number][:size], False]))
+        if common >= SHORTEST_SHARED:
+            shared[number] = common
+            donors[number] = before
+    return shared, donors

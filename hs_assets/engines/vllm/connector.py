@@ -30,7 +30,7 @@ CACHE_LAYER = "cache_only_layers"
 
 @dataclass
 class ReceiveBuffer:
-    """Where the engine and the scheduler's connector meet. Both run on one thread."""
+    """Passes states from the scheduler's connector to the capture engine. Both run on one thread."""
 
     wanted: range = range(0)  # the keys that there is room for. Earlier ones are dropped, and later ones wait
     arrived: dict[int, tuple[np.ndarray, Tensor]] = field(default_factory=dict)  # token ids and states, by key
@@ -42,6 +42,8 @@ RECEIVE_BUFFER = ReceiveBuffer()
 
 @dataclass
 class FinishedRequest:
+    """A request whose states wait in the cache."""
+
     key: int
     request_id: str
     input_ids: np.ndarray
@@ -50,13 +52,17 @@ class FinishedRequest:
 
 @dataclass
 class StatesMetadata(KVConnectorMetadata):
+    """What the scheduler's connector asks of the workers in one step."""
+
     gather: list[FinishedRequest]
-    release: set[str]
-    process: tuple[str, int]
+    release: set[str]  # the ids of the requests whose blocks can be freed
+    process: tuple[str, int]  # the scheduler's host and process id
 
 
 @dataclass
 class StatesWorkerMetadata(KVConnectorWorkerMetadata):
+    """What a worker's connector sends back with one step's output."""
+
     input_ids: dict[int, np.ndarray]
     states: Any  # a tensor by key, or the Transfer that becomes such a dict in the scheduler's process
 
@@ -65,7 +71,7 @@ class StatesWorkerMetadata(KVConnectorWorkerMetadata):
 
 
 def use_final_norm(model: torch.nn.Module, num_layers: int) -> None:
-    """Run in each worker. vLLM extracts the last state before the final norm, so the connector applies that module."""
+    """Give this worker's connector the model's final norm, since vLLM extracts the last state before that norm."""
     get_kv_transfer_group().norm = find_decoder(model, num_layers)[2]
 
 
@@ -74,6 +80,8 @@ def _process() -> tuple[str, int]:
 
 
 class StatesConnector(KVConnectorBase_V1, SupportsHMA):
+    """A KV connector that reads hidden states from the cache layer of vLLM's `extract_hidden_states` method."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self.norm: Any = None
@@ -139,25 +147,32 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
             (self._cache,) = [cache for name, cache in kv_caches.items() if CACHE_LAYER in name]
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, None]:
-        """The blocks are free at once: whatever overwrites them is queued on the device after the gather."""
+        """Gather the states that are due, and return the requests whose blocks are free.
+
+        They are free at once, since whatever overwrites them is queued on the device after the gather.
+        """
         if self._cache is None or not self.has_connector_metadata():
             return None, None
-        orders = self._get_connector_metadata()
-        if orders.gather:
-            states = {str(finished.key): self._gather(self._cache, finished.slots) for finished in orders.gather}
-            input_ids = {finished.key: finished.input_ids for finished in orders.gather}
+        metadata = self._get_connector_metadata()
+        if metadata.gather:
+            states = {str(finished.key): self._gather(self._cache, finished.slots) for finished in metadata.gather}
+            input_ids = {finished.key: finished.input_ids for finished in metadata.gather}
             self._delivery = StatesWorkerMetadata(
-                input_ids, states if orders.process == _process() else Transfer(states)
+                input_ids, states if metadata.process == _process() else Transfer(states)
             )
-        return orders.release or None, None
+        return metadata.release or None, None
 
     def build_connector_worker_meta(self) -> StatesWorkerMetadata | None:
-        delivery, self._delivery = self._delivery, None
+        delivery = self._delivery
+        self._delivery = None
         return delivery
 
     @torch.no_grad()
     def _gather(self, cache: Tensor, slots: np.ndarray) -> Tensor:
-        """From [blocks, layers, block size, hidden]. The tensor's blocks may be fractions of the scheduler's."""
+        """Return one request's states, with the final norm applied to the last.
+
+        `cache` is [blocks, layers, block size, hidden], and its blocks may be fractions of the scheduler's.
+        """
         block, offset = upload(np.stack(np.divmod(slots, cache.shape[2])), cache.device).to(cache.device)
         states = cache[block, :, offset]
         if self._columns > states.shape[1]:  # the top layer is wanted both before and after the norm

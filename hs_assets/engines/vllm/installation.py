@@ -1,13 +1,15 @@
-import importlib.util
+"""Finds and imports vLLM. Importing this module loads neither vLLM nor torch."""
+
 import logging
 import os
 import sys
 from typing import Any
 
 from hs_assets.engines.vllm.process_state import restoring_threads
+from hs_assets.recipe.engines import ENGINES
 from hs_assets.utils.errors import UserError, first_line
 
-# Defaults: a variable that the user has set wins.
+# A variable that the user has set wins.
 DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -19,21 +21,24 @@ DEFAULT_ENVIRONMENT = {
 
 
 def vllm_installed() -> bool:
-    return importlib.util.find_spec("vllm") is not None
+    return ENGINES["vllm"].installed
+
+
+def vllm_usable() -> bool:
+    """Return whether vLLM is installed and built for a device of this machine. Imports vLLM if it is installed."""
+    return vllm_installed() and not import_vllm().platforms.current_platform.is_unspecified()
 
 
 def import_vllm() -> Any:
-    """Call this before any import from vLLM, which reads its settings as it loads."""
+    """Return the `vllm` module. Call this before any other import from vLLM, which reads its settings as it loads."""
     if not vllm_installed():
         raise UserError("vLLM is not installed. Install it with `pip install '.[vllm]'` in the project's folder.")
-    os.environ.update({name: value for name, value in DEFAULT_ENVIRONMENT.items() if name not in os.environ})
+    for name, value in DEFAULT_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     # The scheduler stays in this process, so that its errors arrive whole and states need not leave the device.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     if "vllm" not in sys.modules:
-        level = os.environ["VLLM_LOGGING_LEVEL"].upper()
-        logging.getLogger("vllm").setLevel(level)  # vLLM applies it only once an engine is configured
-        if level == "ERROR":  # after a failed step it would print every request in flight
-            logging.getLogger("vllm.logging_utils.dump_input").setLevel(logging.CRITICAL)
+        _set_log_level(os.environ["VLLM_LOGGING_LEVEL"].upper())
     try:
         with restoring_threads():
             import vllm
@@ -43,6 +48,7 @@ def import_vllm() -> Any:
     return vllm
 
 
-def vllm_usable() -> bool:
-    """Installed, and built for a device that this machine has. Imports vLLM where it is installed."""
-    return vllm_installed() and not import_vllm().platforms.current_platform.is_unspecified()
+def _set_log_level(level: str) -> None:
+    logging.getLogger("vllm").setLevel(level)  # vLLM applies it only once an engine is configured
+    if level == "ERROR":  # after a failed step it would print every request in flight
+        logging.getLogger("vllm.logging_utils.dump_input").setLevel(logging.CRITICAL)

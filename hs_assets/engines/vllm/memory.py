@@ -1,4 +1,4 @@
-"""How much of a GPU vLLM gets, which follows from the target's size and the tokens in flight.
+"""Works out how much of a GPU vLLM gets, from the target's size and the tokens in flight.
 
 Left alone, vLLM profiles the device and fills it with its cache. That suits a large target. For a small one it wastes
 the time of the profile, and leaves no room for a trainer or a second run. Importing this loads no torch.
@@ -11,9 +11,9 @@ from typing import Any
 GIB = 2**30
 WORKING_BYTES = 6 * GIB  # for activations, logits and CUDA graphs
 DRAFT_LAYERS = 8  # of cache beside the target's own, for a draft
-FEWEST_TOKENS = 2**16
-MOST_TOKENS = 2**20  # an 8B target that fills an 80 GB card has a cache of 400,000 tokens
-SMALL_SHARE = 0.5
+MIN_CACHE_TOKENS = 2**16
+MAX_CACHE_TOKENS = 2**20  # an 8B target that fills an 80 GB GPU has a cache of 400,000 tokens
+SMALL_SHARE = 0.5  # of a GPU. A target that needs no more gets a cache of a fixed size
 LARGEST_SHARE = 0.95
 SIZING_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 
@@ -22,7 +22,7 @@ SIZING_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_
 class Workload:
     """What a stage asks of vLLM."""
 
-    tokens: int = MOST_TOKENS  # the most that are in flight at once
+    tokens: int = MAX_CACHE_TOKENS  # the most that are in flight at once
     state_bytes: int = 0  # cached for each token beside its keys and values
     # A large target gets this share of the GPU, or more if it needs more. None leaves the choice to vLLM.
     usual_share: float | None = None
@@ -30,11 +30,11 @@ class Workload:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a target takes, over all its GPUs."""
+    """The memory that a target takes, over all its GPUs."""
 
     weight_bytes: int
-    token_bytes: int  # of keys and values
-    longest: int  # sequence
+    token_bytes: int  # of one token's keys and values
+    longest: int  # the length of the longest sequence
     plain: bool  # every layer has full attention, so that the size of the cache can be worked out
 
 
@@ -53,15 +53,15 @@ def footprint_of(config: Any, stored_bytes: int, longest: int) -> Footprint:
 
 
 def memory_arguments(
-    footprint: Footprint, workload: Workload, card_bytes: int, engine_args: Mapping[str, Any]
+    footprint: Footprint, workload: Workload, gpu_bytes: int, engine_args: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the arguments that size vLLM's memory. There are none where the recipe's `engine_args` size it."""
     if any(name in engine_args for name in SIZING_ARGUMENTS):
         return {}
     gpus = engine_args.get("tensor_parallel_size", 1) * engine_args.get("pipeline_parallel_size", 1)
-    tokens = max(FEWEST_TOKENS, 2 * footprint.longest, min(workload.tokens, MOST_TOKENS))
+    tokens = max(MIN_CACHE_TOKENS, 2 * footprint.longest, min(workload.tokens, MAX_CACHE_TOKENS))
     cache_bytes = tokens * (footprint.token_bytes + workload.state_bytes)
-    share = (footprint.weight_bytes / gpus + cache_bytes + WORKING_BYTES) / card_bytes
+    share = (footprint.weight_bytes / gpus + cache_bytes + WORKING_BYTES) / gpu_bytes
     if share <= SMALL_SHARE and footprint.plain and gpus == 1:
         # With a fixed cache vLLM profiles nothing, and only checks that this share is free.
         return {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": round(share, 3)}

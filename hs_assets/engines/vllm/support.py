@@ -1,4 +1,4 @@
-"""Whether vLLM can run a target, and whether it can give out the target's hidden states.
+"""Finds out whether vLLM can run a target, and whether it can give out the target's hidden states.
 
 Capture needs those states, and so does serving any draft but MTP. Importing this loads neither vLLM nor torch.
 """
@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hs_assets.engines.vllm.arguments import CannotStart, model_config
 from hs_assets.engines.vllm.installation import import_vllm, vllm_usable
-from hs_assets.engines.vllm.runtime import CannotStart, model_config
 from hs_assets.target.pin import Target
 
-# vLLM's class declares the EAGLE3 interface, and returns no states.
+# This class of vLLM declares the EAGLE3 interface, but returns no states.
 BROKEN_INTERFACE = "MiMoForCausalLM"
 # For a machine with no vLLM to ask: the classes of this release that lack the interface. A test compares the list.
 LISTED_RELEASE = "0.36"
@@ -36,7 +36,7 @@ WITHOUT_INTERFACE = frozenset(
 
 @dataclass(frozen=True)
 class Support:
-    """Each field is a clause that says why vLLM cannot, or None where it can."""
+    """What vLLM can do with a target. Each field is a clause that says why it cannot, or None if it can."""
 
     cannot_run: str | None = None
     cannot_give_states: str | None = None
