@@ -10,7 +10,8 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hs_assets.evaluation import answering, held_out
+from hs_assets.engines.vllm import engine as vllm_engine
+from hs_assets.evaluation import held_out
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.endpoint import questions
 from hs_assets_tests.support.fitted import altered, write_recipes
@@ -35,12 +36,12 @@ def draft(project, finished):
 
 def serve_instead(monkeypatch, folder):
     """Plant a fault between the trainer and the server: vLLM is given another folder than the one predicted."""
-    real = answering.running_vllm
+    real = vllm_engine.start_vllm
 
-    def running_vllm(*arguments, speculative_config, **fixed):
+    def start_vllm(*arguments, speculative_config, **fixed):
         return real(*arguments, speculative_config=speculative_config | {"model": str(folder)}, **fixed)
 
-    monkeypatch.setattr(answering, "running_vllm", running_vllm)
+    monkeypatch.setattr(vllm_engine, "start_vllm", start_vllm)
 
 
 def learnt_rows(split, inputs, drafts):
