@@ -7,7 +7,10 @@ import pytest
 import yaml
 
 from hs_assets.recipe import Recipe, load_recipe
+from hs_assets.recipe.engines import ENGINES
+from hs_assets.recipe.methods import METHODS
 from hs_assets.recipe.schema import recipe_schema
+from hs_assets.recipe.stages import ALL_STAGES
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.tiny import ROOT
 
@@ -169,6 +172,24 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads(recipe_schema()))
 def test_the_schema_takes_what_a_recipe_takes(tmp_path, text):
     load(tmp_path, BASE + text)
     SCHEMA.validate(yaml.safe_load(BASE + text))
+
+
+@pytest.mark.parametrize(
+    ("text", "choices"),
+    [
+        ("draft: {type: @}", METHODS),
+        ("states: {engine: @}", ENGINES),
+        ("answers: {regenerate: true, engine: @}", ENGINES),
+        ("cluster: {cpus: {@: 1}}", ALL_STAGES),
+    ],
+)
+def test_every_entry_of_a_table_is_accepted_and_offered(tmp_path, text, choices):
+    with pytest.raises(UserError) as raised:
+        load(tmp_path, BASE + text.replace("@", "xyz"))
+    for choice in choices:
+        assert choice in str(raised.value).partition("xyz")[2]
+        load(tmp_path, BASE + text.replace("@", choice))
+        SCHEMA.validate(yaml.safe_load(BASE + text.replace("@", choice)))
 
 
 @pytest.mark.parametrize(

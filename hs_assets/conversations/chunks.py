@@ -12,7 +12,6 @@ from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table, write_table
 
-FOLDER = paths.conversations.folder()
 FILE = "conversations.parquet"
 SCHEMA = pa.schema(
     {

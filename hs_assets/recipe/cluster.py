@@ -7,10 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from hs_assets.recipe.section import AnyCase, Section
+from hs_assets.recipe.stages import ALL_STAGES, GPU_STAGES
 from hs_assets.utils.errors import suggestion
-
-GPU_STAGES = ("answers", "states", "draft", "evaluation", "release")
-ALL_STAGES = ("source", "conversations", "tokens", *GPU_STAGES)
 
 
 def _by_stage(stages: tuple[str, ...], nested: bool = False) -> BeforeValidator:
