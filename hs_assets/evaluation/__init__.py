@@ -1,1 +1,1 @@
-"""How many tokens a draft gets accepted."""
+"""Measures a draft's acceptance length and speed-up, and compares drafts for the release gate."""

@@ -13,8 +13,8 @@ from transformers import LlamaConfig
 from hs_assets.drafts.base import Draft, Proposals
 from hs_assets.drafts.checkpoint_io import CONFIG, WEIGHTS, load_draft
 from hs_assets.engines.capture import CaptureEngine
-from hs_assets.evaluation.generations import Generation, captured, put_aside
-from hs_assets.evaluation.statistics import clearly_better, disagreement, mean_length, predicted_tally
+from hs_assets.evaluation.generations import Generation, capture_generations, offload
+from hs_assets.evaluation.statistics import acceptance_length, clearly_better, disagreement, predicted_counts
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import default_device
 
@@ -23,19 +23,25 @@ PROBED_GENERATIONS = 64
 
 
 class Predictor:
+    """Scores drafts on the target's answers.
+
+    It captures the hidden states of `layers` once, into `folder`. The engine is not needed after that.
+    """
+
     def __init__(
         self, generations: list[Generation], engine: CaptureEngine, layers: list[int], folder: str, dtype: torch.dtype
     ) -> None:
-        """The engine gives the states of `layers`. It is not needed afterwards: they wait in `folder`."""
-        self._generations, self._layers, self._dtype = generations, layers, dtype
-        batches = captured(generations, engine, engine.batch_tokens)
-        self._batches = [(group, put_aside(batch, folder, dtype)) for group, batch in batches]
+        self._generations = generations
+        self._layers = layers
+        self._dtype = dtype
+        batches = capture_generations(generations, engine, engine.batch_tokens)
+        self._batches = [(group, offload(batch, folder, dtype)) for group, batch in batches]
 
     @torch.no_grad()
     def accepted_lengths(self, draft: Draft, count: int | None = None) -> list[np.ndarray]:
         """Return, for each token of the first `count` answers, how many are accepted of a draft made after it."""
         draft = draft.to(default_device(), self._dtype)
-        runs = [np.zeros(len(generation.answer), np.int64) for generation in self._generations]
+        lengths = [np.zeros(len(generation.answer), np.int64) for generation in self._generations]
         for group, load in self._batches:
             if count is not None and group[0] >= count:
                 continue
@@ -44,33 +50,36 @@ class Predictor:
                 batch = replace(batch, states=batch.states[:, [*map(self._layers.index, draft.layers), -1]])
             accepted = accepted_lengths(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
             for number, sample in zip(group, np.split(accepted, np.cumsum(batch.lengths)[:-1]), strict=True):
-                runs[number] = sample[len(self._generations[number].prompt) :]
-        return runs[:count]
+                lengths[number] = sample[len(self._generations[number].prompt) :]
+        return lengths[:count]
 
-    def tallies(self, draft: Draft, count: int | None = None) -> np.ndarray:
-        """Return the tally of each of the first `count` answers."""
-        return np.array([predicted_tally(accepted, draft.steps) for accepted in self.accepted_lengths(draft, count)])
+    def acceptance_counts(self, draft: Draft, count: int | None = None) -> np.ndarray:
+        """Return the acceptance counts of each of the first `count` answers."""
+        return np.array([predicted_counts(lengths, draft.steps) for lengths in self.accepted_lengths(draft, count)])
 
 
-def accepted_lengths(proposals: Proposals, due: np.ndarray) -> np.ndarray:
-    """Return [tokens]: how many are accepted of the draft made after each, or -1. `due[t]` is the token after t."""
-    right = (proposals.tokens.cpu().numpy() == due[proposals.label_rows]) & proposals.valid
-    started, runs = proposals.valid[:, 0], np.full(len(due), -1)
-    runs[proposals.label_rows[started, 0]] = np.logical_and.accumulate(right[started], 1).sum(1)
-    return runs
+def accepted_lengths(proposals: Proposals, labels: np.ndarray) -> np.ndarray:
+    """Return [tokens]: how many are accepted of the draft made after each, or -1. `labels[t]` is the token after t."""
+    correct = (proposals.tokens.cpu().numpy() == labels[proposals.label_rows]) & proposals.valid
+    started = proposals.valid[:, 0]
+    lengths = np.full(len(labels), -1)
+    lengths[proposals.label_rows[started, 0]] = np.logical_and.accumulate(correct[started], 1).sum(1)
+    return lengths
 
 
 def rope_fault(
     predictor: Predictor, folder: Path, target: TargetParts, predicted: np.ndarray, served: np.ndarray | None
 ) -> str | None:
-    """Try the draft with other usual RoPE settings. Give `served` if it disagrees with the prediction.
+    """Return what is wrong with the draft's RoPE setting, if another usual one explains the counts better.
 
-    A wrong setting in the config misleads vLLM and the prediction alike. It shows in that another one fits better.
+    A wrong setting in the config misleads vLLM and the prediction alike, so it shows only in that another one scores
+    higher. Give `served` if it disagrees with the prediction.
     """
     config = json.loads((folder / CONFIG).read_bytes())
     layer = config.get("transformer_layer_config", config)
     stated = LlamaConfig(**{key: value for key, value in layer.items() if key.startswith("rope_")}).rope_parameters
-    predicted, tried = predicted[:PROBED_GENERATIONS], []
+    predicted = predicted[:PROBED_GENERATIONS]
+    tried = []
     with TemporaryDirectory() as copy:
         Path(copy, WEIGHTS).symlink_to(folder / WEIGHTS)
         for rope in _other_ropes(dict(stated or {}), target.config):
@@ -78,12 +87,12 @@ def rope_fault(
             Path(copy, CONFIG).write_text(json.dumps(config))
             draft = load_draft(copy, target)
             draft.steps = predicted.shape[1] - 1
-            tried.append((rope, predictor.tallies(draft, len(predicted))))
-    rope, best = max(tried, key=lambda pair: float(mean_length(pair[1])))
+            tried.append((rope, predictor.acceptance_counts(draft, len(predicted))))
+    rope, best = max(tried, key=lambda pair: float(acceptance_length(pair[1])))
     if clearly_better(best, predicted):
         return (
             f"The draft's RoPE setting looks wrong: its {CONFIG} says {stated}, which yields an acceptance length "
-            f"of {mean_length(predicted):.2f}, but its weights yield {mean_length(best):.2f} with {rope}. "
+            f"of {acceptance_length(predicted):.2f}, but its weights yield {acceptance_length(best):.2f} with {rope}. "
             "Write the setting that it was trained with."
         )
     if served is not None:
@@ -95,7 +104,10 @@ def rope_fault(
 
 
 def _other_ropes(stated: dict[str, Any], target: Any) -> list[dict[str, Any]]:
-    own = getattr(target, "rope_parameters", None) or {}
-    thetas = {*USUAL_THETAS, *(float(rope["rope_theta"]) for rope in (own, stated) if "rope_theta" in rope)}
+    """Return the RoPE settings to try in place of the stated one: the usual bases, and the target's."""
+    of_target = getattr(target, "rope_parameters", None) or {}
+    thetas = {*USUAL_THETAS, *(float(rope["rope_theta"]) for rope in (of_target, stated) if "rope_theta" in rope)}
     ropes = [{"rope_type": "default", "rope_theta": theta} for theta in sorted(thetas)]
-    return [rope for rope in [*ropes, *([own] if own.get("rope_type") == "llama3" else [])] if rope != stated]
+    if of_target.get("rope_type") == "llama3":
+        ropes.append(of_target)
+    return [rope for rope in ropes if rope != stated]

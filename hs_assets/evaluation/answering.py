@@ -28,11 +28,13 @@ from hs_assets.utils.progress import Progress
 
 TORCH_BATCH_TOKENS = 32_768  # that transformers generates on at once, in 4 to 64 requests
 VLLM_SEQUENCES = 256  # more would need more CUDA graphs, and so a longer start
-MOST_SAMPLED = 32  # tokens at the start of a further answer to a prompt
+MAX_SAMPLED_TOKENS = 32  # at the start of a further answer to a prompt
 
 
 @dataclass(frozen=True)
 class EvaluationBudget:
+    """How much an evaluation generates and times."""
+
     samples: int
     max_tokens: int
     concurrency: list[int]
@@ -42,17 +44,23 @@ class EvaluationBudget:
     @classmethod
     def of(cls, recipe: Recipe, steps: int) -> "EvaluationBudget":
         """Return the recipe's settings, over defaults that suit the device."""
-        usual = cls(16, 64, [1, 4], [steps], 1)
+        defaults = cls(samples=16, max_tokens=64, concurrency=[1, 4], draft_lengths=[steps], rounds=1)
         if torch.accelerator.is_available():
-            usual = cls(256, 512, [1, 8, 32], sorted({max(1, steps - 1), steps, steps + 2}), 2)
-        return replace(usual, **recipe.evaluation.model_dump(include=set(vars(usual)), exclude_none=True))
+            lengths = sorted({max(1, steps - 1), steps, steps + 2})
+            defaults = cls(samples=256, max_tokens=512, concurrency=[1, 8, 32], draft_lengths=lengths, rounds=2)
+        return replace(defaults, **recipe.evaluation.model_dump(include=set(vars(defaults)), exclude_none=True))
 
 
 class Answerer:
+    """Has the target answer prompts under a recipe's evaluation settings."""
+
     def __init__(self, recipe: Recipe, target: Target, inputs: DraftSpec, progress: Progress, serve: bool) -> None:
         """`inputs` give the template, the lengths and how states are captured. With `serve`, vLLM answers."""
-        self.recipe, self.target, self.inputs = recipe, target, inputs
-        self.progress, self.serve = progress, serve
+        self.recipe = recipe
+        self.target = target
+        self.inputs = inputs
+        self.progress = progress
+        self.serve = serve
         self.sampler = ChatTokenizer.load(target, inputs.tokens)
         steps = inputs.settings.steps
         self.budget = EvaluationBudget.of(recipe, steps)
@@ -107,25 +115,14 @@ class Answerer:
     def varied_answers(self, wanted: list[tuple[Prompt, int]], max_tokens: int, label: str) -> list[Generation]:
         """Return an answer for each prompt and variant. Variant 0 is the prompt's greedy answer.
 
-        Any other begins with a few sampled tokens, which count as part of its prompt, and goes on greedily. So every
+        Any other begins with a few sampled tokens, which count as part of its prompt, and continues greedily. So every
         variant measures what the evaluation does, and its seed makes it the same from night to night.
         """
         requests = [self.request(prompt, max_tokens) for prompt, _ in wanted]
-        beginnings = {
-            number: _sampled_beginning(requests[number], variant)
-            for number, (_, variant) in enumerate(wanted)
-            if variant
-        }
+        variants = {number: variant for number, (_, variant) in enumerate(wanted) if variant}
         generations = [Generation(request.prompt_ids, []) for request in requests]
-        unfinished = dict(enumerate(requests))
         with self.backend(requests) as backend:
-            numbers = list(beginnings)
-            for place, reply in generate(backend, beginnings.values(), backend.concurrency):
-                request, sampled = unfinished.pop(numbers[place]), reply.token_ids or []
-                if reply.cut and len(sampled) < request.max_tokens and sampled[-1] not in request.stop_ids:
-                    left = request.max_tokens - len(sampled)
-                    continuation = replace(request, prompt_ids=request.prompt_ids + sampled, max_tokens=left)
-                    unfinished[numbers[place]] = continuation
+            unfinished = _with_sampled_beginnings(backend, requests, variants)
             replies = self.replies(backend, list(unfinished.values()), label)
         for (number, request), reply in zip(unfinished.items(), replies, strict=True):
             generations[number] = Generation(request.prompt_ids, reply.token_ids or [])
@@ -144,8 +141,30 @@ class Answerer:
             yield predictor
 
 
+def _with_sampled_beginnings(
+    backend: GenerationEngine, requests: list[GenerationRequest], variants: dict[int, int]
+) -> dict[int, GenerationRequest]:
+    """Return the requests by number. Those in `variants` get sampled tokens added to their prompts.
+
+    A request whose answer ends within those tokens is left out.
+    """
+    numbers = list(variants)
+    beginnings = [_sampled_beginning(requests[number], variant) for number, variant in variants.items()]
+    unfinished = dict(enumerate(requests))
+    for place, reply in generate(backend, beginnings, backend.concurrency):
+        request = unfinished.pop(numbers[place])
+        sampled = reply.token_ids or []
+        if reply.cut and len(sampled) < request.max_tokens and sampled[-1] not in request.stop_ids:
+            left = request.max_tokens - len(sampled)
+            unfinished[numbers[place]] = replace(request, prompt_ids=request.prompt_ids + sampled, max_tokens=left)
+    return unfinished
+
+
 def _sampled_beginning(request: GenerationRequest, variant: int) -> GenerationRequest:
-    """Return the request for up to a quarter of an answer. Its length varies, so that short answers are left a rest."""
+    """Return the request to sample up to a quarter of an answer.
+
+    Its length varies, so that short answers leave a greedy part.
+    """
     seed = int(fingerprint(request.prompt_ids, variant), 16)
-    tokens = 1 + seed % min(max(request.max_tokens // 4, 1), MOST_SAMPLED)
+    tokens = 1 + seed % min(max(request.max_tokens // 4, 1), MAX_SAMPLED_TOKENS)
     return replace(request, max_tokens=tokens, temperature=1.0, seed=seed % 2**31)

@@ -1,6 +1,6 @@
 """The gate's sequential non-inferiority test: which answers it asks for, when it stops, and what it concludes.
 
-It sees only counts, so a simulation can drive it as the gate does. Importing this loads no torch.
+It sees only counts, so a simulation can drive it as the gate does.
 """
 
 import math
@@ -15,10 +15,12 @@ from hs_assets.registry.releases import Comparison
 
 RISK = 0.05  # that the last round's bound is wrong
 # The same for an estimate from under ten prompts, whose 95% bound is so wide that it refuses a third of clear gains.
-SMALL_SAMPLE_RISK, SMALL_SAMPLE = 0.2, 10
+SMALL_SAMPLE_RISK = 0.2
+SMALL_SAMPLE = 10
 EARLY_RISK = 0.001  # the same for an earlier round, so that looking several times adds little
 MARGIN = 2  # times the tolerance: the loss that the lower bound must rule out
-FIRST_ROUND, GROWTH = 16, 4  # answers from each source, and how many times as many the next round ends with
+FIRST_ROUND = 16  # answers from each source
+GROWTH = 4  # each round ends with this many times the answers of the last
 FEWEST_PROMPTS = 5  # from which the spread between prompts can be estimated
 FEWEST_TO_COLLAPSE = 50  # accepted tokens
 
@@ -39,6 +41,8 @@ class Check:
 
 @dataclass(frozen=True)
 class _Measurement:
+    """What the answers so far say about one check."""
+
     check: Check
     difference: Difference
     prompts: int
@@ -46,11 +50,13 @@ class _Measurement:
     baseline_accepted: int
 
     def shows_no_loss(self, tolerance: float) -> bool:
+        """Return whether the estimate is within the tolerance, and its lower bound within the margin."""
         small = self.difference.degrees + 1 < SMALL_SAMPLE
         lower, _ = self.difference.bounds(SMALL_SAMPLE_RISK if small else RISK)
         return self.difference.change >= -tolerance and lower >= -MARGIN * tolerance
 
     def conclude(self, tolerance: float, tests: int) -> Comparison:
+        """Return the check's outcome, with a Bonferroni correction for this number of tests."""
         found = self.difference
         p = min(1.0, tests * found.chance_of_loss())
         # One or two prompts can prove nothing to a t-test, however little is left.
@@ -88,7 +94,8 @@ def compare(
     tests = len({(check.baseline, tuple(check.prompts)) for check in checks})
     prompt_of: list[int] = []
     counts: dict[str, np.ndarray] = {}
-    start, stop = 0, FIRST_ROUND if in_rounds else longest
+    start = 0
+    stop = FIRST_ROUND if in_rounds else longest
     while True:
         answers = [answer for source in schedules for answer in source[start:stop]]
         prompt_of += [prompt for prompt, _ in answers]
@@ -116,7 +123,8 @@ def _measure(check: Check, prompt_of: np.ndarray, counts: np.ndarray) -> _Measur
     counted = np.isin(prompt_of, check.prompts) & (counts[:, :, 0] > 0).all(1)
     if not counted.any():
         return None
-    counts = units = counts[counted]
+    counts = counts[counted]
+    units = counts
     prompts, places, answers = np.unique(prompt_of[counted], return_inverse=True, return_counts=True)
     if len(prompts) >= FEWEST_PROMPTS or not check.needs_evidence:
         units = np.zeros((len(prompts), 2, 2))

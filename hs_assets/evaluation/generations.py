@@ -1,4 +1,4 @@
-"""The target's own answers, and their states."""
+"""The target's own answers, and their hidden states."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,28 +19,37 @@ from hs_assets.utils.errors import UserError, first_line
 
 @dataclass(frozen=True)
 class Generation:
+    """A prompt and the target's answer to it, as token ids."""
+
     prompt: list[int]
     answer: list[int]
 
 
-def captured(
+def capture_generations(
     generations: list[Generation], engine: CaptureEngine, batch_tokens: int
 ) -> Iterator[tuple[np.ndarray, Batch]]:
-    """Yield batches, each with the numbers of its generations. An answer of one token leaves nothing to draft."""
-    ids = [np.array(one.prompt + one.answer, np.int32) for one in generations]
-    lengths = np.array([len(own) for own in ids], np.int64)
-    draftable = np.flatnonzero([len(one.answer) > 1 for one in generations])
+    """Yield batches of hidden states, each with the numbers of its generations.
+
+    An answer of one token leaves nothing to draft, and is left out.
+    """
+    ids = [np.array(generation.prompt + generation.answer, np.int32) for generation in generations]
+    lengths = np.array([len(sample) for sample in ids], np.int64)
+    draftable = np.flatnonzero([len(generation.answer) > 1 for generation in generations])
     for group in pack(draftable, lengths, batch_tokens):
         samples = [ids[number] for number in group]
         mask = np.concatenate([np.arange(len(ids[number])) >= len(generations[number].prompt) for number in group])
         yield group, Batch(lengths[group], np.concatenate(samples), mask, capture_batch(engine, samples))
 
 
-def put_aside(batch: Batch, folder: str, dtype: torch.dtype) -> Callable[[], Batch]:
-    """Its states wait on disk until the result is called, so that the target and a draft need not share a device."""
-    file, bare = Path(folder, f"{uuid.uuid4().hex}.safetensors"), replace(batch, states=torch.empty(0))
+def offload(batch: Batch, folder: str, dtype: torch.dtype) -> Callable[[], Batch]:
+    """Write a batch's states to disk, and return a function that loads the batch again.
+
+    So the target and a draft need not be on the device at the same time.
+    """
+    file = Path(folder, f"{uuid.uuid4().hex}.safetensors")
+    without_states = replace(batch, states=torch.empty(0))
     try:
         save_file({"states": batch.states.cpu().contiguous()}, file)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot keep states in {folder}: {first_line(error)} Set TMPDIR to a larger disk.") from None
-    return lambda: replace(bare, states=load_file(file)["states"].to(default_device(), dtype))
+    return lambda: replace(without_states, states=load_file(file)["states"].to(default_device(), dtype))

@@ -10,7 +10,7 @@ import numpy as np
 
 from hs_assets.conversations.chunks import conversations_artifact, is_tombstone, read_conversations
 from hs_assets.conversations.conversation import Conversation, InvalidRow
-from hs_assets.registry.eval_prompts import NO_CATEGORY, in_turns, opening
+from hs_assets.registry.eval_prompts import NO_CATEGORY, first_prompt, interleave_categories
 from hs_assets.registry.refresh import rows_seen_by
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.artifacts import Artifact
@@ -25,24 +25,29 @@ from hs_assets.training.split import Split
 SPARE = 2  # times as many rows are read as are wanted, because some repeat a prompt or are too long
 
 Row = tuple[str, int]  # a chunk's digest, and a row's number there
+Turns = dict[Row, tuple[str, list[np.ndarray]]]  # by row: its id, and the tokens before each of its answers
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt as token ids, with where it came from."""
+
     ids: list[int]
     category: str  # for a held-out row, its dataset's name
     row_id: str = ""  # for messages
     row: Row | None = None  # of a held-out row
 
 
-def given_prompts(rows: Iterable[Conversation], sampler: ChatTokenizer, longest: int, count: int) -> list[Prompt]:
+def given_prompts(rows: Iterable[Conversation], tokenizer: ChatTokenizer, longest: int, count: int) -> list[Prompt]:
     """Return up to `count` of `evaluation.prompts` that pass the template and have at most `longest` tokens."""
-    encoded = (Prompt(_encode(row, sampler), row.category or NO_CATEGORY, row.id) for row in in_turns(rows))
+    encoded = (
+        Prompt(_encode(row, tokenizer), row.category or NO_CATEGORY, row.id) for row in interleave_categories(rows)
+    )
     return list(islice((prompt for prompt in encoded if 0 < len(prompt.ids) <= longest), count))
 
 
 def held_out_prompts(
-    store: Store, inputs: DraftSpec, sampler: ChatTokenizer, longest: int, count: int, drafts: Iterable[Artifact] = ()
+    store: Store, inputs: DraftSpec, tokenizer: ChatTokenizer, longest: int, count: int, drafts: Iterable[Artifact] = ()
 ) -> dict[str, list[Prompt]]:
     """Return, by dataset, up to `count` distinct prompts of at most `longest` tokens from the validation split.
 
@@ -59,32 +64,30 @@ def held_out_prompts(
     found = {}
     for dataset, held_out in sorted(datasets.items()):
         rows = sorted(held_out, key=fingerprint)[: SPARE * count]
-        choices = _turns(tokens, rows) if tokenized else _openings(store, rows, sampler)
-        found[dataset] = list(islice(_distinct(dataset, rows, choices, longest), count))
+        turns_by_row = _stored_turns(tokens, rows) if tokenized else _first_prompts(store, rows, tokenizer)
+        found[dataset] = list(islice(_distinct(dataset, rows, turns_by_row, longest), count))
     return found
 
 
 def _validation_rows(split: Split, inputs: DraftSpec, drafts: Iterable[Artifact]) -> dict[str, set[Row]]:
-    lesson, samples = split.replay_plan, split.validation
-    for draft in drafts:  # one that was trained under another validation_share may have learnt some
-        unseen = samples[~lesson.rows_in(rows_seen_by(draft))[samples]]
+    """Return the validation split's rows by dataset, without those that the drafts have seen, unless that is all."""
+    plan = split.replay_plan
+    samples = split.validation
+    for draft in drafts:  # one that was trained under another validation_share may have seen some
+        unseen = samples[~plan.rows_in(rows_seen_by(draft))[samples]]
         samples = unseen if len(unseen) else samples
     datasets = defaultdict(set)
     for sample in samples.tolist():
-        chunk = inputs.chunks[lesson.chunk_of[sample]]
-        datasets[chunk.dataset].add((chunk.digest, int(lesson.rows[sample])))
+        chunk = inputs.chunks[plan.chunk_of[sample]]
+        datasets[chunk.dataset].add((chunk.digest, int(plan.rows[sample])))
     return datasets
 
 
-# By row: its id, and the tokens before each of its answers.
-Choices = dict[Row, tuple[str, list[np.ndarray]]]
-
-
-def _distinct(dataset: str, rows: list[Row], choices: Choices, longest: int) -> Iterator[Prompt]:
+def _distinct(dataset: str, rows: list[Row], turns_by_row: Turns, longest: int) -> Iterator[Prompt]:
     """Yield a prompt for each row: the turn that its hash picks, or the next that fits and that no row had."""
     taken = set()
     for row in rows:
-        row_id, turns = choices[row]
+        row_id, turns = turns_by_row[row]
         first = int(fingerprint(row, "turn"), 16) % len(turns)
         for turn in turns[first:] + turns[:first]:
             if 0 < len(turn) <= longest and turn.tobytes() not in taken:
@@ -93,14 +96,16 @@ def _distinct(dataset: str, rows: list[Row], choices: Choices, longest: int) -> 
                 break
 
 
-def _turns(tokens: Mapping[str, Artifact], rows: list[Row]) -> Choices:
+def _stored_turns(tokens: Mapping[str, Artifact], rows: list[Row]) -> Turns:
+    """Return every turn of these rows, from their stored tokens."""
     wanted = set(rows)
-    choices: Choices = {}
+    turns_by_row: Turns = {}
     for digest in {digest for digest, _ in rows}:
         for sample in read_samples(tokens[digest]):
             if (digest, sample.row) in wanted:
-                choices.setdefault((digest, sample.row), (sample.id, []))[1].extend(_before_answers(sample))
-    return choices
+                _, turns = turns_by_row.setdefault((digest, sample.row), (sample.id, []))
+                turns += _before_answers(sample)
+    return turns_by_row
 
 
 def _before_answers(sample: StoredSample) -> list[np.ndarray]:
@@ -110,14 +115,15 @@ def _before_answers(sample: StoredSample) -> list[np.ndarray]:
     return [ids[: start if start > 1 else len(ids) // 2] for start in starts]
 
 
-def _openings(store: Store, rows: list[Row], sampler: ChatTokenizer) -> Choices:
+def _first_prompts(store: Store, rows: list[Row], tokenizer: ChatTokenizer) -> Turns:
+    """Return the first turn of each of these rows, for a version whose tokens are not stored yet."""
     wanted = set(rows)
-    choices: Choices = {}
+    turns_by_row: Turns = {}
     for digest in {digest for digest, _ in rows}:
         for number, row in enumerate(read_conversations(conversations_artifact(store, digest))):
             if (digest, number) in wanted:
-                choices[digest, number] = row.id, [np.array(_encode(opening(row), sampler), np.int32)]
-    return choices
+                turns_by_row[digest, number] = row.id, [np.array(_encode(first_prompt(row), tokenizer), np.int32)]
+    return turns_by_row
 
 
 def _conversation_index(conversations: Artifact) -> np.ndarray:
@@ -126,8 +132,8 @@ def _conversation_index(conversations: Artifact) -> np.ndarray:
     return np.array([(number, row.split, 0, 2) for number, row in rows if not is_tombstone(row)], INDEX)
 
 
-def _encode(row: Conversation, sampler: ChatTokenizer) -> list[int]:
+def _encode(row: Conversation, tokenizer: ChatTokenizer) -> list[int]:
     """Return the tokens of a prompt, or none if the template refuses it."""
     with suppress(InvalidRow):
-        return sampler.prompt_ids(row.messages, row.tools) if row.input_ids is None else row.input_ids
+        return tokenizer.prompt_ids(row.messages, row.tools) if row.input_ids is None else row.input_ids
     return []

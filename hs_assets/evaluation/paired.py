@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
+import scipy  # which imports scipy.stats when it is first used
 
 
 @dataclass(frozen=True)
@@ -18,21 +18,21 @@ class Difference:
 
     @property
     def change(self) -> float:
+        """The candidate's gain as a share of the baseline. A loss is negative."""
         return self.candidate / self.baseline - 1
 
     def bounds(self, risk: float) -> tuple[float, float]:
-        """Return a lower and an upper bound of the change. Each is wrong with the chance `risk`."""
+        """Return a lower and an upper bound of the change. Each is wrong with probability `risk`."""
         if not self.degrees:
             return -1.0, math.inf
-        quantiles, chances = _students_t(self.degrees)
-        margin = float(np.interp(1 - risk, chances, quantiles)) * self.error
+        margin = float(scipy.stats.t.ppf(1 - risk, self.degrees)) * self.error
         return max(-1.0, self.change - margin), self.change + margin
 
     def chance_of_loss(self) -> float:
-        """Return the chance of so low a change between equal drafts: a one-sided paired t-test."""
+        """Return the p-value of a one-sided paired t-test: the chance of so low a change between equal drafts."""
         if not self.degrees:
             return 1.0
-        return float(np.interp(self.change / max(self.error, 1e-12), *_students_t(self.degrees)))
+        return float(scipy.stats.t.cdf(self.change / max(self.error, 1e-12), self.degrees))
 
 
 def difference(candidate: np.ndarray, baseline: np.ndarray) -> Difference:
@@ -40,29 +40,19 @@ def difference(candidate: np.ndarray, baseline: np.ndarray) -> Difference:
 
     An acceptance length is a ratio of sums, so its error comes from each unit's influence on it (the delta method).
     """
-    new, old = _length(candidate), _length(baseline)
+    new = _acceptance_length(candidate)
+    old = _acceptance_length(baseline)
     influences = (new / old) * (_influences(candidate) / new - _influences(baseline) / old)
     units = len(influences)
     error = float(influences.std(ddof=1)) / math.sqrt(units) if units > 1 else 0.0
     return Difference(new, old, error, units - 1)
 
 
-def _length(counts: np.ndarray) -> float:
+def _acceptance_length(counts: np.ndarray) -> float:
     steps, accepted = counts.sum(0)
     return float(1 + accepted / steps)
 
 
 def _influences(counts: np.ndarray) -> np.ndarray:
     steps, accepted = counts.T
-    return (accepted - (_length(counts) - 1) * steps) / steps.mean()
-
-
-@cache
-def _students_t(degrees: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return values of t, and the distribution function at each.
-
-    Over the angle atan(t / sqrt(degrees)), the density is a power of the cosine on a finite range.
-    """
-    edges = np.linspace(-math.pi / 2, math.pi / 2, 4001)
-    density = np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1)
-    return math.sqrt(degrees) * np.tan(edges[1:]), density.cumsum() / density.sum()
+    return (accepted - (_acceptance_length(counts) - 1) * steps) / steps.mean()

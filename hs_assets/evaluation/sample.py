@@ -12,12 +12,17 @@ SAMPLE_PROMPT = "Write a Python function that adds up the numbers from 1 to n, a
 SAMPLE_TOKENS = 200
 
 
-def marked_spans(answer: list[int], runs: np.ndarray, tokenizer: Any) -> list[tuple[str, bool]]:
-    """Return the answer's text in spans, each with whether it was drafted. `runs` are the scorer's."""
+def marked_spans(answer: list[int], accepted: np.ndarray, tokenizer: Any) -> list[tuple[str, bool]]:
+    """Return the answer's text in spans, each with whether it was drafted.
+
+    `accepted[i]` is how many tokens are accepted of a draft made after token i.
+    """
     drafted: list[bool] = []
     while len(drafted) < len(answer):  # a token of the target's, and then those accepted after it
-        drafted += [False] + [True] * int(runs[len(drafted)])
-    spans, end, written = [], 0, 0
+        drafted += [False] + [True] * int(accepted[len(drafted)])
+    spans = []
+    end = 0
+    written = 0
     for was_drafted, tokens in groupby(drafted[: len(answer)]):
         end += len(list(tokens))
         text = tokenizer.decode(answer[:end]).rstrip("\ufffd")  # a token may end inside a character

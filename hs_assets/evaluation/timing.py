@@ -1,4 +1,4 @@
-"""Time generation with and without a draft, and give each speed-up with its interval. Importing this loads no torch."""
+"""Time generation with and without a draft."""
 
 import statistics
 import time

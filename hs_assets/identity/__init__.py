@@ -1,1 +1,1 @@
-"""Whose rows, versions and releases are whose. It is recorded in the store, and never told from which files exist."""
+"""Which project and recipe own rows, versions and releases. That is recorded, and never guessed from files."""

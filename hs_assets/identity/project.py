@@ -5,9 +5,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import BaseModel
 
+from hs_assets.store.locks import project_lock
 from hs_assets.store.store import Record, Store, home
 from hs_assets.utils.errors import UserError
 
@@ -15,7 +15,10 @@ PROJECT_FILE = "project.json"
 
 
 class Home(BaseModel):
-    """A home keeps its path when it is restored from a backup, and its inode when it is moved. A copy keeps neither."""
+    """A project's home, known by its path and its inode.
+
+    It keeps its path when it is restored from a backup, and its inode when it is moved. A copy keeps neither.
+    """
 
     id: str  # of its project
     path: str
@@ -23,6 +26,8 @@ class Home(BaseModel):
 
 
 class Project(Record):
+    """The record in a home that holds its project's id."""
+
     homes: list[Home]  # this one, and those that it was copied from
 
 
@@ -34,6 +39,7 @@ class Location(BaseModel):
 
     @classmethod
     def of(cls, file: Path) -> "Location":
+        """Return the location of a file, as seen from the current home."""
         real = real_path(file)
         return cls(relative=os.path.relpath(real, os.path.realpath(home())), absolute=str(real))
 
@@ -42,6 +48,7 @@ class Location(BaseModel):
         return Location(relative=os.path.dirname(self.relative), absolute=os.path.dirname(self.absolute))
 
     def matches(self, other: "Location") -> bool:
+        """Return whether either form is the same in both."""
         return self.relative == other.relative or self.absolute == other.absolute
 
 
@@ -68,13 +75,14 @@ def project_id(store: Store) -> str | None:
 def _record_home(store: Store) -> None:
     """Give this home an id if it has none, and note where it is now."""
     home().mkdir(parents=True, exist_ok=True)
-    if (recorded := _this_home(_recorded_homes(), store)) and recorded == _as_it_is(recorded.id):
+    recorded = _this_home(_recorded_homes(), store)
+    if recorded and recorded == _current_home(recorded.id):
         return
-    with FileLock(home() / "project.lock"):
+    with project_lock():
         homes = _recorded_homes()
         recorded = _this_home(homes, store)
         others = [other for other in homes if other is not recorded]
-        current = _as_it_is(recorded.id if recorded else uuid.uuid4().hex[:16])
+        current = _current_home(recorded.id if recorded else uuid.uuid4().hex[:16])
         Store(home()).replace(PROJECT_FILE, Project(homes=[*others, current]))
 
 
@@ -87,13 +95,13 @@ def _this_home(homes: list[Home], store: Store) -> Home | None:
     """Return this home's entry. A copy has none, or it would write over its original's records in a shared store."""
     if not homes:
         return None
-    here = _as_it_is("")
+    here = _current_home("")
     found = [entry for entry in homes if entry.inode == here.inode]
     found += [entry for entry in homes if entry.path == here.path]
-    if Path(os.path.realpath(store.url(""))).is_relative_to(here.path) and "://" not in store.url(""):
+    if store.is_local and Path(os.path.realpath(store.url(""))).is_relative_to(here.path):
         found.append(homes[-1])  # the store was copied too, so nothing is shared
     return found[0] if found else None
 
 
-def _as_it_is(project: str) -> Home:
+def _current_home(project: str) -> Home:
     return Home(id=project, path=os.path.realpath(home()), inode=home().stat().st_ino)

@@ -1,4 +1,4 @@
-"""One recipe's standing in a store: whether its name is its own, and which records are its."""
+"""Whether a recipe owns its name in a store, and which versions and records belong to it."""
 
 import os
 import shlex
@@ -21,20 +21,22 @@ class NameTaken(UserError):
 
 
 class Identity:
-    """Reads the owner's record once, and writes nothing to the store."""
+    """One recipe's identity in a store. It reads the owner's record once, and writes nothing to the store."""
 
     def __init__(self, recipe: Recipe, store: Store) -> None:
-        self._recipe, self._store = recipe, store
+        self._recipe = recipe
+        self._store = store
         self.file = Location.of(recipe.file)
         self.owner = store.read(owner_path(recipe.name), Owner)
 
     @cached_property
     def project(self) -> str | None:
-        """None for a query from a home that has never run, and for a home that cannot be written."""
+        """The project's id. None for a query from a home that has never run, and for a home that cannot be written."""
         return project_id(self._store)
 
     @property
     def is_owner(self) -> bool:
+        """Whether the store records this project and this file as the name's owner."""
         return bool(self.owner and self.owner.project == self.project and self.owner.file.matches(self.file))
 
     def holder(self) -> str | None:
@@ -59,22 +61,22 @@ class Identity:
             )
 
     def refuse_namesake(self) -> None:
-        """Refuse another file of the owner's own project, which would change the owner's release by mistake."""
+        """Refuse another file of the same name in the owner's project, which would change its release by mistake."""
         is_namesake = self.owner and self.owner.project == self.project and not self.is_owner
-        if is_namesake and not self._own_history():
+        if is_namesake and not self._set_apart_history():
             self.require_name()
 
     def versions(self) -> list[Version]:
         """Return the name's versions, oldest first. A namesake from before names had owners still sees its own."""
         versions = list_versions(self._store, self._recipe.name)
         if self.owner:
-            if history := self._own_history():
+            if history := self._set_apart_history():
                 return history.versions
             return [version for version in versions if version.name not in self.owner.set_apart]
         histories = unowned.histories(self._store, self._recipe.name, versions)
         if history := unowned.history_of(self._recipe.file, histories):
             others = [other for other in histories if other is not history]
-        else:  # nothing is recorded yet, so it gets what it always got: all but those of a recipe that is still there
+        else:  # nothing is recorded yet, so it sees all versions but those of a recipe that still exists
             others = [other for other in histories if any(map(os.path.isfile, other.files))]
         hidden = {version.name for other in others for version in other.versions}
         return [version for version in versions if version.name not in hidden]
@@ -87,7 +89,7 @@ class Identity:
 
     @cached_property
     def folder_id(self) -> str:
-        """The same for a project's recipes in one folder, since they share the assets that read their sources."""
+        """The id of the recipe's folder. A project's recipes in one folder share the assets that read their sources."""
         if self.owner and self.is_owner:
             return self.owner.folder_id
         owners = [owner for owner in all_owners(self._store) if owner.project == self.project]
@@ -105,17 +107,16 @@ class Identity:
         """Whether its sources were last read before names had owners, and are still filed as they were then."""
         if self.is_owner:
             return False
-        file = self._recipe.file
-        return bool(self.legacy_roots_of_file) or any(
-            unowned.is_claim_from(*pair, file) for pair in self._old_claims.items()
-        )
+        if self.legacy_roots_of_file:
+            return True
+        return any(unowned.is_root_from(path, root, self._recipe.file) for path, root in self._legacy_roots.items())
 
     @cached_property
     def legacy_roots_of_file(self) -> dict[str, GcRoot]:
-        """The claims that this very file wrote before names had owners, by their store paths."""
+        """The gc roots that this very file wrote before names had owners, by their store paths."""
         file = real_path(self._recipe.file)
-        claims = self._old_claims.items()
-        return {path: claim for path, claim in claims if real_path(claim.location(self._store)) == file}
+        roots = self._legacy_roots.items()
+        return {path: root for path, root in roots if real_path(root.location(self._store)) == file}
 
     @cached_property
     def histories(self) -> list[History]:
@@ -123,14 +124,14 @@ class Identity:
         return unowned.histories(self._store, self._recipe.name, list_versions(self._store, self._recipe.name))
 
     @cached_property
-    def _old_claims(self) -> dict[str, GcRoot]:
+    def _legacy_roots(self) -> dict[str, GcRoot]:
         return unowned.legacy_roots(self._store)
 
     @cached_property
     def _scope(self) -> str:
         return self.project or uuid.uuid4().hex  # without an id, no record is this project's
 
-    def _own_history(self) -> History | None:
+    def _set_apart_history(self) -> History | None:
         """Return the versions that were set apart for this file when the name went to another."""
         if not self.owner or not self.owner.set_apart or self.is_owner or not self.legacy_roots_of_file:
             return None
@@ -141,8 +142,10 @@ class Identity:
         """Return whether the name's oldest versions are this file's. A path alone could be any project's."""
         file = self._recipe.file
         if history := unowned.history_of(file, self.histories):
-            no_claims = all(claim.location(self._store).name != file.name for claim in self._old_claims.values())
-            return history is self.histories[0] and (bool(self.legacy_roots_of_file) or no_claims)
+            no_root_has_its_name = all(
+                root.location(self._store).name != file.name for root in self._legacy_roots.values()
+            )
+            return history is self.histories[0] and (bool(self.legacy_roots_of_file) or no_root_has_its_name)
         # It has run from here, and made no version since it moved.
         return len(self.histories) == 1 and file.stem == self._recipe.name and bool(self.legacy_roots_of_file)
 

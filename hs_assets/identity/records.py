@@ -1,14 +1,17 @@
 """What the store records about each name: who owns it, and what `gc` must keep for it."""
 
 import os
-import re
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import Field
 
 from hs_assets.identity.project import Location
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
+
+R = TypeVar("R", bound=Record)
 
 
 class Owner(Record):
@@ -18,42 +21,52 @@ class Owner(Record):
     file: Location
     folder_id: str  # shared by the project's recipes in that folder, and kept when it moves
     set_apart: list[str] = Field(default=[])  # versions that a namesake made before names had owners
-    old_claims: list[str] = Field(default=[])  # the store paths of claims that the name's claim has yet to replace
+    old_claims: list[str] = Field(
+        default=[]
+    )  # the store paths of legacy gc roots that the name's root has yet to replace
 
 
 class GcRoot(Record):
-    """What a recipe needs of the store. It is a root for `gc`."""
+    """What a recipe needs of the store, and so what `gc` must keep."""
 
     file: str  # relative to a store on a disk, so that the two can move together
     needs: list[str]  # the store paths of its snapshots and evaluation prompts, and of its stages' folders
     retired: list[str]  # those that it once needed
-    name: str | None = None  # None in a claim from before names had owners, which went by its file
+    name: str | None = None  # None in a legacy root, from before names had owners
     project: str | None = None
 
     def location(self, store: Store) -> Path:
+        """Return the absolute path of the recipe's file."""
         return Path(os.path.normpath(os.path.join(store.url(""), self.file)))
 
     def with_needs(self, needs: set[str]) -> "GcRoot":
-        """Return the claim with these needs, and with all its former ones retired."""
+        """Return the root with these needs, and with all its former ones retired."""
         retired = {*self.retired, *self.needs} - needs
         return self.model_copy(update={"needs": sorted(needs), "retired": sorted(retired)})
 
 
 def owner_path(name: str) -> str:
-    return f"owners/{name}.json"
+    """Return the store path of the record of a name's owner."""
+    return paths.owner(name)
 
 
 def gc_root_path(name: str) -> str:
-    return f"recipes/{fingerprint(name)}.json"
+    """Return the store path of a name's gc root."""
+    return paths.gc_root(fingerprint(name))
 
 
 def all_owners(store: Store) -> list[Owner]:
-    names = [name for name in store.names("owners") if name.endswith(".json")]
-    return list(filter(None, store.each(lambda name: store.read(f"owners/{name}", Owner), names)))
+    """Return the owner of every name in the store."""
+    return list(_read_all(store, paths.owner, Owner).values())
 
 
 def all_gc_roots(store: Store) -> dict[str, GcRoot]:
-    """Return every recipe's claim, by its store path."""
-    paths = [f"recipes/{name}" for name in store.names("recipes") if re.fullmatch(r"[0-9a-f]{20}\.json", name)]
-    claims = store.each(lambda path: store.read(path, GcRoot), paths)
-    return {path: claim for path, claim in zip(paths, claims, strict=True) if claim}
+    """Return every recipe's gc root, by its store path."""
+    return _read_all(store, paths.gc_root, GcRoot)
+
+
+def _read_all(store: Store, template: paths.Template, kind: type[R]) -> dict[str, R]:
+    listed = [f"{template.folder()}/{name}" for name in store.names(template.folder())]
+    files = [file for file in listed if template.matches(file)]
+    records = store.each(lambda file: store.read(file, kind), files)
+    return {file: record for file, record in zip(files, records, strict=True) if record}

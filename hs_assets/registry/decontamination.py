@@ -1,4 +1,4 @@
-"""The training rows that repeat an evaluation prompt, as text or as tokens. Importing this loads no torch."""
+"""Find the training rows that repeat an evaluation prompt, whether either side is text or tokens."""
 
 from collections.abc import Callable
 from itertools import groupby
@@ -6,80 +6,91 @@ from itertools import groupby
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.registry.eval_prompts import Prompts
+from hs_assets.store import paths
 from hs_assets.store.specs import TokenSpec
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
 from hs_assets.tokens.tokenizer import ChatTokenizer
 
 PROBE = "a question to find the turn by"
+MAX_ID_CHARACTERS = 80
 
 
-class Repeats(Record):
+class ContaminatedRows(Record):
+    """The rows of one chunk that repeat one of a set of evaluation prompts."""
+
     ids: dict[int, str]  # by row number
-    template: str | None  # the fingerprint of what read the tokens, if either side had any
+    template: str | None  # the fingerprint of the token spec that decoded tokens, if either side had any
 
 
 def find_contaminated_rows(
     prompts: Prompts, store: Store, digest: str, templating: Callable[[], tuple[Target, TokenSpec]]
 ) -> dict[int, str]:
-    """A chunk's rows in which a user says what an evaluation prompt says, letter case and spacing aside."""
-    path = _path(prompts, digest)
-    if (found := store.read(path, Repeats)) and (not found.template or found.template == templating()[1].fingerprint):
-        return found.ids
+    """Return the ids, by row number, of a chunk's rows in which a user says what an evaluation prompt says.
+
+    Letter case and spacing are ignored. The result is recorded. `templating` is called only if there are tokens.
+    """
+    path = paths.contamination(prompts.digest, digest)
+    recorded = store.read(path, ContaminatedRows)
+    if recorded and (not recorded.template or recorded.template == templating()[1].fingerprint):
+        return recorded.ids
     reader: TurnReader | None = None
 
-    def said(row: Conversation) -> list[str]:
+    def user_turns(row: Conversation) -> list[str]:
         nonlocal reader
         if row.input_ids is None:
-            return [_plain(message["content"]) for message in row.messages if message["role"] == "user"]
+            return [_normalized(message["content"]) for message in row.messages if message["role"] == "user"]
         reader = reader or TurnReader.of(*templating())
         return reader.turns(row.input_ids)
 
-    asked = {text for row in prompts.rows for text in said(row)[-1:]} - {""}  # before it may be a system prompt
+    # Only a prompt's last turn counts, since a system prompt may come before it.
+    questions = {turns[-1] for turns in map(user_turns, prompts.rows) if turns} - {""}
     rows = enumerate(read_conversations(conversations_artifact(store, digest)))
-    ids = {number: row.id[:80] for number, row in rows if not asked.isdisjoint(said(row))}
-    store.replace(path, Repeats(ids=ids, template=reader.template if reader else None))
+    ids = {number: row.id[:MAX_ID_CHARACTERS] for number, row in rows if not questions.isdisjoint(user_turns(row))}
+    store.replace(path, ContaminatedRows(ids=ids, template=reader.template if reader else None))
     return ids
 
 
 def recorded_contaminated_rows(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
-    """Return what `repeats` last found in a chunk, which is nothing if it has not looked. Reads no rows."""
-    found = store.read(_path(prompts, digest), Repeats)
-    return found.ids if found else {}
-
-
-def _path(prompts: Prompts, digest: str) -> str:
-    return f"prompts/{prompts.digest}/{digest}.json"
+    """Return what `find_contaminated_rows` last found in a chunk, or nothing if it has not looked. Reads no rows."""
+    recorded = store.read(paths.contamination(prompts.digest, digest), ContaminatedRows)
+    return recorded.ids if recorded else {}
 
 
 class TurnReader:
-    """Finds texts in tokens: what lies between the template's markers, less what it writes around a user's words."""
+    """Finds the text of turns in tokens, by what the chat template writes around a user's words."""
 
     _last: "TurnReader | None" = None
 
-    def __init__(self, sampler: ChatTokenizer, template: str) -> None:
-        self.template, self._tokenizer, self._size = template, sampler.tokenizer, len(sampler.tokenizer)
-        probe = sampler.prompt_ids([{"role": "user", "content": PROBE}])
+    def __init__(self, chat: ChatTokenizer, template: str) -> None:
+        self.template = template
+        self._tokenizer = chat.tokenizer
+        self._vocabulary_size = len(chat.tokenizer)
+        probe = chat.prompt_ids([{"role": "user", "content": PROBE}])
         added = self._tokenizer.added_tokens_decoder.items()
         self._markers = {id_ for id_, token in added if token.special or (id_ in probe and token.content.strip())}
-        self._frame = self._pieces(probe)
-        self._before, _, self._after = next((piece for piece in self._frame if PROBE in piece), "").partition(PROBE)
+        self._boilerplate = self._texts(probe)
+        probe_turn = next((text for text in self._boilerplate if PROBE in text), "")
+        self._prefix, _, self._suffix = probe_turn.partition(PROBE)
 
     @classmethod
     def of(cls, target: Target, spec: TokenSpec) -> "TurnReader":
-        """Loaded once for all of a recipe's chunks."""
-        if not (reader := cls._last) or reader.template != spec.fingerprint:
-            reader = cls._last = cls(ChatTokenizer.load(target, spec), spec.fingerprint)
-        return reader
+        """Return a reader for the spec. The last one is kept, so that a recipe's chunks load the tokenizer once."""
+        if cls._last is None or cls._last.template != spec.fingerprint:
+            cls._last = cls(ChatTokenizer.load(target, spec), spec.fingerprint)
+        return cls._last
 
     def turns(self, ids: list[int]) -> list[str]:
-        pieces = (piece.removeprefix(self._before) for piece in self._pieces(ids) if piece not in self._frame)
-        return [piece.partition(self._after)[0] if self._after else piece for piece in pieces]
+        """Return the normalized text of each turn, without the template's words."""
+        texts = [text.removeprefix(self._prefix) for text in self._texts(ids) if text not in self._boilerplate]
+        return [text.partition(self._suffix)[0] for text in texts] if self._suffix else texts
 
-    def _pieces(self, ids: list[int]) -> list[str]:
-        runs = groupby(ids, lambda id_: id_ < self._size and id_ not in self._markers)
-        return list(filter(None, (_plain(self._tokenizer.decode(list(run))) for is_text, run in runs if is_text)))
+    def _texts(self, ids: list[int]) -> list[str]:
+        """Return the normalized texts that lie between the template's markers."""
+        spans = groupby(ids, lambda id_: id_ < self._vocabulary_size and id_ not in self._markers)
+        texts = [_normalized(self._tokenizer.decode(list(span))) for is_text, span in spans if is_text]
+        return [text for text in texts if text]
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return " ".join(text.casefold().split())

@@ -1,4 +1,4 @@
-"""The prompts that a draft is measured on. Importing this loads no torch."""
+"""The prompts that a draft is measured on."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from hs_assets.conversations.conversation import Conversation, DropStats
 from hs_assets.conversations.source import Source
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError
@@ -26,20 +27,18 @@ class Prompts(Record):
 
 
 def pinned_prompts(source: Source, store: Store) -> Prompts | None:
+    """Return the prompts as they were last read, if they have been."""
     return store.read(prompts_path(source), Prompts)
 
 
 def pin_prompts(source: Source, store: Store) -> Prompts:
-    """Reads the files only if they have changed."""
+    """Record the source's prompts in the store and return them. The files are read only if they have changed."""
     try:
         signature = source.signature()
-        if (last := pinned_prompts(source, store)) and last.signature == signature:
+        last = pinned_prompts(source, store)
+        if last and last.signature == signature:
             return last
-        rows, size = [], 0
-        for row in map(opening, source.conversations(DropStats())):
-            rows.append(row)
-            if (size := size + len(repr(row))) > MAX_PROMPT_CHARACTERS:
-                raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")
+        rows = _read_prompts(source)
     except UserError as error:
         message = str(error).removeprefix(f"Dataset '{source.label}': ")
         message = message.replace(f"datasets.{source.label}", "evaluation.prompts")
@@ -50,21 +49,35 @@ def pin_prompts(source: Source, store: Store) -> Prompts:
     return prompts
 
 
-def opening(row: Conversation) -> Conversation:
-    """The row up to where its first answer would begin."""
+def _read_prompts(source: Source) -> list[Conversation]:
+    rows = []
+    characters = 0
+    for row in map(first_prompt, source.conversations(DropStats())):
+        rows.append(row)
+        characters += len(repr(row))
+        if characters > MAX_PROMPT_CHARACTERS:
+            raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")
+    return rows
+
+
+def first_prompt(row: Conversation) -> Conversation:
+    """Return the row up to where its first answer would begin."""
     if row.input_ids is not None:
         mask = row.loss_mask or []
-        return replace(row, input_ids=row.input_ids[: mask.index(1) if 1 in mask else None], loss_mask=None)
-    first = next(turn for turn, m in enumerate(row.messages) if m["role"] == "user" and m["content"].strip())
+        end = mask.index(1) if 1 in mask else None
+        return replace(row, input_ids=row.input_ids[:end], loss_mask=None)
+    is_question = [message["role"] == "user" and bool(message["content"].strip()) for message in row.messages]
+    first = is_question.index(True)
     return replace(row, messages=row.messages[: first + 1])
 
 
 def plain_prompt(text: str) -> Conversation:
+    """Return a conversation of one user turn."""
     return Conversation(None, [{"role": "user", "content": text}])
 
 
-def in_turns(rows: Iterable[Conversation]) -> Iterator[Conversation]:
-    """One row of each category after another, so that a few from the front cover them all."""
+def interleave_categories(rows: Iterable[Conversation]) -> Iterator[Conversation]:
+    """Yield one row of each category after another, so that a few from the front cover them all."""
     groups: dict[str | None, list[Conversation]] = {}
     for row in rows:
         groups.setdefault(row.category, []).append(row)
@@ -77,4 +90,5 @@ def interleave(groups: Iterable[list[T]]) -> Iterator[T]:
 
 
 def prompts_path(source: Source) -> str:
-    return f"prompts/{fingerprint(source.place, source.settings.model_dump(exclude_defaults=True))}.json"
+    """Return the store path of the record of a source's prompts."""
+    return paths.prompts(fingerprint(source.place, source.settings.model_dump(exclude_defaults=True)))

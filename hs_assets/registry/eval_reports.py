@@ -1,4 +1,4 @@
-"""What an evaluation found, and where that is kept. Importing this loads no torch."""
+"""What an evaluation found, and where that is kept."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from hs_assets.recipe import Recipe
 from hs_assets.registry.serving_lines import NO_LINES, serving_lines
 from hs_assets.registry.speeds import Speed, fastest, speedups
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
@@ -16,11 +17,15 @@ from hs_assets.utils.secrets import redact
 
 
 class SampleAnswer(BaseModel):
+    """The answer that a report shows."""
+
     prompt: str
     spans: list[tuple[str, bool]]  # each with whether the draft supplied it
 
 
 class EvaluationReport(Record):
+    """The results of one evaluation of a draft."""
+
     method: str = ""
     tokens: int = 0
     measured_on: str | None = None  # in words. Format 1 did not record it
@@ -53,29 +58,30 @@ class EvaluationReport(Record):
         speeds = speedups(self.speeds)
         lines = NO_LINES
         if target and self.predicted and not self.problems:
-            length = best["draft_length"] if (best := fastest(speeds)) else len(self.predicted["per_position"])
+            best = fastest(speeds)
+            length = best["draft_length"] if best else len(self.predicted["per_position"])
             lines = serving_lines(recipe, target, self.method, folder, length, self.hf_overrides)
         return self.model_dump(exclude={"format", "sample"}) | {"speeds": speeds, "measured_on": self.basis} | lines
 
 
 def last_report(store: Store, inputs: DraftSpec) -> EvaluationReport | None:
-    """Of the draft's last served evaluation, passed or failed."""
-    return store.read(_last_path(inputs), EvaluationReport)
+    """Return the report of the draft's last served evaluation, whether it passed or failed."""
+    return store.read(paths.last_evaluation(inputs.fingerprint), EvaluationReport)
 
 
 def commit_or_fail(report: EvaluationReport, inputs: DraftSpec, writer: Writer) -> Manifest:
-    """A failure is remembered but not committed, so the stage stays missing and the next run tries again."""
+    """Commit a served evaluation, or raise CheckFailed if it found problems.
+
+    A failure is recorded but not committed, so the stage stays missing and the next run tries again.
+    """
     report.problems = list(map(redact, report.problems))
-    writer.artifact.store.replace(_last_path(inputs), report)
+    writer.artifact.store.replace(paths.last_evaluation(inputs.fingerprint), report)
     if report.problems:
         raise CheckFailed(f"The draft failed its evaluation and is not released. {' '.join(report.problems)}")
     return commit_report(report, writer)
 
 
 def commit_report(report: EvaluationReport, writer: Writer, **facts: Any) -> Manifest:
+    """Commit the report as a file, and as the manifest's facts, which is where `status` reads it."""
     writer.write("evaluation.json", report.model_dump_json(indent=2).encode())
     return writer.commit(**report.model_dump(), **facts)
-
-
-def _last_path(inputs: DraftSpec) -> str:
-    return f"evaluations/{inputs.fingerprint}-last.json"

@@ -1,4 +1,4 @@
-"""Whether a version's draft can be served with a target. Importing this loads no torch."""
+"""Whether a version's draft can be served with a target."""
 
 from dataclasses import dataclass
 

@@ -1,12 +1,13 @@
-"""The commands that serve a draft in vLLM and in SGLang. Importing this loads no torch."""
+"""The commands that serve a draft in vLLM and in SGLang."""
 
 import json
 import shlex
 from typing import Any
 
-from hs_assets.drafts.sglang import sglang_problem
+from hs_assets.drafts.sglang import sglang_length_options, sglang_problem
 from hs_assets.engines.vllm.support import listed_support
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.methods import METHODS
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.secrets import without_secrets
@@ -49,7 +50,8 @@ def serving_arguments(recipe: Recipe, overrides: dict[str, Any] | None) -> tuple
 
 def _vllm_problem(recipe: Recipe, target: Target, method: str) -> str | None:
     """Return why vLLM cannot serve the draft. Unless the recipe turns serving off, its run has already asked."""
-    if method == "mtp" or recipe.evaluation.serve is not False:
+    needs_aux_states = method not in METHODS or METHODS[method].reads_aux_states
+    if not needs_aux_states or recipe.evaluation.serve is not False:
         return None
     try:
         return listed_support(target, recipe.engine_args("evaluation")[0]).cannot_give_states
@@ -70,23 +72,13 @@ def _vllm_line(
 
 def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, length: int) -> str:
     """Return SGLang's command. Of the recipe's arguments for vLLM, it takes over only the number of GPUs."""
-    verified = length + 1  # SGLang counts the token before the drafted ones too
-    lengths = {
-        "eagle3": {
-            "speculative_num_steps": length,
-            "speculative_eagle_topk": 1,
-            "speculative_num_draft_tokens": verified,
-        },
-        "dflash": {"speculative_num_draft_tokens": verified},
-        "dspark": {"speculative_dspark_block_size": length},
-    }
     options = {
         "model_path": target.model,
         **_target_options(recipe, target),
         "tp_size": recipe.engine_args("evaluation")[0].get("tensor_parallel_size"),
         "speculative_algorithm": method.upper(),
         "speculative_draft_model_path": folder,
-        **lengths[method],
+        **sglang_length_options(method, length),
     }
     return _command(["sglang", "serve"], options)
 
@@ -112,6 +104,7 @@ def _target_options(recipe: Recipe, target: Target) -> dict[str, Any]:
 
 
 def _command(program: list[str], options: dict[str, Any]) -> str:
+    """Return a shell command with a flag for each option that is not None."""
     words = list(program)
     for name, value in options.items():
         flag = name.replace("_", "-")
@@ -124,6 +117,7 @@ def _command(program: list[str], options: dict[str, Any]) -> str:
 
 
 def _merged(under: Any, over: Any) -> Any:
+    """Return the two merged, through nested dictionaries. `over` wins."""
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return under | {key: _merged(under.get(key), value) for key, value in over.items()}

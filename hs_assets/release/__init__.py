@@ -1,1 +1,1 @@
-"""The gate before a draft is served, and what is written about each draft."""
+"""The release gate, which decides which draft is served, and each draft's model card and report."""

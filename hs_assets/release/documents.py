@@ -1,4 +1,4 @@
-"""A version's model card and its report. Whatever comes from a recipe or a dataset is escaped."""
+"""Render a version's model card and its report. Whatever comes from a recipe or a dataset is escaped."""
 
 import json
 import math
@@ -23,6 +23,7 @@ class Scale:
 
     @classmethod
     def of(cls, values: list[float], start: float, end: float) -> "Scale":
+        """Return a scale that covers the values with about four round steps."""
         low, high = min(values), max(values)
         rough = (high - low or 1) / 4
         power = 10 ** math.floor(math.log10(rough))
@@ -37,20 +38,22 @@ class Scale:
 
 
 def escape_markdown(text: object) -> str:
-    """Text that stays text in Markdown, on one line."""
+    """Return the text on one line, escaped so that Markdown shows it as it is."""
     return re.sub(r"[\\`*_\[\]<>&~|#$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(str(text).split()))
 
 
-def card(facts: dict[str, Any]) -> str:
-    return _render("card.md.jinja", facts, autoescape=False)
+def render_card(context: dict[str, Any]) -> str:
+    """Return the model card, in Markdown."""
+    return _render("card.md.jinja", context, autoescape=False)
 
 
-def render_report(facts: dict[str, Any]) -> str:
-    return _render("report.html.jinja", facts, autoescape=True, finalize=_hidden)
+def render_report(context: dict[str, Any]) -> str:
+    """Return the report, as one HTML page that loads nothing."""
+    return _render("report.html.jinja", context, autoescape=True, finalize=_redacted)
 
 
-def _render(template: str, facts: dict[str, Any], **options: Any) -> str:
-    loader = PackageLoader("hs_assets.release", "")
+def _render(template: str, context: dict[str, Any], **options: Any) -> str:
+    loader = PackageLoader("hs_assets.release")
     jinja = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)
     jinja.filters |= {
         "md": lambda text: escape_markdown(redact(str(text))),
@@ -62,8 +65,10 @@ def _render(template: str, facts: dict[str, Any], **options: Any) -> str:
         "change": "{:+.1%}".format,
         "clock": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
-    return jinja.get_template(template).render(facts, scale=Scale.of).encode(errors="replace").decode() + "\n"
+    text = jinja.get_template(template).render(context, scale=Scale.of)
+    return text.encode(errors="replace").decode() + "\n"  # a lone surrogate could not be written
 
 
-def _hidden(value: Any) -> Any:
+def _redacted(value: Any) -> Any:
+    """Return a plain string without secrets. Markup, which is a subclass of str, must stay as it is."""
     return redact(value) if type(value) is str else value

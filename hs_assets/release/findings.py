@@ -1,118 +1,86 @@
-"""All that a version's card and report are made from. None of it is a row's or a prompt's text."""
+"""Everything that a version's model card and report are made from. None of it is the text of a row or a prompt."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
 from hs_assets.pipeline.drafts import Drafts, evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.pipeline.rows import row_summary
-from hs_assets.registry.history import dataset_group
+from hs_assets.registry.groups import ALL_PROMPTS, GIVEN_PROMPTS, category_group, dataset_group
+from hs_assets.registry.releases import Releases
 from hs_assets.registry.serving_lines import NO_LINES, serving_lines
 from hs_assets.registry.speeds import fastest
-from hs_assets.registry.versions import Version
-from hs_assets.store.artifacts import Artifact
+from hs_assets.registry.tables import dataset_table, length_table, reported_lengths
+from hs_assets.registry.versions import DraftSpec, Version
+from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.store import Record
 from hs_assets.utils.secrets import redact, without_secrets
 
-FINDINGS = "findings.json"
-OVERALL, EARLIER, GIVEN = "all prompts", "earlier rows", "prompts"
-SHIPPED = "the target's own head"
-HISTORY = 24  # versions
+if TYPE_CHECKING:
+    import pandas as pd
+
+RESULTS_FILE = "findings.json"
+CHARTED_VERSIONS = 24
 
 
 class Cost(BaseModel):
+    """What one stage took to do its part of a version."""
+
     stage: str
     seconds: float
     tokens: int
     bytes: int
 
 
-class Findings(Record):
-    groups: dict[str, dict[str, Any]] = Field(default={})  # the evaluation's figures, overall and by category
+class GateResults(Record):
+    """A version's metrics, rows and costs on the day on which it came before the gate."""
+
+    groups: dict[str, dict[str, Any]] = Field(default={})  # the evaluation's metrics, by group of prompts
     measured_on: str = "held-out samples, at every token of their stored answers"  # where format 1 does not say
-    rows: dict[str, Any] = Field(default={})  # the counts that `status` gave on that day
+    rows: dict[str, Any] = Field(default={})  # the counts that `status` gave
     costs: list[Cost] = Field(default=[])
 
-
-def category_group(category: str) -> str:
-    """Return the name under which a category of `evaluation.prompts` is compared and reported."""
-    return f"{GIVEN} {category:.40}"
-
-
-def findings_of(pipeline: Pipeline, version: Version) -> Findings:
-    """Return a version's figures, rows and costs. It pays for its own stages, and the chunks that its parent lacked."""
-    inputs, parent = version.inputs, next((v for v in pipeline.versions() if v.name == version.parent), None)
-    digests = {chunk.digest for chunk in inputs.chunks} - {c.digest for c in (parent.inputs.chunks if parent else ())}
-    made = {
-        stage: pipeline.store.each(Artifact.committed, [pipeline.artifact(stage, digest) for digest in digests])
-        for stage in data_stage_names(pipeline.recipe)[1:]
-    }
-    made["draft"] = [] if inputs.refresh and not inputs.refresh.new_rows else [inputs.draft(pipeline.store).committed()]
-    evaluation, report = evaluation_of(pipeline, inputs)
-    made["evaluation"] = [evaluation]
-    costs = [
-        Cost(
-            stage=stage,
-            seconds=sum(manifest.seconds for manifest in done),
-            tokens=sum(manifest.facts.get("tokens", 0) for manifest in done),
-            bytes=sum(manifest.bytes for manifest in done),
-        )
-        for stage, manifests in made.items()
-        if (done := list(filter(None, manifests)))
-    ]
-    rows = {name: value for name, value in row_summary(pipeline).items() if not name.endswith("examples")}
-    groups = _groups(report.figures, bool(pipeline.prompts))
-    return Findings(groups=groups, measured_on=report.basis or "", rows=rows, costs=costs)
+    @property
+    def lengths(self) -> dict[str, float]:
+        """The acceptance length of each group."""
+        return {group: metrics["length"] for group, metrics in self.groups.items()}
 
 
-def _groups(figures: dict[str, Any] | None, given_prompts: bool) -> dict[str, dict[str, Any]]:
-    if not figures:
-        return {}
-    categories = figures.get("categories", {})
-    groups = {OVERALL: {name: value for name, value in figures.items() if name != "categories"}}
-    for category, counted in categories.items():
-        if not given_prompts:
-            groups[dataset_group(category)] = counted
-        else:
-            groups[category_group(category) if len(categories) > 1 else GIVEN] = counted
-    return groups
+def collect_results(pipeline: Pipeline, version: Version) -> GateResults:
+    """Return a version's metrics, rows and costs as the store has them now."""
+    evaluation, report = evaluation_of(pipeline, version.inputs)
+    return GateResults(
+        groups=_groups(report.figures, bool(pipeline.prompts)),
+        measured_on=report.basis or "",
+        rows={name: value for name, value in row_summary(pipeline).items() if not name.endswith("examples")},
+        costs=_costs(pipeline, version, evaluation),
+    )
 
 
 def template_context(
-    pipeline: Pipeline, version: Version, findings: Findings | None = None, served_from: str | None = None
+    pipeline: Pipeline, version: Version, results: GateResults | None = None, served_from: str | None = None
 ) -> dict[str, Any]:
-    """For the templates. `served_from` replaces the draft's folder in the serving line."""
-    drafts, inputs, target = Drafts(pipeline), version.inputs, pipeline.target
-    draft, stored = drafts.describe(version), drafts.report_of(version)
-    findings = findings or (Findings.model_validate_json(stored.read(FINDINGS)) if stored else None)
-    findings = findings or findings_of(pipeline, version)
-    history = []
-    names = list(drafts.releases.versions)
-    for name in names[: names.index(version.name)][1 - HISTORY :]:
-        if report := drafts.report_of(drafts.releases.versions[name]):
-            history.append((name, report.manifest().facts["lengths"]))
-    history.append((version.name, {name: own["length"] for name, own in findings.groups.items()}))
-    datasets: dict[str, dict[str, float]] = {}
-    for chunk in inputs.chunks:
-        own = datasets.setdefault(chunk.dataset, {"rows": 0, "weight": chunk.weight})
-        own["rows"] += chunk.rows - len(chunk.absent)
+    """Return the variables of the templates. `served_from` replaces the draft's folder in the serving commands.
+
+    Without `results`, it takes those of the version's stored report, or else collects them.
+    """
+    drafts = Drafts(pipeline)
+    inputs = version.inputs
+    target = pipeline.target
+    draft = drafts.describe(version)
+    results = results or _stored_results(drafts, version) or collect_results(pipeline, version)
+
     best = fastest(draft["speeds"])
     length = best["draft_length"] if best else inputs.settings.steps
     at_best_length = [speed for speed in draft["speeds"] if speed["draft_length"] == length]
-    method = draft["method"] or inputs.settings.type
     refused = bool(draft["gate"]) and not draft["gate"]["passed"] and not draft["released"]
     same_target = target.pin.weights == inputs.states.weights
-    lines = serving_lines(pipeline.recipe, target, method, draft["path"], length, draft["hf_overrides"], served_from)
-    settings = {f"draft.{key}": value for key, value in inputs.settings.model_dump(exclude_none=True).items()}
-    settings |= {"states.layers": inputs.states.layers, "states.codec": inputs.states.codec}
-    settings |= {"tokens.max_length": inputs.tokens.max_length, "answers.regenerate": bool(inputs.tokens.answers)}
-    settings |= {
-        f"target.template_options.{key}": value
-        for key, value in without_secrets(inputs.tokens.template_options).items()
-    }
-    settings |= {"evaluation.validation_share": inputs.validation_share}
-    settings |= {"refresh.replay": inputs.refresh.replay} if inputs.refresh else {}
+    lines = NO_LINES
+    if same_target and not refused:
+        method = draft["method"] or inputs.settings.type
+        overrides = draft["hf_overrides"]
+        lines = serving_lines(pipeline.recipe, target, method, draft["path"], length, overrides, served_from)
     return {
         "recipe": pipeline.recipe.name,
         "method": inputs.settings.type,
@@ -124,12 +92,85 @@ def template_context(
         "worst": min(at_best_length, key=lambda speed: speed["speedup"], default=None),
         "sample": evaluation_of(pipeline, inputs)[1].sample,
         "training": inputs.draft(pipeline.store).manifest().facts,
-        "findings": findings,
-        "first_group": int(len(findings.groups) == 2),  # in tables: "all prompts" would only repeat a lone dataset
-        "history": history,
+        "results": results,
+        "first_group": 1 if len(results.groups) == 2 else 0,  # in tables, "all prompts" would repeat a lone dataset
+        "history": _history(drafts.releases, version, results),
         "ever_released": {decision.released for decision in drafts.releases.decisions},
-        "datasets": dict(sorted(datasets.items())),
-        "settings": settings,
+        "datasets": dataset_table(inputs),
+        "settings": _settings(inputs),
         "refused": refused,
-        **(lines if same_target and not refused else NO_LINES),
+        **lines,
     }
+
+
+def _costs(pipeline: Pipeline, version: Version, evaluation: Manifest | None) -> list[Cost]:
+    """Return what the version's own stages took, and the chunks that its parent lacked."""
+    inputs = version.inputs
+    digests = {chunk.digest for chunk in inputs.chunks}
+    parent = next((other for other in pipeline.versions() if other.name == version.parent), None)
+    if parent:
+        digests -= {chunk.digest for chunk in parent.inputs.chunks}
+
+    manifests: dict[str, list[Manifest | None]] = {}
+    for stage in data_stage_names(pipeline.recipe)[1:]:  # the first only reads the source
+        artifacts = [pipeline.artifact(stage, digest) for digest in digests]
+        manifests[stage] = pipeline.store.each(Artifact.committed, artifacts)
+    if not inputs.refresh or inputs.refresh.new_rows:  # or else the draft is its parent's
+        manifests["draft"] = [inputs.draft(pipeline.store).committed()]
+    manifests["evaluation"] = [evaluation]
+    return [_cost(stage, list(filter(None, found))) for stage, found in manifests.items() if any(found)]
+
+
+def _cost(stage: str, manifests: list[Manifest]) -> Cost:
+    return Cost(
+        stage=stage,
+        seconds=sum(manifest.seconds for manifest in manifests),
+        tokens=sum(manifest.facts.get("tokens", 0) for manifest in manifests),
+        bytes=sum(manifest.bytes for manifest in manifests),
+    )
+
+
+def _groups(metrics: dict[str, Any] | None, has_given_prompts: bool) -> dict[str, dict[str, Any]]:
+    """Return an evaluation's metrics by group: all prompts, and then each dataset or category."""
+    if not metrics:
+        return {}
+    categories = metrics.get("categories", {})
+    groups = {ALL_PROMPTS: {name: value for name, value in metrics.items() if name != "categories"}}
+    for category, counted in categories.items():
+        if not has_given_prompts:
+            groups[dataset_group(category)] = counted
+        elif len(categories) > 1:
+            groups[category_group(category)] = counted
+        else:
+            groups[GIVEN_PROMPTS] = counted
+    return groups
+
+
+def _stored_results(drafts: Drafts, version: Version) -> GateResults | None:
+    report = drafts.report_of(version)
+    return GateResults.model_validate_json(report.read(RESULTS_FILE)) if report else None
+
+
+def _history(releases: Releases, version: Version, results: GateResults) -> "pd.DataFrame":
+    """Return the acceptance lengths of this version and of those just before it, by version and group."""
+    names = list(releases.versions)
+    earlier = names[: names.index(version.name)][-(CHARTED_VERSIONS - 1) :]
+    return length_table(reported_lengths(releases, earlier) | {version.name: results.lengths})
+
+
+def _settings(inputs: DraftSpec) -> dict[str, Any]:
+    """Return the settings that the draft was made with, by their recipe keys."""
+    draft = inputs.settings.model_dump(exclude_none=True)
+    template_options = without_secrets(inputs.tokens.template_options)
+    settings = {
+        **{f"draft.{key}": value for key, value in draft.items()},
+        "states.layers": inputs.states.layers,
+        "states.codec": inputs.states.codec,
+        "tokens.max_length": inputs.tokens.max_length,
+        "answers.regenerate": bool(inputs.tokens.answers),
+        **{f"target.template_options.{key}": value for key, value in template_options.items()},
+        "evaluation.validation_share": inputs.validation_share,
+    }
+    if inputs.refresh:
+        settings["refresh.replay"] = inputs.refresh.replay
+    return settings

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hs_assets.pipeline.drafts import CARD
 from hs_assets.recipe.release import ReleaseSettings
 from hs_assets.registry.warm_start import FILES, local_copy
 from hs_assets.store.artifacts import Artifact
+from hs_assets.store.paths import CARD_FILE
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.secrets import redact
 
@@ -17,7 +17,8 @@ def push(settings: ReleaseSettings, draft: Artifact, card: str, message: str) ->
     """Put the draft and its card in the repository, in one commit."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    api, repository = HfApi(), settings.push or ""
+    api = HfApi()
+    repository = settings.push or ""
     with _reaching(repository):
         api.create_repo(repository, private=settings.private, exist_ok=True)
         if settings.private and not api.model_info(repository).private:  # one that exists keeps its visibility
@@ -26,7 +27,9 @@ def push(settings: ReleaseSettings, draft: Artifact, card: str, message: str) ->
             )
         with local_copy(draft) as folder:
             files = [CommitOperationAdd(name, str(folder / name)) for name in FILES]
-            api.create_commit(repository, [*files, CommitOperationAdd(CARD, card.encode())], commit_message=message)
+            api.create_commit(
+                repository, [*files, CommitOperationAdd(CARD_FILE, card.encode())], commit_message=message
+            )
 
 
 def withdraw(repository: str, message: str) -> None:
@@ -35,8 +38,9 @@ def withdraw(repository: str, message: str) -> None:
 
     api = HfApi()
     with _reaching(repository):
-        if files := [CommitOperationDelete(name) for name in FILES if api.file_exists(repository, name)]:
-            card = CommitOperationAdd(CARD, WITHDRAWN_CARD.encode())
+        files = [CommitOperationDelete(name) for name in FILES if api.file_exists(repository, name)]
+        if files:
+            card = CommitOperationAdd(CARD_FILE, WITHDRAWN_CARD.encode())
             api.create_commit(repository, [*files, card], commit_message=message)
 
 

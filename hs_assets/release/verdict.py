@@ -1,4 +1,6 @@
-"""The gate's rules: what keeps a version from release, whom it is compared with, and the reason in words."""
+"""The gate's rules: what keeps a version from release, which baselines it is compared with, and the reason in words."""
+
+from functools import partial
 
 from hs_assets.evaluation.evidence import MARGIN, failures
 from hs_assets.pipeline.drafts import evaluation_of
@@ -7,41 +9,45 @@ from hs_assets.registry.eval_reports import EvaluationReport
 from hs_assets.registry.history import best_after, best_released, is_loss
 from hs_assets.registry.releases import Comparison, Pointer, Releases
 from hs_assets.registry.speeds import fastest, speedups
-from hs_assets.registry.versions import DraftSpec, Version, natural
-from hs_assets.store.artifacts import Artifact
+from hs_assets.registry.versions import DraftSpec, Version, natural_order
 from hs_assets.utils.progress import Progress
 
 
 def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, progress: Progress) -> Pointer:
-    """Return the pointer after the gate's decision on a version. `gate` is the fingerprint of what it goes by."""
-    inputs, line, settings = version.inputs, releases.pointer.line, pipeline.recipe.release
-    report = evaluation_of(pipeline, inputs)[1]
-    decision = {"version": version.name, "gate": gate}
-    if refusal := _blocker(pipeline, releases, version, report):
-        return releases.after(line, **decision, passed=False, why=refusal)
+    """Return the pointer after the gate's decision on a version. `gate` is the fingerprint of its evidence."""
+    inputs = version.inputs
+    settings = pipeline.recipe.release
+    history = releases.pointer.history
+    _, report = evaluation_of(pipeline, inputs)
+    decided = partial(releases.after, version=version.name, gate=gate)
+
+    if refusal := _blocker(releases, version, report):
+        return decided(history, passed=False, why=refusal)
     if refusal := not_worth_serving(report, settings.min_length):
         if not _chosen_by_hand(releases, version):  # a new evaluation may refute one that the gate had released
-            line = [name for name in line if name != version.name]
-        return releases.after(line, **decision, passed=False, why=refusal)
+            history = [name for name in history if name != version.name]
+        return decided(history, passed=False, why=refusal)
 
-    released, why = _released_baseline(pipeline, releases, inputs)
+    released, why = _released_baseline(releases, inputs)
     best = best_released(releases)
     comparisons = []
-    if inputs.draft(pipeline.store).path != releases.pointer.draft:
+    if releases.draft_path(version.name) != releases.pointer.draft:
         comparisons = _compare(pipeline, releases, inputs, released, best, progress)
         datasets = sorted({chunk.dataset for chunk in inputs.chunks})
         best = best_after(version.name, datasets, comparisons)
     if released and not comparisons:
         why = f"It could not be compared with {released.name}: no held-out prompt got an answer that is long enough."
-        return releases.after(line, **decision, passed=False, why=why)
+        return decided(history, passed=False, why=why)
+
     against = comparisons[0].against if comparisons else None
     if failed := failures(comparisons):
         why = _explain_failure(failed, settings.tolerance, bool(inputs.refresh))
-        return releases.after(line, **decision, passed=False, why=why, against=against, comparisons=comparisons)
+        return decided(history, passed=False, why=why, against=against, comparisons=comparisons)
     if comparisons:
-        why = f"It is no worse than {against} beyond release.tolerance, and scores {_figures(comparisons[0])}."
-    line = line if version.name in line else [*line, version.name]
-    return releases.after(line, **decision, why=why, against=against, comparisons=comparisons, best=best)
+        why = f"It is no worse than {against} beyond release.tolerance, and scores {_scores(comparisons[0])}."
+    if version.name not in history:
+        history = [*history, version.name]
+    return decided(history, why=why, against=against, comparisons=comparisons, best=best)
 
 
 def not_worth_serving(report: EvaluationReport, min_length: float) -> str | None:
@@ -61,20 +67,17 @@ def not_worth_serving(report: EvaluationReport, min_length: float) -> str | None
     return None
 
 
-def is_whole(draft: Artifact) -> bool:
-    return bool(draft.committed()) and not draft.damage_errors()
-
-
-def _blocker(pipeline: Pipeline, releases: Releases, version: Version, report: EvaluationReport) -> str | None:
+def _blocker(releases: Releases, version: Version, report: EvaluationReport) -> str | None:
     """Return why a version cannot be released, however good it is."""
-    pointer, inputs = releases.pointer, version.inputs
+    pointer = releases.pointer
+    refresh = version.inputs.refresh
     if report.problems:
         return f"It failed in vLLM. {' '.join(report.problems)}"
-    if inputs.draft(pipeline.store).path in pointer.withdrawn:
+    if releases.draft_path(version.name) in pointer.withdrawn:
         return "Its draft was rolled back."
-    if inputs.refresh and inputs.refresh.parent in pointer.withdrawn and pointer.released != version.name:
-        return f"It was trained on from {version.parent}, which was rolled back."
-    if pointer.released and natural(pointer.released) > natural(version.name):
+    if refresh and refresh.parent in pointer.withdrawn and pointer.released != version.name:
+        return f"It was refreshed from {version.parent}, which was rolled back."
+    if pointer.released and natural_order(pointer.released) > natural_order(version.name):
         return f"A later version, {pointer.released}, is released."
     return None
 
@@ -83,12 +86,13 @@ def _chosen_by_hand(releases: Releases, version: Version) -> bool:
     return any(one.version == version.name and one.passed and not one.gate for one in releases.decisions)
 
 
-def _released_baseline(pipeline: Pipeline, releases: Releases, inputs: DraftSpec) -> tuple[Version | None, str]:
-    """Return the released draft to compare with, or why there is none."""
-    store = pipeline.store
-    line = [releases.versions[name] for name in reversed(releases.pointer.line) if name in releases.versions]
-    if not (released := next((version for version in line if is_whole(version.inputs.draft(store))), None)):
-        return None, "The released draft is no longer in the store." if line else "No draft was released before it."
+def _released_baseline(releases: Releases, inputs: DraftSpec) -> tuple[Version | None, str]:
+    """Return the last released version whose draft is whole, to compare with, or else why there is none."""
+    store = releases.store
+    history = [releases.versions[name] for name in reversed(releases.pointer.history) if name in releases.versions]
+    released = next((version for version in history if version.inputs.draft(store).is_whole()), None)
+    if not released:
+        return None, "The released draft is no longer in the store." if history else "No draft was released before it."
     if released.inputs.draft(store).path == inputs.draft(store).path:
         return None, f"Its draft is the released one, that of {released.name}."
     if not _comparable(inputs, released.inputs):
@@ -96,8 +100,9 @@ def _released_baseline(pipeline: Pipeline, releases: Releases, inputs: DraftSpec
     return released, ""
 
 
-def _comparable(*versions: DraftSpec) -> bool:
-    return len({(one.tokens.tokenizer, one.states.num_layers, one.states.hidden_size) for one in versions}) == 1
+def _comparable(*specs: DraftSpec) -> bool:
+    """Return whether the drafts take the same tokens, and hidden states of the same shape."""
+    return len({(spec.tokens.tokenizer, spec.states.num_layers, spec.states.hidden_size) for spec in specs}) == 1
 
 
 def _compare(
@@ -108,35 +113,40 @@ def _compare(
     best: dict[str, str],
     progress: Progress,
 ) -> list[Comparison]:
-    if not released and inputs.settings.type != "mtp":  # only such a target ships a draft of its own
+    """Return the comparisons with every baseline that can be scored. It loads torch only if there may be one."""
+    if not released and not inputs.settings.method.target_may_ship:
         return []
+    from hs_assets.evaluation.answering import Answerer
     from hs_assets.evaluation.compare import compare_drafts
 
     usable = {}
     for dataset in {chunk.dataset for chunk in inputs.chunks} & best.keys():
         version = releases.versions[best[dataset]]
-        if is_whole(version.inputs.draft(pipeline.store)) and _comparable(inputs, version.inputs):
+        if version.inputs.draft(pipeline.store).is_whole() and _comparable(inputs, version.inputs):
             usable[dataset] = version
-    return compare_drafts(pipeline, inputs, released, usable, progress)
+    answerer = Answerer(pipeline.recipe, pipeline.target, inputs, progress, pipeline.serves())
+    return compare_drafts(answerer, pipeline.store, pipeline.prompts, released, usable)
 
 
 def _explain_failure(failed: list[Comparison], tolerance: float, refreshed: bool) -> str:
+    """Return the reason for a refusal, which leads with the worst of the failed comparisons."""
     first = failed[0]
     if first.worse:
-        why = f"It is worse than {first.against} on {first.on}: {_figures(first)}."
+        why = f"It is worse than {first.against} on {first.on}: {_scores(first)}."
     else:
-        why = f"It could not be shown to be no worse than {first.against} on {first.on}: {_figures(first)}."
+        why = f"It could not be shown to be no worse than {first.against} on {first.on}: {_scores(first)}."
         if not is_loss(first, tolerance):
             why += f" A loss of {MARGIN * tolerance:.1%} is not ruled out."
         why += " More held-out rows, or a higher release.samples, would give more evidence."
-    if others := sorted({comparison.on for comparison in failed} - {first.on}):
+    others = sorted({comparison.on for comparison in failed} - {first.on})
+    if others:
         why += f" It also fails on {', '.join(others)}."
     if refreshed and any(is_loss(comparison, tolerance) for comparison in failed):
         why += " The next version will train from scratch."
     return why
 
 
-def _figures(comparison: Comparison) -> str:
+def _scores(comparison: Comparison) -> str:
     return (
         f"an acceptance length of {comparison.candidate:.2f} against {comparison.released:.2f} "
         f"({comparison.candidate / comparison.released - 1:+.1%}), on the target's answers "

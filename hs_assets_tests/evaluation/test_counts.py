@@ -3,23 +3,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_assets.evaluation.statistics import by_category, disagreement, predicted_tally, served_tally, summary
+from hs_assets.evaluation.statistics import by_category, disagreement, predicted_counts, served_counts, summary
 
 
 def test_a_hand_worked_generation():
     # Steps start after tokens 0, 3, 4 and 8. The last has no three tokens after it.
-    assert served_tally([2, 0, 3, 1], 10, 3).tolist() == [3, 2, 2, 1]
-    assert predicted_tally(np.array([2, 3, 3, 0, 3, 0, 0, 0, 1, 0]), 3).tolist() == [3, 2, 2, 1]
+    assert served_counts([2, 0, 3, 1], 10, 3).tolist() == [3, 2, 2, 1]
+    assert predicted_counts(np.array([2, 3, 3, 0, 3, 0, 0, 0, 1, 0]), 3).tolist() == [3, 2, 2, 1]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.data())
-def test_what_happens_past_the_end_of_a_generation_counts_on_neither_side(runs, data):
-    end, accepted, place = data.draw(st.integers(1, len(runs))), [], 0
+def test_what_happens_past_the_end_of_a_generation_counts_on_neither_side(lengths, data):
+    end, accepted, place = data.draw(st.integers(1, len(lengths))), [], 0
     while place < end - 1:
-        accepted.append(runs[place])
-        place += runs[place] + 1
-    known = np.minimum(runs[:end], np.arange(end)[::-1])
-    assert served_tally(accepted, end, 3).tolist() == predicted_tally(known, 3).tolist()
+        accepted.append(lengths[place])
+        place += lengths[place] + 1
+    known = np.minimum(lengths[:end], np.arange(end)[::-1])
+    assert served_counts(accepted, end, 3).tolist() == predicted_counts(known, 3).tolist()
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_the_interval_covers_the_true_length_about_as_often_as_it_says(monkeypat
     monkeypatch.setattr("hs_assets.evaluation.statistics.RESAMPLES", 200)
     generator, covered = np.random.default_rng(0), 0
     for _ in range(100):  # prompts differ, so steps are not independent
-        tallies = np.stack([np.full(40, 50), generator.binomial(50, generator.uniform(0.1, 0.9, 40))], 1)
-        low, high = summary(tallies)["interval"]
+        counts = np.stack([np.full(40, 50), generator.binomial(50, generator.uniform(0.1, 0.9, 40))], 1)
+        low, high = summary(counts)["interval"]
         covered += low < 1.5 < high
     assert 87 <= covered < 100
 
@@ -55,7 +55,7 @@ def test_the_interval_covers_the_true_length_about_as_often_as_it_says(monkeypat
 def test_categories():
     found = by_category(np.array([[10, 5], [10, 1], [30, 15]]), ["code", "math", "code"])
     assert (found["length"], found["per_position"]) == (pytest.approx(1.42), [0.42])
-    assert {name: (own["length"], own["interval"]) for name, own in found["categories"].items()} == {
+    assert {name: (metrics["length"], metrics["interval"]) for name, metrics in found["categories"].items()} == {
         "code": (1.5, [1.5, 1.5]),
         "math": (1.1, None),
     }

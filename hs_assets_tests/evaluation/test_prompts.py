@@ -3,7 +3,7 @@ import pytest
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.pipeline.results import served_evaluation
 from hs_assets.registry.decontamination import TurnReader
-from hs_assets.registry.eval_prompts import in_turns
+from hs_assets.registry.eval_prompts import interleave_categories
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.published_templates import NAMES, published, sampler
 from hs_assets_tests.support.tiny import make_tokenizer, sums
@@ -15,7 +15,7 @@ def prompt(text, **more):
 
 def test_a_few_prompts_cover_every_category():
     rows = [Conversation(None, **prompt("a", category=name)) for name in "xxxyyz"]
-    assert "".join(row.category for row in in_turns(rows)) == "xyzxyx"
+    assert "".join(row.category for row in interleave_categories(rows)) == "xyzxyx"
 
 
 def test_rows_that_repeat_a_prompt_are_filtered_by_the_version_and_cost_no_states(project):
@@ -47,7 +47,7 @@ def test_a_repeat_is_found_whichever_side_came_tokenized(project, rows_as_tokens
             return {"messages": [*messages, {"role": "assistant", "content": "It is a sum."}]}
         return {"prompt_ids": reader.prompt_ids(messages), "completion_ids": [40, 41, 2]}
 
-    project.data([row(own["question"], rows_as_tokens) for own in sums(0, 6)])
+    project.data([row(pair["question"], rows_as_tokens) for pair in sums(0, 6)])
     project.data([row(text, prompts_as_tokens) for text in (" what is 3  PLUS 3?", "What is 4")], "eval.jsonl")
     project.recipe(evaluation={"prompts": "eval.jsonl"})
     assert [chunk.absent for chunk in project.tokenize().inputs().chunks] == [[3]]
@@ -55,12 +55,12 @@ def test_a_repeat_is_found_whichever_side_came_tokenized(project, rows_as_tokens
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_users_words_are_found_in_the_tokens_of_a_published_template(shared, name):
-    own = sampler(published(name))
+    tokenizer = sampler(published(name))
     turns = [("user", "First,\n\nthis."), ("assistant", "Yes."), ("user", "What is 3 plus 3?")]
     messages = [{"role": role, "content": text} for role, text in turns]
-    reader = TurnReader(own, name)
-    assert reader.turns(own.prompt_ids(messages[:1]))[-1] == "first, this."
-    assert {"first, this.", "what is 3 plus 3?"} <= set(reader.turns(own.prompt_ids(messages)))
+    reader = TurnReader(tokenizer, name)
+    assert reader.turns(tokenizer.prompt_ids(messages[:1]))[-1] == "first, this."
+    assert {"first, this.", "what is 3 plus 3?"} <= set(reader.turns(tokenizer.prompt_ids(messages)))
 
 
 def test_evaluation_settings_train_nothing_and_a_weight_does(project):

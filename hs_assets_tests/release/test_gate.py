@@ -17,7 +17,6 @@ from hs_assets.registry.eval_reports import EvaluationReport, commit_report
 from hs_assets.registry.history import best_released
 from hs_assets.registry.speeds import Speed
 from hs_assets.release import gate
-from hs_assets.release.findings import SHIPPED
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Writer
 from hs_assets.utils.errors import UserError
@@ -124,14 +123,16 @@ def test_a_rollback_outlasts_runs_ticks_a_lost_database_and_a_draft_in_training(
     assert night(released).why == "Its draft was rolled back."
     assert cli("release", "demo.yaml")[1] == f"{first}\n"
     pipeline = released.pipeline()
-    assert {pipeline.store.url(path) for path in pipeline.kept()} == {str(Path(own).parent) for own in (first, second)}
+    assert {pipeline.store.url(path) for path in pipeline.kept()} == {
+        str(Path(path).parent) for path in (first, second)
+    }
 
     gate.set_release(pipeline, "v0002")
     released.data(sums(0, 84))
     in_training = planned(released)
     gate.set_release(pipeline, None)
     decision = finish(released, in_training)
-    assert (decision.released, decision.why) == ("v0001", "It was trained on from v0002, which was rolled back.")
+    assert (decision.released, decision.why) == ("v0001", "It was refreshed from v0002, which was rolled back.")
 
 
 def test_a_rollback_during_the_comparison_is_not_overwritten(released, monkeypatch):
@@ -160,7 +161,7 @@ def test_drafts_of_other_layers_are_compared_on_the_targets_answers_too(released
         release=STRICT | {"min_length": 1},
     )
     decision = night(released)
-    found = {own.on: own for own in decision.comparisons}
+    found = {comparison.on: comparison for comparison in decision.comparisons}
     assert list(found) == ["all prompts", "dataset main", "earlier rows", "prompts", "prompts even", "prompts odd"]
     assert (decision.passed, found["dataset main"].worse, found["prompts odd"].prompts) == (False, True, 4)
 
@@ -198,7 +199,7 @@ def test_a_first_fine_tuned_head_must_be_no_worse_than_the_one_that_the_target_s
     answers = {"regenerate": True, "temperature": 0, "max_tokens": 16}
     write_recipe(project, mtp | {"epochs": 8}, answers=answers, release={"samples": 16})
     first = night(project)
-    assert (first.released, first.against) == ("v0001", SHIPPED)
+    assert (first.released, first.against) == ("v0001", compare.SHIPPED)
 
     # A target that ships that good head, and a training that wrecks it.
     weights = project.target / "model.safetensors"
