@@ -1,19 +1,16 @@
 """Have the target answer prompts, in vLLM or in transformers, and capture the states of its answers for scoring."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 
 import torch
 
 from hs_assets.drafts.base import Config
+from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationEngine, GenerationRequest, Reply, generate
-from hs_assets.engines.table import load_capture_engine
-from hs_assets.engines.torch.generate import TorchGenerationEngine
-from hs_assets.engines.vllm.generate import VllmGenerationEngine
-from hs_assets.engines.vllm.memory import Workload
-from hs_assets.engines.vllm.runtime import running_vllm
+from hs_assets.engines.table import load_capture_engine, open_evaluation_engine
 from hs_assets.evaluation.acceptance import Predictor
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
@@ -26,8 +23,6 @@ from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.device import default_device, draft_dtype
 from hs_assets.utils.progress import Progress
 
-TORCH_BATCH_TOKENS = 32_768  # that transformers generates on at once, in 4 to 64 requests
-VLLM_SEQUENCES = 256  # more would need more CUDA graphs, and so a longer start
 MAX_SAMPLED_TOKENS = 32  # at the start of a further answer to a prompt
 
 
@@ -73,35 +68,15 @@ class Answerer:
         room = self._context - len(prompt.ids)
         return GenerationRequest(prompt.ids, min(room, max_tokens), self.sampler.stop_ids, row_id=prompt.row_id)
 
-    @contextmanager
     def backend(
         self, requests: list[GenerationRequest], speculation: Config | None = None, overrides: Config | None = None
-    ) -> Iterator[GenerationEngine]:
+    ) -> AbstractContextManager[GenerationEngine]:
         """Load the target with room for these requests. `speculation` is vLLM's `speculative_config`."""
-        dtype = self.recipe.target.dtype
         longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
-        if not self.serve:
-            width = min(max(TORCH_BATCH_TOKENS // longest, 4), 64)
-            self.progress.say("Loading the target in the torch engine to write answers")
-            with closing(TorchGenerationEngine(self.target, dtype, width)) as backend:
-                self.progress.loaded()
-                yield backend
-            return
         arguments, key = serving_arguments(self.recipe, overrides)
-        arguments["enable_prefix_caching"] = False  # timings repeat their prompts
-        fixed = {
-            "speculative_config": speculation,
-            "per_request_spec_decode_metrics": "detailed" if speculation else "none",
-        }
-        in_flight = max([VLLM_SEQUENCES, *self.budget.concurrency])
-        if "max_num_batched_tokens" not in arguments:  # which vLLM wants to be at least as many
-            arguments.setdefault("max_num_seqs", in_flight)
-        drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if speculation else ""
-        self.progress.say(f"Loading the target in the vllm engine to write answers{drafting}")
-        workload = Workload(tokens=in_flight * longest)
-        with running_vllm(self.target, dtype, longest, arguments, key, workload, **fixed) as llm:
-            self.progress.loaded()
-            yield VllmGenerationEngine(llm)
+        setup = EngineSetup(self.target, self.recipe.target.dtype, longest, arguments, key)
+        concurrency = max(self.budget.concurrency, default=1)
+        return open_evaluation_engine(setup, self.progress, self.serve, speculation, concurrency)
 
     def replies(self, backend: GenerationEngine, requests: list[GenerationRequest], label: str) -> list[Reply]:
         """Return the reply to each request, in order."""

@@ -1,4 +1,4 @@
-"""Measure a draft on the target's greedy answers: in vLLM where it is installed, and with the trainer's forward pass."""
+"""Measure a draft on the target's greedy answers: in vLLM if it is installed, and with the trainer's forward pass."""
 
 import math
 from contextlib import AbstractContextManager

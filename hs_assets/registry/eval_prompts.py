@@ -12,6 +12,7 @@ from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError
 
+KEY = "evaluation.prompts"
 MAX_PROMPT_CHARACTERS = 32 << 20
 NO_CATEGORY = "other"
 
@@ -33,16 +34,12 @@ def pinned_prompts(source: Source, store: Store) -> Prompts | None:
 
 def pin_prompts(source: Source, store: Store) -> Prompts:
     """Record the source's prompts in the store and return them. The files are read only if they have changed."""
-    try:
-        signature = source.signature()
-        last = pinned_prompts(source, store)
-        if last and last.signature == signature:
-            return last
-        rows = _read_prompts(source)
-    except UserError as error:
-        message = str(error).removeprefix(f"Dataset '{source.label}': ")
-        message = message.replace(f"datasets.{source.label}", "evaluation.prompts")
-        raise UserError(f"Cannot use evaluation.prompts. {message}") from None
+    source = replace(source, key=KEY)
+    signature = source.signature()
+    last = pinned_prompts(source, store)
+    if last and last.signature == signature:
+        return last
+    rows = _read_prompts(source)
     rows.sort(key=lambda row: (row.key, row.category or ""))  # so a sample of them is fair, and ignores their order
     prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
     store.replace(prompts_path(source), prompts)
@@ -56,7 +53,7 @@ def _read_prompts(source: Source) -> list[Conversation]:
         rows.append(row)
         characters += len(repr(row))
         if characters > MAX_PROMPT_CHARACTERS:
-            raise UserError("They are over 32 MiB. Keep fewer, as `prompts: {path: ..., limit: 1000}`.")
+            raise UserError(f"{KEY}: they are over 32 MiB. Keep fewer, as `prompts: {{path: ..., limit: 1000}}`.")
     return rows
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.pipeline.results import gate_fingerprint, outcome, report_artifact, wanted_evaluation
+from hs_assets.pipeline.results import gate_fingerprint, is_report_current, report_artifact, wanted_evaluation
 from hs_assets.registry.eval_reports import last_report
 from hs_assets.registry.releases import Pointer, Releases
 from hs_assets.registry.versions import Version, natural_order
@@ -35,7 +35,7 @@ def release(
     releases = pipeline.releases()
 
     decision = releases.gate_decision(version.name, gate)
-    if decision and outcome(pipeline, "release", version) == report:
+    if decision and is_report_current(pipeline, version, evaluation):
         return report.manifest(), decision
     if report.committed():  # its decision is lost, or its draft was trained again
         pipeline.store.delete(report.path)

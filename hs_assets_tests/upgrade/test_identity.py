@@ -2,22 +2,20 @@
 
 import shutil
 
-import dagster as dg
 import pytest
 from transformers import LlamaConfig
 
 from hs_assets.defs import keys
 from hs_assets.defs.local.instance import local_instance
-from hs_assets.defs.metadata import of_release
-from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.registry.versions import Version
+from hs_assets.stages.table import stage_named
 from hs_assets.store.filesystem import FileSystem
 from hs_assets.store.store import Store
 from hs_assets.tools.gc_roots import record_gc_root, take_name
 from hs_assets_tests.support import tiny
-from hs_assets_tests.support.daemon import repository
+from hs_assets_tests.support.daemon import repository, sensor_context
 from hs_assets_tests.support.format_1 import EXPERIMENT, MATHS, PRODUCTION, name_the_experiment
 
 
@@ -123,15 +121,15 @@ def test_dagster_hears_of_a_rollback_made_here_or_on_another_machine(old, monkey
     definitions = repository(old.enter(PRODUCTION).parent)
     with local_instance() as instance:
         for _ in range(2):
-            context = dg.build_sensor_context(instance, repository_def=definitions)
+            context = sensor_context(instance, definitions)
             definitions.get_sensor_def("releases").evaluate_tick(context)
     assert heard(file)[0] == ("v0004", "v0004", folder) and len(heard(file)) == len(before) + 2
 
 
 def test_the_release_asset_shows_the_released_drafts_path_beside_its_name(old):
     pipeline = pipeline_of(old.enter(PRODUCTION))
-    shown = of_release(Drafts(pipeline), pipeline.versions()[-1])
-    assert (shown["released"], shown["path"].value) == ("v0002", released(old, PRODUCTION))
+    shown = stage_named("release").metadata(pipeline, pipeline.versions()[-1])
+    assert (shown["released"], shown["path"]) == ("v0002", released(old, PRODUCTION))
     assert shown["candidate_path"] != shown["path"]
 
 
