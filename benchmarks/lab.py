@@ -127,7 +127,9 @@ def open_engine(
         speculation = {"method": draft["method"], "model": draft["path"], "num_speculative_tokens": length}
         arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "detailed"}
         arguments |= {"hf_overrides": draft["hf_overrides"] or {}}
-    engine = running_vllm(pipeline.target, dtype, 1536, arguments, "the benchmark", Workload(len(requests) * 1536))
+    longest = pipeline.target.context_length(1536)
+    workload = Workload(len(requests) * longest)
+    engine = running_vllm(pipeline.target, dtype, longest, arguments, "the benchmark", workload)
     return VllmGenerationEngine(cleanup.enter_context(engine)), requests, length
 
 

@@ -25,6 +25,7 @@ from hs_assets.conversations.conversation import DropStats
 from hs_assets.defs import keys, metadata, queries
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.defs.recipes import definitions_for
+from hs_assets.defs.resources import STORE, build_resources
 from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.recipe import load_recipe
 from hs_assets.store.artifacts import MANIFEST, Manifest
@@ -95,7 +96,9 @@ def ticks(folder: Path, instance: dg.DagsterInstance) -> dict[str, Any]:
     repository, figures = definitions_for(folder).get_repository_def(), {}
     sensor = repository.get_sensor_def("reconcile")
     for name in ("first", "next"):
-        context = dg.build_sensor_context(instance, repository_def=repository)
+        context = dg.build_sensor_context(
+            instance, repository_def=repository, resources={STORE: build_resources()[STORE]}
+        )
         result, took = timed(lambda context=context: sensor.evaluate_tick(context))
         assert result.run_requests, result.skip_message
         figures[name] = took | {"requests": len(result.run_requests)}

@@ -33,7 +33,7 @@ from benchmarks.workload import SHAPES, capture_pairs, mixed_lengths, random_mod
 from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.draft import BLOCK_TYPES
+from hs_assets.recipe.methods import METHODS as METHOD_TABLE
 from hs_assets.states.capture import capture
 from hs_assets.states.layers import layer_ids
 from hs_assets.store.store import Store
@@ -80,17 +80,17 @@ class Bench:
             self._train(inputs, 1)
             result, self.warm = self._train(inputs, 1, live=True), True
             return result
-        shallow = {"depth": 1} if row in BLOCK_TYPES else {}
+        shallow = {"depth": 1} if "depth" in METHOD_TABLE[row].keys else {}
         samples = random_samples([self.batch_tokens // 2] * 3, self.config.vocab_size)
         inputs = self._inputs(f"warm-up-{row}", [samples], row, epochs=1, batch_tokens=1, **shallow)
-        self._capture(inputs, _Random(inputs.states.shape))
+        self._capture(inputs, SynchronousEngine("random", _Random(inputs.states.shape), None))
         return self._train(inputs, 1)
 
     def long(self, method: str) -> dict[str, float]:
         """Eight steps of one sample each, read from shards. The first three are not timed."""
         samples = random_samples([self.longest] * 3, self.config.vocab_size)
         inputs = self._inputs(f"long-{method}", [samples], method, epochs=4)
-        self._capture(inputs, _Random(inputs.states.shape))
+        self._capture(inputs, SynchronousEngine("random", _Random(inputs.states.shape), None))
         return self._train(inputs, 3)
 
     def not_stored(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Bench:
     @cached_property
     def engine(self) -> SynchronousEngine:
         layers = layer_ids("eagle", self.config.num_hidden_layers)
-        return SynchronousEngine(TorchForward(random_model(self.config).model, layers))
+        return SynchronousEngine("torch", TorchForward(random_model(self.config).model, layers), None)
 
     def _chunks(self, count: int, rows: int) -> list[list[Any]]:
         lengths = [mixed_lengths(rows, n).clip(max=self.usual) for n in range(count)]
@@ -121,9 +121,7 @@ class Bench:
         draft = {"type": method, "batch_tokens": self.batch_tokens, "checkpoint_seconds": 3600, **draft}
         draft |= {"vocab_size": min(32000, self.config.vocab_size)} if method == "eagle3" else {}
         inputs, depth = store_tokens(self.store, name, self.config, chunks, **draft), self.config.num_hidden_layers
-        inputs.states.layers = (
-            [] if method == "mtp" else layer_ids("dflash" if method in BLOCK_TYPES else "eagle", depth)
-        )
+        inputs.states.layers = layer_ids(METHOD_TABLE[method].default_layers, depth)
         return inputs
 
     def _capture(self, inputs: Any, engine: Any) -> int:

@@ -40,6 +40,7 @@ from benchmarks.workload import (
     random_samples,
     store_tokens,
 )
+from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.torch import packing
 from hs_assets.engines.torch.capture import TorchForward
@@ -110,9 +111,8 @@ class Bench:
         """Built on the card, since its 60 GB may not fit on the disk."""
         self.config = SHAPES["qwen3-30b-a3b"]
         inputs = self._inputs("experts", self._chunks(3))
-        return self._capture(
-            inputs, self._chunks(3), TorchForward(random_model(self.config).model, inputs.states.layers)
-        )
+        forward = TorchForward(random_model(self.config).model, inputs.states.layers)
+        return self._capture(inputs, self._chunks(3), SynchronousEngine("torch", forward, None))
 
     def train(self, chunks: int, epochs: int, keys: dict[str, Any]) -> dict[str, float]:
         settings = {"epochs": epochs, "batch_tokens": 8192, "checkpoint_seconds": 3600, **keys}
