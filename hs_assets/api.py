@@ -1,4 +1,4 @@
-"""What other programs may rely on. docs/api.md shows its use. Importing it loads neither torch nor Dagster."""
+"""The public Python API. docs/api.md shows its use. Importing it loads none of torch, Dagster and pandas."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,26 +6,30 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.registry.tables import version_table
 from hs_assets.store.read_only import ReadOnlyStore
+from hs_assets.tools.stored_states import require_states
 from hs_assets.utils.errors import UserError
 
 if TYPE_CHECKING:
     import dagster as dg
+    import pandas as pd
     import torch
 
-__all__ = ["Sample", "Samples", "UserError", "definitions"]
+__all__ = ["Sample", "Samples", "UserError", "definitions", "history"]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Nothing is shifted: row t of each tensor belongs to token t."""
+    """One sequence with the target's hidden states. Nothing is shifted: row t of each tensor belongs to token t."""
 
     input_ids: "torch.Tensor"  # [tokens], int64
     loss_mask: "torch.Tensor"  # [tokens], true where the target would have generated the token
-    layer_states: "torch.Tensor"  # [tokens, layers, hidden]
-    last_state: "torch.Tensor"  # [tokens, hidden], after the final norm
+    layer_states: "torch.Tensor"  # [tokens, layers, hidden], the auxiliary hidden states
+    last_state: "torch.Tensor"  # [tokens, hidden], the final hidden state, after the final norm
 
 
 class Samples:
@@ -45,26 +49,37 @@ class Samples:
             raise UserError(f"The split cannot be {split!r}. Choose 'training' or 'validation'.")
         pipeline = Pipeline(load_recipe(recipe), ReadOnlyStore())
         require_states(pipeline)
-        self._corpus = DraftDataset(pipeline.store, pipeline.inputs())
-        self._numbers, self._dtype = getattr(self._corpus, split), dtype or torch.bfloat16
+        self._dataset = DraftDataset(pipeline.store, pipeline.inputs())
+        self._indices = self._dataset.training if split == "training" else self._dataset.validation
+        self._dtype = dtype or torch.bfloat16
         self.layers: list[int] = pipeline.states.layers
-        self.lengths: np.ndarray = self._corpus.lengths[self._numbers]
+        self.lengths: np.ndarray = self._dataset.lengths[self._indices]
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._indices)
 
     def __getitem__(self, index: int) -> Sample:
         import torch
 
-        [batch] = self._corpus.read([self._numbers[[index]]], torch.device("cpu"), self._dtype)
-        ids, mask = torch.tensor(batch.input_ids, dtype=torch.int64), torch.tensor(batch.loss_mask)
-        return Sample(ids, mask, batch.states[:, :-1], batch.states[:, -1])
+        [batch] = self._dataset.read([self._indices[[index]]], torch.device("cpu"), self._dtype)
+        return Sample(
+            input_ids=torch.tensor(batch.input_ids, dtype=torch.int64),
+            loss_mask=torch.tensor(batch.loss_mask),
+            layer_states=batch.states[:, :-1],
+            last_state=batch.states[:, -1],
+        )
+
+
+def history(recipe: str | Path) -> "pd.DataFrame":
+    """Return a recipe's versions, oldest first, with the gate's decision and the metrics of each."""
+    pipeline = Pipeline(load_recipe(recipe), ReadOnlyStore())
+    return version_table(pipeline.releases(), lambda spec: evaluation_of(pipeline, spec)[1])
 
 
 def definitions(recipes: str | Path) -> "dg.Definitions":
-    """The assets, schedules and sensor for a folder of recipes, to give to `Definitions.merge`.
+    """Return the assets, jobs, schedules and sensors for a folder of recipes, to pass to `Definitions.merge`.
 
-    It leaves out the two things that would act on the other project's runs: the default executor and the reaper.
+    It leaves out the two things that would act on the other project's runs: the default executor and the `reap` sensor.
     """
     import dagster as dg
 
@@ -72,19 +87,12 @@ def definitions(recipes: str | Path) -> "dg.Definitions":
 
     if not Path(recipes).is_dir():
         raise UserError(f"There is no folder {Path(recipes).absolute()}. Give the folder that holds your recipes.")
-    own = definitions_for(Path(recipes))
-    sensors = [sensor for sensor in own.sensors or () if sensor.name != "reap"]
-    return dg.Definitions(own.assets, own.schedules, sensors, own.jobs, own.resources, asset_checks=own.asset_checks)
-
-
-def require_states(pipeline: Pipeline) -> None:
-    recipe = pipeline.recipe
-    if not recipe.states.keep:
-        raise UserError(f"{recipe.file} stores no states. Remove `keep: false`, and run it with --until states.")
-    for source in pipeline.sources:
-        chunks = pipeline.chunks(source)
-        if not chunks or not all(pipeline.artifact("states", chunk.digest).committed() for chunk in chunks):
-            raise UserError(
-                f"The states are not all in {pipeline.store.url('')} yet. "
-                f"First run: hs-assets run {recipe.file} --until states"
-            )
+    ours = definitions_for(Path(recipes))
+    return dg.Definitions(
+        assets=ours.assets,
+        asset_checks=ours.asset_checks,
+        jobs=ours.jobs,
+        schedules=ours.schedules,
+        sensors=[sensor for sensor in ours.sensors or () if sensor.name != "reap"],
+        resources=ours.resources,
+    )

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import dagster as dg
 import pytest
@@ -6,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
 
-from hs_assets.api import Samples, UserError, definitions
+from hs_assets.api import Samples, UserError, definitions, history
+from hs_assets_tests.support.stores import contents
 from hs_assets_tests.support.tiny import sums
 
 
@@ -55,6 +58,28 @@ def test_definitions_merge_into_a_project_that_has_its_own_executor(project):
     for key in (logs.key, source):
         job.execute_in_process(instance=instance, asset_selection=[key])
     assert project.status()["rows"]["kept"] == 4
+
+
+def test_history_has_a_row_for_each_version_and_changes_nothing(project):
+    file = project.recipe(evaluation={"serve": False, "samples": 2}, release={"samples": 2})
+    empty = history(file)
+    assert empty.empty and not project.store.exists()
+    for rows in (6, 8):
+        project.data(sums(0, rows))
+        project.run()
+    before = contents(project.store)
+    table = history(file)
+    assert contents(project.store) == before
+    assert list(table.index) == ["v0001", "v0002"] and set(empty.columns) <= set(table.columns)
+    assert (list(table.rows), list(table.released)) == ([6, 8], [False, True])
+    assert table.loc["v0002", "parent"] == "v0001" and table.served_length.isna().all()
+    assert list(table.acceptance_length) == [draft["predicted"]["length"] for draft in project.status()["drafts"]]
+
+
+def test_importing_the_api_loads_no_slow_library():
+    code = "import sys, hs_assets.api; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"dagster", "datasets", "pandas", "torch", "transformers"}.intersection(loaded)
 
 
 def test_a_missing_folder_is_not_taken_for_an_empty_one(tmp_path):

@@ -9,14 +9,13 @@ from hs_assets.states.capture import capture
 from hs_assets.training.optimizer import Optimizer
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.engines import test_openai
-from hs_assets_tests.support import families, tiny
+from hs_assets_tests.support import chat_server, families, tiny
 from hs_assets_tests.support.capture import Altered, tokenized
 from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
 from hs_assets_tests.support.endpoint import answered, questions
+from hs_assets_tests.support.family_check import assert_family_works
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.torch_engine import samples
-from hs_assets_tests.target import test_families
 
 
 def test_a_row_that_the_template_refuses_is_counted_and_keeping_none_is_an_error(project):
@@ -39,11 +38,11 @@ def test_answers_that_were_interrupted_are_not_asked_for_again_after_the_rows_ar
     def respond(body, headers):
         if len(asked) < limit[0]:
             asked.append(body["messages"][-1]["content"])
-            return test_openai.echo(body)
+            return chat_server.echo(body)
 
     project.data(questions(0, 20))
-    with test_openai.chat(project, respond) as url:
-        test_openai.recipe(project, url, wait_seconds=0.3, concurrency=1)
+    with chat_server.chat(project, respond) as url:
+        chat_server.recipe(project, url, wait_seconds=0.3, concurrency=1)
         with pytest.raises(UserError, match="Gave up"):
             project.tokenize()
         project.data(questions(0, 20)[::-1])
@@ -59,7 +58,7 @@ def test_answers_that_were_interrupted_are_not_asked_for_again_after_the_rows_ar
 def test_norms_that_add_one_to_their_weight_give_the_targets_distribution(family, more, tmp_path, store, monkeypatch):
     settings = families.SMALL | families.LINEAR | (families.EXPERTS | more if more else {})
     monkeypatch.setitem(families.FAMILIES, family, (settings, False))
-    test_families.test_capture_and_teacher_equal_transformers_and_a_draft_learns(family, tmp_path, store)
+    assert_family_works(family, tmp_path, store)
 
 
 def test_a_batch_gives_each_sample_its_own_states_in_any_order_and_on_any_call(project):

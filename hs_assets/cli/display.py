@@ -1,4 +1,4 @@
-"""One progress display for a run: live bars on a terminal, plain lines in a log. Both go to standard error."""
+"""Shows progress on standard error: live bars on a terminal, and plain lines in a log."""
 
 import sys
 import time
@@ -16,6 +16,7 @@ from hs_assets.utils.secrets import redact
 
 @contextmanager
 def display() -> Iterator[Progress]:
+    """Yield the progress display that suits standard error."""
     if not sys.stderr.isatty():
         with _Lines() as lines:
             yield lines
@@ -30,53 +31,76 @@ def display() -> Iterator[Progress]:
 
 
 class _Meter(Progress):
-    """Keeps the current task's count, rate and time left."""
+    """Tracks the current task's count, rate and remaining time. A subclass shows them."""
 
-    interval = 0.0  # seconds between two reports
+    interval = 0.0  # the least number of seconds between two updates
 
     def __init__(self) -> None:
-        self.label = ""
+        self.label = ""  # empty between tasks
+        # Its time and count. The running rate starts there, since a model loads or compiles before it.
+        self._first_report: tuple[float, int] | None = None
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._finish()
-        self.label, self.total, self.unit, self.done, self.note = printable(label), total, unit, done, ""
-        self._began = self._shown = self._latest = time.monotonic()
-        self._first_done = done
+        self.label = printable(label)
+        self.total = total
+        self.unit = unit
+        self.done = done
+        self.note = ""
         self._loading_seconds = 0.0
-        self._base: tuple[float, int] | None = None
+        self._restart_clock()
+        self._shown_at = self._started_at
         self._show(f"{done:,}/{total:,} {unit}" if total else "", new=True)
 
     def say(self, message: str) -> None:
         if self.label and self.total and self.done >= self.total:
-            self._finish()  # the message belongs to what comes next
+            self._finish()  # the message belongs to the next task
         print(printable(redact(message)), file=sys.stderr, flush=True)
 
     def loaded(self) -> None:
         if self.label and not self._loading_seconds:  # with several GPUs, work starts when the first has loaded
-            self._latest = time.monotonic()
-            self._loading_seconds = self._latest - self._began
-            self._began, self._first_done, self._base = self._latest, self.done, None
+            self._loading_seconds = time.monotonic() - self._started_at
+            self._restart_clock()
 
     def advance(self, amount: int, note: str = "") -> None:
         if not self.label:
             return
-        self.done, self.note, self._latest = self.done + amount, note, time.monotonic()
-        # The rate counts from the first report: before it, a model loads or compiles.
-        self._base = self._base or (self._latest, self.done)
-        if self._latest - self._shown >= self.interval:
-            self._shown, seconds = self._latest, self._latest - self._base[0]
-            rate = (self.done - self._base[1]) / seconds if seconds >= 1 else 0  # a batch's rows end all at once
-            count = f"{self.done:,}{f'/{self.total:,}' if self.total else ''} {self.unit}"
-            left = self.total and rate and f"{_clock(max(0, self.total - self.done) / rate)} left"
-            self._show(", ".join(part for part in (count, rate and _rate(rate), left, note) if part))
+        self.done += amount
+        self.note = note
+        self._advanced_at = time.monotonic()
+        if self._first_report is None:
+            self._first_report = (self._advanced_at, self.done)
+        if self._advanced_at - self._shown_at >= self.interval:
+            self._shown_at = self._advanced_at
+            self._show(self._running_text(*self._first_report))
+
+    def _restart_clock(self) -> None:
+        self._started_at = self._advanced_at = time.monotonic()
+        self._done_at_start = self.done
+        self._first_report = None
+
+    def _running_text(self, since: float, done_then: int) -> str:
+        parts = [f"{self.done:,}/{self.total:,} {self.unit}" if self.total else f"{self.done:,} {self.unit}"]
+        seconds = self._advanced_at - since
+        if seconds >= 1 and self.done != done_then:  # a batch's rows end all at once, so a shorter time says nothing
+            rate = (self.done - done_then) / seconds
+            parts.append(_rate(rate))
+            if self.total:
+                parts.append(f"{_duration(max(0, self.total - self.done) / rate)} left")
+        return ", ".join(filter(None, [*parts, self.note]))
 
     def _finish(self) -> None:
-        if self.label:
-            seconds, self.total = max(self._latest - self._began, 1e-3), self.done
-            count, rate = counted(self.done, self.unit), _rate((self.done - self._first_done) / seconds)
-            loading = f"after {_clock(self._loading_seconds)} of loading" if self._loading_seconds >= 1 else ""
-            self._show(", ".join(part for part in (f"{count} in {_clock(seconds)}", rate, loading, self.note) if part))
-            self.label = ""
+        """Show the current task's closing line, if there is a task."""
+        if not self.label:
+            return
+        self.total = self.done
+        seconds = max(self._advanced_at - self._started_at, 1e-3)
+        rate = (self.done - self._done_at_start) / seconds
+        parts = [f"{counted(self.done, self.unit)} in {_duration(seconds)}", _rate(rate)]
+        if self._loading_seconds >= 1:
+            parts.append(f"after {_duration(self._loading_seconds)} of loading")
+        self._show(", ".join(filter(None, [*parts, self.note])))
+        self.label = ""
 
     def _show(self, text: str, new: bool = False) -> None:
         raise NotImplementedError
@@ -84,8 +108,8 @@ class _Meter(Progress):
     def __enter__(self) -> "_Meter":
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
             self._finish()
 
 
@@ -114,5 +138,5 @@ def _rate(rate: float) -> str:
     return f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
 
 
-def _clock(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))

@@ -1,79 +1,93 @@
 """`hs-assets gc`."""
 
 import json
-from contextlib import nullcontext
-from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hs_assets.cli.arguments import AsJson
-from hs_assets.cli.text import printable
+from hs_assets.cli.text import counted, printable
 
 if TYPE_CHECKING:
     from hs_assets.tools.gc import Garbage
 
-Forget = Annotated[list[str] | None, typer.Option(metavar="RECIPE", help="Free a retired recipe's data too.")]
+Forget = Annotated[
+    list[str] | None, typer.Option(metavar="RECIPE", help="Also free the data of a recipe that you no longer use.")
+]
 
 
 def gc(
-    delete: Annotated[bool, typer.Option("--delete", help="Delete what is listed.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete it. Without this, nothing is changed.")] = False,
     forget: Forget = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what no recipe or kept version needs."""
+    """List the stored data that no recipe needs any more."""
     from hs_assets.cli.display import display
-    from hs_assets.store.leases import exclusive
     from hs_assets.store.read_only import ReadOnlyStore
     from hs_assets.store.store import Store
-    from hs_assets.tools.gc import Garbage
+    from hs_assets.tools.gc import Garbage, collect_garbage
 
     store = Store() if delete else ReadOnlyStore()
-    with exclusive(store) if delete and store.names("") else nullcontext(), display() as progress:
-        garbage = Garbage(store, forget or ())
-        if delete:
-            garbage.delete(progress)
-    if not as_json:
-        return _print(garbage, store.url(""), delete)
-    found = {
-        "deleted": delete,
+    with display() as progress:
+        garbage = collect_garbage(store, forget or (), progress) if delete else Garbage(store, forget or ())
+    if as_json:
+        print(json.dumps(_as_json(garbage, delete), indent=2))
+    else:
+        _print_garbage(garbage, store.url(""), delete)
+
+
+def _as_json(garbage: "Garbage", deleted: bool) -> dict[str, Any]:
+    return {
+        "deleted": deleted,
         "bytes": garbage.bytes,
         "garbage": [{"path": item.path, "why": item.why, "bytes": item.bytes} for item in garbage.items],
         "compactions": [
-            {"chunk": own.digest, "rows": len(own.rows), "bytes": own.bytes} for own in garbage.compactions
+            {"chunk": compaction.digest, "rows": len(compaction.rows), "bytes": compaction.bytes}
+            for compaction in garbage.compactions
         ],
         "busy": garbage.busy,
         "foreign": garbage.foreign,
         "notes": garbage.notes,
     }
-    print(json.dumps(found, indent=2))
+
+
+def _print_garbage(garbage: "Garbage", store_url: str, deleted: bool) -> None:
+    from rich.filesize import decimal
+
+    sizes: Counter[tuple[str, str]] = Counter()
+    for item in garbage.items:
+        sizes[item.why, _folder_of(item.path)] += item.bytes
+    for (why, folder), size in sorted(sizes.items()):
+        print(printable(f"{decimal(size):>10}  in {folder}: {why}"))
+    if garbage.compactions:
+        size = sum(compaction.bytes for compaction in garbage.compactions)
+        rows = counted(sum(len(compaction.rows) for compaction in garbage.compactions), "rows")
+        chunks = counted(len(garbage.compactions), "chunks")
+        print(f"{decimal(size):>10}  in {chunks} to compact: {rows} that no source has now")
+
+    if garbage.busy:
+        print("A run is in progress, so drafts, checkpoints, trials and current chunks are kept until it ends.")
+    if garbage.foreign:
+        files = counted(len(garbage.foreign), "files")
+        print(printable(f"Left alone: {files} that hs-assets did not write, such as {garbage.foreign[0]}."))
+    for note in garbage.notes:
+        print(printable(note))
+
+    if not garbage.items and not garbage.compactions:
+        print(printable(f"Nothing to free in {store_url}."))
+    elif deleted:
+        print(f"Freed {decimal(garbage.bytes)}.")
+    else:
+        print(f"Nothing was deleted. Add --delete to free {decimal(garbage.bytes)}.")
 
 
 def _folder_of(path: str) -> str:
-    """Return the folder under which an item is listed. An absolute path lies outside the store, and stands alone."""
-    if path.startswith("/"):
+    """Return the folder under which an item is listed, so that a stage's chunks share one line."""
+    from hs_assets.store import paths
+
+    if path.startswith("/"):  # a trial in the home, outside the store
         return path
-    return "conversations" if path.startswith("conversations/") else "/".join(path.split("/")[:2])
-
-
-def _print(garbage: "Garbage", root: str, deleted: bool) -> None:
-    from rich.filesize import decimal
-
-    # A line for each folder of chunks, and for each other thing.
-    lines = sorted((item.why, _folder_of(item.path), item.bytes) for item in garbage.items)
-    for (why, folder), group in groupby(lines, lambda line: line[:2]):
-        print(printable(f"{decimal(sum(size for *_, size in group)):>10}  in {folder}: {why}"))
-    if compactions := garbage.compactions:
-        rows, size = sum(len(own.rows) for own in compactions), sum(own.bytes for own in compactions)
-        print(f"{decimal(size):>10}  in {len(compactions):,} chunks that stay: {rows:,} rows that no source has now")
-    if garbage.busy:
-        print("A run is at work, so chunks of current settings, drafts, checkpoints and trials stay until it ends.")
-    if garbage.foreign:
-        print(printable(f"Left alone: {len(garbage.foreign):,} files that are not ours, such as {garbage.foreign[0]}."))
-    for note in garbage.notes:
-        print(printable(note))
-    if not garbage.items and not compactions:
-        print(printable(f"Nothing to free in {root}."))
-    else:
-        total = decimal(garbage.bytes)
-        print(f"Freed {total}." if deleted else f"Nothing was deleted. Add --delete to free {total}.")
+    if path.startswith(f"{paths.conversations.folder()}/"):
+        return paths.conversations.folder()
+    return "/".join(path.split("/")[:2])

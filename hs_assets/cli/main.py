@@ -5,14 +5,13 @@ import os
 import shlex
 import sys
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from hs_assets.cli import release
-from hs_assets.cli.arguments import AsJson, RecipeFile, pipeline_of, query_of
+from hs_assets.cli.arguments import AsJson, RecipeFile, open_pipeline, read_only_pipeline
 from hs_assets.cli.gc import gc
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
@@ -30,7 +29,7 @@ QUIET_LIBRARIES = {
 }
 
 app = typer.Typer(
-    help="From conversations to a trained speculative-decoding draft.",
+    help="Train a speculative-decoding draft model from conversations.",
     add_completion=False,
     context_settings={"max_content_width": 120},
     no_args_is_help=True,
@@ -59,61 +58,59 @@ app.command()(run)
 
 @app.command()
 def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Estimate tokens, bytes, memory and time."""
-    pipeline = pipeline_of(recipe)
+    """Estimate the tokens, disk space, memory and time that a run needs."""
+    pipeline = open_pipeline(recipe)
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
     from hs_assets.tools.estimate import plan
 
     with display() as progress:
-        planned = plan(pipeline, progress)
+        estimate = plan(pipeline, progress)
     if as_json:
-        print(json.dumps(planned, indent=2))
+        print(json.dumps(estimate, indent=2))
     else:
-        print_plan(planned, pipeline.recipe)
+        print_plan(estimate, pipeline.recipe)
 
 
 @app.command()
 def evaluate(
     recipe: RecipeFile,
-    draft: Annotated[str, typer.Option(metavar="PATH", help="A draft's folder, in vLLM's or speculators' format.")],
+    draft: Annotated[str, typer.Option(metavar="PATH", help="The draft's folder, in vLLM's or speculators' format.")],
     as_json: AsJson = False,
 ) -> None:
-    """Score anyone's draft on the recipe's target and prompts. No version is made or released."""
-    pipeline, folder = pipeline_of(recipe), Path(draft).expanduser().absolute()
+    """Evaluate any draft on the recipe's target and prompts, without releasing it."""
+    pipeline = open_pipeline(recipe)
+    folder = Path(draft).expanduser().absolute()
     if not os.path.isdir(folder):
         raise UserError(
-            f"--draft {draft} is not a folder. `hs-assets status` lists ours, and `hf download` gets others."
+            f"--draft {draft} is not a folder. `hs-assets status` lists the recipe's drafts, "
+            "and `hf download` fetches one from the hub."
         )
     from hs_assets.cli import summary
     from hs_assets.cli.display import display
-    from hs_assets.conversations.ingest import ingest
-    from hs_assets.stages.worker import Worker
+    from hs_assets.tools.evaluate import evaluate_folder
 
     with display() as progress:
-        pipeline.read_prompts()
-        for source in () if pipeline.prompts else pipeline.sources:
-            ingest(source, pipeline.store, progress)
-        measured = Worker(progress).measure(pipeline, pipeline.inputs(), folder, pipeline.serves())
-    found = measured.describe(pipeline.recipe, pipeline.target, str(folder))
+        report = evaluate_folder(pipeline, folder, progress)
+    metrics = report.describe(pipeline.recipe, pipeline.target, str(folder))
     if as_json:
-        print(json.dumps({"path": str(folder), **found}, indent=2))
+        print(json.dumps({"path": str(folder), **metrics}, indent=2))
     else:
-        print(printable(f"Draft {folder}" + ("" if found["served"] else " (not run in vLLM)")))
-        summary.print_evaluation(found)
-        summary.print_command(found)
-    if measured.problems:
-        raise UserError(f"The draft failed its evaluation. {' '.join(measured.problems)}")
+        print(printable(f"Draft {folder}" + ("" if metrics["served"] else " (not run in vLLM)")))
+        summary.print_evaluation(metrics)
+        summary.print_serving_commands(metrics)
+    if report.problems:
+        raise UserError(f"The draft failed its evaluation. {' '.join(report.problems)}")
 
 
 @app.command()
 def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Show progress, the fate of every row, sizes and drafts."""
+    """Show each stage's progress, the rows kept and dropped, and the drafts."""
     from hs_assets.cli.notes import print_notes
     from hs_assets.cli.summary import print_status
     from hs_assets.tools.status import status
 
-    state = status(query_of(recipe))
+    state = status(read_only_pipeline(recipe))
     if as_json:
         print(json.dumps(state, indent=2))
     else:
@@ -125,50 +122,37 @@ def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
 def show(
     recipe: RecipeFile,
     what: Literal["conversations", "answers", "tokens"],
-    limit: Annotated[int | None, typer.Option(min=1, help="How many. Default: 5, or all with --json.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="How many to show. Default: 5, or all with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show rows, the target's answers, or the tokens to be trained."""
+    """Show conversations, the target's answers, or the tokens to train on."""
     from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
-    display = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
-    display(query_of(recipe), limit or (None if as_json else 5), as_json)
+    print_rows = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
+    print_rows(read_only_pipeline(recipe), limit or (None if as_json else 5), as_json)
 
 
 @app.command()
 def export(
     recipe: RecipeFile,
-    format: Annotated[Literal["modelopt", "specforge", "speculators"], typer.Option(help="Whose format.")],
+    format: Annotated[Literal["modelopt", "specforge", "speculators"], typer.Option(help="The trainer to export for.")],
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
 ) -> None:
-    """Write the stored states in another trainer's format."""
-    from hs_assets.api import require_states
-
-    require_states(pipeline := query_of(recipe))
-    pipeline.read_prompts()
-    chunks = [chunk for source in pipeline.sources for chunk in pipeline.pinned_chunks(source)]
+    """Write the stored hidden states in another trainer's format."""
     from hs_assets.cli.display import display
-    from hs_assets.conversations.ingest import current_snapshot
-    from hs_assets.states.export import export
-
-    stale = []
-    for source in pipeline.sources:
-        with suppress(UserError):  # states can be exported where their source is out of reach
-            stale += [] if current_snapshot(source, pipeline.store) else [source.label]
-    if stale:
-        raise UserError(f"Dataset '{stale[0]}' has changed. First run: hs-assets run {recipe} --until states")
+    from hs_assets.tools.stored_states import export_states
 
     with display() as progress:
-        count = export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress)
+        count = export_states(read_only_pipeline(recipe), format, out, progress)
     print(printable(f"{counted(count, 'samples')} in {out}"))
 
 
 @app.command()
 def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
-    automate: Annotated[bool, typer.Option("--automate", help="Switch the sensor and the schedules on.")] = False,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 3000,
+    automate: Annotated[bool, typer.Option("--automate", help="Turn on the sensor and the schedules.")] = False,
 ) -> None:
-    """Start Dagster's UI and daemon on loopback. It serves the recipes in HS_ASSETS_RECIPES."""
+    """Start Dagster's UI and daemon on localhost, for the recipes in HS_ASSETS_RECIPES."""
     from hs_assets.defs.local.ui import serve
 
     serve(port, automate)
@@ -179,15 +163,16 @@ for command in (release.release, release.rollback, release.report, verify, gc, s
 
 
 def main() -> None:
+    """Run the command line. A UserError or Ctrl-C ends it with a message and no traceback."""
     sys.unraisablehook = _report_unless_interrupt
     try:
         _run_command()
-    except KeyboardInterrupt:  # a second one, while the first is being answered
+    except KeyboardInterrupt:  # a second Ctrl-C, while the first is being handled
         sys.exit(INTERRUPTED)
 
 
 def _report_unless_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Keep quiet about a Ctrl-C that lands in a finalizer or in Python's shutdown. Dagster has its own kind."""
+    """Report an error in a finalizer or in Python's shutdown, unless it is a Ctrl-C, or Dagster's form of one."""
     if issubclass(unraisable.exc_type, Exception):
         sys.__unraisablehook__(unraisable)
 
@@ -206,7 +191,11 @@ def _run_command() -> None:
         sys.exit(1)
     except SystemExit as ended:
         if ended.code == INTERRUPTED:
-            resumes = {"run", "export"} & set(sys.argv[1:2]) and "--trial" not in sys.argv
-            how = f" Committed work is kept, and the same command resumes: {shlex.join(['hs-assets', *sys.argv[1:]])}"
-            print(printable(f"Stopped.{how if resumes else ''}"), file=sys.stderr)
+            print(printable(_stop_message(sys.argv[1:])), file=sys.stderr)
         raise
+
+
+def _stop_message(arguments: list[str]) -> str:
+    if arguments[:1] not in (["run"], ["export"]) or "--trial" in arguments:
+        return "Stopped."
+    return f"Stopped. Committed work is kept, and the same command resumes: {shlex.join(['hs-assets', *arguments])}"

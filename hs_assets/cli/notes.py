@@ -1,28 +1,22 @@
-"""What a person must know before serving a recipe's released draft."""
+"""Warnings that a user must see before serving a recipe's released draft."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from hs_assets.cli.text import printable
 from hs_assets.pipeline.drafts import ANOTHER_TARGET, EARLIER_WEIGHTS, UNKNOWN_WEIGHTS
 
-WEIGHTS = {
-    EARLIER_WEIGHTS: "The released draft is for earlier weights of the target, so it may be accepted less.",
+WEIGHTS_NOTES = {
+    EARLIER_WEIGHTS: "The released draft is for earlier weights of the target, so its acceptance length may be lower.",
     ANOTHER_TARGET: "The released draft is for earlier weights of another shape or tokenizer. "
     "It CANNOT be served with the recipe's target.",
     UNKNOWN_WEIGHTS: "No run has seen the target's files as they are now, so the released draft may be for earlier "
-    "weights. `hs-assets run` looks at them.",
+    "weights. `hs-assets run` checks them.",
 }
 
 
 def print_notes(state: dict[str, Any]) -> None:
-    """Print what a recipe's status says about its name's owner and its released draft's target."""
-    for note in _notes(state):
-        print(printable(f"\n{note}"))
-
-
-def _notes(state: dict[str, Any]) -> Iterator[str]:
-    if note := WEIGHTS.get(state["released_for"]):
-        yield note
+    """Print what a recipe's status says about its released draft's target, and about the owner of its name."""
+    if note := WEIGHTS_NOTES.get(state["released_for"]):
+        print(f"\n{note}")
     if holder := state["name_held_by"]:
-        yield f"This recipe's name belongs to {holder}. `hs-assets run` says how to go on."
+        print(printable(f"\nThis recipe's name belongs to {holder}. `hs-assets run` says what you can do."))

@@ -1,4 +1,4 @@
-"""A plan, for people."""
+"""Prints the result of `hs-assets plan` as text."""
 
 from datetime import timedelta
 from typing import Any
@@ -10,31 +10,37 @@ from hs_assets.recipe import Recipe
 
 
 def print_plan(plan: dict[str, Any], recipe: Recipe) -> None:
+    """Print the rows and tokens, the disk space, and then the time and memory of each stage."""
     print(f"{counted(plan['rows'], 'rows')} in {counted(plan['chunks'], 'chunks')}, about {plan['tokens']:,} tokens")
     if recipe.answers.regenerate and plan["untimed"]:
-        print("That is with the recorded answers. The target's own may be much longer, above all if it reasons.")
+        print("That counts the recorded answers. The target's answers may be much longer, especially if it reasons.")
     elif recipe.answers.regenerate:
-        print("The target has answered only a few rows, so every figure is rough.")
+        print("The target has answered only a few rows, so these estimates are rough.")
     if plan["bytes"]:
-        _print_bytes(plan)
+        _print_disk_space(plan)
     else:
         print("No states are stored")
     if plan["untimed"]:
         print(printable(f"\nTime and memory were not measured. {plan['untimed']}"))
-        return
-    print(f"\nFrom a short trial on {plan['device']}:\n{'Stage':<10}{'Time':>20}{'Tokens/s':>12}{'Memory':>12}")
+    else:
+        _print_stages(plan, recipe)
+
+
+def _print_disk_space(plan: dict[str, Any]) -> None:
+    stored = f", of which {decimal(plan['stored_bytes'])} are stored already" if plan["stored_bytes"] else ""
+    print(f"States: {decimal(plan['bytes'])}{stored}")
+    if plan["free_bytes"] is not None:
+        fits = plan["bytes"] - plan["stored_bytes"] <= plan["free_bytes"]
+        print(f"Free on the disk: {decimal(plan['free_bytes'])}{'' if fits else ', which is NOT ENOUGH'}")
+    if plan["read_bytes_per_second"]:
+        print(f"Training will read {decimal(plan['read_bytes_per_second'])} per second")
+
+
+def _print_stages(plan: dict[str, Any], recipe: Recipe) -> None:
+    print(f"\nFrom a short trial on {plan['device']}:")
+    print(f"{'Stage':<10}{'Time':>20}{'Tokens/s':>12}{'Memory':>12}")
     for name, stage in plan["stages"].items():
         rest = f"{stage['tokens_per_second']:>12,}{decimal(stage['memory']):>12}" if "memory" in stage else ""
         print(f"{name:<10}{timedelta(seconds=stage['seconds'])!s:>20}{rest}")
-    if (ranks := recipe.cluster.ranks) > 1:
-        print(f"The draft's time is for one GPU. The recipe shares it among {ranks}.")
-
-
-def _print_bytes(plan: dict[str, Any]) -> None:
-    stored = f", of which {decimal(plan['stored_bytes'])} are stored already" if plan["stored_bytes"] else ""
-    print(f"States: {decimal(plan['bytes'])}{stored}")
-    if (free := plan["free_bytes"]) is not None:
-        fits = plan["bytes"] - plan["stored_bytes"] <= free
-        print(f"Free on the disk: {decimal(free)}{'' if fits else ', which is NOT ENOUGH'}")
-    if rate := plan["read_bytes_per_second"]:
-        print(f"Training will read {decimal(rate)} a second")
+    if recipe.cluster.ranks > 1:
+        print(f"The draft's time is for one GPU. The recipe trains on {recipe.cluster.ranks}.")

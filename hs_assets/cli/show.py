@@ -1,4 +1,4 @@
-"""Rows and samples, straight from the source, to be checked before anything is spent. Answers come from the store."""
+"""`hs-assets show`. Rows and tokens come straight from the datasets, before any run. Answers come from the store."""
 
 import json
 import sys
@@ -19,25 +19,27 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 
-OPTIONAL = ("tools", "input_ids", "loss_mask", "category")  # of a row in JSON
-NOT_EXTRAS = ("role", "content", "token_ids", "tokenizer")  # of a message on the screen
+OPTIONAL_FIELDS = ("tools", "input_ids", "loss_mask", "category")  # of a row, printed in JSON only if set
+HIDDEN_KEYS = ("role", "content", "token_ids", "tokenizer")  # of a message, not listed after its text
 
 
 def show_conversations(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    with _with_drops(as_json) as account, closing(_conversations(pipeline, account)) as rows:
+    """Print the first rows as they are read from the datasets."""
+    with _reporting_drops(as_json) as stats, closing(_conversations(pipeline, stats)) as rows:
         _show_rows(islice(rows, limit), as_json)
 
 
 def show_answers(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
+    """Print the first rows with the answers that the target has written."""
     if not pipeline.recipe.answers.regenerate:
         raise UserError(f"{pipeline.recipe.file} keeps the recorded answers. Set `answers: {{regenerate: true}}`.")
-    with _with_drops(as_json) as account:
-        rows = (_naming_the_tokenizer(row, pipeline.tokens.tokenization) for row in _answered(pipeline, account))
+    with _reporting_drops(as_json) as stats:
+        rows = (_with_tokenizer_id(row, pipeline.tokens.tokenization) for row in _answered_rows(pipeline, stats))
         _show_rows(islice(rows, limit), as_json)
 
 
-def _naming_the_tokenizer(row: Conversation, tokenization: str) -> Conversation:
-    """Return the row with a note beside its token ids, by which a recipe that reads them knows that they are its."""
+def _with_tokenizer_id(row: Conversation, tokenization: str) -> Conversation:
+    """Return the row with the tokenizer's id beside its token ids, so that another recipe can safely reuse them."""
     messages = [dict(message) for message in row.messages]
     for message in messages:
         if "token_ids" in message:
@@ -49,58 +51,62 @@ def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
     console = Console(soft_wrap=True)
     for row in rows:
         if as_json:
-            optional = {name: value for name in OPTIONAL if (value := getattr(row, name))}
+            optional = {name: value for name in OPTIONAL_FIELDS if (value := getattr(row, name))}
             print(json.dumps({"id": row.id, "messages": row.messages} | optional))
             continue
         console.print(Text(printable(f"── {row.id}"), "bold"))
         if row.input_ids is not None:
             console.print(f"{len(row.input_ids):,} tokens, which `show tokens` decodes")
         for message in row.messages:
-            extras = {key: value for key, value in message.items() if key not in NOT_EXTRAS}
+            extras = {key: value for key, value in message.items() if key not in HIDDEN_KEYS}
             body = message["content"] + (f" {json.dumps(extras, ensure_ascii=False)}" if extras else "")
             console.print(Text.assemble((f"{message['role']}: ", "cyan"), printable(body)))
 
 
 def show_tokens(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
-    sampler, answered = ChatTokenizer.load(pipeline.target, pipeline.tokens), pipeline.recipe.answers.regenerate
+    """Print the first samples as they would be trained on, with the loss mask marked."""
+    chat = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+    answered = pipeline.recipe.answers.regenerate
     if answered and not as_json and not _answered_chunks(pipeline):  # the template and the mask can still be checked
         answered = False
         print("The target has written no answers yet, so the recorded ones stand in for them.", file=sys.stderr)
-    with _with_drops(as_json) as account, closing(_samples(pipeline, sampler, account, answered)) as samples:
-        _show_samples(islice(samples, limit), sampler, as_json)
+    with _reporting_drops(as_json) as stats, closing(_samples(pipeline, chat, stats, answered)) as samples:
+        _show_samples(islice(samples, limit), chat, as_json)
 
 
-def _show_samples(samples: Iterable[dict[str, Any]], sampler: ChatTokenizer, as_json: bool) -> None:
+def _show_samples(samples: Iterable[dict[str, Any]], chat: ChatTokenizer, as_json: bool) -> None:
     console = Console(soft_wrap=True)
     marked = "{}" if console.is_terminal and not console.no_color else "⟦{}⟧"
     for sample in samples:
         if as_json:
             print(json.dumps(sample))
             continue
-        ids, mask = sample["input_ids"], sample["loss_mask"]
+        ids = sample["input_ids"]
+        mask = sample["loss_mask"]
         console.print(Text(printable(f"── {sample['id']}: {len(ids)} tokens, {sum(mask)} trained"), "bold"))
         text = Text()
         for trained, pairs in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
-            piece = printable(sampler.tokenizer.decode([token for token, _ in pairs]))
+            piece = printable(chat.tokenizer.decode([token for token, _ in pairs]))
             text.append(marked.format(piece) if trained else piece, "green" if trained else "dim")
         console.print(text)
 
 
 @contextmanager
-def _with_drops(as_json: bool) -> Iterator[DropStats]:
-    """Ends the output with the rows that were passed over on the way."""
-    yield (account := DropStats())
+def _reporting_drops(as_json: bool) -> Iterator[DropStats]:
+    """Yield statistics to count dropped rows in, and print them after the output."""
+    stats = DropStats()
+    yield stats
     out = sys.stderr if as_json else sys.stdout
-    if account.dropped:
-        note = f"Dropped {account.read - account.kept:,} of the {account.read:,} rows read: {account.explain()}."
+    if stats.dropped:
+        note = f"Dropped {stats.read - stats.kept:,} of the {stats.read:,} rows read: {stats.explain()}."
         print(printable(note), file=out)
-    if account.unread_files:
-        print(account.explain_unread(), file=out)
+    if stats.unread_files:
+        print(stats.explain_unread(), file=out)
 
 
-def _conversations(pipeline: Pipeline, account: DropStats) -> Generator[Conversation, None, None]:
+def _conversations(pipeline: Pipeline, stats: DropStats) -> Generator[Conversation, None, None]:
     for source in pipeline.sources:
-        yield from source.conversations(account)
+        yield from source.conversations(stats)
 
 
 def _answered_chunks(pipeline: Pipeline) -> list[Chunk]:
@@ -108,38 +114,44 @@ def _answered_chunks(pipeline: Pipeline) -> list[Chunk]:
     return [chunk for chunk in chunks if pipeline.artifact("answers", chunk.digest).committed()]
 
 
-def _answered(pipeline: Pipeline, account: DropStats) -> Generator[Conversation, None, None]:
-    """The rows whose chunks have their answers, in the order in which they were first read."""
-    if not (done := _answered_chunks(pipeline)):
-        raise _unanswered(pipeline)
-    for chunk in done:
-        artifact, absent = pipeline.artifact("answers", chunk.digest), set(chunk.absent)
+def _answered_rows(pipeline: Pipeline, stats: DropStats) -> Generator[Conversation, None, None]:
+    """Yield the rows of the chunks that have been answered, in the order in which they were first read."""
+    chunks = _answered_chunks(pipeline)
+    if not chunks:
+        raise _no_answers_error(pipeline)
+    for chunk in chunks:
+        artifact = pipeline.artifact("answers", chunk.digest)
+        absent = set(chunk.absent)
         drops = {drop["row"]: drop for drop in artifact.manifest().facts["drops"]}
         for number, row in enumerate(read_answers(artifact)):
             if number not in absent:
-                account.read += 1
+                stats.read += 1
                 if row:
                     yield row
                 else:
-                    account.drop(drops[number]["reason"], drops[number]["example"])
+                    stats.drop(drops[number]["reason"], drops[number]["example"])
 
 
-def _unanswered(pipeline: Pipeline) -> UserError:
+def _no_answers_error(pipeline: Pipeline) -> UserError:
     return UserError(f"There are no answers yet. First run: hs-assets run {pipeline.recipe.file} --until answers")
 
 
 def _samples(
-    pipeline: Pipeline, sampler: ChatTokenizer, account: DropStats, answered: bool
+    pipeline: Pipeline, chat: ChatTokenizer, stats: DropStats, answered: bool
 ) -> Generator[dict[str, Any], None, None]:
-    with closing((_answered if answered else _conversations)(pipeline, account)) as rows:
+    """Yield the samples of the target's answers if `answered`, and else of the datasets' rows."""
+    rows = _answered_rows(pipeline, stats) if answered else _conversations(pipeline, stats)
+    with closing(rows):
         for row in rows:
             try:
-                for sample in sampler.samples(row):
+                for sample in chat.samples(row):
                     yield {"id": row.id, "input_ids": sample.input_ids, "loss_mask": sample.loss_mask}
             except InvalidRow as problem:
-                account.drop(problem.reason, problem.at(f"id {row.id:.80}"))
-    if not account.kept and pipeline.recipe.answers.regenerate and not answered and "no answer" in account.dropped:
-        raise _unanswered(pipeline)
-    if not account.kept:
-        mend = " Set `answers: {regenerate: true}` to let the target answer." if "no answer" in account.dropped else ""
-        raise UserError(f"{pipeline.recipe.file}: no row gives a sample: {account.explain()}.{mend}")
+                stats.drop(problem.reason, problem.at(f"id {row.id:.80}"))
+    if stats.kept:
+        return
+    lacks_answers = "no answer" in stats.dropped
+    if lacks_answers and pipeline.recipe.answers.regenerate and not answered:
+        raise _no_answers_error(pipeline)
+    fix = " Set `answers: {regenerate: true}` to let the target answer." if lacks_answers else ""
+    raise UserError(f"{pipeline.recipe.file}: no row gives a sample: {stats.explain()}.{fix}")

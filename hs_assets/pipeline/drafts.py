@@ -1,4 +1,4 @@
-"""What the store holds for a recipe. It is read from manifests and listings alone: no model and no data."""
+"""Describes a recipe's trained drafts, for `status`, the reports and the UI. It reads no model and no data."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -10,18 +10,81 @@ from hs_assets.registry.eval_reports import EvaluationReport, last_report
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.releases import last_reports
 from hs_assets.registry.versions import DraftSpec, Version
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.target.pin import Target, pinned_target
 from hs_assets.utils.errors import UserError
 
-CARD, REPORT = "README.md", "report.html"
-CURRENT_WEIGHTS, EARLIER_WEIGHTS = "these weights", "earlier weights"
-ANOTHER_TARGET, UNKNOWN_WEIGHTS = "another target", "unknown"
+CARD, REPORT = paths.CARD_FILE, paths.REPORT_FILE
+
+# What `released_for` returns.
+CURRENT_WEIGHTS = "these weights"
+EARLIER_WEIGHTS = "earlier weights"
+ANOTHER_TARGET = "another target"
+UNKNOWN_WEIGHTS = "unknown"
+
+GATE_FIELDS = {"passed", "why", "against", "comparisons", "time"}  # of a decision, in a draft's description
+
+
+class Drafts:
+    """A recipe's versions, with the draft, evaluation and report of each."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._store = pipeline.store
+        self._reports = last_reports(pipeline.store, pipeline.recipe.name)
+        self.releases = pipeline.releases()
+
+    @cached_property
+    def target(self) -> Target | None:
+        """The recipe's target, if a run has pinned it."""
+        return pinned_target(self._pipeline.recipe, self._store)
+
+    def released_folder(self) -> str | None:
+        """Return where servers find the released draft, if the store holds one."""
+        version = self.releases.released
+        if not version:
+            return None
+        draft = version.inputs.draft(self._store)
+        return self._store.url(draft.folder()) if draft.committed() else None
+
+    def describe(self, version: Version) -> dict[str, Any]:
+        """Return an entry of `drafts` in `status --json`. The version's draft must be committed."""
+        spec = version.inputs
+        draft = spec.draft(self._store)
+        folder = self._store.url(draft.folder())
+        damage = draft.damage_errors()
+        target = self.target if self.target and self.target.pin.weights == spec.states.weights else None
+        _, evaluation = evaluation_of(self._pipeline, spec)
+        metrics = evaluation.describe(self._pipeline.recipe, target, folder)
+        if damage:
+            metrics["problems"] = [*metrics["problems"], str(damage[0])]
+        decision = self.releases.gate_decision(version.name)
+        report = self.report_of(version)
+        report_folder = self._store.url(report.folder()) if report else None
+        return {
+            "version": version.name,
+            "path": folder,
+            "released": self.releases.pointer.released == version.name and not damage,
+            "rolled_back": draft.path in self.releases.pointer.withdrawn,
+            "parent": version.parent,
+            "new_rows": spec.refresh.new_rows if spec.refresh else None,
+            **metrics,
+            "out_of_memory": len(draft.manifest().facts.get("out_of_memory", ())),
+            "gate": decision.model_dump(mode="json", include=GATE_FIELDS) if decision else None,
+            "card": f"{report_folder}/{paths.CARD_FILE}" if report else None,
+            "report": f"{report_folder}/{paths.REPORT_FILE}" if report else None,
+        }
+
+    def report_of(self, version: Version) -> Artifact | None:
+        """Return the report that the release stage last wrote for the version, if any."""
+        return self._reports.get(version.name)
 
 
 def released_for(pipeline: Pipeline) -> str | None:
-    """Return which weights the released draft was made for, against the recipe's target. None if none is released."""
-    if not (version := pipeline.releases().released):
+    """Return how the released draft's target relates to the recipe's target, or None if no draft is released."""
+    version = pipeline.releases().released
+    if not version:
         return None
     target = None
     with suppress(UserError):  # a serving machine need not have the target where the recipe says
@@ -33,56 +96,15 @@ def released_for(pipeline: Pipeline) -> str | None:
     return ANOTHER_TARGET if misfit(version.inputs, TargetTraits.of_pin(target.pin)) else EARLIER_WEIGHTS
 
 
-class Drafts:
-    """A recipe's versions, and what has become of each."""
+def evaluation_of(pipeline: Pipeline, spec: DraftSpec) -> tuple[Manifest | None, EvaluationReport]:
+    """Return the manifest of a draft's evaluation, if one counts as done, and the best report that there is.
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._store, self.releases = pipeline, pipeline.store, pipeline.releases()
-        self._reports = last_reports(pipeline.store, pipeline.recipe.name)
-
-    @cached_property
-    def target(self) -> Target | None:
-        return pinned_target(self._pipeline.recipe, self._store)
-
-    def released_folder(self) -> str | None:
-        """Return where servers find the released draft, if the store holds one."""
-        version = self.releases.released
-        if not version or not (draft := version.inputs.draft(self._store)).committed():
-            return None
-        return self._store.url(draft.folder())
-
-    def describe(self, version: Version) -> dict[str, Any]:
-        """For a version whose draft is committed."""
-        draft, pointer, inputs = version.inputs.draft(self._store), self.releases.pointer, version.inputs
-        folder, lost, report = self._store.url(draft.folder()), draft.damage_errors(), self.report_of(version)
-        own_target = self.target if self.target and self.target.pin.weights == inputs.states.weights else None
-        found = evaluation_of(self._pipeline, inputs)[1].describe(self._pipeline.recipe, own_target, folder)
-        found["problems"] += [str(damage) for damage in lost[:1]]
-        gate, written = self.releases.gate_decision(version.name), report and self._store.url(report.folder())
-        return {
-            "version": version.name,
-            "path": folder,
-            "released": pointer.released == version.name and not lost,
-            "rolled_back": draft.path in pointer.withdrawn,
-            "parent": version.parent,
-            "new_rows": inputs.refresh and inputs.refresh.new_rows,
-            **found,
-            "out_of_memory": len(draft.manifest().facts.get("out_of_memory", ())),
-            "gate": gate and gate.model_dump(mode="json", include={"passed", "why", "against", "comparisons", "time"}),
-            "card": written and f"{written}/{CARD}",
-            "report": written and f"{written}/{REPORT}",
-        }
-
-    def report_of(self, version: Version) -> Artifact | None:
-        return self._reports.get(version.name)
-
-
-def evaluation_of(pipeline: Pipeline, inputs: DraftSpec) -> tuple[Manifest | None, EvaluationReport]:
-    """What vLLM last said of a draft outranks a prediction made without it."""
-    if served := served_evaluation(pipeline, inputs).committed():
+    The latest result from vLLM, even a failure, takes precedence over a prediction that was made without it.
+    """
+    if served := served_evaluation(pipeline, spec).committed():
         return served, EvaluationReport.model_validate(served.facts)
-    last = last_report(pipeline.store, inputs)
-    if last and last.problems:
-        return None, last
-    offline = predicted_evaluation(pipeline, inputs).committed()
-    return offline, last or EvaluationReport.model_validate(offline.facts if offline else {})
+    last_served = last_report(pipeline.store, spec)
+    if last_served and last_served.problems:
+        return None, last_served
+    predicted = predicted_evaluation(pipeline, spec).committed()
+    return predicted, last_served or EvaluationReport.model_validate(predicted.facts if predicted else {})

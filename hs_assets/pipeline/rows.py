@@ -1,3 +1,5 @@
+"""Accounts for every row of a recipe's datasets: read = kept + dropped, by reason."""
+
 from collections import Counter
 from typing import Any
 
@@ -7,47 +9,66 @@ from hs_assets.conversations.source import Source
 from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.target.pin import pinned_target
 
+# Reasons for which a row is dropped.
 REPEAT = "repeats an evaluation prompt"
-
-
 SKIPPED = "in a skipped chunk"
 
 
+def row_summary(pipeline: Pipeline) -> dict[str, Any]:
+    """Return the `rows` object of `status --json`: the drop statistics of all the datasets together."""
+    total = DropStats()
+    shortened: Counter[str] = Counter()
+    is_pinned = pinned_target(pipeline.recipe, pipeline.store) is not None
+    for source in pipeline.sources:
+        stats, counts = drop_stats_of(pipeline, source, with_tokens=is_pinned)
+        total.add(stats)
+        shortened += counts
+    return {
+        "read": total.read,
+        "kept": total.kept,
+        "dropped": total.dropped,
+        "unread_files": total.unread_files,
+        "unread_examples": total.unread_examples,
+        "truncated": shortened["truncated"],
+        "answers_cut": shortened["answers_cut"],
+        "examples": total.examples,
+    }
+
+
 def drop_stats_of(pipeline: Pipeline, source: Source, with_tokens: bool = True) -> tuple[DropStats, Counter[str]]:
-    """The fate of each row so far; and of those kept, how many were truncated and how many answers were cut off."""
-    counts: Counter[str] = Counter()
-    if not (snapshot := last_snapshot(source, pipeline.store)):
-        return DropStats(), counts
-    stages = [stage for stage in data_stage_names(pipeline.recipe) if with_tokens and stage != "conversations"]
+    """Return a dataset's drop statistics so far, and how many of its kept rows are `truncated` or have `answers_cut`.
 
-    read_rows = not pipeline.store.read_only
+    Without `with_tokens`, it leaves out the stages that need the target.
+    """
+    shortened: Counter[str] = Counter()
+    snapshot = last_snapshot(source, pipeline.store)
+    if not snapshot:
+        return DropStats(), shortened
+    stats = snapshot.account  # this holds what was dropped while the dataset was read
+    stages = data_stage_names(pipeline.recipe)[1:] if with_tokens else []
 
-    def facts_of(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[int, str]]:
-        done = (pipeline.artifact(stage, chunk.digest).committed() for stage in stages)
-        return [manifest.facts for manifest in done if manifest], pipeline.repeats(chunk, read_rows)
+    def look_up(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[int, str]]:
+        manifests = (pipeline.artifact(stage, chunk.digest).committed() for stage in stages)
+        metadata = [manifest.facts for manifest in manifests if manifest]
+        return metadata, pipeline.repeats(chunk, not pipeline.store.read_only)
 
-    for chunk, (facts, repeats) in zip(snapshot.chunks, pipeline.store.each(facts_of, snapshot.chunks), strict=True):
+    found = pipeline.store.each(look_up, snapshot.chunks)
+    for chunk, (metadata, contaminated) in zip(snapshot.chunks, found, strict=True):
         if int(chunk.key) in source.settings.skip_chunks:
             for _ in range(chunk.rows - len(chunk.absent)):
-                snapshot.account.drop(SKIPPED, f"{source.label}, chunk {chunk.key}")
+                stats.drop(SKIPPED, f"{source.label}, chunk {chunk.key}")
             continue
-        drops: list[Any] = [{"row": n, "reason": REPEAT, "example": f"id {i}"} for n, i in repeats.items()]
         gone = set(chunk.absent)
-        for drop in drops + [drop for own in facts for drop in own.get("drops", ())]:
+        for drop in _drops(metadata, contaminated):
             if drop["row"] not in gone:
                 gone.add(drop["row"])
-                snapshot.account.drop(drop["reason"], f"{source.label}, {drop['example']}")
-        counts["truncated"] += len({row for own in facts for row in own.get("truncated", ())} - gone)
-        counts["answers_cut"] += sum(row not in gone for own in facts for row in own.get("cut", ()))
-    return snapshot.account, counts
+                stats.drop(drop["reason"], f"{source.label}, {drop['example']}")
+        shortened["truncated"] += len({row for facts in metadata for row in facts.get("truncated", ())} - gone)
+        shortened["answers_cut"] += sum(row not in gone for facts in metadata for row in facts.get("cut", ()))
+    return stats, shortened
 
 
-def row_summary(pipeline: Pipeline) -> dict[str, Any]:
-    account, counts, pinned = DropStats(), Counter[str](), pinned_target(pipeline.recipe, pipeline.store) is not None
-    for source in pipeline.sources:
-        own, own_counts = drop_stats_of(pipeline, source, with_tokens=pinned)
-        account.add(own)
-        counts += own_counts
-    rows = {"read": account.read, "kept": account.kept, "dropped": account.dropped}
-    rows |= {"unread_files": account.unread_files, "unread_examples": account.unread_examples}
-    return rows | {name: counts[name] for name in ("truncated", "answers_cut")} | {"examples": account.examples}
+def _drops(metadata: list[dict[str, Any]], contaminated: dict[int, str]) -> list[dict[str, Any]]:
+    """Return a chunk's dropped rows: those that repeat an evaluation prompt, and then those of each stage."""
+    repeats = [{"row": row, "reason": REPEAT, "example": f"id {row_id}"} for row, row_id in contaminated.items()]
+    return repeats + [drop for facts in metadata for drop in facts.get("drops", ())]

@@ -1,4 +1,4 @@
-"""The bytes that states take, and the room for them."""
+"""Computes how many bytes the hidden states take, and checks that the disk has room for them."""
 
 import shutil
 from pathlib import Path
@@ -11,29 +11,39 @@ from hs_assets.store.specs import StateSpec
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 
+ID_AND_MASK_BYTES = 8  # for each token: two int32 values
+CALIBRATION_BYTES = 8  # for each channel of each chunk: two float32 values
+
 
 def state_bytes(spec: StateSpec, tokens: float, chunks: int) -> int:
+    """Return the stored size of the states of that many tokens, in that many chunks."""
     from hs_assets.states.shards import codec_of
 
-    ids_and_mask, calibration = 8, 2 * 4 * spec.shape[0] * spec.shape[1]
-    return round(tokens * (codec_of(spec).bytes_per_token + ids_and_mask) + chunks * calibration)
+    per_token = codec_of(spec).bytes_per_token + ID_AND_MASK_BYTES
+    per_chunk = CALIBRATION_BYTES * spec.shape[0] * spec.shape[1]
+    return round(tokens * per_token + chunks * per_chunk)
 
 
 def stored_bytes(pipeline: Pipeline) -> int:
-    own = [pipeline.artifact("states", c.digest) for source in pipeline.sources for c in pipeline.chunks(source)]
-    return sum(manifest.bytes for manifest in pipeline.store.each(Artifact.committed, own) if manifest)
+    """Return the size of the recipe's states that are in the store already."""
+    digests = [chunk.digest for source in pipeline.sources for chunk in pipeline.chunks(source)]
+    manifests = pipeline.store.each(Artifact.committed, [pipeline.artifact("states", digest) for digest in digests])
+    return sum(manifest.bytes for manifest in manifests if manifest)
 
 
 def free_bytes(store: Store) -> int | None:
-    """None for an object store, which does not say."""
-    if "://" in (root := store.url("")):
+    """Return the free space on the store's disk, or None for an object store."""
+    if not store.is_local:
         return None
-    return shutil.disk_usage(next(folder for folder in (Path(root), *Path(root).parents) if folder.exists())).free
+    root = Path(store.url(""))
+    existing = next(folder for folder in (root, *root.parents) if folder.exists())
+    return shutil.disk_usage(existing).free
 
 
 def require_room(pipeline: Pipeline, tokens: int, chunks: int) -> None:
-    """Refuse to begin capturing that many tokens if the disk would fill on the way."""
-    needed, free = state_bytes(pipeline.states, tokens, chunks), free_bytes(pipeline.store)
+    """Raise a UserError if capturing that many tokens would fill the disk."""
+    needed = state_bytes(pipeline.states, tokens, chunks)
+    free = free_bytes(pipeline.store)
     if free is not None and needed > free:
         smaller = "states.keep: false" + ("" if pipeline.states.codec == "int4" else " or states.codec: int4")
         raise UserError(

@@ -1,0 +1,1 @@
+"""What the commands do outside the asset graph: status, preflight, gc, verify, estimates and trials."""

@@ -1,55 +1,50 @@
-"""Before it works, a recipe takes its name and writes down what it needs. So `gc` need not find it to spare its data.
+"""Before it starts work, a recipe takes its name and records a gc root: the list of what it needs in the store.
 
-Being unclaimed is not enough for data to be deleted: a recipe that claimed it must have moved on.
+So `gc` keeps a recipe's data even when it cannot find the recipe. It does not delete data merely because no root needs
+it: a root that needed it once must have retired it.
 """
 
 import os
 from contextlib import suppress
 
-from hs_assets.conversations.catalog import last_snapshot, snapshot_path
-from hs_assets.identity.records import GcRoot, Owner, gc_root_path, owner_path
+from hs_assets.conversations.catalog import snapshot_path
+from hs_assets.identity.records import GcRoot, Owner, gc_root_path
 from hs_assets.identity.unowned import history_of
 from hs_assets.pipeline.migration import migrate
-from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.registry.eval_prompts import prompts_path
+from hs_assets.registry.versions import DraftSpec
+from hs_assets.stages.table import chunked_stages
+from hs_assets.store import paths
 from hs_assets.store.store import Damaged, home
 from hs_assets.target.pin import pinned_target
 from hs_assets.utils.errors import UserError
 
 
 def record_gc_root(pipeline: Pipeline, alone: bool = True) -> None:
-    """Record the recipe as its name's owner, and what it needs. Raises `NameTaken` if the name is another's.
+    """Record the recipe as its name's owner, and what it needs. Raises `NameTaken` if another recipe has the name.
 
-    `alone` gives up what the name needed before, once the target is pinned and the datasets have been read.
+    With `alone`, today's needs replace the earlier ones, once the target is pinned and the datasets have been read.
+    Otherwise they are added to them.
     """
     owner = take_name(pipeline)
     _record_needs(pipeline, owner, alone)
     if owner.old_claims:
         for path in owner.old_claims:
             pipeline.store.delete(path)
-        pipeline.store.replace(owner_path(pipeline.recipe.name), owner.model_copy(update={"old_claims": []}))
-
-
-def records_of(pipeline: Pipeline) -> set[str]:
-    """Return the store paths of the records of what the recipe's datasets and evaluation prompts held."""
-    prompts = [prompts_path(pipeline.prompt_source)] if pipeline.prompt_source else []
-    return {*map(snapshot_path, pipeline.sources), *prompts}
-
-
-def folders_of(pipeline: Pipeline) -> set[str]:
-    """Return the store paths of the recipe's chunked stages. None are known before the target is pinned."""
-    if not pinned_target(pipeline.recipe, pipeline.store):
-        return set()
-    return {pipeline.folder(stage) for stage in data_stage_names(pipeline.recipe)[1:]}
+        pipeline.store.replace(paths.owner(pipeline.recipe.name), owner.model_copy(update={"old_claims": []}))
 
 
 def take_name(pipeline: Pipeline, adopt: bool = False) -> Owner:
-    """Record the recipe as its name's owner, and return the record. With `adopt`, even if another has the name."""
+    """Record the recipe as its name's owner, and return the record. With `adopt`, take the name from another recipe."""
     pipeline.reread_identity()
-    identity, store, path = pipeline.identity, pipeline.store, owner_path(pipeline.recipe.name)
-    if identity.owner and identity.is_owner:
-        owner = identity.owner.model_copy(update={"file": identity.file})
-        if owner != identity.owner:  # the project or its home has moved
+    identity = pipeline.identity
+    store = pipeline.store
+    path = paths.owner(pipeline.recipe.name)
+    former = identity.owner
+    if former and identity.is_owner:
+        owner = former.model_copy(update={"file": identity.file})
+        if owner != former:  # the project or its home has moved
             store.replace(path, owner)
         return owner
     if not identity.project:
@@ -60,48 +55,77 @@ def take_name(pipeline: Pipeline, adopt: bool = False) -> Owner:
         project=identity.project,
         file=identity.file,
         folder_id=identity.folder_id,
-        set_apart=identity.owner.set_apart if identity.owner else _versions_of_namesakes(pipeline),
-        old_claims=[*(identity.owner.old_claims if identity.owner else ()), *migrate(pipeline)],
+        set_apart=former.set_apart if former else _versions_of_namesakes(pipeline),
+        old_claims=[*(former.old_claims if former else ()), *migrate(pipeline)],
     )
-    if identity.owner:
+    if former:
         store.replace(path, owner)
     else:
         owner = store.publish(path, owner)
     pipeline.reread_identity()
-    pipeline.identity.require_name()  # another may have been quicker
+    pipeline.identity.require_name()  # another recipe may have published its record first
     return owner
 
 
+def records_of(pipeline: Pipeline) -> set[str]:
+    """Return the store paths of the recipe's dataset snapshots and evaluation prompts."""
+    records = set(map(snapshot_path, pipeline.sources))
+    if pipeline.prompt_source:
+        records.add(prompts_path(pipeline.prompt_source))
+    return records
+
+
+def folders_of(pipeline: Pipeline) -> set[str]:
+    """Return the folders of the recipe's chunked stages that depend on the target. It is empty until that is pinned."""
+    if not pinned_target(pipeline.recipe, pipeline.store):
+        return set()
+    return {stage.folder(pipeline) for stage in chunked_stages(pipeline.recipe) if stage.needs_target}
+
+
+def folders_of_spec(spec: DraftSpec) -> set[str]:
+    """Return the folders of the chunks that a version is trained from."""
+    fingerprints = {
+        "answers": spec.tokens.answers,
+        "tokens": spec.tokens.fingerprint,
+        "states": spec.states.fingerprint,
+    }
+    return {paths.chunk.folder(stage, fingerprint) for stage, fingerprint in fingerprints.items() if fingerprint}
+
+
 def _versions_of_namesakes(pipeline: Pipeline) -> list[str]:
-    """Return the versions under a name without an owner that are not this recipe's to go on from."""
-    if not (histories := pipeline.identity.histories):
+    """Return the versions that other recipes made under the name before it had an owner."""
+    histories = pipeline.identity.histories
+    if not histories:
         return []
-    kept = history_of(pipeline.recipe.file, histories) or histories[0]
-    return [version.name for history in histories if history is not kept for version in history.versions]
+    ours = history_of(pipeline.recipe.file, histories) or histories[0]
+    return [version.name for history in histories if history is not ours for version in history.versions]
 
 
 def _record_needs(pipeline: Pipeline, owner: Owner, alone: bool) -> None:
-    store, name = pipeline.store, pipeline.recipe.name
-    earlier: list[GcRoot] = []
-    for path in (gc_root_path(name), *owner.old_claims):
-        with suppress(Damaged):
-            earlier += filter(None, [store.read(path, GcRoot)])
-    file = owner.file.absolute
-    last = GcRoot(
-        file=file if "://" in store.url("") else os.path.relpath(file, store.url("")),
-        needs=[path for found in earlier for path in found.needs],
-        retired=[path for found in earlier for path in found.retired],
-        name=name,
+    store = pipeline.store
+    earlier = _earlier_roots(pipeline, owner)
+    merged = GcRoot(
+        file=os.path.relpath(owner.file.absolute, store.url("")) if store.is_local else owner.file.absolute,
+        needs=[path for root in earlier for path in root.needs],
+        retired=[path for root in earlier for path in root.retired],
+        name=pipeline.recipe.name,
         project=owner.project,
     )
     folders = folders_of(pipeline)
     needs = folders | records_of(pipeline)
     # Until a renamed file has been read, its chunks are known only by the old name.
-    if needs != set(last.needs) and not (alone and folders and _has_been_read(pipeline)):
-        needs |= set(last.needs)
-    if [current := last.with_needs(needs)] != earlier:
-        store.replace(gc_root_path(name), current)
+    if needs != set(merged.needs) and not (alone and folders and all(map(pipeline.has_been_read, pipeline.sources))):
+        needs |= set(merged.needs)
+    current = merged.with_needs(needs)
+    if earlier != [current]:
+        store.replace(gc_root_path(pipeline.recipe.name), current)
 
 
-def _has_been_read(pipeline: Pipeline) -> bool:
-    return all(last_snapshot(source, pipeline.store) for source in pipeline.sources)
+def _earlier_roots(pipeline: Pipeline, owner: Owner) -> list[GcRoot]:
+    """Return the name's gc root and the legacy roots that it replaces, where they can be read."""
+    roots = []
+    for path in (gc_root_path(pipeline.recipe.name), *owner.old_claims):
+        with suppress(Damaged):
+            if root := pipeline.store.read(path, GcRoot):
+                roots.append(root)
+    return roots

@@ -1,75 +1,65 @@
-"""The mistakes that can be found before work is spent: in the recipe, on this machine and in the rows."""
+"""Finds mistakes before any work is spent: in the recipe, on this machine and in the rows."""
 
 import uuid
 from collections.abc import Collection
 
-from hs_assets.conversations.catalog import last_snapshot
-from hs_assets.drafts.preflight import check_method
-from hs_assets.engines.vllm.installation import vllm_installed
-from hs_assets.pipeline.pipeline import Pipeline, data_stage_names, unskipped
+from hs_assets.conversations.conversation import DropStats
+from hs_assets.conversations.source import Source
+from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.rows import REPEAT, SKIPPED, drop_stats_of
-from hs_assets.stages.requirements import require_engine, require_servable
-from hs_assets.store.store import Record
-from hs_assets.tokens.tokenizer import ChatTokenizer
+from hs_assets.stages.table import enabled_stages
+from hs_assets.store import paths
+from hs_assets.store.store import Record, Store
 from hs_assets.training.trackers import require_trackers
 from hs_assets.utils.errors import UserError
 
 
 def check_recipe(pipeline: Pipeline, stages: Collection[str]) -> None:
-    """Pin all that the recipe takes from outside, so that a mistake in it shows now. Any machine may do this."""
+    """Pin everything that the recipe takes from outside, and raise a UserError for a mistake in it.
+
+    The checks do not depend on the machine.
+    """
     pipeline.read_prompts()
     pipeline.start()
     require_trackers(pipeline.recipe)
-    if "tokens" in stages or ("answers" in stages and pipeline.recipe.answers.regenerate):
-        _ = pipeline.states
-    if "draft" in stages:
-        check_method(pipeline.recipe, pipeline.target)
-        require_servable(pipeline)
+    for stage in enabled_stages(pipeline.recipe, stages):
+        stage.check_recipe(pipeline)
 
 
 def check_machine(pipeline: Pipeline, stages: Collection[str]) -> None:
-    """What this machine lacks. A finished stage needs nothing, so its results can be taken to a smaller machine."""
-    recipe, probe = pipeline.recipe, f"probes/{uuid.uuid4().hex}.json"
-    pipeline.store.publish(probe, Record())
-    pipeline.store.delete(probe)
+    """Raise a UserError if this machine cannot write to the store, reach the datasets or run the stages.
+
+    A finished stage needs nothing, so its results can be used on a smaller machine.
+    """
+    _require_writable(pipeline.store)
     for source in pipeline.sources:
         source.signature()
-    chunked = data_stage_names(recipe)
-    left = [stage for stage in chunked if stage in stages and stage != "conversations" and _is_left(pipeline, stage)]
-    if "answers" in left or "tokens" in left:
-        ChatTokenizer.load(pipeline.target, pipeline.tokens)
-    if "states" not in chunked and "draft" in stages and (left or not _is_trained(pipeline)):
-        left.append("states")  # the trainer will run the engine
-    for stage in left:
-        require_engine(pipeline, stage)
-    if "evaluation" in stages and recipe.evaluation.serve and not vllm_installed():
-        raise UserError(f"{recipe.file}: evaluation.serve is true, but vLLM is not installed. Install it.")
+    for stage in enabled_stages(pipeline.recipe, stages):
+        stage.check_machine(pipeline)
 
 
 def require_rows(pipeline: Pipeline) -> None:
-    """After a stage that drops rows, and before the next."""
+    """Raise a UserError if a dataset has no rows left. Call it after each stage that drops rows."""
     for source in pipeline.sources:
-        account, _ = drop_stats_of(pipeline, source)
-        if not account.kept:
-            mend = "Raise tokens.max_length if prompts are too long, or mend what the chat template refuses."
-            if "no answer" in account.dropped and not pipeline.recipe.answers.regenerate:
-                mend = "Set `answers: {regenerate: true}` to let the target write the answers."
-            elif SKIPPED in account.dropped:
-                mend = f"Take a chunk out of datasets.{source.label}.skip_chunks."
-            elif REPEAT in account.dropped:
-                mend = "Give evaluation.prompts that are not the training data, or leave that key out."
+        stats, _ = drop_stats_of(pipeline, source)
+        if not stats.kept:
             raise UserError(
-                f"Dataset '{source.label}' has no usable row in {source.location}: {account.explain()}. {mend}"
+                f"Dataset '{source.label}' has no usable row in {source.location}: {stats.explain()}. "
+                + _how_to_keep_rows(pipeline, source, stats)
             )
 
 
-def _is_left(pipeline: Pipeline, stage: str) -> bool:
-    return any(
-        not (snapshot := last_snapshot(source, pipeline.store))
-        or not all(pipeline.artifact(stage, chunk.digest).committed() for chunk in unskipped(source, snapshot))
-        for source in pipeline.sources
-    )
+def _require_writable(store: Store) -> None:
+    probe = paths.write_probe(uuid.uuid4().hex)
+    store.publish(probe, Record())
+    store.delete(probe)
 
 
-def _is_trained(pipeline: Pipeline) -> bool:
-    return any(newest.inputs.draft(pipeline.store).committed() for newest in pipeline.versions()[-1:])
+def _how_to_keep_rows(pipeline: Pipeline, source: Source, stats: DropStats) -> str:
+    if "no answer" in stats.dropped and not pipeline.recipe.answers.regenerate:
+        return "Set `answers: {regenerate: true}` to let the target write the answers."
+    if SKIPPED in stats.dropped:
+        return f"Take a chunk out of datasets.{source.label}.skip_chunks."
+    if REPEAT in stats.dropped:
+        return "Give evaluation.prompts that are not the training data, or leave that key out."
+    return "Raise tokens.max_length if the prompts are too long, or fix the rows that the chat template rejects."

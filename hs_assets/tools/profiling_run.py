@@ -1,6 +1,5 @@
-"""Time the real stages on the first few rows, in a corner of the store that is then removed."""
+"""Times the real stages on a recipe's first few rows, in a scratch store that is then deleted."""
 
-import copy
 import resource
 import sys
 import time
@@ -15,122 +14,155 @@ import torch
 from hs_assets.conversations.chunks import to_row, write_conversations
 from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
 from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.recipe import Recipe
 from hs_assets.recipe.cluster import ClusterSettings
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.metrics import MetricSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.stages.worker import Worker
+from hs_assets.store import paths
 from hs_assets.store.leases import lease
-from hs_assets.store.store import Store
 from hs_assets.tokens.tokenizer import ChatTokenizer
+from hs_assets.tools.scratch import scratch_store
 from hs_assets.utils.device import default_device
 from hs_assets.utils.progress import Progress
 
-DIGEST = "rehearsal"
+DIGEST = "rehearsal"  # stands in for the digest of the only chunk. store/paths.py knows it
 TRAINING_SECONDS = 5.0
-SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # tokens to capture, or rows to regenerate
+SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, or else the rows to regenerate
 
 
 @dataclass
 class Rates:
-    """Per second, once the model has loaded and compiled. Memory is the peak so far, on the device."""
+    """Speeds after the model has loaded and compiled, and the peak memory on the device in bytes."""
 
     device: str
     tokens_per_row: float
-    answer_rows: float | None
-    capture: float
+    answer_rows: float | None  # rows per second, if answers are regenerated
+    capture: float  # tokens per second
     capture_memory: int
-    training: float
+    training: float  # tokens per second
     training_memory: int
 
 
-def rehearse(real: Pipeline, sampler: ChatTokenizer, settings: DraftSettings, progress: Progress) -> Rates:
-    """On one rank, with stored states and no tracker told, whatever the recipe says."""
-    device, place = default_device(), f"rehearsals/{uuid.uuid4().hex}"
-    _ = real.states  # pinned in the real store, and then shared by the copy
-    pipeline = copy.copy(real)
-    pipeline.store = Store(real.store.url(place))
-    stored = real.recipe.states.model_copy(update={"keep": True})
-    alone = {"states": stored, "cluster": ClusterSettings(), "metrics": MetricSettings()}
-    pipeline.recipe = real.recipe.model_copy(update=alone)
-    rows, clock = list(_first_rows(real, sampler, *SIZES[device.type])), _Clock(progress)
+def profile(real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, progress: Progress) -> Rates:
+    """Run the stages up to a few seconds of training with these settings, and return their speeds."""
+    device = default_device()
+    recipe = _single_device_recipe(real)
+    rows = list(_first_rows(real, tokenizer, *SIZES[device.type]))
+    path = paths.profiling_run(uuid.uuid4().hex)
     try:
-        with lease(real.store), closing(Worker(clock)) as worker:  # or `gc` would remove it
-            write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
-            answer_rows = None
-            if real.recipe.answers.regenerate:
-                clock.start("trial: answers", len(rows), "rows")
-                answer_rows = len(rows) / next(worker.answers(pipeline, [DIGEST])).seconds
-            clock.start("trial: tokens", len(rows), "rows")
-            tokens = next(worker.tokens(pipeline, [DIGEST])).facts["tokens"]
-            clock.start("trial: states", tokens, "tokens")
-            [states] = worker.states(pipeline, [DIGEST])
-            capture, capture_memory = clock.rate() or tokens / states.seconds, _peak_memory(device)
-            worker.close()
-            inputs = DraftSpec(
-                tokens=pipeline.tokens,
-                states=pipeline.states,
-                chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
-                settings=settings.model_copy(update={"epochs": 50, "checkpoint_seconds": 3600}),
-                validation_share=0.01,
-            )
-            clock.limit = TRAINING_SECONDS
-            with suppress(_Enough):
-                worker.draft(pipeline, inputs)
+        with lease(real.store):
+            pipeline = Pipeline(recipe, scratch_store(real.store, real.store.url(path)))
+            return _time_stages(pipeline, rows, settings, device, _Timer(progress))
     finally:
-        real.store.delete(place)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    return Rates(name, tokens / len(rows), answer_rows, capture, capture_memory, clock.rate(), _peak_memory(device))
+        real.store.delete(path)
 
 
-def _first_rows(pipeline: Pipeline, sampler: ChatTokenizer, tokens: int, answered: int) -> Iterator[Conversation]:
-    """From each dataset in turn."""
+def _single_device_recipe(real: Pipeline) -> Recipe:
+    """Return the recipe on one rank, with its states stored and with no experiment tracker."""
+    engine = real.recipe.states.model_dump(include={"engine", "engine_args"}, exclude_unset=True)
+    states = StateSettings.model_validate(engine | {"layers": real.states.layers, "codec": real.states.codec})
+    return real.recipe.model_copy(update={"states": states, "cluster": ClusterSettings(), "metrics": MetricSettings()})
+
+
+def _time_stages(
+    pipeline: Pipeline, rows: list[Conversation], settings: DraftSettings, device: torch.device, timer: "_Timer"
+) -> Rates:
+    with closing(Worker(timer)) as worker:
+        write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
+        answer_rows = None
+        if pipeline.recipe.answers.regenerate:
+            timer.start("trial: answers", len(rows), "rows")
+            answer_rows = len(rows) / next(worker.answers(pipeline, [DIGEST])).seconds
+
+        timer.start("trial: tokens", len(rows), "rows")
+        tokens = next(worker.tokens(pipeline, [DIGEST])).facts["tokens"]
+
+        timer.start("trial: states", tokens, "tokens")
+        [states] = worker.states(pipeline, [DIGEST])
+        capture = timer.rate() or tokens / states.seconds
+        capture_memory = _peak_memory(device)
+        worker.close()
+
+        spec = DraftSpec(
+            tokens=pipeline.tokens,
+            states=pipeline.states,
+            chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
+            settings=settings.model_copy(update={"epochs": 50, "checkpoint_seconds": 3600}),
+            validation_share=0.01,
+        )
+        timer.limit = TRAINING_SECONDS
+        with suppress(_TimeIsUp):
+            worker.draft(pipeline, spec)
+    return Rates(
+        device=torch.cuda.get_device_name() if device.type == "cuda" else "the CPU",
+        tokens_per_row=tokens / len(rows),
+        answer_rows=answer_rows,
+        capture=capture,
+        capture_memory=capture_memory,
+        training=timer.rate(),
+        training_memory=_peak_memory(device),
+    )
+
+
+def _first_rows(pipeline: Pipeline, tokenizer: ChatTokenizer, tokens: int, prompts: int) -> Iterator[Conversation]:
+    """Yield rows from each dataset in turn: `prompts` rows if answers are regenerated, and else `tokens` tokens."""
     streams = zip_longest(*(source.conversations(DropStats()) for source in pipeline.sources))
     rows = (row for turn in streams for row in turn if row)
     if pipeline.recipe.answers.regenerate:
-        yield from islice(rows, answered)
+        yield from islice(rows, prompts)
         return
-    splits = set()
+    splits = set()  # training and validation each need a value
     for row in rows:
         with suppress(InvalidRow):
-            tokens -= sum(len(sample.input_ids) for sample in sampler.samples(row))
+            tokens -= sum(len(sample.input_ids) for sample in tokenizer.samples(row))
             splits.add(row.split)
             yield row
         if tokens <= 0 and len(splits) > 1:
             return
 
 
-class _Enough(Exception):
-    pass
+class _TimeIsUp(Exception):
+    """Ends the training once it has been timed for long enough."""
 
 
-class _Clock(Progress):
-    """Times a task from its first report on, and passes the reports along."""
+class _Timer(Progress):
+    """Times each task from its first progress report on, and passes the reports to the display."""
 
-    limit = float("inf")
-
-    def __init__(self, shown: Progress) -> None:
-        self._shown = shown
-        self._reports: list[tuple[float, int]] = []
+    def __init__(self, display: Progress) -> None:
+        self.limit = float("inf")  # the seconds after which a task is stopped
+        self._display = display
+        self._reports: list[tuple[float, int]] = []  # the time and the amount of each
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._reports = []
-        self._shown.start(*(("trial: draft", None) if label == "draft" else (label, total)), unit)
+        if label == "draft":  # it is stopped early, so its total means nothing
+            self._display.start("trial: draft", None, unit)
+        else:
+            self._display.start(label, total, unit)
 
     def advance(self, amount: int, note: str = "") -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self._reports.append((time.monotonic(), amount))
-        self._shown.advance(amount)
-        if self._reports[-1][0] - self._reports[0][0] > self.limit:
-            raise _Enough
+        self._display.advance(amount)
+        if self._seconds() > self.limit:
+            raise _TimeIsUp
 
     def rate(self) -> float:
-        first, *rest = self._reports or [(0.0, 0)]
-        return sum(amount for _, amount in rest) / (rest[-1][0] - first[0]) if rest else 0.0
+        """Return the current task's units per second, or 0 if it has made fewer than two reports."""
+        if len(self._reports) < 2:
+            return 0.0
+        return sum(amount for _, amount in self._reports[1:]) / self._seconds()
+
+    def _seconds(self) -> float:
+        return self._reports[-1][0] - self._reports[0][0]
 
 
 def _peak_memory(device: torch.device) -> int:
+    """Return the peak bytes: on a GPU since the last call, and on a CPU since the process started."""
     if device.type != "cuda":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated()

@@ -1,58 +1,81 @@
-"""Count a dataset's tokens by reading every row and tokenizing a few thousand."""
+"""Estimates a dataset's tokens, by reading every row and tokenizing a few thousand."""
 
 import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 SAMPLE_ROWS = 5000
+CHARACTERS_PER_TOKEN = 4  # roughly. It only weights the sample
 
 
 @dataclass
-class Census:
+class TokenEstimate:
+    """The size of one dataset."""
+
     rows: int = 0
     tokens: float = 0.0
-    answer_ids: set[int] = field(default_factory=set)  # of the rows that were tokenized
+    answer_ids: set[int] = field(default_factory=set)  # the trained token ids of the rows that were tokenized
 
 
-def take_census(
+class _SampledRow(NamedTuple):
+    priority: float
+    characters: int
+    tokens: int
+
+
+def estimate_tokens(
     rows: Iterable[Conversation],
-    sampler: ChatTokenizer,
+    tokenizer: ChatTokenizer,
     max_length: int,
     progress: Progress,
     sample_rows: int = SAMPLE_ROWS,
-) -> Census:
-    """Exact up to `sample_rows` rows. Past that it is a priority sample, in which a row's chance follows its size,
-    so that a few huge rows neither escape nor sway it."""
-    census, chance, total_size = Census(), random.Random(0), 0
-    kept: list[tuple[float, int, int]] = []  # priority, size and tokens
+) -> TokenEstimate:
+    """Count the rows and estimate their tokens. The count of tokens is exact up to `sample_rows` rows.
+
+    Beyond that it uses priority sampling, in which a row's chance to be drawn grows with its size. So a few huge rows
+    are neither missed nor given too much weight.
+    """
+    estimate = TokenEstimate()
+    rng = random.Random(0)
+    total_characters = 0
+    heap: list[_SampledRow] = []  # the rows of the highest priority, and one more that gives the threshold
     for row in rows:
-        size = min(_characters(row), 4 * max_length)
-        census.rows, total_size, priority = census.rows + 1, total_size + size, size / (1 - chance.random())
+        characters = min(_characters(row), CHARACTERS_PER_TOKEN * max_length)
+        estimate.rows += 1
+        total_characters += characters
         progress.advance(1)
-        if len(kept) > sample_rows and priority <= kept[0][0]:
-            continue
-        try:
-            samples = sampler.samples(row)
-        except InvalidRow:
-            samples = []
-        for sample in samples:
-            census.answer_ids.update(
-                token for token, mask in zip(sample.input_ids, sample.loss_mask, strict=True) if mask
-            )
-        entry = priority, size, sum(len(sample.input_ids) for sample in samples)
-        (heapq.heappushpop if len(kept) > sample_rows else heapq.heappush)(kept, entry)
-    threshold = heapq.heappop(kept)[0] if len(kept) > sample_rows else 0.0
-    stands_for = [(max(1.0, threshold / size), size, tokens) for _, size, tokens in kept]
-    census.tokens = total_size * sum(n * tokens for n, _, tokens in stands_for) / sum(n * s for n, s, _ in stands_for)
-    return census
+        priority = characters / (1 - rng.random())
+        if len(heap) > sample_rows:
+            if priority <= heap[0].priority:
+                continue
+            heapq.heappop(heap)
+        heapq.heappush(heap, _SampledRow(priority, characters, _tokenize(row, tokenizer, estimate.answer_ids)))
+
+    threshold = heapq.heappop(heap).priority if len(heap) > sample_rows else 0.0
+    weighted = [(max(1.0, threshold / row.characters), row) for row in heap]  # by how many rows each stands for
+    tokens = sum(weight * row.tokens for weight, row in weighted)
+    estimate.tokens = total_characters * tokens / sum(weight * row.characters for weight, row in weighted)
+    return estimate
+
+
+def _tokenize(row: Conversation, tokenizer: ChatTokenizer, answer_ids: set[int]) -> int:
+    """Return the number of tokens in a row's samples, and add their trained tokens to `answer_ids`."""
+    try:
+        samples = tokenizer.samples(row)
+    except InvalidRow:
+        return 0
+    for sample in samples:
+        answer_ids.update(token for token, trained in zip(sample.input_ids, sample.loss_mask, strict=True) if trained)
+    return sum(len(sample.input_ids) for sample in samples)
 
 
 def _characters(row: Conversation) -> int:
     if row.input_ids is not None:
-        return 4 * len(row.input_ids)
+        return CHARACTERS_PER_TOKEN * len(row.input_ids)
     return len(str(row.messages)) + len(str(row.tools))

@@ -1,83 +1,103 @@
-"""A recipe in small, with a store and a Dagster instance of its own."""
+"""Sets up `run --trial`: a recipe cut down to a few dozen rows, with a separate store and Dagster instance."""
 
-import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from hs_assets.conversations.conversation import DropStats, InvalidRow
+from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
 from hs_assets.conversations.source import Source
-from hs_assets.defs.keys import recipe_name
-from hs_assets.defs.local.instance import dagster_home
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.registry.warm_start import VERSION
+from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
-from hs_assets.store.store import home
+from hs_assets.store.locks import trial_lock
+from hs_assets.store.store import Store, home
 from hs_assets.tokens.tokenizer import ChatTokenizer
+from hs_assets.tools.scratch import scratch_store
 from hs_assets.utils.errors import UserError
 
-ROWS, FEWEST_ROWS = 48, 12  # in all, and of each dataset
-MOST_TRIED = 10_000  # conversations of a dataset, in the search for some that give samples
-MOST = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"samples": 8, "max_tokens": 64}}
+TOTAL_ROWS = 48
+MIN_DATASET_ROWS = 12
+MAX_SCANNED_ROWS = 10_000  # of a dataset, in the search for rows that give samples
+CAPS = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"samples": 8, "max_tokens": 64}}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A small version of a recipe, on a scratch store."""
+
+    pipeline: Pipeline
+    home: Path  # for its Dagster instance
 
 
 @contextmanager
-def trial_of(real: Pipeline) -> Iterator[Pipeline]:
-    """Yield the recipe in small. Each trial starts afresh, and its files stay until the next one or `gc --delete`."""
-    place = f"trials/{recipe_name(real.recipe)}"
-    shared_place = f"{place}-{fingerprint(real.identity.project)[:8]}"  # another project may try the same name
+def trial_of(real: Pipeline, name: str) -> Iterator[Trial]:
+    """Yield a trial of the recipe, in a folder called `name`.
+
+    Each trial starts afresh. Its files stay until the recipe's next trial, or until `gc --delete`.
+    """
     try:
-        lock = FileLock(dagster_home() / f"{recipe_name(real.recipe)}.trial.lock").acquire(blocking=False)
+        lock = trial_lock(name).acquire(blocking=False)
     except Timeout:
         raise UserError(f"Another process is trying recipe '{real.recipe.name}'. Wait for it.") from None
-    # Asset bodies find the store through the environment. One that was moved is tried where it is.
-    moved = {"HS_ASSETS_HOME": str(home() / place)}
-    if store := os.environ.get("HS_ASSETS_STORE"):
-        moved["HS_ASSETS_STORE"] = f"{store.rstrip('/')}/{shared_place}"
-    before = {name: os.environ.get(name, "") for name in moved}
-    with lock, lease(real.store):  # `gc` removes trials unless a run is at work
-        real.store.delete(shared_place)
-        shutil.rmtree(home() / place, ignore_errors=True)
-        os.environ.update(moved)
-        try:
-            yield Pipeline(_in_small(Pipeline(real.recipe)))
-        finally:
-            os.environ.update(before)
+    with lock, lease(real.store):
+        trial_home = home() / paths.trial(name)
+        # Another project that shares the store may try a recipe of the same name.
+        path_in_store = paths.trial(f"{name}-{fingerprint(real.identity.project)[:8]}")
+        real.store.delete(path_in_store)
+        shutil.rmtree(trial_home, ignore_errors=True)
+        # A store outside the home is tried where it is, so that the trial also tests the access to it.
+        is_in_home = real.store.url("") == Store(home() / "store").url("")
+        store = scratch_store(real.store, str(trial_home / "store") if is_in_home else real.store.url(path_in_store))
+        yield Trial(Pipeline(_small_recipe(Pipeline(real.recipe, store)), store), trial_home)
 
 
-def _in_small(whole: Pipeline) -> Recipe:
-    recipe = whole.recipe
-    rows = max(FEWEST_ROWS, ROWS // len(recipe.datasets))
-    changes: dict[str, dict] = {
-        name: {key: min(getattr(getattr(recipe, name), key) or most, most) for key, most in limits.items()}
-        for name, limits in MOST.items()
-    }
+def _small_recipe(pipeline: Pipeline) -> Recipe:
+    """Return the recipe with few rows, short training and a short evaluation. It pushes nothing to the hub."""
+    recipe = pipeline.recipe
+    changes: dict[str, dict[str, Any]] = {}
+    for section, caps in CAPS.items():
+        settings = getattr(recipe, section)
+        changes[section] = {key: min(getattr(settings, key) or cap, cap) for key, cap in caps.items()}
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
-    if VERSION.fullmatch(recipe.draft.start or ""):  # its store has no versions
+    if VERSION.fullmatch(recipe.draft.start or ""):  # the trial's store has no version to warm-start from
         changes["draft"]["start"] = None
-    changes["release"] = {"push": None, "min_length": 1.0}  # a trial's draft is poor on purpose
-    sections = {name: getattr(recipe, name).model_copy(update=own) for name, own in changes.items()}
-    sampler = None if recipe.answers.regenerate else ChatTokenizer.load(whole.target, whole.tokens)
-    datasets = {source.label: _head(source, rows, sampler) for source in whole.sources}
+    changes["release"] = {"push": None, "min_length": 1.0}  # a trial's draft is expected to be poor
+    sections = {section: getattr(recipe, section).model_copy(update=keys) for section, keys in changes.items()}
+
+    rows = max(MIN_DATASET_ROWS, TOTAL_ROWS // len(recipe.datasets))
+    tokenizer = None if recipe.answers.regenerate else ChatTokenizer.load(pipeline.target, pipeline.tokens)
+    datasets = {source.label: _first_rows(source, rows, tokenizer) for source in pipeline.sources}
     return recipe.model_copy(update={"datasets": datasets, **sections})
 
 
-def _head(source: Source, rows: int, sampler: ChatTokenizer | None) -> DatasetSettings:
-    """The dataset as far as its first so many usable rows, however many bad ones lie between them."""
-    account = DropStats()
-    with closing(source.conversations(account)) as conversations:
-        for conversation in islice(conversations, MOST_TRIED):
-            with suppress(InvalidRow):
-                rows -= sampler is None or bool(sampler.samples(conversation))
-            if not rows:
+def _first_rows(source: Source, wanted: int, tokenizer: ChatTokenizer | None) -> DatasetSettings:
+    """Return the dataset's settings, limited to its first `wanted` usable rows and the bad rows between them."""
+    stats = DropStats()
+    usable = 0
+    with closing(source.conversations(stats)) as conversations:
+        for conversation in islice(conversations, MAX_SCANNED_ROWS):
+            if tokenizer is None or _gives_samples(tokenizer, conversation):
+                usable += 1
+            if usable == wanted:
                 break
-    if source.is_mostly_bad(account):  # only the rest can tell whether a real run would stop
-        for _ in source.conversations(DropStats()):
-            pass
-    return source.settings.model_copy(update={"limit": account.read, "max_dropped": 1.0, "skip_chunks": ()})
+    if source.is_mostly_bad(stats):  # read it all, which raises if a real run would stop at the bad rows
+        deque(source.conversations(DropStats()), maxlen=0)
+    return source.settings.model_copy(update={"limit": stats.read, "max_dropped": 1.0, "skip_chunks": ()})
+
+
+def _gives_samples(tokenizer: ChatTokenizer, conversation: Conversation) -> bool:
+    try:
+        return bool(tokenizer.samples(conversation))
+    except InvalidRow:
+        return False

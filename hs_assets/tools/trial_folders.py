@@ -1,26 +1,28 @@
-"""The trials in this project's home. Each has a store and a Dagster instance of its own, with copies of rows."""
+"""Finds the trials in this project's home. Each has a Dagster instance and may have a store, with copies of rows."""
 
 import shutil
 from pathlib import Path
 
+from hs_assets.store import paths
 from hs_assets.store.store import Store, home
 from hs_assets.utils.errors import UserError
 
-CONTENTS = (
-    "store",
-    "dagster",
-)  # by which a trial's folder is known
+CONTENTS = {"store", "dagster"}  # a folder that holds neither is not a trial
 
 
 def trials_in_home() -> dict[Path, int]:
     """Return the bytes that each trial takes, by its folder."""
     files = Store(home())
-    trials = [f"trials/{name}" for name in files.names("trials") if not (home() / "trials" / name).is_symlink()]
-    found = [trial for trial in trials if (names := files.names(trial)) and set(names) & set(CONTENTS)]
-    return {home() / trial: sum(files.files(trial).values()) for trial in found}
+    sizes = {}
+    for name in files.names(paths.trial.folder()):
+        trial = paths.trial(name)
+        if not (home() / trial).is_symlink() and CONTENTS.intersection(files.names(trial)):
+            sizes[home() / trial] = sum(files.files(trial).values())
+    return sizes
 
 
 def remove_trial(folder: Path) -> None:
+    """Delete a trial's folder."""
     try:
         shutil.rmtree(folder)
     except OSError as error:

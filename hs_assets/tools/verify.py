@@ -1,75 +1,89 @@
-"""Read all that a recipe has in the store, and discard what is not as it was written."""
+"""Reads everything that a recipe has in the store, and discards what does not match its checksum."""
 
 import shlex
-from collections.abc import Iterator
 from functools import partial
 
 from hs_assets.conversations.catalog import row_keys_of
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.store.artifacts import MANIFEST, Artifact
-from hs_assets.store.leases import live
+from hs_assets.stages.table import CHUNKED
+from hs_assets.store import leases, paths
+from hs_assets.store.artifacts import Artifact
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.store.s3 import REQUESTS
-from hs_assets.tools.gc_roots import folders_of
+from hs_assets.tools.gc_roots import folders_of, folders_of_spec
 from hs_assets.tools.store_listing import Inventory, take_inventory
 from hs_assets.utils.progress import Progress
 
 
 def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]:
-    """What was wrong, by store path, and how many bytes were read."""
+    """Repair or discard what is damaged. Returns the problems by store path, and the number of bytes checked."""
     store = pipeline.store
     inventory = take_inventory(store)
-    records = sorted(inventory.records)  # every recipe's: they are small, and much is shared
-    mended = zip(records, store.each(store.repair, records), strict=True)
-    findings = {path: problem for path, problem in mended if problem}
+    records = sorted(inventory.records)  # those of all recipes: they are small, and many are shared
+    problems = _by_path(records, store.each(store.repair, records))
 
-    def size(path: str) -> int:
-        return sum(inventory.sizes[file] for file in inventory.artifacts[path])
+    artifacts = sorted((_chunk_paths(pipeline) | _version_paths(pipeline, inventory)) & inventory.artifacts.keys())
+    sizes = {path: sum(inventory.sizes[file] for file in inventory.artifacts[path]) for path in artifacts}
+    progress.start("verify", sum(sizes.values()), "bytes")
+    for start in range(0, len(artifacts), REQUESTS):
+        batch = artifacts[start : start + REQUESTS]
+        problems |= _by_path(batch, store.each(partial(_discard_if_damaged, inventory), batch))
+        progress.advance(sum(sizes[path] for path in batch))
 
-    def examine(path: str) -> str | None:
-        artifact = Artifact(store, path)
-        if manifest := artifact.committed():
-            if (faults := artifact.damaged_files(manifest, thorough=True)) and artifact.committed() == manifest:
-                artifact.discard(manifest)
-                return f"{faults[0]} was missing or did not match its checksum, so the result is discarded."
-        elif f"{path}/{MANIFEST}" in inventory.sizes and store.repair(f"{path}/{MANIFEST}"):
-            artifact.discard(None)
-            return "Its manifest was damaged, so the result is discarded."
-        return None
-
-    paths = sorted(set(_artifacts_of(pipeline, inventory)) & inventory.artifacts.keys())
-    progress.start("verify", total := sum(map(size, paths)), "bytes")
-    for start in range(0, len(paths), REQUESTS):
-        some = paths[start : start + REQUESTS]
-        findings |= {path: problem for path, problem in zip(some, store.each(examine, some), strict=True) if problem}
-        progress.advance(sum(map(size, some)))
-
-    store.each(partial(row_keys_of, store), _digests(pipeline))  # which writes a lost one again
-    rows = [pipeline.artifact("conversations", digest) for digest in _digests(pipeline)]
-    for artifact, manifest in zip(rows, store.each(Artifact.committed, rows), strict=True):
-        if not manifest:
-            findings.setdefault(artifact.path, "It is no longer in the store.")
-    if (released := pipeline.releases().pointer.draft) and not Artifact(store, released).committed():
-        findings.pop(released, None)
-        findings = {released: f"The released draft is not whole. {_mend_for_release(pipeline)}"} | findings
-    return findings, total
+    store.each(partial(row_keys_of, store), _digests(pipeline))  # this rewrites a lost list of row keys
+    for path in _lost_conversations(pipeline):
+        problems.setdefault(path, "It is no longer in the store.")
+    released = pipeline.releases().pointer.draft
+    if released and not Artifact(store, released).committed():  # this matters most, so it is listed first
+        problems.pop(released, None)
+        problems = {released: f"The released draft is not whole. {_how_to_restore_release(pipeline)}"} | problems
+    return problems, sum(sizes.values())
 
 
-def _mend_for_release(pipeline: Pipeline) -> str:
-    """A run trains only the newest version again. Which other one is served is for a person to say."""
-    releases, file = pipeline.releases(), shlex.quote(str(pipeline.recipe.file))
+def _by_path(checked: list[str], problems: list[str | None]) -> dict[str, str]:
+    return {path: problem for path, problem in zip(checked, problems, strict=True) if problem}
+
+
+def _discard_if_damaged(inventory: Inventory, path: str) -> str | None:
+    """Check all of an artifact's files. If one is damaged, discard the artifact and return what was wrong."""
+    artifact = Artifact(inventory.store, path)
+    manifest_path = f"{path}/{paths.MANIFEST}"
+    if manifest := artifact.committed():
+        damaged = artifact.damaged_files(manifest, thorough=True)
+        if damaged and artifact.committed() == manifest:
+            artifact.discard(manifest)
+            return f"{damaged[0]} was missing or did not match its checksum, so the result is discarded."
+    elif manifest_path in inventory.sizes and inventory.store.repair(manifest_path):
+        artifact.discard(None)
+        return "Its manifest was damaged, so the result is discarded."
+    return None
+
+
+def _lost_conversations(pipeline: Pipeline) -> list[str]:
+    """Return the paths of the chunks that the datasets' snapshots list, and that the store does not hold."""
+    artifacts = [Artifact(pipeline.store, paths.conversations(digest)) for digest in _digests(pipeline)]
+    manifests = pipeline.store.each(Artifact.committed, artifacts)
+    return [artifact.path for artifact, manifest in zip(artifacts, manifests, strict=True) if not manifest]
+
+
+def _how_to_restore_release(pipeline: Pipeline) -> str:
+    """Return the commands that replace a lost release. A run retrains only the newest version."""
+    releases = pipeline.releases()
+    file = shlex.quote(str(pipeline.recipe.file))
     names = list(releases.versions)
     if releases.draft_path(names[-1]) == releases.pointer.draft:
         return f"`hs-assets run {file}` trains it again."
-    whole = [name for name in names if Artifact(pipeline.store, releases.draft_path(name)).committed()]
-    if earlier := [name for name in releases.pointer.earlier if name in whole]:
+    intact = [name for name in names if Artifact(pipeline.store, releases.draft_path(name)).committed()]
+    if earlier := [name for name in releases.pointer.earlier if name in intact]:
         return (
-            f"No run trains it again. To return to the release before: `hs-assets release {file} --set {earlier[-1]}`."
+            "No run trains it again. To return to the previous release: "
+            f"`hs-assets release {file} --set {earlier[-1]}`."
         )
-    version, first = (whole[-1], "") if whole else (names[-1], f"`hs-assets run {file}`, then ")
+    version = intact[-1] if intact else names[-1]
+    train_first = "" if intact else f"`hs-assets run {file}`, then "
     return (
-        f"No run trains it again, and no earlier release is whole. To serve {version}, whatever the gate said of it: "
-        f"{first}`hs-assets release {file} --set {version}`."
+        f"No run trains it again, and no earlier release is intact. To serve {version}, whatever the gate decided: "
+        f"{train_first}`hs-assets release {file} --set {version}`."
     )
 
 
@@ -77,17 +91,28 @@ def _digests(pipeline: Pipeline) -> list[str]:
     return sorted({chunk.digest for source in pipeline.sources for chunk in pipeline.chunks(source)})
 
 
-def _artifacts_of(pipeline: Pipeline, inventory: Inventory) -> Iterator[str]:
-    store, versions = pipeline.store, pipeline.versions()
-    folders = {"conversations", *folders_of(Pipeline(pipeline.recipe, ReadOnlyStore(store.url(""))))}  # it pins nothing
-    if versions and len(folders) == 1:  # a target's folder that was touched is not pinned until the next run
-        newest = versions[-1].inputs
-        folders |= {f"tokens/{newest.tokens.fingerprint}", f"states/{newest.states.fingerprint}"}
-    yield from (f"{folder}/{digest}" for digest in _digests(pipeline) for folder in folders)
-    # A training that is under way deletes its checkpoints as it goes.
-    tops = ["evaluations"] if live(store) else ["evaluations", "checkpoints"]
-    starts = [f"{top}/{version.inputs.fingerprint}" for version in versions for top in tops]
-    starts += [f"reports/{pipeline.recipe.name}/{version.name}-" for version in versions]
-    starts += [path for v in versions for path in (v.inputs.draft(store).path, v.inputs.start) if path]
-    prefixes = tuple(starts)
-    yield from (path for path in inventory.artifacts if path.startswith(prefixes))
+def _chunk_paths(pipeline: Pipeline) -> set[str]:
+    """Return where the recipe's chunks belong, in every chunked stage."""
+    query = Pipeline(pipeline.recipe, ReadOnlyStore(pipeline.store.url("")))  # so that nothing is pinned
+    folders = folders_of(query)
+    versions = pipeline.versions()
+    if versions and not folders:  # a target's folder that was touched is not pinned again until the next run
+        folders = folders_of_spec(versions[-1].inputs)
+    folders |= {stage.folder(query) for stage in CHUNKED if not stage.needs_target}
+    return {f"{folder}/{digest}" for digest in _digests(pipeline) for folder in folders}
+
+
+def _version_paths(pipeline: Pipeline, inventory: Inventory) -> set[str]:
+    """Return the stored drafts, warm starts, checkpoints, evaluations and reports of the recipe's versions."""
+    is_busy = bool(leases.live(pipeline.store))
+    prefixes = []
+    for version in pipeline.versions():
+        spec = version.inputs
+        prefixes += [spec.draft(pipeline.store).path, paths.evaluation(spec.fingerprint)]
+        prefixes.append(paths.report(pipeline.recipe.name, version.name, ""))
+        if spec.start:
+            prefixes.append(spec.start)
+        if not is_busy:  # a training in progress deletes its checkpoints as it goes
+            prefixes.append(paths.checkpoint.folder(spec.fingerprint))
+    wanted = tuple(prefixes)
+    return {path for path in inventory.artifacts if path.startswith(wanted)}

@@ -10,6 +10,7 @@ import pytest
 
 from hs_assets.cli import display
 from hs_assets.cli.summary import print_status
+from hs_assets.recipe.engines import EngineInfo
 from hs_assets.tokens.chunks import read_samples
 from hs_assets_tests.support.project import COMMAND
 from hs_assets_tests.support.tiny import sums
@@ -40,7 +41,7 @@ def test_plan_foresees_the_tokens_of_a_run(project, cli):
 
 
 def test_plan_gives_tokens_and_bytes_where_the_target_cannot_run(project, cli, monkeypatch):
-    monkeypatch.setattr("hs_assets.tools.preflight.vllm_installed", lambda: False)
+    monkeypatch.setattr(EngineInfo, "installed", property(lambda engine: engine.package != "vllm"))
     project.data(sums(0, 5))
     project.recipe(states={"engine": "vllm"}, answers={"regenerate": True})
     status, output, _ = cli("plan", "demo.yaml")
@@ -70,6 +71,12 @@ def test_status_gives_old_drafts_a_line_and_a_serving_line_only_to_the_released(
     assert (output.count("Draft v"), "is lost" in output) == (6, False)
     print_status(state | {"drafts": drafts[:1]})
     assert "The released draft, v2, is lost" in capsys.readouterr().out
+
+
+def test_an_unknown_stage_is_refused_with_the_nearest(project, cli):
+    project.recipe()
+    status, _, error = cli("run", "demo.yaml", "--until", "state")
+    assert (status, "Did you mean 'states'?" in error, project.store.exists()) == (1, True, False)
 
 
 def test_the_version(cli):

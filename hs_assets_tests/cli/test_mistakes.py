@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import torch
 
+from hs_assets.recipe.engines import ENGINES
 from hs_assets.stages.worker import Worker
 from hs_assets.tools import preflight
 from hs_assets_tests.support.hub import serving
@@ -94,7 +95,7 @@ def test_no_gpu_for_a_large_target_unless_the_recipe_asks_for_none(refusal, proj
         ({"evaluation": {"serve": True}}, "vLLM is not installed"),
     ],
 )
-@pytest.mark.skipif(preflight.vllm_installed(), reason="vLLM is installed")
+@pytest.mark.skipif(ENGINES["vllm"].installed, reason="vLLM is installed")
 def test_no_vllm(refusal, recipe, message):
     assert message in refusal(**recipe)
 

@@ -17,7 +17,7 @@ def interrupt(*_):
     signal.raise_signal(signal.SIGINT)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-cli.query_of = interrupt
+cli.read_only_pipeline = interrupt
 {second}
 sys.argv = ["hs-assets", "status", "demo.yaml"]
 cli.main()

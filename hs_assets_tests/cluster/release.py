@@ -9,8 +9,9 @@ import requests
 from kubernetes import client
 
 from hs_assets.defs import keys
-from hs_assets.pipeline.pipeline import VERSIONED_NAMES, sources_of
+from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import load_recipe
+from hs_assets.stages.table import VERSIONED_NAMES
 from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
 from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support import tiny
@@ -76,7 +77,8 @@ class Release:
             "datasets": {"chats": {"path": f"../data/{name}", "chunk_rows": CHUNK_ROWS}},
             "states": {"engine": "torch"},
             "draft": draft or {"epochs": 1, "batch_tokens": 256},
-            "evaluation": {"serve": False},
+            "evaluation": {"serve": False, "max_tokens": 16},
+            "release": {"min_length": 1, "tolerance": 1},  # a tiny random draft predicts next to nothing
             "cluster": cluster,
             "automation": {"cron": far_off, "settle_seconds": 1, "retry_seconds": 0, **(automation or {})},
         }
@@ -87,7 +89,7 @@ class Release:
         (self.data / name / f"{first}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def wait(self, what, condition):
-        """Gives up early on what no waiting will mend."""
+        """Wait for the condition, and give up early on a failure that waiting cannot fix."""
 
         def checked():
             assert not self.node.failure, self.node.failure
@@ -163,15 +165,20 @@ class Release:
 
     def asset(self, name, stage):
         recipe = load_recipe(self.node.mounts / f"recipes/{name}.yaml")
-        source = None if stage in VERSIONED_NAMES else sources_of(recipe)[0]
+        source = None if stage in (keys.VERSION, *VERSIONED_NAMES) else sources_of(recipe)[0]
         return {"path": list(keys.asset_key(stage, recipe, source).path)}
+
+    def reload_until_it_has(self, name):
+        """Wait for a new recipe's file, reload the code location as the UI's button does, and wait for its assets."""
+        self.wait("the recipe", (self.node.mounts / f"recipes/{name}.yaml").exists)
+        self.ask('mutation {reloadRepositoryLocation(repositoryLocationName: "hs-assets") {__typename}}')
+        known = "query($key: AssetKeyInput!) {assetNodeOrError(assetKey: $key) {__typename}}"
+        self.wait("its assets", lambda: self.ask(known, key=self.asset(name, "draft"))["__typename"] == "AssetNode")
 
     def materialize(self, name, stage, version):
         """As the UI's button does. Returns the run's id."""
         where = {"repositoryLocationName": "hs-assets", "repositoryName": "__repository__"}
         asset, recipe = self.asset(name, stage), load_recipe(self.node.mounts / f"recipes/{name}.yaml")
-        known = "query($key: AssetKeyInput!) {assetNodeOrError(assetKey: $key) {__typename}}"
-        self.wait("the asset", lambda: self.ask(known, key=asset)["__typename"] == "AssetNode")
         add = """mutation($r: RepositorySelector!, $n: String!, $k: String!) {
             addDynamicPartition(repositorySelector: $r, partitionsDefName: $n, partitionKey: $k) {__typename}}"""
         self.ask(add, r=where, n=keys.version_partitions(recipe), k=version)
@@ -183,7 +190,8 @@ class Release:
         assert "run" in launched, launched
         return launched["run"]["id"]
 
-    def green(self, name, stage):
+    def materialized(self, name, stage):
+        """Return the partitions of a stage that the UI shows as materialized."""
         if not (self.node.mounts / f"recipes/{name}.yaml").exists():
             return []
         query = """query($key: AssetKeyInput!) {assetNodeOrError(assetKey: $key) {... on AssetNode {

@@ -58,7 +58,8 @@ def start_job(name, run_id="none", **spec):
 
 
 def problem(name):
-    return pods.job_problem(name, NAMESPACE, patience=3600)
+    found = pods.job_problem(name, NAMESPACE, pending_seconds=3600)
+    return found and found.text
 
 
 def test_a_step_that_cannot_be_scheduled_fails_with_the_reason_and_leaves_no_pod(instance, project, monkeypatch):
@@ -109,7 +110,7 @@ def test_a_job_with_one_pod_running_and_one_that_cannot_start_is_given_up(instan
     eventually(lambda: len(pods_with("job-name=half")) == 2)
     client.CoreV1Api().patch_namespaced_pod_status(pod, NAMESPACE, {"status": {"phase": "Running"}})
     assert problem("half") is None
-    assert "did not start within cluster.pending_seconds" in pods.job_problem("half", NAMESPACE, patience=0)
+    assert "did not start within cluster.pending_seconds" in pods.job_problem("half", NAMESPACE, pending_seconds=0).text
 
 
 def test_the_last_line_of_a_dead_pods_log_is_in_the_error(instance, folder):

@@ -35,7 +35,7 @@ def wait_for_draft(release, name, version, failures=0):
     def evaluated():
         failed = [run["id"] for run in release.runs() if run["status"] == "FAILURE"]
         assert len(failed) <= failures, release.messages(failed[-1])
-        return version in release.green(name, "release")
+        return version in release.materialized(name, "release")
 
     release.wait(f"{version} of {name}", evaluated)
     release.wait_until_idle()
@@ -65,7 +65,7 @@ def test_a_dropped_file_becomes_a_gpu_job_for_each_chunk_and_a_draft_in_s3(relea
 
     status = wait_for_draft(release, "single", "v0001")
     assert status["rows"]["kept"] == 16
-    assert release.green("single", "states") == chunks(4)
+    assert release.materialized("single", "states") == chunks(4)
     stages = Counter(pod.labels["hs-assets/stage"] for pod in release.pods())
     assert stages == {"states": 4, "draft": 1, "evaluation": 1, "release": 1}
     assert release.node.most_gpus == 2
@@ -90,7 +90,7 @@ def test_a_tick_computes_only_new_rows(release, s3):
     assert [draft["version"] for draft in release.status("single")["drafts"]] == ["v0001"]
 
     release.drop("single", 16, chunks=1)
-    release.wait("the new chunk", lambda: release.green("single", "conversations") == chunks(5))
+    release.wait("the new chunk", lambda: release.materialized("single", "conversations") == chunks(5))
     assert not any(run["jobName"].startswith("source") for run in release.runs()[runs_before:])  # the sensor's
     release.set_recipe("single", {"new_files": "nightly"})
     assert wait_for_draft(release, "single", "v0002")["rows"]["kept"] == 20
@@ -116,7 +116,7 @@ def test_pods_that_die_cost_no_committed_chunk_and_leave_nothing_behind(release,
     release.set_recipe("batched", {"max_attempts": 5}, chunks_per_op=4)
     release.drop("batched", 100, chunks=4)
     for done, fault in enumerate([delete_step, kill_step, kill_run], 1):
-        release.wait(f"chunk {done}", lambda n=done: s3.held and release.green("batched", "states") == chunks(n))
+        release.wait(f"chunk {done}", lambda n=done: s3.held and release.materialized("batched", "states") == chunks(n))
         step = release.pods("states")[-1]
         fault(step)
         if fault is delete_step:
@@ -124,7 +124,7 @@ def test_pods_that_die_cost_no_committed_chunk_and_leave_nothing_behind(release,
         with s3.refusing():
             release.wait(f"the step to end after {fault.__name__}", lambda step=step: step.ended)
         s3.allow(1)
-        assert release.green("batched", "states") == chunks(done)
+        assert release.materialized("batched", "states") == chunks(done)
 
     assert wait_for_draft(release, "batched", "v0001", failures=3)["stages"]["states"]["done"] == 4
     s3.allow()
@@ -139,16 +139,18 @@ def test_pods_that_die_cost_no_committed_chunk_and_leave_nothing_behind(release,
         assert len({file.split("/")[-2] for file in files}) == 1
 
 
-def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
+def test_one_launch_with_the_sensor_off_takes_a_new_recipe_to_a_release(release, s3):
+    """No chunk and no version exists at the launch, which is that of the UI's "Materialize all"."""
     release.stop_reconciling()
     release.wait_until_idle()
-    for stage in ("tokens", "states", "drafts", "evaluations"):
-        s3.fs.rm(f"{STORE}/{stage}", recursive=True)
-    before, since = len(release.pods()), len(s3.requests)
+    release.set_recipe("clicked")
+    release.drop("clicked", 300, chunks=2)
+    release.reload_until_it_has("clicked")
+    before, runs_before, since = len(release.pods()), len(release.runs()), len(s3.requests)
 
     launch = """mutation($p: LaunchBackfillParams!) {launchPartitionBackfill(backfillParams: $p) {
         __typename ... on LaunchBackfillSuccess {backfillId} ... on PythonError {message}}}"""
-    assets = [release.asset("batched", stage) for stage in STAGES]
+    assets = [release.asset("clicked", stage) for stage in (*STAGES, "version")]
     launched = release.ask(launch, p={"assetSelection": assets, "allPartitions": True})
     assert "backfillId" in launched, launched
     query = "query($id: String!) {partitionBackfillOrError(backfillId: $id) {... on PartitionBackfill {status}}}"
@@ -157,12 +159,12 @@ def test_a_backfill_of_all_stages_computes_them_with_one_load(release, s3):
         return release.ask(query, id=launched["backfillId"])["status"]
 
     release.wait("the backfill to end", lambda: status() != "REQUESTED")
-    assert status() == "COMPLETED_SUCCESS"
-    wait_for_draft(release, "batched", "v0001", failures=3)
-    states, *others = release.pods()[before:]
-    assert [pod.labels["hs-assets/stage"] for pod in others] == list(STAGES[4:])
-    assert states.log.read_text().count(LOAD) == 1
-    assert Counter(kind for kind, _ in states_requests(s3, since)) == {"computed": 4, "committed": 4}
+    assert status() == "COMPLETED_SUCCESS", release.messages(release.runs()[runs_before]["id"])
+    wait_for_draft(release, "clicked", "v0001", failures=3)
+    assert release.materialized("clicked", "states") == chunks(2)
+    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "states", *STAGES[4:]]
+    assert Counter(kind for kind, _ in states_requests(s3, since)) == {"computed": 2, "committed": 2}
+    assert not any("dagster/sensor_name" in run["tags"] for run in release.runs()[runs_before:])
 
 
 def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(release, s3):
@@ -171,13 +173,12 @@ def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(re
     release.set_recipe("pair", {"enabled": False}, draft, gpus={"draft": 2}, gpus_per_node=1)
     release.drop("pair", 200, chunks=3)
     recipe, alone = release.node.mounts / "recipes/pair.yaml", release.node.mounts / "tmp/alone.pt"
-    release.wait("the recipe", recipe.exists)
-    release.ask('mutation {reloadRepositoryLocation(repositoryLocationName: "hs-assets") {__typename}}')
+    release.reload_until_it_has("pair")
     folder = release.execute(sys.executable, "-m", "hs_assets_tests.cluster.alone", recipe, alone).strip()
     run = release.materialize("pair", "draft", "v0001")
 
     def status():
-        found = next(own["status"] for own in release.runs() if own["id"] == run)
+        found = next(listed["status"] for listed in release.runs() if listed["id"] == run)
         assert found != "FAILURE", release.messages(run)
         return found
 
@@ -191,7 +192,7 @@ def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(re
     release.wait("the draft", lambda: status() == "SUCCESS")
     release.wait_until_idle()
 
-    assert release.green("pair", "draft") == ["v0001"] and len(trainers()) == 4
+    assert release.materialized("pair", "draft") == ["v0001"] and len(trainers()) == 4
     assert "which is saved" in release.messages(run) and "Resuming after step" in release.messages(run)
     manifest = json.loads(s3.fs.cat(f"{STORE}/drafts/{folder}/manifest.json"))
     assert manifest["facts"]["ranks"] == 2 and manifest["facts"]["resumed_tokens"]

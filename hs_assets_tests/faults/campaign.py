@@ -9,10 +9,11 @@ from collections import Counter
 
 import torch
 
-from hs_assets.pipeline.pipeline import CHUNKED_NAMES
+from hs_assets.stages.table import CHUNKED_NAMES
 from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.shards import CALIBRATION, EncodedBatch, Shard, codec_of
-from hs_assets.store.artifacts import MANIFEST, Artifact
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.paths import MANIFEST
 from hs_assets.store.specs import StateSpec
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table

@@ -6,9 +6,8 @@ import pyarrow.parquet as pq
 import torch
 
 from hs_assets.states.shards import EncodedBatch, Shard, codec_of
-from hs_assets.store.leases import exclusive
 from hs_assets.store.store import Store
-from hs_assets.tools.gc import Garbage
+from hs_assets.tools.gc import collect_garbage
 from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.progress import Progress
 
@@ -24,7 +23,7 @@ def contents(folder):
 
 
 def writers(project):
-    """Changes for whatever is computed again."""
+    """Return each artifact's writer id, which changes if the artifact is computed again."""
     manifests = project.store.rglob("manifest.json")
     return {m.parent.relative_to(project.store).as_posix(): json.loads(m.read_text())["writer"] for m in manifests}
 
@@ -56,7 +55,4 @@ def captured(project, name="demo"):
 
 
 def collect(*forget):
-    with exclusive(store := Store()):
-        garbage = Garbage(store, forget)
-        garbage.delete(Progress())
-    return garbage
+    return collect_garbage(Store(), forget, Progress())

@@ -7,14 +7,14 @@ from hs_assets.conversations.conversation import Conversation
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools import profiling_run
 from hs_assets.tools.estimate import plan
-from hs_assets.tools.token_estimate import take_census
+from hs_assets.tools.token_estimate import estimate_tokens
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture(autouse=True)
-def short_rehearsal(monkeypatch):
+def short_profiling_run(monkeypatch):
     monkeypatch.setattr(profiling_run, "TRAINING_SECONDS", 0.2)
     monkeypatch.setitem(profiling_run.SIZES, "cpu", (2500, 3))
 
@@ -44,15 +44,15 @@ def test_prompts_alone_are_planned_from_a_few_answers(project):
 def test_a_sample_of_a_skewed_dataset_gives_its_tokens_within_five_percent(project):
     project.recipe(tokens={"max_length": 512})
     pipeline, chance = project.pipeline(), random.Random(1)
-    sampler = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+    tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     answers = (
         chance.choice(["the list ", "zq7! ", "é"]) * int(chance.lognormvariate(2.5, 1.3) + 1) for _ in range(3000)
     )
     rows = [
         Conversation(None, [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": a}]) for a in answers
     ]
-    exact = sum(len(sample.input_ids) for row in rows for sample in sampler.samples(row))
-    assert take_census(rows, sampler, 512, Progress(), sample_rows=600).tokens == pytest.approx(exact, rel=0.05)
+    exact = sum(len(sample.input_ids) for row in rows for sample in tokenizer.samples(row))
+    assert estimate_tokens(rows, tokenizer, 512, Progress(), sample_rows=600).tokens == pytest.approx(exact, rel=0.05)
 
 
 def test_a_run_that_would_fill_the_disk_stops_before_it_captures(project, monkeypatch):

@@ -14,14 +14,15 @@ from hs_assets.conversations.ingest import ingest
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.registry.releases import Pointer
 from hs_assets.registry.versions import get_or_create_version
-from hs_assets.stages.compaction import compact
+from hs_assets.stages.table import stage_named
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.leases import LAPSE_SECONDS, Lease, lease
+from hs_assets.store.paths import KNOWN_FILE_NAME
 from hs_assets.store.store import Store
 from hs_assets.tools.gc import Garbage
 from hs_assets.tools.gc_roots import record_gc_root
-from hs_assets.tools.store_listing import FOLDERS, UNLISTED, take_inventory
+from hs_assets.tools.store_listing import store_layout, take_inventory
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.project import Project
@@ -55,16 +56,16 @@ def test_removed_rows_leave_the_store_with_no_model_and_nothing_is_computed_agai
     project.run()
     states, before, stored = live_states(project.pipeline()), project.status(), contents(project.store)
     inventory = take_inventory(Store())
-    assert inventory.foreign == [] and set(os.listdir(project.store)) <= set(FOLDERS)
+    assert inventory.foreign == [] and set(os.listdir(project.store)) <= set(store_layout().folders)
     names = {file.rpartition("/")[2] for files in inventory.artifacts.values() for file in files}
-    assert {name for name in names if not UNLISTED.fullmatch(name)} == {"manifest.json"}
+    assert {name for name in names if not KNOWN_FILE_NAME.fullmatch(name)} == {"manifest.json"}
 
     assert "Add --delete" in cli("gc")[1]
     assert contents(project.store) == stored
     with monkeypatch.context() as patch:
         patch.delattr(TorchForward, "load")
         found = json.loads(cli("gc", "--delete", "--json")[1])
-    assert [own["rows"] for own in found["compactions"]] == [2]
+    assert [compaction["rows"] for compaction in found["compactions"]] == [2]
     text = text_of(project)
     assert {n for n in range(24) if f"Secret{n}x" not in text and f"<{n}>" not in text} == gone
     parts = sum(file.stat().st_size for file in project.store.rglob("part-*"))
@@ -185,10 +186,10 @@ def test_a_writers_files_stay_while_it_lives_here_or_on_another_machine(project)
             age(file, 1e7)
         assert (collect().items, collect().busy) == ([], True)
         writer.kill()
-    (own,) = (project.store / "leases").iterdir()
+    (ours,) = (project.store / "leases").iterdir()
     with lease(Store()):
-        assert not own.exists() and not os.path.exists(Lease(own.name).lock_file)
-    (remote := own.with_name(own.name[:8] + "0" * 8 + ".work")).touch()
+        assert not ours.exists() and not os.path.exists(Lease(ours.name).lock_file)
+    (remote := ours.with_name(ours.name[:8] + "0" * 8 + ".work")).touch()
     assert collect().items == []
     age(remote, LAPSE_SECONDS + 1)
     assert [item.path for item in collect().items] == [path]
@@ -209,7 +210,7 @@ def test_rows_stay_while_a_run_is_at_work_and_a_run_waits_for_gc(project, monkey
     monkeypatch.setattr(time, "sleep", lambda _: other.unlink())
     with lease(pipeline.store):
         assert not other.exists()
-    assert [own.rows for own in collect().compactions] == [{0}]
+    assert [compaction.rows for compaction in collect().compactions] == [{0}]
 
 
 def test_released_drafts_stay_for_rollbacks_though_the_recipe_is_gone(project):
@@ -277,4 +278,5 @@ def test_training_resumes_across_a_compaction_but_not_on_other_samples(project):
     resumed = resumed_after(collect)
     assert resumed.facts["resumed_tokens"] and resumed.files == unbroken.files
     shard = pipeline.artifact("states", inputs.chunks[0].digest)
-    assert not resumed_after(lambda: compact(shard, {4, 5})).facts["resumed_tokens"]  # as if they had not fitted
+    remove_rows = stage_named("states").remove_rows
+    assert not resumed_after(lambda: remove_rows(shard, {4, 5})).facts["resumed_tokens"]  # as if they had not fitted

@@ -1,3 +1,7 @@
+import os
+
+import pytest
+
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.tools.trial import trial_of
 from hs_assets_tests.support.tiny import sums
@@ -36,5 +40,22 @@ def test_a_trial_reads_past_a_bad_head_and_fails_only_where_a_run_would(project,
 def test_a_trial_has_no_version_to_start_from(project):
     project.data(sums(0, 2))
     project.recipe(draft={"start": "v3"})
-    with trial_of(project.pipeline()) as small:
-        assert small.start() is None
+    with trial_of(project.pipeline(), "demo") as trial:
+        assert trial.pipeline.start() is None
+
+
+@pytest.mark.parametrize("in_home", [True, False])
+def test_a_trial_gets_a_store_with_the_real_pins_and_changes_no_variable(project, tmp_path, monkeypatch, in_home):
+    if not in_home:
+        monkeypatch.setenv("HS_ASSETS_STORE", str(tmp_path / "elsewhere"))
+    project.data(sums(0, 2))
+    project.recipe()
+    real = project.tokenize()
+    states, variables = real.states, dict(os.environ)
+    monkeypatch.setattr("hs_assets.target.pin._pin", lambda *_: pytest.fail("the target was pinned again"))
+    with trial_of(real, "demo") as trial:
+        store = trial.pipeline.store
+        assert store.url("").startswith(str(trial.home if in_home else tmp_path / "elsewhere/trials/demo-"))
+        assert trial.pipeline.states == states
+        assert store.names("tokens") == []
+        assert dict(os.environ) == variables

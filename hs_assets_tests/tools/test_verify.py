@@ -1,4 +1,4 @@
-"""Damage is found, only it is computed again, and Dagster shows no green for what is gone."""
+"""Damage is found, only it is computed again, and Dagster does not show what is gone as materialized."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ def files(project, stage, number, pattern):
     return artifact.path, next((project.store / artifact.path).rglob(pattern))
 
 
-def green(project, stage):
+def materialized(project, stage):
     pipeline = project.pipeline()
     source = pipeline.sources if stage in ("conversations", "tokens", "states") else []
     name = keys.chunk_partitions(*source) if source else keys.version_partitions(pipeline.recipe)
@@ -70,16 +70,16 @@ def test_each_kind_of_damage_is_named_and_only_it_is_computed_again(finished, cl
     chunks = {path for (path, _), _ in harms}
     records = {file.relative_to(finished.store).as_posix() for file in (version, defaults)}
     assert {found["path"] for found in json.loads(output)["damage"]} == chunks | records
-    assert (green(finished, "states"), green(finished, "tokens")) == (["000001"], ["000000", "000002"])
+    assert (materialized(finished, "states"), materialized(finished, "tokens")) == (["000001"], ["000000", "000002"])
     assert finished.status()["stages"]["states"]["done"] == 1
 
     finished.run()
     assert recomputed(before, finished) == chunks
-    assert green(finished, "states") == ["000000", "000001", "000002"]
+    assert materialized(finished, "states") == ["000000", "000001", "000002"]
     assert cli("verify", "demo.yaml")[0] == 0
 
 
-def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_mends_both(finished, cli):
+def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_fixes_both(finished, cli):
     before, folder = writers(finished), finished.status()["drafts"][0]["path"]
     shutil.move(folder, finished.folder / "deployed")
     path, file = files(finished, "states", 1, "part-*")
@@ -87,7 +87,7 @@ def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_mends_both(finished, 
         flip(file, at)
     assert cli("run", "demo.yaml")[0] == 0
     (draft,) = finished.status()["drafts"]
-    assert {own for own in recomputed(before, finished) if not own.startswith("reports/")} == {
+    assert {redone for redone in recomputed(before, finished) if not redone.startswith("reports/")} == {
         path,
         finished.pipeline().versions()[0].inputs.draft(finished.pipeline().store).path,
     }
@@ -103,7 +103,7 @@ def test_a_run_that_meets_a_damaged_shard_and_a_lost_draft_mends_both(finished, 
         ([1, 2], [], ["run", "release --set v0003"]),
     ],
 )
-def test_a_lost_released_draft_comes_first_with_the_commands_that_mend_it(project, line, whole, commands):
+def test_a_lost_released_draft_comes_first_with_the_commands_that_fix_it(project, line, whole, commands):
     project.data(sums(0, 2))
     file, pipeline = project.recipe(), project.tokenize()
     asked, store = pipeline.inputs(), pipeline.store
@@ -118,17 +118,17 @@ def test_a_lost_released_draft_comes_first_with_the_commands_that_mend_it(projec
     store.delete("conversations")
     (path, problem), _ = verify(project.pipeline(), Progress())[0].items()
     assert path == pointer.draft
-    assert [own.replace(f" {file}", "") for own in problem.split("`")[1::2]] == [f"hs-assets {c}" for c in commands]
+    assert [text.replace(f" {file}", "") for text in problem.split("`")[1::2]] == [f"hs-assets {c}" for c in commands]
 
 
-def test_a_damaged_database_costs_no_work_and_a_lost_store_leaves_nothing_green(finished, cli, monkeypatch):
+def test_a_damaged_database_costs_no_work_and_a_lost_store_leaves_nothing_materialized(finished, cli, monkeypatch):
     before = writers(finished)
     (finished.store.parent / "dagster/history/runs.db").write_text("not a database" * 100)
     monkeypatch.setattr(Worker, "_engine", lambda *_: pytest.fail("the target was loaded"))
     assert cli("run", "demo.yaml")[0] == 0
     assert writers(finished) == before
     stages = ("conversations", "tokens", "states", "draft", "evaluation")
-    assert [len(green(finished, stage)) for stage in stages] == [3, 3, 3, 1, 1]
+    assert [len(materialized(finished, stage)) for stage in stages] == [3, 3, 3, 1, 1]
 
     shutil.rmtree(finished.store)
     assert cli("verify", "demo.yaml")[0] == 1

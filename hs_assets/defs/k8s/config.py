@@ -1,4 +1,4 @@
-"""What a stage asks of Kubernetes, in the terms of dagster-k8s."""
+"""Turns a recipe's `cluster` section into the pod and Job settings of dagster-k8s."""
 
 from typing import Any
 
@@ -6,52 +6,57 @@ from hs_assets.recipe import Recipe
 from hs_assets.recipe.cluster import GPU_STAGES
 from hs_assets.utils.processes import STOP_SECONDS
 
-POOL = "gpu"
-CONFIG = "dagster-k8s/config"
-PENDING_SECONDS = "hs-assets/pending-seconds"
-SHARED_MEMORY = "8Gi"  # a container's own 64 MB is too little for NCCL and vLLM
+POOL = "gpu"  # Dagster's concurrency pool for the steps that use GPUs
+CONFIG = "dagster-k8s/config"  # the tag from which dagster-k8s reads its settings
+PENDING_SECONDS = "hs-assets/pending-seconds"  # the tag that says how long a pod may wait to start
+SHARED_MEMORY = "8Gi"  # a container's default of 64 MB is too little for NCCL and vLLM
 MAX_HOURS = {"draft": 168.0}
 DEFAULT_MAX_HOURS = 24.0
 
 
 def node_gpus(recipe: Recipe) -> int:
-    """For one pod that trains: its ranks' and, where no states are kept, its engines'."""
+    """Return the GPUs of one training pod: those of its ranks and, if no states are stored, those of its engines."""
     ranks = recipe.gpus("draft") // recipe.cluster.nodes
     if not ranks or recipe.states.keep:
         return ranks
-    return max(ranks, max(recipe.states.gpus) + 1 if recipe.states.gpus else recipe.gpus("states"))
+    engines = max(recipe.states.gpus) + 1 if recipe.states.gpus else recipe.gpus("states")
+    return max(ranks, engines)
 
 
 def op_tags(recipe: Recipe, stage: str) -> dict[str, Any]:
-    """They belong to the op, so a backfill from the UI gets its GPUs with no run config."""
-    config = pod_config(recipe, stage, node_gpus(recipe) if stage == "draft" else recipe.gpus(stage))
-    if stage == "draft" and recipe.cluster.nodes > 1:  # the op only watches the pods that train
+    """Return the tags of a stage's op. They are on the op, so that a backfill in the UI needs no run config."""
+    is_training = stage == "draft"
+    config = pod_config(recipe, stage, node_gpus(recipe) if is_training else recipe.gpus(stage))
+    if is_training and recipe.cluster.nodes > 1:  # the op only watches the pods that train, so it needs no resources
         config = {"job_spec_config": config["job_spec_config"]}
     return {CONFIG: config, PENDING_SECONDS: str(recipe.cluster.pending_seconds)}
 
 
 def pod_config(recipe: Recipe, stage: str, gpus: int) -> dict[str, Any]:
+    """Return the value of the CONFIG tag for a pod that runs the stage on that many GPUs."""
     cluster = recipe.cluster
     limits = {cluster.gpu_resource: gpus, "memory": cluster.memory.get(stage)}
-    resources = {"limits": _given(limits), "requests": _given(limits | {"cpu": cluster.cpus.get(stage)})}
-    container: dict[str, Any] = {"resources": _given(resources)}
+    requests = limits | {"cpu": cluster.cpus.get(stage)}
+    resources = {"limits": _non_empty(limits), "requests": _non_empty(requests)}
+    container: dict[str, Any] = {"resources": _non_empty(resources)}
     pod: dict[str, Any] = {
         "node_selector": cluster.node_selector.get(stage),
         "tolerations": cluster.tolerations.get(stage),
-        "termination_grace_period_seconds": STOP_SECONDS + 30 if stage == "draft" else None,
     }
+    if stage == "draft":  # the trainer saves a checkpoint when it is told to stop
+        pod["termination_grace_period_seconds"] = STOP_SECONDS + 30
     if size := cluster.shared_memory.get(stage, SHARED_MEMORY if stage in GPU_STAGES else None):
         container["volume_mounts"] = [{"name": "shm", "mount_path": "/dev/shm"}]
         pod["volumes"] = [{"name": "shm", "empty_dir": {"medium": "Memory", "size_limit": size}}]
     hours = cluster.max_hours.get(stage, MAX_HOURS.get(stage, DEFAULT_MAX_HOURS))
     return {
-        "container_config": _given(container),
-        "pod_spec_config": _given(pod),
+        "container_config": _non_empty(container),
+        "pod_spec_config": _non_empty(pod),
         "pod_template_spec_metadata": {"labels": {"hs-assets/stage": stage}},
-        # Kubernetes must not retry: its second pod would find the step started, and exit without a word.
+        # Kubernetes must not retry: its second pod would find that the step has started, and exit silently.
         "job_spec_config": {"backoff_limit": 0, "active_deadline_seconds": max(1, round(hours * 3600))},
     }
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
+def _non_empty(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}

@@ -1,4 +1,4 @@
-"""A draft on several nodes. Its op starts an Indexed Job, and another from the last checkpoint if a pod is lost."""
+"""Trains a draft on several nodes, as an Indexed Job. If a pod is lost, a new Job resumes from the last checkpoint."""
 
 import sys
 import time
@@ -11,112 +11,136 @@ from dagster_k8s.job import UserDefinedDagsterK8sConfig, construct_dagster_k8s_j
 from kubernetes import client
 
 from hs_assets.defs.k8s.config import node_gpus, pod_config
-from hs_assets.defs.k8s.node import ADDRESS, bulletins, read_bulletin
-from hs_assets.defs.k8s.pods import REQUEST_SECONDS, RUN_LABEL, delete_job, job_problem, list_pods
+from hs_assets.defs.k8s.node import ADDRESS_VARIABLE, NodeStatus, read_node_status
+from hs_assets.defs.k8s.pods import REQUEST_SECONDS, RUN_LABEL, JobProblem, delete_job, job_problem, pods_of_job
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.registry.versions import DraftSpec, checkpoint_steps
+from hs_assets.store import paths
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.processes import STOP_SECONDS
 from hs_assets.utils.progress import Progress
 
 POLL_SECONDS = 3
-ATTEMPTS = 3  # in a row that save no checkpoint
+MAX_ATTEMPTS = 3  # in a row that save no checkpoint
 
 
-def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, inputs: DraftSpec) -> None:
-    launcher: Any = context.instance.run_launcher  # which loads the credentials
-    store, progress, idle = pipeline.store, context.resources.worker.progress, 0
+def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, spec: DraftSpec) -> None:
+    """Start Jobs until the draft is in the store. Raises a UserError if another Job would not help."""
+    launcher: Any = context.instance.run_launcher  # this loads the cluster's credentials
+    store = pipeline.store
+    progress = context.resources.worker.progress
+    attempts_without_checkpoint = 0
     while True:
-        name, saved = f"draft-{uuid.uuid4().hex[:16]}", checkpoint_steps(store, inputs.fingerprint)
-        body = indexed_job(name, pipeline.recipe, context.partition_key, context.run, launcher)
-        job = _Attempt(name, launcher.job_namespace, pipeline, progress)
-        try:
-            client.BatchV1Api().create_namespaced_job(launcher.job_namespace, body, _request_timeout=REQUEST_SECONDS)
-            progress.say(f"Training on {pipeline.recipe.cluster.nodes} nodes, in Job {name}")
-            problem = job.follow()
-        except BaseException:
-            delete_job(name, launcher.job_namespace)
-            raise
-        else:
-            if problem:
-                job.end()
-        finally:
-            store.delete(bulletins(name))
-        if inputs.draft(store).committed():
+        name = f"draft-{uuid.uuid4().hex[:16]}"
+        checkpoints_before = checkpoint_steps(store, spec.fingerprint)
+        attempt = _Attempt(name, launcher.job_namespace, pipeline, progress)
+        problem = attempt.run(indexed_job(name, pipeline.recipe, context.partition_key, context.run, launcher))
+        if spec.draft(store).committed():
             return
-        idle = idle + 1 if checkpoint_steps(store, inputs.fingerprint) == saved else 0
-        if job.error or idle == ATTEMPTS or not job.lost_a_pod:
-            raise UserError(job.error or f"Job {name} {problem or 'ended without a draft.'}")
-        progress.say(f"Job {name} {problem} Another will go on from the last checkpoint")
+        if checkpoint_steps(store, spec.fingerprint) == checkpoints_before:
+            attempts_without_checkpoint += 1
+        else:
+            attempts_without_checkpoint = 0
+        if attempt.error:
+            raise UserError(attempt.error)
+        if not problem:
+            raise UserError(f"Job {name} ended without a draft.")
+        if not problem.lost_a_pod or attempts_without_checkpoint == MAX_ATTEMPTS:
+            raise UserError(f"Job {name} {problem.text}")
+        progress.say(f"Job {name} {problem.text} A new Job will resume from the last checkpoint")
 
 
 def indexed_job(name: str, recipe: Recipe, version: str, run: dg.DagsterRun, launcher: Any) -> Any:
-    """Its pods are like the run's own, with what the recipe gives the draft."""
-    nodes, config = recipe.cluster.nodes, pod_config(recipe, "draft", node_gpus(recipe))
+    """Return the Job to create. Its pods are like the run's pod, with the resources that the recipe gives the draft."""
+    nodes = recipe.cluster.nodes
+    config = pod_config(recipe, "draft", node_gpus(recipe))
     config["job_spec_config"] |= {"completion_mode": "Indexed", "completions": nodes, "parallelism": nodes}
     config["pod_spec_config"]["automount_service_account_token"] = False
     config["container_config"] |= {
         "command": [sys.executable, "-m", "hs_assets.defs.k8s.node"],
-        "env": [{"name": ADDRESS, "value_from": {"field_ref": {"field_path": "status.podIP"}}}],
+        "env": [{"name": ADDRESS_VARIABLE, "value_from": {"field_ref": {"field_path": "status.podIP"}}}],
     }
-    whole = K8sContainerContext.create_for_run(run, launcher, include_run_tags=False)
-    whole = whole.merge(K8sContainerContext(run_k8s_config=UserDefinedDagsterK8sConfig.from_dict(config)))
+    of_run = K8sContainerContext.create_for_run(run, launcher, include_run_tags=False)
+    merged = of_run.merge(K8sContainerContext(run_k8s_config=UserDefinedDagsterK8sConfig.from_dict(config)))
     arguments = [str(recipe.file), version, name, str(nodes), str(recipe.cluster.ranks // nodes)]
     return construct_dagster_k8s_job(
-        whole.get_k8s_job_config(launcher.job_image, launcher),
+        merged.get_k8s_job_config(launcher.job_image, launcher),
         [argument.replace("$", "$$") for argument in arguments],  # or Kubernetes would expand variables in them
         name,
-        whole.run_k8s_config,
+        merged.run_k8s_config,
         component="trainer",
         labels={RUN_LABEL: run.run_id},
     )
 
 
 class _Attempt:
-    def __init__(self, name: str, namespace: str, pipeline: Pipeline, progress: Progress) -> None:
-        self._name, self._namespace, self._store, self._progress = name, namespace, pipeline.store, progress
-        self._cluster, self._heard = pipeline.recipe.cluster, set[tuple[int, int]]()
-        self._done: int | None = None
-        self.error: str | None = None
-        self.lost_a_pod = False
+    """Runs one Job, and relays its nodes' progress and messages."""
 
-    def follow(self) -> str | None:
-        """Until the Job has succeeded, or never will. Returns why."""
-        patience: float = self._cluster.pending_seconds
+    def __init__(self, name: str, namespace: str, pipeline: Pipeline, progress: Progress) -> None:
+        self.error: str | None = None  # from a node, if another attempt would fail in the same way
+        self._name = name
+        self._namespace = namespace
+        self._store = pipeline.store
+        self._cluster = pipeline.recipe.cluster
+        self._progress = progress
+        self._relayed: set[tuple[int, int]] = set()  # the node and the number of each message
+        self._tokens_done: int | None = None
+
+    def run(self, job: Any) -> JobProblem | None:
+        """Create the Job and wait for its end. Returns None if it succeeded."""
+        try:
+            client.BatchV1Api().create_namespaced_job(self._namespace, job, _request_timeout=REQUEST_SECONDS)
+            self._progress.say(f"Training on {self._cluster.nodes} nodes, in Job {self._name}")
+            problem = self._wait()
+        except BaseException:
+            delete_job(self._name, self._namespace)
+            raise
+        else:
+            if problem:
+                self._stop_remaining_pods()
+            return problem
+        finally:
+            self._store.delete(paths.rendezvous.folder(self._name))
+
+    def _wait(self) -> JobProblem | None:
+        pending_seconds: float = self._cluster.pending_seconds
         while True:
             time.sleep(POLL_SECONDS)
             try:
-                pods = list_pods(self._namespace, label_selector=f"job-name={self._name}")
+                pods = pods_of_job(self._name, self._namespace)
                 if sum(pod.status.phase != "Pending" for pod in pods) >= self._cluster.nodes:
-                    patience = float("inf")  # a pod that is missing from now on was lost
-                problem = job_problem(self._name, self._namespace, patience)
-                self._listen()
-            except Exception as error:  # the pods go on while the API server or the store is out of reach
-                self._progress.say(f"Cannot look at Job {self._name}: {type(error).__name__}")
+                    pending_seconds = float("inf")  # all have started, so a pod that is missing from now on was lost
+                problem = job_problem(self._name, self._namespace, pending_seconds)
+                self._relay_statuses()
+            except Exception as error:  # the pods keep training while the API server or the store is unreachable
+                self._progress.say(f"Cannot read the status of Job {self._name}: {type(error).__name__}")
                 continue
             if problem or sum(pod.status.phase == "Succeeded" for pod in pods) == self._cluster.nodes:
-                self.lost_a_pod = bool(problem and problem.startswith("failed"))
                 return problem
 
-    def end(self) -> None:
-        """Wait for the pods that are left to save a checkpoint, and to give their GPUs back."""
+    def _stop_remaining_pods(self) -> None:
+        """Delete the Job, and wait for its pods to save a checkpoint and free their GPUs."""
         delete_job(self._name, self._namespace)
         deadline = time.monotonic() + STOP_SECONDS
-        while list_pods(self._namespace, label_selector=f"job-name={self._name}") and time.monotonic() < deadline:
+        while pods_of_job(self._name, self._namespace) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        self._listen()
+        self._relay_statuses()
 
-    def _listen(self) -> None:
+    def _relay_statuses(self) -> None:
         for index in range(self._cluster.nodes):
-            bulletin = read_bulletin(self._store, self._name, index)
-            self.error = self.error or bulletin.error
-            for number, message in bulletin.said.items():
-                if (index, number) not in self._heard:
-                    self._heard.add((index, number))
+            status = read_node_status(self._store, self._name, index)
+            self.error = self.error or status.error
+            for number, message in status.said.items():
+                if (index, number) not in self._relayed:
+                    self._relayed.add((index, number))
                     self._progress.say(f"Node {index}: {message}")
-            if bulletin.total and self._done is None:
-                self._progress.start("draft", bulletin.total, "tokens", bulletin.done)
-            if bulletin.total:
-                self._progress.advance(bulletin.done - (self._done or bulletin.done), bulletin.note)
-                self._done = bulletin.done
+            if status.total:
+                self._relay_progress(status)
+
+    def _relay_progress(self, status: NodeStatus) -> None:
+        if self._tokens_done is None:
+            self._progress.start("draft", status.total, "tokens", status.done)
+            self._tokens_done = status.done
+        self._progress.advance(status.done - self._tokens_done, status.note)
+        self._tokens_done = status.done

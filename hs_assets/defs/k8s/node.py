@@ -1,6 +1,6 @@
 """One pod of a draft's Indexed Job: `python -m hs_assets.defs.k8s.node RECIPE VERSION JOB NODES RANKS`.
 
-The pods and the op that started them talk through the store, so they need no Service and no DNS.
+The pods and the op that started them communicate through the store, so they need no Service and no DNS.
 """
 
 import os
@@ -10,92 +10,113 @@ import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from pydantic import Field
+
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.registry.versions import list_versions
 from hs_assets.stages.worker import Worker
+from hs_assets.store import paths
 from hs_assets.store.store import Record, Store
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.processes import STOPPED_STATUS, ChildKilled
 from hs_assets.utils.progress import Progress
 from hs_assets.utils.secrets import redact
 
-ADDRESS = "HS_ASSETS_POD_ADDRESS"
+ADDRESS_VARIABLE = "HS_ASSETS_POD_ADDRESS"
 REPORT_SECONDS = 10
-LAST_WORDS = 50
+MESSAGES_KEPT = 50
 
 
-class Bulletin(Record):
-    """What a node has to say."""
+class NodeStatus(Record):
+    """A node's progress and messages, for the op that watches the Job."""
 
-    meeting: tuple[str, int] | None = None
+    meeting: tuple[str, int] | None = None  # the rendezvous address, which the first node publishes
     total: int | None = None
     done: int = 0
     note: str = ""
-    said: dict[int, str] = {}  # noqa: RUF012
-    error: str | None = None  # one that another attempt would meet again
+    said: dict[int, str] = Field(default={})  # the latest messages, by their numbers
+    error: str | None = None  # set only if another attempt would fail in the same way
 
 
-def bulletins(job: str) -> str:
-    return f"meetings/{job}"
+def read_node_status(store: Store, job: str, index: int) -> NodeStatus:
+    """Return what a node of the Job last published, or an empty status."""
+    return store.read(paths.rendezvous(job, index), NodeStatus) or NodeStatus()
 
 
-def read_bulletin(store: Store, job: str, index: int) -> Bulletin:
-    return store.read(f"{bulletins(job)}/{index}.json", Bulletin) or Bulletin()
+class _StatusReporter(Progress):
+    """Publishes this node's progress in the store."""
 
-
-class _Posted(Progress):
     def __init__(self, store: Store, job: str, index: int) -> None:
-        self._store, self._path, self._due = store, f"{bulletins(job)}/{index}.json", 0.0
-        self.bulletin = Bulletin()
+        self.status = NodeStatus()
+        self._store = store
+        self._path = paths.rendezvous(job, index)
+        self._next_report = 0.0
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
-        self.bulletin.total, self.bulletin.done = total, done
+        self.status.total = total
+        self.status.done = done
 
     def say(self, message: str) -> None:
-        print(message := redact(message), file=sys.stderr)
-        said = self.bulletin.said
-        said[number := max(said, default=0) + 1] = message
-        said.pop(number - LAST_WORDS, None)
-        self.post()
+        message = redact(message)
+        print(message, file=sys.stderr)
+        number = max(self.status.said, default=0) + 1
+        self.status.said[number] = message
+        self.status.said.pop(number - MESSAGES_KEPT, None)
+        self.try_to_publish()
 
     def advance(self, amount: int, note: str = "") -> None:
-        self.bulletin.done, self.bulletin.note = self.bulletin.done + amount, note
-        if time.monotonic() >= self._due:
-            self.post()
+        self.status.done += amount
+        self.status.note = note
+        if time.monotonic() >= self._next_report:
+            self.try_to_publish()
 
-    def post(self, needed: bool = False) -> None:
-        self._due = time.monotonic() + REPORT_SECONDS
-        with suppress(*() if needed else (UserError,)):
-            self._store.replace(self._path, self.bulletin)
+    def publish(self) -> None:
+        """Write the status to the store."""
+        self._next_report = time.monotonic() + REPORT_SECONDS
+        self._store.replace(self._path, self.status)
+
+    def try_to_publish(self) -> None:
+        """Write the status if the store can be reached. Training does not stop for a lost report."""
+        with suppress(UserError):
+            self.publish()
 
 
 def main(recipe: str, version: str, job: str, nodes: str, ranks: str) -> int:
+    """Train this node's part of the version's draft, and return the exit status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a container's first process would ignore it
     from hs_assets.training.launch import Node, rendezvous_at
 
-    store, index = Store(), int(os.environ["JOB_COMPLETION_INDEX"])
-    posted = _Posted(store, job, index)
+    store = Store()
+    index = int(os.environ["JOB_COMPLETION_INDEX"])
+    reporter = _StatusReporter(store, job, index)
     try:
         pipeline = Pipeline(load_recipe(Path(recipe)), store)
-        inputs = {own.name: own.inputs for own in list_versions(store, pipeline.recipe.name)}[version]
+        specs = {stored.name: stored.inputs for stored in list_versions(store, pipeline.recipe.name)}
         with ExitStack() as cleanup:
             if index == 0:
-                posted.bulletin.meeting = cleanup.enter_context(rendezvous_at(os.environ[ADDRESS]))
-                posted.post(needed=True)
-            while not (meeting := read_bulletin(store, job, 0).meeting):
-                time.sleep(1)
-            worker = cleanup.enter_context(closing(Worker(posted)))
-            worker.train(pipeline, inputs, Node(int(ranks), index, int(nodes), meeting))
+                reporter.status.meeting = cleanup.enter_context(rendezvous_at(os.environ[ADDRESS_VARIABLE]))
+                reporter.publish()
+            node = Node(int(ranks), index, int(nodes), _wait_for_rendezvous(store, job))
+            worker = cleanup.enter_context(closing(Worker(reporter)))
+            worker.train(pipeline, specs[version], node)
     except KeyboardInterrupt:
         return STOPPED_STATUS
     except UserError as error:
-        print(f"Error: {(problem := redact(str(error)))}", file=sys.stderr)
-        posted.bulletin.error = None if isinstance(error, ChildKilled) else problem
+        message = redact(str(error))
+        print(f"Error: {message}", file=sys.stderr)
+        if not isinstance(error, ChildKilled):
+            reporter.status.error = message
         return 1
     finally:
-        posted.post()
+        reporter.try_to_publish()
     return 0
+
+
+def _wait_for_rendezvous(store: Store, job: str) -> tuple[str, int]:
+    while not (address := read_node_status(store, job, 0).meeting):
+        time.sleep(1)
+    return address
 
 
 if __name__ == "__main__":

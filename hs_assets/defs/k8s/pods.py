@@ -1,7 +1,8 @@
-"""Steps as pods: dagster-k8s's executor with a stricter health check, and the removal of pods that outlive a run."""
+"""Runs steps as pods, with a stricter health check than that of dagster-k8s, and deletes pods that outlive a run."""
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
@@ -14,75 +15,83 @@ from kubernetes import client
 from hs_assets.defs.k8s.config import PENDING_SECONDS
 from hs_assets.utils.secrets import redact
 
-HEALTH_SECONDS = 10
-EXIT_SECONDS = 60  # that the pods of a run that succeeded get to end by themselves
-REQUEST_SECONDS = 20
+HEALTH_SECONDS = 10  # between two health checks of a step
+EXIT_SECONDS = 60  # how long a pod may take to exit by itself after its run has ended
+REQUEST_SECONDS = 20  # the timeout of a request to the API server
 RUN_LABEL = "dagster/run-id"
 
 
+@dataclass(frozen=True)
+class JobProblem:
+    """Why a Job will never finish its work."""
+
+    text: str  # it continues a sentence that begins with the Job's name
+    lost_a_pod: bool = False  # a pod failed or was deleted, so another Job may succeed
+
+
 def pod_executor(instance: dg.DagsterInstance) -> dg.Executor:
-    """`k8s_job_executor` waits for ever for a pod that cannot start, and does not say why one died."""
+    """Return an executor that runs each step as a Job.
+
+    It replaces `k8s_job_executor`, which waits for ever for a pod that cannot start, and does not say why one died.
+    """
     launcher: Any = instance.run_launcher
-    handler = _Steps(None, K8sContainerContext(), launcher.load_incluster_config, launcher.kubeconfig_file)
+    handler = _StepHandler(None, K8sContainerContext(), launcher.load_incluster_config, launcher.kubeconfig_file)
     return StepDelegatingExecutor(
         handler, RetryMode.DISABLED, check_step_health_interval_seconds=HEALTH_SECONDS, should_verify_step=True
     )
 
 
-class _Steps(K8sStepHandler):
+class _StepHandler(K8sStepHandler):
     def check_step_health(self, step_handler_context: StepHandlerContext) -> CheckStepHealthResult:
         context = step_handler_context
-        name, namespace = self._get_k8s_step_job_name(context), self._get_container_context(context).namespace
-        patience = float(context.step_tags[self._get_step_key(context)][PENDING_SECONDS])
-        if problem := job_problem(name, str(namespace), patience):
-            return CheckStepHealthResult.unhealthy(redact(f"Job {name} {problem}"))  # it may quote the pod's log
+        name = self._get_k8s_step_job_name(context)
+        namespace = str(self._get_container_context(context).namespace)
+        pending_seconds = float(context.step_tags[self._get_step_key(context)][PENDING_SECONDS])
+        if problem := job_problem(name, namespace, pending_seconds):
+            return CheckStepHealthResult.unhealthy(redact(f"Job {name} {problem.text}"))  # it may quote the pod's log
         return CheckStepHealthResult.healthy()
 
 
-def job_problem(name: str, namespace: str, patience: float) -> str | None:
-    """Why a step that has not reported its end never will. A Job that is given up on is deleted."""
+def job_problem(name: str, namespace: str, pending_seconds: float) -> JobProblem | None:
+    """Return why a Job that has not reported its result never will, or None if it still may.
+
+    A Job whose pods have not all started within `pending_seconds` is deleted.
+    """
     try:
         job: Any = client.BatchV1Api().read_namespaced_job(name, namespace, _request_timeout=REQUEST_SECONDS)
     except client.ApiException as error:
         if error.status == 404:
-            return "was deleted."
+            return JobProblem("was deleted.")
         raise
-    pods = list_pods(namespace, label_selector=f"job-name={name}")
-    conditions = [condition for condition in job.status.conditions or () if condition.status == "True"]
-    failed = next((condition for condition in conditions if condition.type in ("FailureTarget", "Failed")), None)
-    if failed and failed.reason == "DeadlineExceeded":
-        return "ran longer than cluster.max_hours allows."
-    if failed or job.status.failed:
-        dead = [pod for pod in pods if pod.status.phase == "Failed"] or pods
-        return f"failed: {' '.join(map(_last_words, dead[:2])) or 'its pod was deleted.'}"
-    if ended := job.status.completion_time:  # the step's last event may still be on its way
-        return "ended without finishing its step." if time.time() - ended.timestamp() > EXIT_SECONDS else None
+    pods = pods_of_job(name, namespace)
+    if failure := _failure(job, pods):
+        return failure
+    if job.status.completion_time:  # the step's last event may still be on its way
+        is_overdue = time.time() - job.status.completion_time.timestamp() > EXIT_SECONDS
+        return JobProblem("ended without finishing its step.") if is_overdue else None
     waited = time.time() - job.metadata.creation_timestamp.timestamp()
     pending = [pod for pod in pods if pod.status.phase == "Pending"]
-    if waited > patience and len(pods) - len(pending) < (job.spec.parallelism or 1):
-        why = " ".join(dict.fromkeys(map(_obstacle, pending))) or _events(name, namespace)
+    if waited > pending_seconds and len(pods) - len(pending) < (job.spec.parallelism or 1):
+        reason = " ".join(dict.fromkeys(map(_why_pending, pending))) or _why_no_pod(name, namespace)
         delete_job(name, namespace)
-        return f"did not start within cluster.pending_seconds ({patience:.0f}): {why}"
+        return JobProblem(f"did not start within cluster.pending_seconds ({pending_seconds:.0f}): {reason}")
     return None
 
 
 def reap(instance: dg.DagsterInstance) -> list[str]:
-    """Delete the Jobs that still have a pod though their run is over, and return their names."""
-    launcher: Any = instance.run_launcher  # which has loaded the credentials
+    """Delete the Jobs that still have a pod although their run has ended, and return their names."""
+    launcher: Any = instance.run_launcher  # this loads the cluster's credentials
     namespace = launcher.job_namespace
     pods = list_pods(namespace, label_selector=RUN_LABEL, field_selector="status.phase!=Succeeded,status.phase!=Failed")
-    if not (ids := sorted({pod.metadata.labels[RUN_LABEL] for pod in pods})):
+    run_ids = sorted({pod.metadata.labels[RUN_LABEL] for pod in pods})
+    if not run_ids:
         return []
-    # A run that is not known here may belong to another Dagster in the namespace.
-    runs = {record.dagster_run.run_id: record for record in instance.get_run_records(dg.RunsFilter(run_ids=ids))}
+    runs = {record.dagster_run.run_id: record for record in instance.get_run_records(dg.RunsFilter(run_ids=run_ids))}
     names = set()
     for pod in pods:
-        labels = pod.metadata.labels
-        record = runs.get(labels[RUN_LABEL])
-        if record and record.dagster_run.is_finished and not pod.metadata.deletion_timestamp:
-            ending = record.dagster_run.is_success or labels.get("app.kubernetes.io/component") == "run_worker"
-            if not ending or time.time() - (record.end_time or 0) > EXIT_SECONDS:
-                names |= {owner.name for owner in pod.metadata.owner_references or () if owner.kind == "Job"}
+        run = runs.get(pod.metadata.labels[RUN_LABEL])  # an unknown run may belong to another Dagster in the namespace
+        if run and _has_outlived(pod, run):
+            names |= {owner.name for owner in pod.metadata.owner_references or () if owner.kind == "Job"}
     for name in names:
         delete_job(name, namespace)
     return sorted(names)
@@ -92,7 +101,12 @@ def list_pods(namespace: str, **selectors: Any) -> list[Any]:
     return client.CoreV1Api().list_namespaced_pod(namespace, _request_timeout=REQUEST_SECONDS, **selectors).items
 
 
+def pods_of_job(job: str, namespace: str) -> list[Any]:
+    return list_pods(namespace, label_selector=f"job-name={job}")
+
+
 def delete_job(job: str, namespace: str) -> None:
+    """Delete a Job and its pods, if it exists."""
     try:
         client.BatchV1Api().delete_namespaced_job(
             job, namespace, propagation_policy="Background", _request_timeout=REQUEST_SECONDS
@@ -102,27 +116,51 @@ def delete_job(job: str, namespace: str) -> None:
             raise
 
 
-def _obstacle(pod: Any) -> str:
-    """Such as too few GPUs, or an image that cannot be pulled."""
+def _has_outlived(pod: Any, run: dg.RunRecord) -> bool:
+    """Return whether a live pod's run has ended, and the pod cannot be expected to exit by itself."""
+    if not run.dagster_run.is_finished or pod.metadata.deletion_timestamp:
+        return False
+    is_run_pod = pod.metadata.labels.get("app.kubernetes.io/component") == "run_worker"
+    if run.dagster_run.is_success or is_run_pod:
+        return time.time() - (run.end_time or 0) > EXIT_SECONDS
+    return True
+
+
+def _failure(job: Any, pods: list[Any]) -> JobProblem | None:
+    """Return how the Job failed, if it has."""
+    conditions = [condition for condition in job.status.conditions or () if condition.status == "True"]
+    failed = next((condition for condition in conditions if condition.type in ("FailureTarget", "Failed")), None)
+    if failed and failed.reason == "DeadlineExceeded":
+        return JobProblem("ran longer than cluster.max_hours allows.")
+    if failed or job.status.failed:
+        dead = [pod for pod in pods if pod.status.phase == "Failed"] or pods
+        causes = " ".join(map(_cause_of_death, dead[:2])) or "its pod was deleted."
+        return JobProblem(f"failed: {causes}", lost_a_pod=True)
+    return None
+
+
+def _why_pending(pod: Any) -> str:
+    """Return why a pod has not started, such as too few GPUs or an image that cannot be pulled."""
     waits = [status.state.waiting for status in pod.status.container_statuses or () if status.state.waiting]
     unmet = [condition for condition in pod.status.conditions or () if condition.status == "False"]
     return " ".join(f"{cause.reason}: {cause.message or ''}" for cause in waits or unmet) or "its pod is pending."
 
 
-def _events(job: str, namespace: str) -> str:
-    """Why a Job has no pod, such as a quota."""
+def _why_no_pod(job: str, namespace: str) -> str:
+    """Return why a Job has no pod, such as an exceeded quota."""
     events: Any = client.CoreV1Api().list_namespaced_event(
         namespace, field_selector=f"involvedObject.name={job}", _request_timeout=REQUEST_SECONDS
     )
     return events.items[-1].message if events.items else "it has no pod."
 
 
-def _last_words(pod: Any) -> str:
+def _cause_of_death(pod: Any) -> str:
+    """Return a failed pod's exit code and reason, with the end of its log."""
     ends = [status.state.terminated for status in pod.status.container_statuses or () if status.state.terminated]
-    words = [f"exit code {end.exit_code}{f' ({end.reason})' if end.reason else ''}." for end in ends]
+    parts = [f"exit code {end.exit_code}{f' ({end.reason})' if end.reason else ''}." for end in ends]
     if any(end.reason == "OOMKilled" for end in ends):
-        words.append("Raise cluster.memory.")
-    words.append(pod.status.message or "")
+        parts.append("Raise cluster.memory.")
+    parts.append(pod.status.message or "")
     with suppress(Exception):  # its node may be gone
         log = client.CoreV1Api().read_namespaced_pod_log(
             pod.metadata.name,
@@ -131,5 +169,5 @@ def _last_words(pod: Any) -> str:
             _preload_content=False,
             _request_timeout=REQUEST_SECONDS,
         )
-        words.append(f"\nIts log ends:\n{log.data[-4000:].decode(errors='replace')}")
-    return " ".join(filter(None, words)) or "its pod was stopped."
+        parts.append(f"\nIts log ends:\n{log.data[-4000:].decode(errors='replace')}")
+    return " ".join(filter(None, parts)) or "its pod was stopped."

@@ -1,0 +1,18 @@
+"""Evaluates a draft from any folder on a recipe's target and prompts, for `hs-assets evaluate`."""
+
+from pathlib import Path
+
+from hs_assets.conversations.ingest import ingest
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.registry.eval_reports import EvaluationReport
+from hs_assets.stages.worker import Worker
+from hs_assets.utils.progress import Progress
+
+
+def evaluate_folder(pipeline: Pipeline, folder: Path, progress: Progress) -> EvaluationReport:
+    """Return the report on the draft in a local folder. No version is made, and nothing is released."""
+    pipeline.read_prompts()
+    if not pipeline.prompts:  # the prompts then come from the datasets' validation split
+        for source in pipeline.sources:
+            ingest(source, pipeline.store, progress)
+    return Worker(progress).measure(pipeline, pipeline.inputs(), folder, pipeline.serves())
