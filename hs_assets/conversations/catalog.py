@@ -101,7 +101,3 @@ def identities_of(store: Store, digest: str) -> list[tuple[str, str]]:
 def snapshot_path(source: Source) -> str:
     # Two projects or folders may write one relative path for different files. They share chunks, but no snapshot.
     return paths.snapshot(source.id, fingerprint(source.place, source.settings.limit))
-
-
-seal_path = paths.chunk_pointer
-roster_path = paths.row_keys
