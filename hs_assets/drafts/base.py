@@ -32,7 +32,7 @@ class Draft(nn.Module, ABC):
     method: ClassVar[str]  # its name in the table of methods, and in vLLM
     # Parameters with a row for each token. Under Muon they use AdamW, with these multipliers of the learning rate.
     embedding_lr_multipliers: ClassVar[dict[str, float]] = {}
-    # The ends of the names of exported tensors that have a row for each token of the draft's vocabulary.
+    # The exported tensors that have a row for each token of the draft's vocabulary.
     vocabulary_row_tensors: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
     has_own_rope: ClassVar[bool] = True  # if not, the target's config decides its RoPE
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from hs_assets.recipe.methods import DEFAULT_METHOD, DEFAULT_STEPS, METHODS, MethodInfo, method_name
-from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text
+from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text, one_of
 
 if TYPE_CHECKING:
     MethodName = str
 else:
-    MethodName = Annotated[Literal[tuple(METHODS)], AnyCase]
+    MethodName = one_of(*METHODS)
 
 BLOCK_TYPES = ("dflash", "dspark")
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]

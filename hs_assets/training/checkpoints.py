@@ -1,6 +1,6 @@
-"""Checkpoints of one draft's training. They hold whole tensors, so any number of ranks can resume from one.
+"""Saves and restores the checkpoints of one draft. They hold unsharded tensors, so any number of ranks can resume.
 
-Only the leader touches the store. The last two are kept, so that a damaged one costs one interval.
+Only rank 0 touches the store. The last two checkpoints are kept, so a damaged one costs only one interval.
 """
 
 import time
@@ -11,76 +11,99 @@ import torch
 from torch import Tensor
 
 from hs_assets.registry.versions import checkpoint_steps
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Store
 from hs_assets.store.tensors import write_tensors
 from hs_assets.training.distributed import Ranks
 from hs_assets.utils.progress import Progress
 
-SHORTEST_INTERVAL = 30.0
-COST_FACTOR = 50  # by default, spend at most a fiftieth of the time on saving
+MIN_INTERVAL_SECONDS = 30.0
+INTERVAL_PER_SAVE_SECOND = 50  # by default, at most a fiftieth of the time goes to saving
 
 
 class Checkpoints:
-    def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks, samples: str) -> None:
-        """A checkpoint that was saved for other `samples` is passed over."""
-        self._draft, self._samples = fingerprint, samples
-        self._store, self._folder, self._interval, self._ranks = store, f"checkpoints/{fingerprint}", interval, ranks
-        self._step = 0  # of the last one that is known to be sound
-        self._schedule(0.0)
+    """The checkpoints of the draft with this fingerprint. Every rank must call `save`, `find_latest` and `load`."""
+
+    def __init__(self, store: Store, fingerprint: str, interval: float | None, ranks: Ranks, samples_hash: str) -> None:
+        """A checkpoint that was saved with another `samples_hash` is not used."""
+        self._store = store
+        self._fingerprint = fingerprint
+        self._interval = interval
+        self._ranks = ranks
+        self._samples_hash = samples_hash
+        self._last_good_step = 0
+        self._schedule_next(save_seconds=0.0)
 
     @property
     def due(self) -> bool:
-        return self._ranks.leads and time.monotonic() >= self._next
+        """Whether it is time to save. Rank 0 decides, so this is always false on the others."""
+        return self._ranks.is_rank_zero and time.monotonic() >= self._next_save
 
     def save(self, step: int, state: Iterable[tuple[str, Tensor]]) -> None:
-        """`state` is taken a tensor at a time. No rank returns before it is committed."""
-        began = time.monotonic()
-        if self._ranks.leads:
-            with Writer(self._at(step)) as writer:
-                for key, tensor in state:
-                    write_tensors(writer, f"{key}.safetensors", {key: tensor})
-                writer.commit(step=step, samples=self._samples)
-            for older in checkpoint_steps(self._store, self._draft):
-                if older < step and older != self._step:
-                    self._at(older).remove()
-        for _ in () if self._ranks.leads else state:
-            pass
-        self._ranks.any(False)
-        self._step = step
-        self._schedule(time.monotonic() - began)
+        """Save `state`, one tensor at a time. No rank returns before the checkpoint is committed."""
+        started = time.monotonic()
+        if self._ranks.is_rank_zero:
+            self._write(step, state)
+        else:
+            for _ in state:  # sharded tensors are gathered as `state` is read, which takes every rank
+                pass
+        self._ranks.barrier()
+        self._last_good_step = step
+        self._schedule_next(time.monotonic() - started)
 
-    def find(self, progress: Progress) -> int:
-        """The steps taken before the newest sound checkpoint, which `fill` then reads. 0 if there is none."""
-        steps = checkpoint_steps(self._store, self._draft) if self._ranks.leads else []
-        sound = (step for step in steps if self._is_sound(step, progress))
-        self._step = int(self._ranks.leaders(torch.tensor(next(sound, 0))))
-        return self._step
+    def find_latest(self, progress: Progress) -> int:
+        """Select the newest usable checkpoint for `load`, and return its number of steps, or 0 if there is none."""
+        steps = checkpoint_steps(self._store, self._fingerprint) if self._ranks.is_rank_zero else []
+        latest = 0
+        for step in steps:
+            if self._is_usable(step):
+                latest = step
+                break
+            progress.say(f"Skipping a checkpoint: step {step:,} is unfinished or damaged, or was saved for other rows")
+            self._artifact(step).remove()
+        self._last_good_step = int(self._ranks.broadcast(torch.tensor(latest)))
+        return self._last_good_step
 
-    def fill(self, key: str, tensor: Tensor) -> Tensor:
-        if self._ranks.leads:
-            tensor.copy_(safetensors.torch.load(self._at(self._step).read(f"{key}.safetensors"))[key])
-        return self._ranks.leaders(tensor)
+    def load(self, key: str, tensor: Tensor) -> Tensor:
+        """Overwrite `tensor`, on every rank, with the one that was saved under `key`, and return it."""
+        if self._ranks.is_rank_zero:
+            data = self._artifact(self._last_good_step).read(f"{key}.safetensors")
+            tensor.copy_(safetensors.torch.load(data)[key])
+        return self._ranks.broadcast(tensor)
 
     def clear(self) -> None:
-        for step in checkpoint_steps(self._store, self._draft):
-            self._at(step).remove()
+        """Delete all of the draft's checkpoints."""
+        for step in checkpoint_steps(self._store, self._fingerprint):
+            self._artifact(step).remove()
 
-    def _at(self, step: int) -> Artifact:
-        return Artifact(self._store, f"{self._folder}/{step:09d}")
+    def _write(self, step: int, state: Iterable[tuple[str, Tensor]]) -> None:
+        """Commit a checkpoint, and delete all earlier ones except the last good one."""
+        with Writer(self._artifact(step)) as writer:
+            for key, tensor in state:
+                write_tensors(writer, f"{key}.safetensors", {key: tensor})
+            writer.commit(step=step, samples=self._samples_hash)
+        for older in checkpoint_steps(self._store, self._fingerprint):
+            if older < step and older != self._last_good_step:
+                self._artifact(older).remove()
 
-    def _is_sound(self, step: int, progress: Progress) -> bool:
+    def _artifact(self, step: int) -> Artifact:
+        return Artifact(self._store, paths.checkpoint(self._fingerprint, f"{step:09d}"))
+
+    def _is_usable(self, step: int) -> bool:
+        checkpoint = self._artifact(step)
         try:
-            if (manifest := self._at(step).manifest()).facts["samples"] != self._samples:
-                raise Damaged
+            manifest = checkpoint.manifest()
+            if manifest.facts["samples"] != self._samples_hash:
+                return False
             for name in manifest.files:
-                self._at(step).open(name).close()
+                checkpoint.open(name).close()  # verifies its checksum
         except Damaged:
-            progress.say(f"The checkpoint of step {step:,} is unfinished or damaged, or for other rows: passed over")
-            self._at(step).remove()
             return False
         return True
 
-    def _schedule(self, cost: float) -> None:
-        wait = max(SHORTEST_INTERVAL, COST_FACTOR * cost) if self._interval is None else self._interval
-        self._next = time.monotonic() + wait
+    def _schedule_next(self, save_seconds: float) -> None:
+        interval = self._interval
+        if interval is None:
+            interval = max(MIN_INTERVAL_SECONDS, INTERVAL_PER_SAVE_SECOND * save_seconds)
+        self._next_save = time.monotonic() + interval

@@ -1,4 +1,4 @@
-"""Where a trainer's batches come from, and the feed that reads them from stored shards."""
+"""The interface of a trainer's data loader, the loader for stored shards, and prefetching."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,31 +16,34 @@ from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.store.specs import states_artifact
 from hs_assets.store.store import Store
 
-BATCHES_AHEAD = 6
-PIECE_TOKENS = 16384  # fill a device. More at once would only take memory.
+PREFETCH_BATCHES = 6
+MICRO_BATCH_TOKENS = 16384  # enough to keep a GPU busy. More would only take memory.
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Feed(ABC):
-    piece_tokens = PIECE_TOKENS  # the most to ask for in one batch
+class Loader(ABC):
+    """Loads batches of samples with their hidden states. Samples are numbered across all chunks."""
+
+    micro_batch_tokens = MICRO_BATCH_TOKENS  # the most tokens to ask for in one batch
 
     def __init__(self, indexes: list[np.ndarray]) -> None:
-        """For each chunk, a record for each sample, with its `row`, `split`, `tokens` and `answer_tokens`."""
+        """`indexes` has an array for each chunk, with each sample's `row`, `split`, `tokens` and `answer_tokens`."""
         sizes = [len(index) for index in indexes]
-        self.index, self.starts = np.concatenate(indexes), np.cumsum([0, *sizes])
+        self.index = np.concatenate(indexes)
+        self.chunk_starts = np.cumsum([0, *sizes])
         self.chunk_of = np.arange(len(sizes)).repeat(sizes)
 
     @abstractmethod
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        """A batch for each array of places in `index`. It may take from `batches` long before it yields."""
+        """Yield a batch for each array of sample numbers. A loader may read far ahead in `batches`."""
 
 
-class Stored(Feed):
-    """Each sample is one ranged read, so a rank reads no byte of another's."""
+class ShardLoader(Loader):
+    """Loads stored states. Each sample is one ranged read, so a rank reads none of another rank's bytes."""
 
     def __init__(self, store: Store, inputs: DraftSpec) -> None:
         self._codec = codec_of(inputs.states)
@@ -50,54 +53,61 @@ class Stored(Feed):
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        def fetch(numbers: np.ndarray) -> EncodedBatch:
-            return EncodedBatch(self._codec, [(self._shards[self.chunk_of[n]], self.index[n]) for n in numbers], device)
+        def fetch(samples: np.ndarray) -> EncodedBatch:
+            entries = [(self._shards[self.chunk_of[sample]], self.index[sample]) for sample in samples]
+            return EncodedBatch(self._codec, entries, device)
 
-        threads = BATCHES_AHEAD if device.type == "cuda" else 1
-        return uploaded_ahead(fetch, batches, device, dtype, threads, BATCHES_AHEAD + 1)
+        threads = PREFETCH_BATCHES if device.type == "cuda" else 1
+        return prefetch_to_device(fetch, batches, device, dtype, threads, capacity=PREFETCH_BATCHES + 1)
 
 
-class Uploading(Protocol):
+class UploadedBatch(Protocol):
+    """A batch whose tensors are being copied to the device."""
+
     def tensors(self) -> list[Tensor]: ...
 
     def decode(self, dtype: torch.dtype) -> Batch: ...
 
 
-def ahead(
-    function: Callable[[T], R], items: Iterable[T], threads: int, room: int, size: Callable[[T], int] = lambda _: 1
+def prefetch(
+    function: Callable[[T], R], items: Iterable[T], threads: int, capacity: int, size: Callable[[T], int] = lambda _: 1
 ) -> Generator[R, None, None]:
-    """`map` in threads. The sizes of the items that are under way add up to `room` at most, unless it is one."""
-    pool, begun = ThreadPoolExecutor(threads), deque[tuple[Future[R], int]]()
+    """Yield `function(item)` for each item in order, computing ahead in threads.
+
+    The sizes of the items in flight add up to at most `capacity`, unless there is only one.
+    """
+    pool = ThreadPoolExecutor(threads)
+    in_flight: deque[tuple[Future[R], int]] = deque()
     try:
         for item in items:
-            while begun and sum(own for _, own in begun) + size(item) > room:
-                yield begun.popleft()[0].result()
-            begun.append((pool.submit(function, item), size(item)))
-        while begun:
-            yield begun.popleft()[0].result()
+            while in_flight and sum(taken for _, taken in in_flight) + size(item) > capacity:
+                yield in_flight.popleft()[0].result()
+            in_flight.append((pool.submit(function, item), size(item)))
+        while in_flight:
+            yield in_flight.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def uploaded_ahead(
-    fetch: Callable[[T], Uploading],
+def prefetch_to_device(
+    fetch: Callable[[T], UploadedBatch],
     items: Iterable[T],
     device: torch.device,
     dtype: torch.dtype,
     threads: int,
-    room: int,
+    capacity: int,
     size: Callable[[T], int] = lambda _: 1,
 ) -> Generator[Batch, None, None]:
-    """As `ahead`, with the uploads on a stream of their own."""
+    """Yield decoded batches as `prefetch` does, with the copies to a GPU on a separate CUDA stream."""
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def upload(item: T) -> tuple[Uploading, torch.cuda.Event | None]:
+    def upload(item: T) -> tuple[UploadedBatch, torch.cuda.Event | None]:
         if stream is None:
             return fetch(item), None
         with torch.cuda.stream(stream):
             return fetch(item), stream.record_event()
 
-    with closing(ahead(upload, items, threads, room, size)) as uploads:
+    with closing(prefetch(upload, items, threads, capacity, size)) as uploads:
         for encoded, uploaded in uploads:
             if uploaded:
                 uploaded.wait()

@@ -1,43 +1,55 @@
-"""Muon's update: a matrix's momentum with its singular values evened out."""
+"""Muon's update: a matrix's Nesterov momentum, orthogonalized by the Newton-Schulz iteration.
+
+`torch.optim.Muon` is not used, for two reasons of speed. It orthogonalizes each matrix whole, which would make an 8B
+target's draft train a third slower than the iteration over blocks here. And it cannot fuse gradient clipping, the
+float32 master weights and the cast back into compiled kernels. A test compares the two on small matrices.
+"""
+
+import math
 
 import torch
 from torch import Tensor
 
 from hs_assets.utils.device import compiled_on_cuda
 
-MOMENTUM, DECAY = 0.9, 0.1
-SIDE = 1024  # The cost grows with a block's shorter side. Whole, an 8B target's draft would train a third slower.
-QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5
-SIZE = 0.2  # the root mean square of AdamW's updates, so that one learning rate serves both
+MOMENTUM = 0.9
+WEIGHT_DECAY = 0.1
+MAX_BLOCK_ROWS = 1024  # the iteration's cost grows with a block's shorter side
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+UPDATE_RMS = 0.2  # that of AdamW's updates, so that one learning rate serves both
 
 
 def update(
-    weight: Tensor, gradient: Tensor, master: Tensor, momentum: Tensor, clip: Tensor, rate: Tensor, shape: torch.Size
+    weight: Tensor, gradient: Tensor, master: Tensor, momentum: Tensor, clip: Tensor, lr: Tensor, shape: torch.Size
 ) -> None:
-    """The tensors are flat, so that one compiled kernel serves every matrix."""
-    _descend(weight, master, orthogonal(_look_ahead(gradient, momentum, clip).view(shape)).flatten(), rate)
+    """Take one step on a matrix of this shape. The tensors are flat, so that one compiled kernel serves all shapes."""
+    _apply_update(weight, master, orthogonalize(_nesterov(gradient, momentum, clip).view(shape)).flatten(), lr)
 
 
 @compiled_on_cuda
-def _look_ahead(gradient: Tensor, momentum: Tensor, clip: Tensor) -> Tensor:
+def _nesterov(gradient: Tensor, momentum: Tensor, clip: Tensor) -> Tensor:
+    """Update the momentum with the clipped gradient, and return the Nesterov direction."""
     clipped = gradient.float() * clip
     return clipped.lerp(momentum.lerp_(clipped, 1 - MOMENTUM), MOMENTUM).to(gradient.dtype)
 
 
 @compiled_on_cuda
-def _descend(weight: Tensor, master: Tensor, direction: Tensor, rate: Tensor) -> None:
-    weight.copy_(master.sub_(rate * (direction.float() + DECAY * master)))
+def _apply_update(weight: Tensor, master: Tensor, direction: Tensor, lr: Tensor) -> None:
+    weight.copy_(master.sub_(lr * (direction.float() + WEIGHT_DECAY * master)))
 
 
-def orthogonal(ahead: Tensor) -> Tensor:
-    """What to take from a matrix for each unit of the learning rate."""
-    wide = ahead.T if len(ahead) > ahead.shape[1] else ahead
-    count = next(n for n in range(-(-len(wide) // SIDE), len(wide) + 1) if len(wide) % n == 0)
-    blocks = wide.unflatten(0, (count, -1))
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Return the matrix orthogonalized in equal blocks along its shorter side, and scaled to `UPDATE_RMS`."""
+    is_tall = len(matrix) > matrix.shape[1]
+    wide = matrix.T if is_tall else matrix
+    rows = len(wide)
+    block_count = next(count for count in range(math.ceil(rows / MAX_BLOCK_ROWS), rows + 1) if rows % count == 0)
+    blocks = wide.unflatten(0, (block_count, -1))
     blocks = blocks / torch.linalg.vector_norm(blocks, dim=(1, 2), keepdim=True).clamp(min=1e-20)
-    first, second, third = QUINTIC
-    for _ in range(ROUNDS):  # Newton-Schulz
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = blocks @ blocks.mT
-        blocks = torch.baddbmm(blocks, torch.baddbmm(gram, gram, gram, beta=second, alpha=third), blocks, beta=first)
-    even = blocks.flatten(0, 1) * (SIZE * wide.shape[1] ** 0.5)
-    return even if wide is ahead else even.T
+        blocks = torch.baddbmm(blocks, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), blocks, beta=a)
+    result = blocks.flatten(0, 1) * (UPDATE_RMS * wide.shape[1] ** 0.5)
+    return result.T if is_tall else result

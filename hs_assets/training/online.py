@@ -1,4 +1,4 @@
-"""Batches whose states an engine computes as they are needed. No state touches a disk."""
+"""Online training: an engine computes each batch's hidden states when they are needed, and none is written to disk."""
 
 import itertools
 from collections import deque
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from hs_assets.engines.capture import CaptureEngine, CaptureRequest
+from hs_assets.engines.capture import CaptureEngine, CaptureRequest, CaptureResult
 from hs_assets.engines.capture_check import Probe, excerpt, rows_to_probe
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
@@ -21,16 +21,16 @@ from hs_assets.store.specs import StateSpec, tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
 from hs_assets.tokens.chunks import FILE
-from hs_assets.training.loader import PIECE_TOKENS, Feed, ahead
+from hs_assets.training.loader import MICRO_BATCH_TOKENS, Loader, prefetch
 
-WINDOW_TOKENS = 2**25  # gathered in one pass over the chunks of tokens, at five bytes each
+WINDOW_TOKENS = 2**25  # read in one pass over the tokenized chunks. Each takes five bytes.
 CHECK_INTERVAL = 2048  # batches between two capture checks
 INDEX = np.dtype([("row", np.int32), ("split", np.float64), ("tokens", np.int32), ("answer_tokens", np.int32)])
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """A batch that has no states yet."""
+class TokenBatch:
+    """A batch that has no hidden states yet. Its length is its number of tokens."""
 
     ids: tuple[str, ...]
     input_ids: tuple[np.ndarray, ...]
@@ -40,99 +40,129 @@ class Tokens:
         return sum(map(len, self.input_ids))
 
     def with_states(self, states: Tensor) -> Batch:
-        lengths = np.array([len(own) for own in self.input_ids], np.int64)
+        """Return the batch for training, given its hidden states."""
+        lengths = np.array([len(ids) for ids in self.input_ids], np.int64)
         return Batch(lengths, np.concatenate(self.input_ids), np.concatenate(self.loss_masks).astype(bool), states)
 
 
-class Supply(Protocol):
+class StateProvider(Protocol):
+    """Computes hidden states for batches of tokens."""
+
     def __call__(
-        self, batches: Iterable[Tokens], held_tokens: int, device: torch.device, dtype: torch.dtype
+        self, batches: Iterable[TokenBatch], max_buffered: int, device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        """Each batch with its states, in order. Those of at most `held_tokens` tokens wait for their turn."""
+        """Yield each batch with its states, in order. The states of at most `max_buffered` tokens are held ahead."""
 
 
-class OnlineLoader(Feed):
-    def __init__(self, store: Store, inputs: DraftSpec, supply: Supply, buffer_bytes: float) -> None:
-        self._supply, self._held_tokens = supply, held_tokens(inputs.states, buffer_bytes)
-        self.piece_tokens = max(1, min(PIECE_TOKENS, self._held_tokens // 2))
+class OnlineLoader(Loader):
+    """Loads tokens from the store, and gets their hidden states from a provider."""
+
+    def __init__(self, store: Store, inputs: DraftSpec, provider: StateProvider, buffer_bytes: float) -> None:
+        self._provider = provider
+        self._max_buffered = buffer_tokens(inputs.states, buffer_bytes)
+        self.micro_batch_tokens = max(1, min(MICRO_BATCH_TOKENS, self._max_buffered // 2))
         self._chunks = [tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks]
         super().__init__(store.each(read_index, self._chunks))
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        with closing(ahead(self._gather, self._windows(batches), threads=1, room=2)) as windows:
-            yield from self._supply(itertools.chain.from_iterable(windows), self._held_tokens, device, dtype)
+        with closing(prefetch(self._read_window, self._windows(batches), threads=1, capacity=2)) as windows:
+            yield from self._provider(itertools.chain.from_iterable(windows), self._max_buffered, device, dtype)
 
     def _windows(self, batches: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
-        window, size = [], 0
-        for numbers in batches:
-            window.append(numbers)
-            if (size := size + int(self.index["tokens"][numbers].sum())) >= WINDOW_TOKENS:
+        """Group the batches into windows of about `WINDOW_TOKENS`.
+
+        Parquet has no fast access to a single row, and a large dataset's tokens do not fit in memory.
+        """
+        window = []
+        tokens = 0
+        for samples in batches:
+            window.append(samples)
+            tokens += int(self.index["tokens"][samples].sum())
+            if tokens >= WINDOW_TOKENS:
                 yield window
-                window, size = [], 0
+                window = []
+                tokens = 0
         if window:
             yield window
 
-    def _gather(self, window: list[np.ndarray]) -> list[Tokens]:
-        """Parquet has no quick way to one row, and all of a large corpus's tokens do not fit in memory."""
-        wanted, found = np.unique(np.concatenate(window)), {}
+    def _read_window(self, window: list[np.ndarray]) -> list[TokenBatch]:
+        """Return the tokens of a window's batches, read in one pass over the chunks that hold them."""
+        columns = ["id", "input_ids", "loss_mask"]
+        wanted = np.unique(np.concatenate(window))
+        found = {}
         for chunk in np.unique(self.chunk_of[wanted]):
-            start = int(self.starts[chunk])
-            for rows in read_table(self._chunks[chunk], FILE, ["id", "input_ids", "loss_mask"]):
-                for number in wanted[slice(*np.searchsorted(wanted, [start, start + len(rows)]))].tolist():
-                    name, ids, mask = (rows[key][number - start] for key in ("id", "input_ids", "loss_mask"))
-                    found[number] = name.as_py(), ids.values.to_numpy().copy(), mask.values.to_numpy().copy()
+            start = int(self.chunk_starts[chunk])
+            for rows in read_table(self._chunks[chunk], FILE, columns):
+                first, last = np.searchsorted(wanted, [start, start + len(rows)])
+                for sample in wanted[first:last].tolist():
+                    name, ids, mask = (rows[column][sample - start] for column in columns)
+                    found[sample] = name.as_py(), ids.values.to_numpy().copy(), mask.values.to_numpy().copy()
                 start += len(rows)
-        return [Tokens(*zip(*(found[number] for number in numbers.tolist()), strict=True)) for numbers in window]
+        return [TokenBatch(*zip(*(found[sample] for sample in samples.tolist()), strict=True)) for samples in window]
 
 
 class InProcessProvider:
-    """An engine in the trainer's process. On one device the two take turns, and states never leave it."""
+    """Runs an engine in the trainer's process. The two take turns on one device, and the states never leave it."""
 
     def __init__(self, engine: CaptureEngine) -> None:
-        self._engine, self._asked = engine, itertools.count()
+        self._engine = engine
+        self._batch_numbers = itertools.count()
 
     def __call__(
-        self, batches: Iterable[Tokens], held_tokens: int, device: torch.device, dtype: torch.dtype
+        self, batches: Iterable[TokenBatch], max_buffered: int, device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        with closing(self.states(batches, held_tokens)) as results:
+        with closing(self.states(batches, max_buffered)) as results:
             for tokens, states in results:
                 yield tokens.with_states(states.to(device, dtype))
 
-    def states(self, batches: Iterable[Tokens], held_tokens: int) -> Generator[tuple[Tokens, Tensor], None, None]:
-        """Rounded as the codec `bf16` rounds them. The first batch, and one now and then, gets the capture check."""
-        asked: deque[tuple[Tokens, list[int]]] = deque()
+    def states(
+        self, batches: Iterable[TokenBatch], max_buffered: int
+    ) -> Generator[tuple[TokenBatch, Tensor], None, None]:
+        """Yield each batch and its states, rounded as the `bf16` codec rounds them.
 
-        def request(tokens: Tokens) -> CaptureRequest:
-            probed = [] if next(self._asked) % CHECK_INTERVAL else rows_to_probe(len(tokens.ids))
-            asked.append((tokens, probed))
+        The first batch gets the capture check, and so does one in every `CHECK_INTERVAL` after it.
+        """
+        pending: deque[tuple[TokenBatch, list[int]]] = deque()
+
+        def request(tokens: TokenBatch) -> CaptureRequest:
+            is_checked = next(self._batch_numbers) % CHECK_INTERVAL == 0
+            probed = rows_to_probe(len(tokens.ids)) if is_checked else []
+            pending.append((tokens, probed))
             return CaptureRequest(tokens.input_ids, tokens.ids, probed)
 
-        # Unlike a generator, `map` goes on when `batches` has more after it had none.
-        with closing(self._engine.stream(map(request, batches), held_tokens)) as results:
+        # Unlike a generator, `map` continues if `batches` yields more after it has been empty.
+        with closing(self._engine.stream(map(request, batches), max_buffered)) as results:
             for result in results:
-                tokens, probed = asked.popleft()
+                tokens, probed = pending.popleft()
                 if probed and self._engine.check:
-                    self._engine.check(_probes(tokens, probed, result.states, result.logprobs))
+                    self._engine.check(_probes(tokens, probed, result))
                 yield tokens, result.states.to(torch.bfloat16)
 
 
-def held_tokens(spec: StateSpec, buffer_bytes: float) -> int:
-    token_bytes = spec.shape[0] * spec.shape[1] * (4 if spec.dtype == "float32" else 2)
-    return int(buffer_bytes // token_bytes)
+def buffer_tokens(spec: StateSpec, buffer_bytes: float) -> int:
+    """Return the number of tokens whose hidden states fit in `buffer_bytes`."""
+    layers, hidden_size = spec.shape
+    value_bytes = 4 if spec.dtype == "float32" else 2
+    return int(buffer_bytes // (layers * hidden_size * value_bytes))
 
 
-def _probes(tokens: Tokens, rows: list[int], states: Tensor, logprobs: dict[int, dict[int, float]]) -> list[Probe]:
-    each = states.split([len(own) for own in tokens.input_ids])
-    return [Probe(tokens.ids[n], tokens.input_ids[n], excerpt(each[n]).cpu(), None, logprobs.get(n)) for n in rows]
+def _probes(tokens: TokenBatch, rows: list[int], result: CaptureResult) -> list[Probe]:
+    states = result.states.split([len(ids) for ids in tokens.input_ids])
+    return [
+        Probe(tokens.ids[row], tokens.input_ids[row], excerpt(states[row]).cpu(), None, result.logprobs.get(row))
+        for row in rows
+    ]
 
 
 def read_index(chunk: Artifact) -> np.ndarray:
+    """Return an `INDEX` record for each sample of a tokenized chunk."""
     records = [np.empty(0, INDEX)]
     for rows in read_table(chunk, FILE, ["row", "split", "loss_mask"]):
-        lengths, masks = pc.list_value_length(rows["loss_mask"]).to_numpy(), rows["loss_mask"].flatten().to_numpy()
-        answers = np.add.reduceat(masks, np.cumsum(lengths) - lengths, dtype=np.int32)
-        columns = [rows["row"].to_numpy(), rows["split"].to_numpy(), lengths, answers]
+        lengths = pc.list_value_length(rows["loss_mask"]).to_numpy()
+        masks = rows["loss_mask"].flatten().to_numpy()
+        answer_lengths = np.add.reduceat(masks, np.cumsum(lengths) - lengths, dtype=np.int32)
+        columns = [rows["row"].to_numpy(), rows["split"].to_numpy(), lengths, answer_lengths]
         records.append(np.rec.fromarrays(columns, dtype=INDEX))
     return np.concatenate(records)

@@ -1,7 +1,7 @@
 """AdamW or Muon on float32 master weights. In bfloat16 alone, small updates round away and norms never move.
 
-The update is written out, because compiled it clips, steps and casts back in one pass over memory,
-where torch.optim needs four.
+The AdamW update is written out because, once compiled, it clips, steps and casts back in one pass over memory.
+`torch.optim` needs four.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,92 +11,109 @@ import torch
 from torch import Tensor, nn
 
 from hs_assets.training import muon
-from hs_assets.training.parallel import Whole
+from hs_assets.training.parallel import Parallelism
 from hs_assets.utils.device import compiled_on_cuda, upload
 
 MAX_GRADIENT_NORM = 1.0
-BETAS, EPSILON = (0.9, 0.95), 1e-8
+BETAS = (0.9, 0.95)
+EPSILON = 1e-8
 
 
 class Optimizer:
+    """A mixed-precision optimizer. Under Muon, embeddings and parameters that are not matrices still use AdamW."""
+
     def __init__(
-        self, model: nn.Module, device: torch.device, dtype: torch.dtype, kind: str = "adamw", held: Whole | None = None
+        self,
+        model: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        kind: str = "adamw",
+        parallelism: Parallelism | None = None,
     ) -> None:
-        """Takes the masters from `model`, then moves the model to `device` and `dtype`, and lets `held` wrap it."""
-        self._held = held = held or Whole()
-        self._paces: dict[str, float] = (
-            getattr(model, "embedding_lr_multipliers", {}) if kind == "muon" else {}
-        )  # times the rate
-        self._slots: dict[str, dict[str, Tensor]] = {}  # by parameter. Each is flat, and this rank's part.
+        """Copy the master weights from `model`, then move the model to `device` and `dtype`, and parallelize it."""
+        self._parallelism = parallelism or Parallelism()
+        self._device = device
+        self._lr_multipliers: dict[str, float] = {}
+        if kind == "muon":
+            self._lr_multipliers = getattr(model, "embedding_lr_multipliers", {})
+        # Each parameter's master weights and moments, as flat tensors of this rank's shard. The keys name checkpoints.
+        self._state: dict[str, dict[str, Tensor]] = {}
         for name, parameter in model.named_parameters():
-            master = held.own(parameter.detach()).to(device, torch.float32, copy=True).view(-1)
-            matrix = parameter.dim() == 2 and min(parameter.shape) > 1 and name not in self._paces
-            moments = ("momentum",) if kind == "muon" and matrix else ("mean", "square")
-            self._slots[name] = {"master": master} | {slot: torch.zeros_like(master) for slot in moments}
-        self._model, self._device = model.to(device, dtype), device
-        self._buffers = {name: t for name, t in model.state_dict().items() if name not in self._slots}
-        held.wrap(model)
+            master = self._parallelism.shard(parameter.detach()).to(device, torch.float32, copy=True).view(-1)
+            is_matrix = parameter.dim() == 2 and min(parameter.shape) > 1 and name not in self._lr_multipliers
+            moments = ("momentum",) if kind == "muon" and is_matrix else ("mean", "square")
+            self._state[name] = {"master": master} | {moment: torch.zeros_like(master) for moment in moments}
+        self._model = model.to(device, dtype)
+        self._buffers = {name: tensor for name, tensor in model.state_dict().items() if name not in self._state}
+        self._parallelism.parallelize(model)
         self._parameters = dict(model.named_parameters())
 
     @torch.no_grad()
     def step(self, number: int, learning_rate: float) -> Tensor:
-        """Take step `number`, counted from 0. Returns the norm of the gradient before it was clipped."""
-        local = self._held.local
+        """Take step `number`, counted from 0, and clear the gradients. Return their norm before clipping."""
+        local = self._parallelism.to_local
         gradients = [local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self._parameters.values()]
         self._model.zero_grad()
-        norm = self._held.norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm())
+        norm = self._parallelism.global_norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm())
         clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
-        first, second = 1 - np.array(BETAS) ** (number + 1)
-        usual = np.array([learning_rate * second**0.5 / first, EPSILON * second**0.5, learning_rate])
-        paces = {1.0, *self._paces.values()}
-        by_pace = {pace: upload((usual * [pace, 1, 1]).astype(np.float32), self._device) for pace in paces}
+        factors_by_multiplier = self._step_factors(number, learning_rate)
         for (name, parameter), gradient in zip(self._parameters.items(), gradients, strict=True):
-            factors = by_pace[self._paces.get(name, 1.0)]
-            tensors = [local(parameter).view(-1).data, gradient.view(-1).data, *self._slots[name].values()]
-            if "momentum" in self._slots[name]:
-                self._muon(tensors, clip, factors[2], parameter.shape)
-            elif gradient.numel():
-                weight, flat, master, mean, square = tensors
-                _update(weight, flat, master, mean, square, clip, factors)
+            factors = factors_by_multiplier[self._lr_multipliers.get(name, 1.0)]
+            tensors = [local(parameter).view(-1).data, gradient.view(-1).data, *self._state[name].values()]
+            if "momentum" in self._state[name]:
+                self._muon_update(tensors, clip, factors[2], parameter.shape)
+            elif gradient.numel():  # a rank's shard may be empty
+                weight, flat_gradient, master, mean, square = tensors
+                _adamw_update(weight, flat_gradient, master, mean, square, clip, factors)
         return norm
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """All that the next step depends on, whole, however many ranks hold it. Every rank must run through it."""
-        for name, slots in self._slots.items():
-            for slot, own in slots.items():
-                yield f"{name}.{slot}", self._held.whole(own, self._parameters[name].shape)
+        """Yield every tensor that the next step depends on, unsharded. Every rank must consume the whole iterator."""
+        for name, state in self._state.items():
+            for key, shard in state.items():
+                yield f"{name}.{key}", self._parallelism.all_gather(shard, self._parameters[name].shape)
         yield from self._buffers.items()
 
     @torch.no_grad()
-    def restore(self, fill: Callable[[str, Tensor], Tensor]) -> None:
-        """`fill` overwrites a tensor with the one that `state` gave under that name, and returns it."""
+    def restore(self, load: Callable[[str, Tensor], Tensor]) -> None:
+        """Restore what `state` yielded. `load` overwrites a tensor with the one of that name, and returns it."""
         for name, parameter in self._parameters.items():
-            for slot, own in self._slots[name].items():
-                own.copy_(self._held.own(fill(f"{name}.{slot}", own.new_empty(parameter.shape))).view(-1))
-            self._held.local(parameter).view(-1).copy_(self._slots[name]["master"])
+            for key, shard in self._state[name].items():
+                shard.copy_(self._parallelism.shard(load(f"{name}.{key}", shard.new_empty(parameter.shape))).view(-1))
+            self._parallelism.to_local(parameter).view(-1).copy_(self._state[name]["master"])
         for name, buffer in self._buffers.items():
-            fill(name, buffer)
+            load(name, buffer)
 
     def finish(self) -> None:
-        """Give the model whole parameters in the masters' full precision."""
-        masters = {name: slots["master"] for name, slots in self._slots.items()}
-        self._slots.clear()
+        """Replace the model's parameters with the unsharded float32 master weights, and free the moments."""
+        masters = {name: state["master"] for name, state in self._state.items()}
+        self._state.clear()
         for name, parameter in self._parameters.items():
             module, _, attribute = name.rpartition(".")
-            whole = nn.Parameter(self._held.whole(masters.pop(name), parameter.shape))
-            setattr(self._model.get_submodule(module), attribute, whole)
+            full = nn.Parameter(self._parallelism.all_gather(masters.pop(name), parameter.shape))
+            setattr(self._model.get_submodule(module), attribute, full)
 
-    def _muon(self, tensors: list[Tensor], clip: Tensor, rate: Tensor, shape: torch.Size) -> None:
-        """Muon needs the whole matrix, so every rank takes the same step and keeps its rows."""
-        wholes = [self._held.whole(own, shape).view(-1).data for own in tensors]
-        weight, gradient, master, momentum = wholes
-        muon.update(weight, gradient, master, momentum, clip, rate, shape)
-        for own, whole in zip(tensors, wholes, strict=True) if self._held.sharded else ():
-            own.copy_(self._held.own(whole.view(shape)).view(-1))
+    def _step_factors(self, number: int, learning_rate: float) -> dict[float, Tensor]:
+        """Return, by LR multiplier, a tensor of AdamW's bias-corrected step size and epsilon, and Muon's rate."""
+        correction1, correction2 = 1 - np.array(BETAS) ** (number + 1)
+        factors = np.array([learning_rate * correction2**0.5 / correction1, EPSILON * correction2**0.5, learning_rate])
+        return {
+            multiplier: upload((factors * [multiplier, 1, 1]).astype(np.float32), self._device)
+            for multiplier in {1.0, *self._lr_multipliers.values()}
+        }
+
+    def _muon_update(self, shards: list[Tensor], clip: Tensor, lr: Tensor, shape: torch.Size) -> None:
+        """Take Muon's step. It needs the full matrix, so every rank takes the same step and keeps only its shard."""
+        tensors = [self._parallelism.all_gather(shard, shape).view(-1).data for shard in shards]
+        weight, gradient, master, momentum = tensors
+        muon.update(weight, gradient, master, momentum, clip, lr, shape)
+        if self._parallelism.is_sharded:
+            for shard, full in zip(shards, tensors, strict=True):
+                shard.copy_(self._parallelism.shard(full.view(shape)).view(-1))
 
 
 @compiled_on_cuda
-def _update(
+def _adamw_update(
     weight: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, clip: Tensor, factors: Tensor
 ) -> None:
     gradient = gradient.to(torch.float32, copy=True).mul_(clip)

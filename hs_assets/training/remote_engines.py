@@ -1,4 +1,4 @@
-"""Engines in processes of their own, each serving all the ranks of its node.
+"""Online training with engines in separate processes, each of which serves all the ranks of its node.
 
 A rank opens a connection for each batch, on a Unix socket in a private folder. The states come back in shared memory.
 """
@@ -16,18 +16,18 @@ from torch import Tensor
 
 from hs_assets.engines.capture import CaptureEngine
 from hs_assets.states.shards import Batch
-from hs_assets.training.loader import uploaded_ahead
-from hs_assets.training.online import InProcessProvider, Tokens
+from hs_assets.training.loader import prefetch_to_device
+from hs_assets.training.online import InProcessProvider, TokenBatch
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.memory import is_out_of_memory
 from hs_assets.utils.transfer import Transfer
 
-REQUESTS_PER_ENGINE = 4  # from one rank at a time
+REQUESTS_PER_ENGINE = 4  # in flight from one rank
 
 
 @dataclass(frozen=True)
-class _Arrived:
-    tokens: Tokens
+class _ReceivedBatch:
+    tokens: TokenBatch
     states: Tensor
 
     def tensors(self) -> list[Tensor]:
@@ -37,65 +37,76 @@ class _Arrived:
         return self.tokens.with_states(self.states.to(dtype))
 
 
-class Remote:
-    """Asks the engines in turn, from the `first`."""
+class RemoteProvider:
+    """Gets hidden states from the engines at `addresses`, round-robin, starting with the one numbered `first`."""
 
     def __init__(self, addresses: list[str], first: int) -> None:
-        self._addresses, self._turns = addresses, itertools.count(first)
+        self._addresses = addresses
+        self._turns = itertools.count(first)
 
     def __call__(
-        self, batches: Iterable[Tokens], held_tokens: int, device: torch.device, dtype: torch.dtype
+        self, batches: Iterable[TokenBatch], max_buffered: int, device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
-        def fetch(tokens: Tokens) -> _Arrived:
+        threads = REQUESTS_PER_ENGINE * len(self._addresses)
+
+        def fetch(tokens: TokenBatch) -> _ReceivedBatch:
             with Client(self._addresses[next(self._turns) % len(self._addresses)], "AF_UNIX") as engine:
                 engine.send(tokens)
-                answer = engine.recv()
-            if isinstance(answer, Exception):
-                raise answer
-            states = answer["states"].pin_memory() if device.type == "cuda" else answer["states"]
-            return _Arrived(tokens, states.to(device, non_blocking=True))
+                reply = engine.recv()
+            if isinstance(reply, Exception):
+                raise reply
+            states = reply["states"].pin_memory() if device.type == "cuda" else reply["states"]
+            return _ReceivedBatch(tokens, states.to(device, non_blocking=True))
 
-        threads = REQUESTS_PER_ENGINE * len(self._addresses)
-        least = held_tokens // (2 * threads)  # or thousands of small batches would wait, each an open file
-        return uploaded_ahead(fetch, batches, device, dtype, threads, held_tokens, lambda own: max(len(own), least))
+        def size(tokens: TokenBatch) -> int:
+            # Without a minimum, thousands of small batches could wait in the buffer, each with an open file.
+            return max(len(tokens), max_buffered // (2 * threads))
+
+        return prefetch_to_device(fetch, batches, device, dtype, threads, max_buffered, size)
 
 
-class _Requests:
-    """Waits for a request only while the engine has nothing to do, so that an engine may read ahead."""
+class _RequestQueue:
+    """An iterator over the ranks' requests, which can be resumed after it has stopped.
+
+    It blocks only while the engine has nothing to do, so that the engine can read ahead without waiting.
+    """
 
     def __init__(self, listener: socket.socket) -> None:
-        self._listener, self.open = listener, deque[Connection]()
+        self._listener = listener
+        self.unanswered: deque[Connection] = deque()
 
-    def __iter__(self) -> "_Requests":
+    def __iter__(self) -> "_RequestQueue":
         return self
 
-    def __next__(self) -> Tokens:
-        if self.open and not wait([self._listener], 0):
+    def __next__(self) -> TokenBatch:
+        if self.unanswered and not wait([self._listener], 0):
             raise StopIteration
-        self.open.append(Connection(self._listener.accept()[0].detach()))
-        return self.open[-1].recv()
+        client, _ = self._listener.accept()
+        self.unanswered.append(Connection(client.detach()))
+        return self.unanswered[-1].recv()
 
 
-def serve(engine: CaptureEngine, listener: socket.socket, held_tokens: int) -> None:
-    """Until the process is ended."""
-    supply, requests = InProcessProvider(engine), _Requests(listener)
+def serve(engine: CaptureEngine, listener: socket.socket, max_buffered: int) -> None:
+    """Answer the ranks' requests for hidden states until the process is ended."""
+    provider = InProcessProvider(engine)
+    requests = _RequestQueue(listener)
     with ThreadPoolExecutor(2) as senders:
         while True:
             try:
-                for _, states in supply.states(requests, held_tokens):
-                    answer = Transfer({"states": states})
-                    senders.submit(_answer, requests.open.popleft(), answer)
+                for _, states in provider.states(requests, max_buffered):
+                    reply = Transfer({"states": states})
+                    senders.submit(_send, requests.unanswered.popleft(), reply)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                while requests.open:  # the ranks will ask for less
-                    senders.submit(_answer, requests.open.popleft(), torch.OutOfMemoryError(first_line(error)))
+                while requests.unanswered:  # the ranks will back off to smaller batches
+                    senders.submit(_send, requests.unanswered.popleft(), torch.OutOfMemoryError(first_line(error)))
 
 
-def _answer(rank: Connection, answer: Transfer | Exception) -> None:
+def _send(rank: Connection, reply: Transfer | Exception) -> None:
     with rank:
         try:
-            rank.send(answer)
+            rank.send(reply)
         except RuntimeError as error:
-            mend = "Lower states.buffer_gib, or enlarge /dev/shm (cluster.shared_memory)."
-            rank.send(UserError(f"The engine cannot hand its states over: {first_line(error)} {mend}"))
+            fix = "Lower states.buffer_gib, or enlarge /dev/shm (cluster.shared_memory)."
+            rank.send(UserError(f"The engine cannot send its states to the trainer: {first_line(error)} {fix}"))

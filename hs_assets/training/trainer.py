@@ -1,13 +1,12 @@
-"""The training loop, the same for every method, every feed and any number of ranks."""
+"""The training loop. It is the same for every draft method, for stored and online states, and for any world size."""
 
+import math
 import threading
-import time
 from contextlib import closing, nullcontext
 from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import save_draft
@@ -18,21 +17,22 @@ from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.dataset import DraftDataset, pack
-from hs_assets.training.distributed import ALONE, Ranks
-from hs_assets.training.loader import Feed
-from hs_assets.training.microbatch import Pieces
-from hs_assets.training.model_init import starting_draft
+from hs_assets.training.distributed import SINGLE_RANK, Ranks
+from hs_assets.training.history import LossHistory
+from hs_assets.training.loader import Loader
+from hs_assets.training.microbatch import GradientAccumulator
+from hs_assets.training.model_init import init_draft
 from hs_assets.training.optimizer import Optimizer
-from hs_assets.training.parallel import holding
-from hs_assets.training.schedule import FULL_BATCH, Schedule
+from hs_assets.training.parallel import choose_parallelism
+from hs_assets.training.schedule import STANDARD_BATCH_TOKENS, Schedule
 from hs_assets.utils.device import default_device, draft_dtype
-from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets.utils.signals import on_sigterm
 
-STEPS_PER_REPORT = 20  # reading a loss waits for the device
-CURVE_POINTS = 50
-RATES = {"adamw": (3e-3, 1.2), "muon": (8e-3, 4.0)}  # the default: at most the first, else the second over the width
+# The default peak learning rate is LR_TIMES_HIDDEN_SIZE over the hidden size, but at most MAX_DEFAULT_LR.
+LR_TIMES_HIDDEN_SIZE = {"adamw": 1.2, "muon": 4.0}
+MAX_DEFAULT_LR = {"adamw": 3e-3, "muon": 8e-3}
+CALIBRATION_CANDIDATES = 256  # evenly spaced training samples, from which the calibration batch is packed
 
 
 def train(
@@ -40,142 +40,197 @@ def train(
     inputs: DraftSpec,
     target: TargetParts,
     progress: Progress,
-    feed: Feed | None = None,
-    ranks: Ranks = ALONE,
+    loader: Loader | None = None,
+    ranks: Ranks = SINGLE_RANK,
 ) -> Manifest | None:
-    """Train a version's draft from its last checkpoint. The leader commits the folder that servers load.
+    """Train a version's draft, resuming from its last checkpoint. Rank 0 commits it and returns its manifest.
 
-    After SIGTERM to any rank, all finish their step, save a checkpoint and raise KeyboardInterrupt.
+    After SIGTERM to any rank, all ranks finish their step, save a checkpoint and raise KeyboardInterrupt.
     """
-    settings, corpus, device = inputs.settings, DraftDataset(store, inputs, feed), default_device()
-    dtype, schedule = draft_dtype(inputs.states.dtype, device), Schedule(corpus, settings)
-    draft = _first_draft(store, corpus, inputs, target, ranks, device, dtype)
-    most, times_width = RATES[settings.optimizer]
-    peak_rate = settings.learning_rate or draft.lr_multiplier * min(most, times_width / inputs.states.hidden_size)
-    peak_rate *= corpus.replay_plan.lr_multiplier(len(schedule))
+    return Trainer(store, inputs, target, progress, loader, ranks).run()
 
-    held = holding(draft, ranks, device)
-    optimizer = Optimizer(draft, device, dtype, settings.optimizer, held)
-    pieces, history = Pieces(corpus, schedule, ranks, device, dtype, progress), _History(schedule, peak_rate, ranks)
-    checkpoints = Checkpoints(store, inputs.fingerprint, settings.checkpoint_seconds, ranks, corpus.identity())
-    if first := checkpoints.find(progress):
-        progress.say(f"Resuming after step {first:,} of {len(schedule):,}")
-        optimizer.restore(checkpoints.fill)
-        checkpoints.fill("history", history.steps)
-        dropped = checkpoints.fill("dropped", torch.zeros(len(corpus.training), dtype=torch.bool))
-        pieces.dropped[corpus.training] = dropped.numpy()  # not by the samples' numbers, which compaction changes
 
-    told = threading.Event()
-    with Writer(inputs.draft(store)) if ranks.leads else nullcontext() as writer, on_sigterm(told.set), closing(pieces):
-        progress.start("draft", sum(schedule.tokens), "tokens", sum(schedule.tokens[:first]))
-        for step in range(first, len(schedule)):
-            held.gather()
-            loss = pieces.backward(draft, step)
-            held.reduce()
-            history.unread.append((loss, optimizer.step(step, peak_rate * schedule.rate_factor(step))))
-            last, (stop, due) = step + 1 == len(schedule), ranks.any(told.is_set(), checkpoints.due)
-            if last or stop or due or len(history.unread) == STEPS_PER_REPORT:
-                history.read(step + 1, progress)
-            if last or stop or due:
-                pieces.pool_drops(step)
-            if (stop or due) and not last:
-                counts = {"history": history.steps, "dropped": torch.from_numpy(pieces.dropped[corpus.training])}
-                checkpoints.save(step + 1, chain(optimizer.state(), counts.items()))
-            progress.advance(schedule.tokens[step], history.note)
-            if stop and not last:
-                progress.say(f"Stopped after step {step + 1:,}, which is saved")
-                raise KeyboardInterrupt
-        optimizer.finish()
-        ranks.any(False)  # none leaves while another still needs it
-        if not writer:
-            return None
-        save_draft(writer, draft, target, torch.float32 if inputs.states.dtype == "float32" else torch.bfloat16)
-        corpus.replay_plan.write(writer, corpus.training)
-        losses, norms = history.steps.T.numpy()
-        manifest = writer.commit(
-            samples=len(corpus.training),
-            tokens=sum(schedule.tokens),
-            resumed_tokens=sum(schedule.tokens[:first]),
-            steps=len(schedule),
-            batch_tokens=max(schedule.tokens),
-            learning_rate=peak_rate,
-            ranks=ranks.size,
-            out_of_memory=[corpus.origin(sample) for sample in np.flatnonzero(pieces.dropped).tolist()],
-            gradient_norm=float(norms[-STEPS_PER_REPORT:].mean()),
-            loss_curve=[float(span.mean()) for span in np.array_split(losses, min(CURVE_POINTS, len(losses)))],
+class Trainer:
+    """One rank's part in training a draft. Every rank makes the same calls in the same order."""
+
+    def __init__(
+        self,
+        store: Store,
+        inputs: DraftSpec,
+        target: TargetParts,
+        progress: Progress,
+        loader: Loader | None,
+        ranks: Ranks,
+    ) -> None:
+        self._store = store
+        self._inputs = inputs
+        self._target = target
+        self._progress = progress
+        self._ranks = ranks
+        self._sigterm = threading.Event()
+        settings = inputs.settings
+
+        self._dataset = DraftDataset(store, inputs, loader)
+        self._schedule = Schedule(self._dataset, settings)
+        self._device = default_device()
+        self._dtype = draft_dtype(inputs.states.dtype, self._device)
+        self._draft = self._initial_draft()
+        self._peak_lr = self._peak_learning_rate()
+        self._parallelism = choose_parallelism(self._draft, ranks, self._device)
+        self._optimizer = Optimizer(self._draft, self._device, self._dtype, settings.optimizer, self._parallelism)
+        self._accumulator = GradientAccumulator(
+            self._dataset, self._schedule, ranks, self._device, self._dtype, progress
         )
-    checkpoints.clear()
-    if told.is_set():  # too late for a checkpoint, but the caller must still stop
-        raise KeyboardInterrupt
-    return manifest
+        self._history = LossHistory(self._schedule, self._peak_lr, ranks)
+        self._checkpoints = Checkpoints(
+            store, inputs.fingerprint, settings.checkpoint_seconds, ranks, self._dataset.training_hash()
+        )
 
+    def run(self) -> Manifest | None:
+        """Take the remaining steps, and commit the draft on rank 0."""
+        first_step = self._resume()
+        tokens = self._schedule.tokens
+        with (
+            Writer(self._inputs.draft(self._store)) if self._ranks.is_rank_zero else nullcontext() as writer,
+            on_sigterm(self._sigterm.set),
+            closing(self._accumulator),
+        ):
+            self._progress.start("draft", sum(tokens), "tokens", sum(tokens[:first_step]))
+            for step in range(first_step, len(self._schedule)):
+                self._train_step(step)
+                self._after_step(step)
+            self._optimizer.finish()
+            self._ranks.barrier()  # no rank leaves while another still needs it
+            if not writer:
+                return None
+            manifest = self._commit(writer, first_step)
+        self._checkpoints.clear()
+        if self._sigterm.is_set():  # it came too late for a checkpoint, but the caller must still stop
+            raise KeyboardInterrupt
+        return manifest
 
-class _History:
-    """Each step's loss and gradient norm. They stay on the device until they are read."""
+    def _train_step(self, step: int) -> None:
+        self._parallelism.unshard_parameters()
+        loss = self._accumulator.backward(self._draft, step)
+        self._parallelism.average_gradients()
+        gradient_norm = self._optimizer.step(step, self._peak_lr * self._schedule.lr_factor(step))
+        self._history.record(loss, gradient_norm)
 
-    def __init__(self, schedule: Schedule, peak_rate: float, ranks: Ranks) -> None:
-        self._schedule, self._peak_rate, self._ranks, self._read_at = schedule, peak_rate, ranks, time.monotonic()
-        self.steps, self.unread, self.note = torch.zeros(len(schedule), 2), list[tuple[Tensor, Tensor]](), ""
+    def _after_step(self, step: int) -> None:
+        """Report progress, save a checkpoint if one is due, and stop if any rank has received SIGTERM."""
+        steps_done = step + 1
+        is_last = steps_done == len(self._schedule)
+        must_stop, checkpoint_due = self._ranks.any(self._sigterm.is_set(), self._checkpoints.due)
+        if is_last or must_stop or checkpoint_due:
+            self._history.report(steps_done, self._progress)
+            self._accumulator.sync_dropped(step)
+            if not is_last:
+                self._save_checkpoint(steps_done)
+        elif self._history.report_due:
+            self._history.report(steps_done, self._progress)
+        self._progress.advance(self._schedule.tokens[step], self._history.note)
+        if must_stop and not is_last:
+            self._progress.say(f"Stopped after step {steps_done:,}, which is saved")
+            raise KeyboardInterrupt
 
-    def read(self, taken: int, progress: Progress) -> None:
-        """Call this before every checkpoint, so that none is saved after a step that was not finite."""
-        start, unread = taken - len(self.unread), torch.stack([own for pair in self.unread for own in pair])
-        self.steps[start:taken] = fresh = self._ranks.sum(unread.view(-1, 2).cpu()) / self._ranks.size
-        self.unread.clear()
-        for step, kind in (~fresh.isfinite()).nonzero().tolist():
-            raise UserError(
-                f"The {('loss', 'gradient')[kind]} is not finite at step {start + step + 1}. Set draft.learning_rate "
-                f"below {self._peak_rate:.1e}. Any checkpoint from before that step is kept."
-            )
-        (loss, norm), before, self._read_at = fresh.mean(0).tolist(), self._read_at, time.monotonic()
-        figures = {
-            "loss": loss,
-            "gradient_norm": norm,
-            "learning_rate": self._peak_rate * self._schedule.rate_factor(taken - 1),
-            "tokens_per_second": sum(self._schedule.tokens[start:taken]) / (self._read_at - before),
-        }
-        progress.measure(taken, figures)
-        self.note = f"loss {self.steps[max(0, taken - STEPS_PER_REPORT) : taken, 0].mean():.2f}"
+    def _save_checkpoint(self, steps_done: int) -> None:
+        # The dropped samples are saved by their place in the training split, because compaction renumbers samples.
+        dropped = torch.from_numpy(self._accumulator.dropped[self._dataset.training])
+        trainer_state = [("history", self._history.values), ("dropped", dropped)]
+        self._checkpoints.save(steps_done, chain(self._optimizer.state(), trainer_state))
 
+    def _resume(self) -> int:
+        """Restore the latest checkpoint, if there is one, and return the number of steps that are done."""
+        steps_done = self._checkpoints.find_latest(self._progress)
+        if steps_done:
+            self._progress.say(f"Resuming after step {steps_done:,} of {len(self._schedule):,}")
+            self._optimizer.restore(self._checkpoints.load)
+            self._checkpoints.load("history", self._history.values)
+            dropped = self._checkpoints.load("dropped", torch.zeros(len(self._dataset.training), dtype=torch.bool))
+            self._accumulator.dropped[self._dataset.training] = dropped.numpy()
+        return steps_done
 
-def _first_draft(
-    store: Store,
-    corpus: DraftDataset,
-    inputs: DraftSpec,
-    target: TargetParts,
-    ranks: Ranks,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Draft:
-    """The same on every rank. Only the leader reads the data for it."""
+    def _commit(self, writer: Writer, first_step: int) -> Manifest:
+        """Write the folder that servers load, and commit it with the run's metadata."""
+        dtype = torch.float32 if self._inputs.states.dtype == "float32" else torch.bfloat16
+        save_draft(writer, self._draft, self._target, dtype)
+        self._dataset.replay_plan.write_seen_rows(writer, self._dataset.training)
+        tokens = self._schedule.tokens
+        dropped = np.flatnonzero(self._accumulator.dropped).tolist()
+        return writer.commit(
+            samples=len(self._dataset.training),
+            tokens=sum(tokens),
+            resumed_tokens=sum(tokens[:first_step]),
+            steps=len(self._schedule),
+            batch_tokens=max(tokens),
+            learning_rate=self._peak_lr,
+            ranks=self._ranks.size,
+            out_of_memory=[self._dataset.origin(sample) for sample in dropped],
+            gradient_norm=self._history.final_gradient_norm(),
+            loss_curve=self._history.loss_curve(),
+        )
 
-    def counts() -> np.ndarray:
-        own = corpus.answer_counts(len(target.embedding)) if ranks.leads else np.zeros(len(target.embedding))
-        return ranks.leaders(torch.from_numpy(own)).numpy()
+    def _peak_learning_rate(self) -> float:
+        settings = self._inputs.settings
+        by_width = LR_TIMES_HIDDEN_SIZE[settings.optimizer] / self._inputs.states.hidden_size
+        default = self._draft.lr_multiplier * min(MAX_DEFAULT_LR[settings.optimizer], by_width)
+        return (settings.learning_rate or default) * self._dataset.replay_plan.lr_multiplier(len(self._schedule))
 
-    def sample() -> Batch:
-        spread = corpus.training[:: -(-len(corpus.training) // 256)]
-        short = spread[corpus.lengths[spread] <= max(FULL_BATCH, corpus.lengths[spread].min())]
-        numbers = pack(short, corpus.lengths, FULL_BATCH)[0]
-        lengths, size = corpus.lengths[numbers], int(corpus.lengths[numbers].sum())
-        states = torch.empty(size, *inputs.states.shape, dtype=dtype, device=device)
-        batch = Batch(lengths, np.empty(size, np.int32), np.empty(size, bool), states)
-        if ranks.leads:
-            parts = list(corpus.read(numbers[:, None], device, dtype))  # one at a time, which needs least memory
+    def _initial_draft(self) -> Draft:
+        """Return the draft to start from, with the same weights on every rank."""
+        draft = init_draft(
+            self._target,
+            self._inputs.settings,
+            self._inputs.states.layers,
+            self._token_counts,
+            self._calibration_batch,
+            self._device,
+            self._dtype,
+            folder=self._warm_start_folder(),
+            add_tokens=bool(self._inputs.refresh),
+        )
+        for tensor in draft.state_dict().values():
+            self._ranks.broadcast(tensor)
+        return draft
+
+    def _warm_start_folder(self) -> str | None:
+        """Return the folder of the draft to warm-start from, after verifying its checksums, or None."""
+        warm_start = self._inputs.origin(self._store)
+        if not warm_start:
+            return None
+        folder = self._store.url(warm_start.folder())
+        for name in warm_start.manifest().files:
+            warm_start.open(name).close()
+        return folder
+
+    def _token_counts(self) -> np.ndarray:
+        """Return how often each token appears in the answers. Only rank 0 reads the data."""
+        size = len(self._target.embedding)
+        counts = self._dataset.answer_counts(size) if self._ranks.is_rank_zero else np.zeros(size)
+        return self._ranks.broadcast(torch.from_numpy(counts)).numpy()
+
+    def _calibration_batch(self) -> Batch:
+        """Return one batch of samples from across the training split. Only rank 0 reads the data."""
+        samples = _calibration_samples(self._dataset)
+        lengths = self._dataset.lengths[samples]
+        tokens = int(lengths.sum())
+        states = torch.empty(tokens, *self._inputs.states.shape, dtype=self._dtype, device=self._device)
+        batch = Batch(lengths, np.empty(tokens, np.int32), np.empty(tokens, bool), states)
+        if self._ranks.is_rank_zero:
+            # Reading one sample at a time needs the least memory.
+            parts = list(self._dataset.read(samples[:, None], self._device, self._dtype))
             torch.cat([part.states for part in parts], out=states)
             np.concatenate([part.input_ids for part in parts], out=batch.input_ids)
             np.concatenate([part.loss_mask for part in parts], out=batch.loss_mask)
         for tensor in (torch.from_numpy(batch.input_ids), torch.from_numpy(batch.loss_mask), states):
-            ranks.leaders(tensor)
+            self._ranks.broadcast(tensor)
         return batch
 
-    folder = None
-    if origin := inputs.origin(store):
-        folder = store.url(origin.folder())
-        for name in origin.manifest().files:
-            origin.open(name).close()  # checks it
-    layers, widen = inputs.states.layers, bool(inputs.refresh)
-    draft = starting_draft(target, inputs.settings, layers, counts, sample, device, dtype, folder, widen)
-    for tensor in draft.state_dict().values():
-        ranks.leaders(tensor)
-    return draft
+
+def _calibration_samples(dataset: DraftDataset) -> np.ndarray:
+    """Return evenly spaced training samples that fill a standard batch, or the shortest if all are longer than one."""
+    stride = math.ceil(len(dataset.training) / CALIBRATION_CANDIDATES)
+    candidates = dataset.training[::stride]
+    lengths = dataset.lengths[candidates]
+    short_enough = candidates[lengths <= max(STANDARD_BATCH_TOKENS, lengths.min())]
+    return pack(short_enough, dataset.lengths, STANDARD_BATCH_TOKENS)[0]

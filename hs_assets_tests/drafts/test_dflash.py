@@ -13,7 +13,7 @@ from hs_assets.drafts.checkpoint_io import from_export
 from hs_assets.drafts.layers import block_attention, blocks
 from hs_assets.drafts.layers.block_attention import TILE, BlockAttention
 from hs_assets.drafts.layers.blocks import all_blocks, sample_blocks
-from hs_assets_tests.support.drafts import CPU, make_batch, make_draft
+from hs_assets_tests.support.drafts import CPU, block_logits_of, make_batch, make_draft
 from hs_assets_tests.support.served_eagle3 import ServedBlock
 
 both = pytest.mark.parametrize("kind", ["dflash", "dspark"])
@@ -24,12 +24,6 @@ def block_draft(kind, **keys):
     for parameter in draft.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)  # some start at zero
     return draft, target
-
-
-@torch.no_grad()
-def logits_of(draft, batch):
-    every = all_blocks(batch, draft.steps)
-    return every, sum(hidden @ head.T for hidden, head in draft.logit_terms(batch, every))
 
 
 def served_steps(draft, target, batch):
@@ -51,14 +45,14 @@ def test_the_packed_pass_equals_drafting_block_by_block(kind, sliding, monkeypat
     if sliding:
         config = draft.config | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
         draft = from_export(config, draft.export(), target, "theirs", draft.settings)
-    every, logits = logits_of(draft, batch)
+    every, logits = block_logits_of(draft, batch)
     served = list(served_steps(draft, target, batch))
     assert len(served) == every.valid.sum() > 0
     for row, step, expected in served:
         torch.testing.assert_close(logits[row, step], expected, rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         proposals = draft.propose(batch)
-    assert proposals.tokens[proposals.valid].tolist() == [draft.vocabulary[own.argmax()] for *_, own in served]
+    assert proposals.tokens[proposals.valid].tolist() == [draft.vocabulary[best.argmax()] for *_, best in served]
     assert proposals.label_rows[proposals.valid].tolist() == [row + step for row, step, _ in served]
 
 
@@ -89,13 +83,13 @@ def test_a_block_sees_no_state_from_its_anchor_on_no_later_token_and_no_other_co
     draft, batch, other = block_draft(kind)[0], make_batch(), make_batch(seed=1)
     start, anchor = 8, 16
     other.states[start:anchor, :-1] = batch.states[start:anchor, :-1]
-    every, expected = logits_of(draft, batch)
+    every, expected = block_logits_of(draft, batch)
     assert every.valid[anchor].all()
     for step in range(3):
         ids = other.input_ids.copy()
         seen = anchor + step * (kind == "dspark")  # the Markov head reads the token before each step
         ids[[anchor, seen]] = batch.input_ids[[anchor, seen]]
-        logits = logits_of(draft, replace(other, input_ids=ids))[1]
+        logits = block_logits_of(draft, replace(other, input_ids=ids))[1]
         assert torch.equal(logits[anchor, step], expected[anchor, step])
         assert not torch.equal(logits[anchor + 1, step], expected[anchor + 1, step])
 

@@ -21,7 +21,9 @@ from hs_assets_tests.support.drafts import (
 
 def test_rollouts_by_hand():
     rollouts = find_rollouts(make_batch(["0011110", "011"]), 2, CPU)
-    valid = {int(row): own.tolist() for row, own in zip(rollouts.host_rows, rollouts.valid, strict=True) if own.any()}
+    valid = {
+        int(row): steps.tolist() for row, steps in zip(rollouts.host_rows, rollouts.valid, strict=True) if steps.any()
+    }
     # Token 2 opens the first answer. The target generates it at row 1, and the draft then predicts 3 and 4.
     assert valid == {1: [True, True], 2: [True, True], 3: [True, False], 7: [True, False]}
 
@@ -99,9 +101,9 @@ def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(mon
     draft.unroll(batch, find_rollouts(batch, 1, CPU))
     [(queries, keys)] = seen
     scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(2, 1))
-    own = (scores.argmax(-1) == torch.arange(40)).float().mean(1)
-    assert own[::2].min() > 0.8
-    assert own[1::2].max() < 0.2
+    to_self = (scores.argmax(-1) == torch.arange(40)).float().mean(1)
+    assert to_self[::2].min() > 0.8
+    assert to_self[1::2].max() < 0.2
 
 
 def test_prompt_rows_get_no_rollout():

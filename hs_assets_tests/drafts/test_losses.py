@@ -24,7 +24,9 @@ def test_the_fused_loss_matches_the_plain_one_in_value_and_gradients(monkeypatch
     (fused, chances), (plain, expected) = distillation_loss(terms, *rest), reference_distillation_loss(terms, *rest)
     torch.testing.assert_close(fused, plain)
     torch.testing.assert_close(chances, expected * loss.full_softmax)
-    torch.testing.assert_close(*(torch.autograd.grad(3 * own, trained) for own in (fused, plain)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(3 * total, trained) for total in (fused, plain)), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_token_that_the_draft_lacks_is_a_rejection():

@@ -14,7 +14,7 @@ from hs_assets.drafts.mtp.layouts import DEEPSEEK_PLAIN, MIMO, plan_for, plan_he
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
-from hs_assets.training.model_init import starting_draft
+from hs_assets.training.model_init import init_draft
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.drafts import CPU, make_batch
 from hs_assets_tests.support.families import pinned
@@ -187,14 +187,14 @@ def test_more_heads_than_are_shipped_start_as_copies(targets, name, overrides):
 
 
 @pytest.mark.parametrize(("name", "heads"), [("llama", 3), ("qwen3_next", None)])
-def test_a_warm_start_goes_on_from_its_folder_and_not_from_the_target(targets, tmp_path, name, heads):
+def test_a_warm_start_continues_from_its_folder_and_not_from_the_target(targets, tmp_path, name, heads):
     earlier = make_draft(targets(name), heads)
     (tmp_path / "config.json").write_text(json.dumps(earlier.config))
     save_file({key: tensor.clone() for key, tensor in earlier.export().items()}, tmp_path / "model.safetensors")
 
     def start(**keys):
         settings = DraftSettings(type="mtp", **keys)
-        return starting_draft(targets(name), settings, [], None, make_batch, CPU, torch.float32, str(tmp_path))
+        return init_draft(targets(name), settings, [], None, make_batch, CPU, torch.float32, str(tmp_path))
 
     torch.testing.assert_close(start().export(), earlier.export(), rtol=0, atol=0)
     for steps in (2, 4) if heads else ():

@@ -5,6 +5,7 @@ import torch
 from transformers import LlamaConfig
 
 from hs_assets.drafts.checkpoint_io import new_draft
+from hs_assets.drafts.layers.blocks import all_blocks
 from hs_assets.drafts.layers.rollout import find_rollouts
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
@@ -40,6 +41,12 @@ def make_draft(steps=3, **keys):
 def logits_of(draft, batch):
     rollouts = find_rollouts(batch, draft.steps, CPU)
     return rollouts, torch.stack([draft.head(output) for output in draft.unroll(batch, rollouts)], 1)
+
+
+@torch.no_grad()
+def block_logits_of(draft, batch):
+    blocks = all_blocks(batch, draft.steps)
+    return blocks, sum(hidden @ head.T for hidden, head in draft.logit_terms(batch, blocks))
 
 
 def served_steps(draft, target, batch):

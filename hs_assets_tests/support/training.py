@@ -19,7 +19,11 @@ class Watcher(Progress):
     """Calls `action` once so many steps have been reported."""
 
     def __init__(self, steps=None, action=lambda: os.kill(os.getpid(), signal.SIGTERM)):
-        self.steps, self.action, self.said, self.amounts, self.figures = steps, action, [], [], {}
+        self.steps = steps
+        self.action = action
+        self.said = []
+        self.amounts = []
+        self.metrics = {}
 
     def start(self, label, total, unit, done=0):
         self.total, self.done = total, done
@@ -27,8 +31,8 @@ class Watcher(Progress):
     def say(self, message):
         self.said.append(message)
 
-    def measure(self, step, figures):
-        self.figures[step] = figures
+    def measure(self, step, metrics):
+        self.metrics[step] = metrics
 
     def advance(self, amount, note=""):
         self.amounts.append(amount)

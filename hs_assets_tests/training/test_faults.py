@@ -29,14 +29,15 @@ def fail_in_backward(monkeypatch, when):
     def loss(draft, batch, step):
         hook = draft.fc.weight.register_hook(lambda grad: torch.empty(2**60) if when(batch) else grad)
         hooks.append(hook)
-        hooks.pop(0).remove() if len(hooks) > 1 else None
+        if len(hooks) > 1:
+            hooks.pop(0).remove()
         return LOSS(draft, batch, step)
 
     hooks = []
     monkeypatch.setattr(Eagle3, "loss", loss)
 
 
-def test_sigterm_saves_the_step_and_a_damaged_checkpoint_is_passed_over(project, pipeline):
+def test_sigterm_saves_the_step_and_a_damaged_checkpoint_is_skipped(project, pipeline):
     unbroken = trained(pipeline)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):

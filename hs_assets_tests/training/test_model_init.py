@@ -7,7 +7,7 @@ import torch
 from hs_assets.drafts.checkpoint_io import load_draft, save_draft
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.training.model_init import starting_draft
+from hs_assets.training.model_init import init_draft
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.draft_methods import write
 from hs_assets_tests.support.drafts import CPU, MASKS, make_batch, make_draft
@@ -17,12 +17,12 @@ each_kind = pytest.mark.parametrize("keys", KINDS, ids=str)
 NEW_TOKENS = np.arange(512) % 16 == 2
 
 
-def warm(folder, target, settings, widen=False, layers=(1, 3, 4)):
+def warm(folder, target, settings, add_tokens=False, layers=(1, 3, 4)):
     def sample():
         return make_batch(seed=5)
 
-    return starting_draft(
-        target, settings, list(layers), lambda: NEW_TOKENS * 9.0, sample, CPU, torch.float32, folder, widen
+    return init_draft(
+        target, settings, list(layers), lambda: NEW_TOKENS * 9.0, sample, CPU, torch.float32, folder, add_tokens
     )
 
 
@@ -39,9 +39,9 @@ def test_a_warm_start_on_new_data_keeps_the_vocabulary_map_and_what_the_draft_co
 
 
 @each_kind
-def test_widening_adds_the_new_tokens_and_moves_no_old_row(tmp_path, keys):
+def test_extending_the_vocabulary_adds_the_new_tokens_and_moves_no_old_row(tmp_path, keys):
     old, target = make_draft(**keys)
-    new = warm(write(tmp_path, old.config, old.export()), target, old.settings, widen=True)
+    new = warm(write(tmp_path, old.config, old.export()), target, old.settings, add_tokens=True)
     assert set(new.vocabulary.tolist()) == {*old.vocabulary.tolist(), *np.flatnonzero(NEW_TOKENS)}
     kept, head = torch.isin(new.vocabulary, old.vocabulary), new.export()["lm_head.weight"]
     assert head[kept].equal(old.export()["lm_head.weight"])
@@ -51,11 +51,11 @@ def test_widening_adds_the_new_tokens_and_moves_no_old_row(tmp_path, keys):
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
 def test_a_block_draft_in_speculators_format_is_saved_in_ours_with_its_own_embedding(tmp_path, store, kind):
     old, target = make_draft(type=kind)
-    own = ("draft_vocab_size", "block_size", "markov_rank", "enable_confidence_head", "confidence_head_with_markov")
+    outer = ("draft_vocab_size", "block_size", "markov_rank", "enable_confidence_head", "confidence_head_with_markov")
     others = ("architectures", "dflash_config", "target_layer_ids", "mask_token_id", "sample_from_anchor")
-    config = {key: old.config[key] for key in own if key in old.config} | {
+    config = {key: old.config[key] for key in outer if key in old.config} | {
         "speculators_model_type": kind,
-        "transformer_layer_config": {key: value for key, value in old.config.items() if key not in own + others},
+        "transformer_layer_config": {key: value for key, value in old.config.items() if key not in outer + others},
         "aux_hidden_state_layer_ids": [2, 4, 5],
         "mask_token_id": 511,
         "sample_from_anchor": kind == "dspark",
@@ -71,16 +71,16 @@ def test_a_block_draft_in_speculators_format_is_saved_in_ours_with_its_own_embed
 
 
 @pytest.mark.parametrize(
-    ("keys", "layers", "mend"),
+    ("keys", "layers", "fix"),
     [
         ({}, (1, 3, 4), "Set draft.type: dflash"),
         ({"type": "dflash", "steps": 3}, (1, 2, 4), r"Set states.layers: \[1, 3, 4\]"),
         ({"type": "dflash"}, (1, 3, 4), "Set draft.steps: 3"),
     ],
 )
-def test_a_start_that_does_not_fit_the_recipe_names_the_mend(tmp_path, keys, layers, mend):
+def test_a_start_that_does_not_fit_the_recipe_names_the_fix(tmp_path, keys, layers, fix):
     old, target = make_draft(type="dflash")
-    with pytest.raises(UserError, match=mend):
+    with pytest.raises(UserError, match=fix):
         warm(write(tmp_path, old.config, old.export()), target, DraftSettings(**keys), layers=layers)
 
 

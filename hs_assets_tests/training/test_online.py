@@ -1,4 +1,4 @@
-"""Training with no stored states. hs_assets_tests/vllm has the same for vLLM."""
+"""Online training, with no stored states. hs_assets_tests/vllm has the same for vLLM."""
 
 import time
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.recipe.methods import METHODS
 from hs_assets.training import online
-from hs_assets.training.loader import ahead
+from hs_assets.training.loader import prefetch
 from hs_assets.utils.errors import CheckFailed
 from hs_assets_tests.support.online import drafted, pair, stop_and_resume_with_an_engine_apart
 from hs_assets_tests.support.tiny import sums
@@ -62,7 +62,7 @@ def test_ranks_share_an_engine_apart_and_sigterm_saves(project, monkeypatch):
 
 
 @given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 20))
-def test_what_is_under_way_stays_within_the_buffer(sizes, room):
+def test_what_is_in_flight_stays_within_the_buffer(sizes, room):
     begun, taken = [], 0
 
     def work(place):
@@ -70,8 +70,8 @@ def test_what_is_under_way_stays_within_the_buffer(sizes, room):
         time.sleep(0.0001)
         return place
 
-    for place in ahead(work, range(len(sizes)), 4, room, sizes.__getitem__):
-        waiting = np.array([sizes[own] for own in list(begun) if own >= place])
+    for place in prefetch(work, range(len(sizes)), 4, room, sizes.__getitem__):
+        waiting = np.array([sizes[other] for other in list(begun) if other >= place])
         assert place == taken and (waiting.sum() <= room or len(waiting) == 1)
         taken += 1
     assert taken == len(sizes)

@@ -21,12 +21,12 @@ def test_updates_too_small_for_bfloat16_still_add_up():
     assert model.weight.tolist() == pytest.approx([0.99] * 8, abs=0.002)
 
 
-@pytest.mark.parametrize(("kind", "pace"), [("muon", 0.1), ("adamw", 1)])
-def test_under_muon_a_table_takes_adamws_step_at_its_own_pace(kind, pace):
+@pytest.mark.parametrize(("kind", "multiplier"), [("muon", 0.1), ("adamw", 1)])
+def test_under_muon_an_embedding_takes_adamws_step_times_its_multiplier(kind, multiplier):
     model = torch.nn.Linear(4, 4)
     model.embedding_lr_multipliers, before = {"weight": 0.1}, copy.deepcopy(model)
     optimizer = Optimizer(model, torch.device("cpu"), torch.float32, kind)
     model(torch.ones(4)).sum().backward()
     optimizer.step(0, 0.01)
-    torch.testing.assert_close(before.weight - model.weight, torch.full((4, 4), 0.01 * pace))
+    torch.testing.assert_close(before.weight - model.weight, torch.full((4, 4), 0.01 * multiplier))
     torch.testing.assert_close(before.bias - model.bias, torch.full((4,), 0.01))

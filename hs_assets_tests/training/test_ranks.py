@@ -20,7 +20,7 @@ from hs_assets.states.shards import Shard
 from hs_assets.target.weights import read_parts
 from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.distributed import Ranks
-from hs_assets.training.launch import Node, engine_gpus, join
+from hs_assets.training.launch import Node, engine_gpus, join_process_group
 from hs_assets.training.schedule import Schedule, default_batch_tokens
 from hs_assets.training.trainer import train
 from hs_assets.utils.environment import LOOPBACK
@@ -36,8 +36,8 @@ CASES["eagle3"] |= {"state_weight": 16}
 
 
 def as_a_rank(rank, folder, recipes, progress):
-    """Trains every recipe in both ways. Rank 1 has too little memory for two samples of EAGLE3 at once."""
-    join(dist.FileStore(f"{folder}/ranks"), rank, 2, "ddp")
+    """Train every recipe under ddp and fsdp. Rank 1 has too little memory for two samples of EAGLE3 at once."""
+    join_process_group(dist.FileStore(f"{folder}/ranks"), rank, 2, "ddp")
     read, read_into, loss = [], Shard.read_into, Eagle3.loss
 
     def cramped(draft, batch, step):
@@ -64,13 +64,15 @@ def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp
     pipelines = [project.capture(name) for name in CASES]
     with ProcessSupervisor(Progress()) as children:
         for rank in range(2):
-            children.start(f"Rank {rank}", LOOPBACK, as_a_rank, rank, tmp_path, [own.recipe for own in pipelines])
+            children.start(f"Rank {rank}", LOOPBACK, as_a_rank, rank, tmp_path, [one.recipe for one in pipelines])
         children.wait()
     for name, pipeline in zip(CASES, pipelines, strict=True):
         alone, corpus = trained(pipeline), DraftDataset(pipeline.store, pipeline.inputs())
         steps, lengths = Schedule(corpus, pipeline.inputs().settings), corpus.lengths
         assert {1, 3} <= set(np.diff(steps.starts))  # so a rank has at times less than the other, or nothing
-        shares = [sum(lengths[Ranks(n, 2).share(steps[s], lengths)].sum() for s in range(len(steps))) for n in (0, 1)]
+        shares = [
+            sum(lengths[Ranks(n, 2).local_samples(steps[s], lengths)].sum() for s in range(len(steps))) for n in (0, 1)
+        ]
         assert sum(shares) == alone[1]["tokens"]
         for parallel in ("ddp", "fsdp"):
             together = torch.load(tmp_path / f"{name}-{parallel}")
@@ -78,7 +80,7 @@ def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp
             assert_same(together, alone)
             if name not in ("eagle3", "muon"):  # which read again what did not fit
                 read = [int((tmp_path / f"{name}-{parallel}-{rank}").read_text()) for rank in range(2)]
-                assert read == [shares[0] + lengths[corpus.training].sum(), shares[1]]  # the leader calibrates
+                assert read == [shares[0] + lengths[corpus.training].sum(), shares[1]]  # rank 0 calibrates
 
 
 @on_cpu
@@ -101,7 +103,7 @@ def test_a_run_killed_on_two_ranks_resumes_on_one_and_sees_each_sample_once_an_e
     seen, loss = {}, Eagle3.loss
 
     def noted(draft, batch, step):
-        seen[step] = [own.tobytes() for own in np.split(batch.input_ids, np.cumsum(batch.lengths)[:-1])]
+        seen[step] = [ids.tobytes() for ids in np.split(batch.input_ids, np.cumsum(batch.lengths)[:-1])]
         return loss(draft, batch, step)
 
     monkeypatch.setattr(Eagle3, "loss", noted)
@@ -111,8 +113,10 @@ def test_a_run_killed_on_two_ranks_resumes_on_one_and_sees_each_sample_once_an_e
     assert 5 <= min(after) < resumed[1]["steps"] and resumed[1]["ranks"] == 1
     assert_same(resumed, unbroken)
     trained(pipeline)
-    assert after == {step: own for step, own in seen.items() if step >= min(after)}
-    assert list(Counter(sample for own in seen.values() for sample in own).values()) == [4] * resumed[1]["samples"]
+    assert after == {step: samples for step, samples in seen.items() if step >= min(after)}
+    assert (
+        list(Counter(sample for samples in seen.values() for sample in samples).values()) == [4] * resumed[1]["samples"]
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -124,7 +128,7 @@ def test_a_group_of_one_stops_and_resumes_in_the_other_way(project, tmp_path, mo
     alone = trained(pipeline)
     for name, value in LOOPBACK.items():
         monkeypatch.setenv(name, value)
-    join(dist.FileStore(str(tmp_path / "ranks")), 0, 1, "auto")
+    join_process_group(dist.FileStore(str(tmp_path / "ranks")), 0, 1, "auto")
     try:
         for first, second in (("ddp", "fsdp"), ("fsdp", "auto")):
             with pytest.raises(KeyboardInterrupt):
@@ -139,7 +143,7 @@ def test_a_group_of_one_stops_and_resumes_in_the_other_way(project, tmp_path, mo
 @given(st.lists(st.integers(1, 500), max_size=40), st.integers(1, 9))
 def test_shares_hold_every_sample_once_and_differ_by_a_sample_at_most(lengths, size):
     lengths, samples = np.array(lengths, np.int64), np.arange(len(lengths))[::-1]
-    shares = [Ranks(rank, size).share(samples, lengths) for rank in range(size)]
+    shares = [Ranks(rank, size).local_samples(samples, lengths) for rank in range(size)]
     assert sorted(np.concatenate(shares)) == sorted(samples)
     assert np.ptp([lengths[share].sum() for share in shares]) <= lengths.max(initial=0)
 

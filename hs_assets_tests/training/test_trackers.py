@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hs_assets.stages.worker import Worker
-from hs_assets.training import trackers, trainer
+from hs_assets.training import history, trackers
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.training import DRAFT, Watcher
@@ -14,17 +14,17 @@ from hs_assets_tests.support.training import DRAFT, Watcher
 
 def stopped_and_resumed(project, monkeypatch, **metrics):
     """The loss that training measured, by step."""
-    monkeypatch.setattr(trainer, "STEPS_PER_REPORT", 2)
+    monkeypatch.setattr(history, "STEPS_PER_REPORT", 2)
     project.data(sums(0, 11))
     project.recipe(draft=DRAFT, metrics=metrics)
     pipeline, watcher = project.capture(), Watcher(2)
     with pytest.raises(KeyboardInterrupt):
         Worker(watcher).draft(pipeline, pipeline.inputs())
     facts = Worker(watcher).draft(pipeline, pipeline.inputs()).facts
-    assert list(watcher.figures)[:3] == [2, 3, 5] and max(watcher.figures) == facts["steps"]
-    assert watcher.figures[3]["loss"] == pytest.approx(facts["loss_curve"][2])
+    assert list(watcher.metrics)[:3] == [2, 3, 5] and max(watcher.metrics) == facts["steps"]
+    assert watcher.metrics[3]["loss"] == pytest.approx(facts["loss_curve"][2])
     assert not [message for message in watcher.said if "missing" in message]
-    return pytest.approx({step: figures["loss"] for step, figures in watcher.figures.items()})
+    return pytest.approx({step: metrics["loss"] for step, metrics in watcher.metrics.items()})
 
 
 def test_tensorboard_shows_one_curve_across_a_resume(project, monkeypatch):
@@ -36,7 +36,7 @@ def test_tensorboard_shows_one_curve_across_a_resume(project, monkeypatch):
     assert {event.step: event.value for event in events.Scalars("loss")} == losses
 
 
-def test_mlflow_gets_one_run_with_the_settings_and_every_figure(project, monkeypatch, tmp_path):
+def test_mlflow_gets_one_run_with_the_settings_and_every_metric(project, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -47,7 +47,7 @@ def test_mlflow_gets_one_run_with_the_settings_and_every_figure(project, monkeyp
     assert {metric.step: metric.value for metric in client.get_metric_history(run.info.run_id, "loss")} == losses
 
 
-def test_wandb_gets_every_figure_and_no_text(project, monkeypatch, tmp_path):
+def test_wandb_gets_every_metric_and_no_text(project, monkeypatch, tmp_path):
     folders = {f"WANDB_{kind}DIR": str(tmp_path) for kind in ("", "CACHE_", "CONFIG_", "DATA_")}
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **folders}.items():
         monkeypatch.setenv(name, value)
@@ -81,4 +81,4 @@ def test_a_missing_library_is_named_and_a_failing_tracker_costs_no_draft(project
     project.recipe(draft=DRAFT)
     (project.store / "metrics").write_text("a file where the folder belongs")
     assert Worker(watcher := Watcher()).draft(project.pipeline(), pipeline.inputs()).facts["steps"]
-    assert watcher.said == ["TensorBoard is missing some of the figures: UserError"]
+    assert watcher.said == ["TensorBoard is missing some of the metrics: StoreError"]
