@@ -1,10 +1,10 @@
-# docs/cluster.md goes from an empty cluster to a first draft.
+# docs/cluster.md explains how to get from an empty cluster to a first draft.
 
 # Built from the project's Dockerfile and pushed by you: none is published. Every pod but PostgreSQL runs it.
 image:
   repository: ""
   tag: ""  # default: the chart's appVersion
-  digest: ""  # sha256:..., which wins over the tag
+  digest: ""  # sha256:..., which takes precedence over the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []  # names of Secrets
 
@@ -30,11 +30,11 @@ modelCache:
     storageClass: ""
     accessMode: ReadWriteMany
 
-# A claim of yours with datasets and local models, mounted read-only. Recipes reach it as ../data.
+# Your PersistentVolumeClaim with datasets and local models, mounted read-only. Recipes reach it as ../data.
 data:
   existingClaim: ""
 
-# For the code server, runs and steps. Credentials belong in `secrets`, never in `env`.
+# The environment of the code server, runs and steps. Credentials belong in `secrets`, never in `env`.
 secrets: []  # names of Secrets whose keys become variables: HF_TOKEN, AWS_SECRET_ACCESS_KEY, ...
 env: {}  # AWS_ENDPOINT_URL, AWS_DEFAULT_REGION, ...
 extraVolumes: []
@@ -42,11 +42,11 @@ extraVolumeMounts: []
 
 runs:
   maxConcurrent: 16
-  maxOnGpus: 4  # the pool `gpu`. It counts runs, whatever number of GPUs each takes.
-  startSeconds: 1800  # for a run's pod to start, pulling the image included
+  maxOnGpus: 4  # the limit of Dagster's pool `gpu`. It counts runs, however many GPUs each uses.
+  startSeconds: 1800  # how long a run's pod may take to start, including the image pull
   keepFinishedSeconds: 86400  # finished Jobs stay this long, for their logs
-  tickSeconds: 30  # between the sensor's looks, and between checks for dead runs
-  requests: {cpu: 250m, memory: 1Gi}  # of a run's pod, and of a step whose recipe names none
+  tickSeconds: 30  # between the sensor's ticks, and between checks for dead runs
+  requests: {cpu: 250m, memory: 1Gi}  # for a run's pod, and for a step whose recipe sets none
   serviceAccountAnnotations: {}  # for a cloud role in place of keys. The code server gets them too.
 
 webserver:
@@ -65,7 +65,7 @@ codeServer:
     limits: {memory: 4Gi}
 
 postgresql:
-  host: ""  # of your own server. Empty: the chart runs one.
+  host: ""  # your PostgreSQL server. If this is empty, the chart runs one.
   port: 5432
   database: dagster
   user: dagster
@@ -78,12 +78,12 @@ postgresql:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 2Gi}
 
-# Dagster's UI has no login, and whoever reaches it can start Jobs. So only the release's own pods may.
+# Dagster's UI has no login, and whoever reaches it can start Jobs. So only the release's pods may reach it.
 networkPolicy:
   enabled: true
   webserverFrom: []  # more NetworkPolicy peers, such as a proxy that asks for a login
 
-# Of the four long-running pods. Recipes place the steps.
+# Where the four long-running pods are scheduled. A recipe's `cluster` section places its steps.
 nodeSelector: {}
 tolerations: []
 

@@ -4,7 +4,7 @@
 {{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default .Chart.AppVersion }}{{ end -}}
 {{- end }}
 
-{{/* The next three take (list $ component). */}}
+{{/* The next three templates take (list $ component). */}}
 {{- define "hs.selector" -}}
 hs-assets/release: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
@@ -35,7 +35,7 @@ secretKeyRef:
   key: password
 {{- end }}
 
-{{/* Takes the user id. With the next, it meets the Pod Security Standard `restricted`. */}}
+{{/* Takes the user id. Together with the next template, it meets the Pod Security Standard `restricted`. */}}
 {{- define "hs.podSecurity" -}}
 runAsNonRoot: true
 runAsUser: {{ int64 . }}

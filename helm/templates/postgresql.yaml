@@ -8,7 +8,7 @@ apiVersion: v1
 kind: Secret
 metadata:
   {{- include "hs.metadata" (list . "postgresql") | nindent 2 }}
-  annotations: {helm.sh/resource-policy: keep}  # as the volume that it unlocks is
+  annotations: {helm.sh/resource-policy: keep}  # kept, like the database's volume
 data:
   password: {{ dig "data" "password" (randAlphaNum 32 | b64enc) $standing | quote }}
 {{- end }}

@@ -15,8 +15,6 @@ from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.target.pin import Target, pinned_target
 from hs_assets.utils.errors import UserError
 
-CARD, REPORT = paths.CARD_FILE, paths.REPORT_FILE
-
 # What `released_for` returns.
 CURRENT_WEIGHTS = "these weights"
 EARLIER_WEIGHTS = "earlier weights"

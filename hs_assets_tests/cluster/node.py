@@ -77,8 +77,8 @@ class Node:
         self._stop, self._probes = threading.Event(), ThreadPoolExecutor(4)
         self._thread = threading.Thread(target=self._serve)
         self._private = kubeconfig.parent
-        for own in (self.logs, self.mounts, self.mounts / "tmp"):
-            own.mkdir()
+        for path in (self.logs, self.mounts, self.mounts / "tmp"):
+            path.mkdir()
         size = {"cpu": "64", "memory": "256Gi", "pods": "110", GPU: str(gpus)}
         self.api.create_node({"metadata": {"name": NAME}})
         status = {"capacity": size, "allocatable": size, "conditions": [{"type": "Ready", "status": "True"}]}
@@ -251,11 +251,11 @@ class Node:
 
     def _report(self, pod, phase, state):
         container = pod.container
-        own = {"name": container.name, "image": container.image, "imageID": "", "restartCount": pod.restarts}
+        common = {"name": container.name, "image": container.image, "imageID": "", "restartCount": pod.restarts}
         status = {
             "phase": phase,
             "conditions": [{"type": "Ready", "status": str(pod.ready)}],
-            "containerStatuses": [own | {"ready": pod.ready, "state": state}],
+            "containerStatuses": [common | {"ready": pod.ready, "state": state}],
         }
         self.api.patch_namespaced_pod_status(pod.name, pod.spec.metadata.namespace, {"status": status})
 

@@ -45,8 +45,8 @@ def kill(process):
 @contextmanager
 def server(folder, *command, ready=lambda: True):
     log = folder / f"{command[0]}.log"
-    own = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
-    process = spawn(command, log, cwd=folder, env=own)
+    variables = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
+    process = spawn(command, log, cwd=folder, env=variables)
 
     def is_up():
         assert process.poll() is None, f"{command[0]} ended:\n{log.read_text()[-3000:]}"

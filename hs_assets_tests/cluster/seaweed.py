@@ -27,7 +27,7 @@ def seaweed(folder):
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     grpc = {part: free_port() for part in ("master", "volume", "filer", "s3")}
     ports = [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
-    ports += [f"-{part}.port.grpc={own}" for part, own in grpc.items()]
+    ports += [f"-{part}.port.grpc={grpc_port}" for part, grpc_port in grpc.items()]
     command = (
         f"weed server -dir=. -ip={LOOPBACK} -ip.bind={LOOPBACK} -master.telemetry=false -master.volumeSizeLimitMB=256 "
         f"-volume.max=32 -volume.minFreeSpace=100MiB -filer.localSocket=filer.sock -s3 -s3.config=users.json "
@@ -47,8 +47,8 @@ def seaweed(folder):
             yield proxy
         finally:
             proxy.shutdown()
-            for part, own in grpc.items():  # it puts these in /tmp, whatever TMPDIR says
-                Path(f"/tmp/seaweedfs-{part}-grpc-{own}.sock").unlink(missing_ok=True)
+            for part, grpc_port in grpc.items():  # it puts these in /tmp, whatever TMPDIR says
+                Path(f"/tmp/seaweedfs-{part}-grpc-{grpc_port}.sock").unlink(missing_ok=True)
 
 
 class Proxy(ThreadingHTTPServer):

@@ -15,17 +15,17 @@ def render(**values):
     done = subprocess.run(["helm", "template", "hs", CHART, "-f", "-"], input=values, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
-    return {(own["kind"], own["metadata"]["name"]): own for own in yaml.safe_load_all(done.stdout) if own}
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(done.stdout) if item}
 
 
 def of_kind(objects, *kinds):
-    return {name: own for (kind, name), own in objects.items() if kind in kinds}
+    return {name: item for (kind, name), item in objects.items() if kind in kinds}
 
 
 def test_by_default_nothing_is_exposed_and_each_service_leads_to_its_pod():
     objects = render()
     assert not of_kind(objects, "Ingress", "ClusterRole", "ClusterRoleBinding")
-    pods = {name: own["spec"]["template"] for name, own in of_kind(objects, "Deployment", "StatefulSet").items()}
+    pods = {name: item["spec"]["template"] for name, item in of_kind(objects, "Deployment", "StatefulSet").items()}
     for name, service in of_kind(objects, "Service").items():
         spec = service["spec"]
         assert spec["type"] == "ClusterIP"

@@ -34,8 +34,8 @@ def test_a_local_run_makes_a_draft_and_reads_each_sample_with_one_ranged_request
     assert project.run() == 0
     assert not project.store.exists()
 
-    corpus, since = DraftDataset(store, project.pipeline().inputs()), len(s3.requests)
-    (batch,) = corpus.read([corpus.training], torch.device("cpu"), torch.float32)
+    dataset, since = DraftDataset(store, project.pipeline().inputs()), len(s3.requests)
+    (batch,) = dataset.read([dataset.training], torch.device("cpu"), torch.float32)
     reads = [(method, bool(span), status) for method, path, span, status in s3.requests[since:] if "/part-" in path]
     assert reads == [("GET", True, 206)] * len(batch.lengths)
 
@@ -54,16 +54,16 @@ def test_a_large_file_goes_up_in_parts_and_comes_down_once(store, s3):
         writer.write("data", data)
         writer.commit()
     assert artifact.read("data") == data
-    own = [(method, path, span) for method, path, span, _ in s3.requests[since:] if "/data" in path]
-    assert sum("partNumber" in path for _, path, _ in own) == 3
-    assert sum(span.startswith("bytes=0-") for method, _, span in own if method == "GET") == 1
+    requests = [(method, path, span) for method, path, span, _ in s3.requests[since:] if "/data" in path]
+    assert sum("partNumber" in path for _, path, _ in requests) == 3
+    assert sum(span.startswith("bytes=0-") for method, _, span in requests if method == "GET") == 1
 
 
 def test_another_process_writes_are_seen_at_once(store, s3):
     store.replace("folder/first.json", Record())
     assert store.names("folder") == ["first.json"]
     assert store.read("folder/second.json", Record) is None
-    s3.fs.pipe_file(store.url("folder/second.json"), b'{"format": 1}')
+    s3.fs.pipe_file(store.url("folder/second.json"), s3.fs.cat_file(store.url("folder/first.json")))
     assert store.read("folder/second.json", Record) == Record()
     assert store.names("folder") == ["first.json", "second.json"]
 

@@ -88,8 +88,10 @@ def run_all():
         if asked.s3:
             world.use_s3(servers.enter_context(seaweed(folder / "s3")))
         results += [play(world, "s3", seed) for seed in asked.s3]
-    totals = {name: sum((own[name] for own in results), Counter()) for name in ("faults", "kills", "in_migration")}
-    failed = [own["seed"] for own in results if not own["passed"]]
+    totals = {
+        name: sum((result[name] for result in results), Counter()) for name in ("faults", "kills", "in_migration")
+    }
+    failed = [result["seed"] for result in results if not result["passed"]]
     print(json.dumps({"failed": failed, "total": totals["faults"].total(), **totals}))
     if failed:
         sys.exit(f"The stores are kept in {folder}.")

@@ -19,7 +19,7 @@ from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
 from hs_assets.tools.gc_roots import folders_of
 from hs_assets.tools.store_listing import take_inventory
-from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
+from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file, published_name
 from hs_assets_tests.faults.strikes import CUT, DAGSTER, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
 from hs_assets_tests.support.project import Project
 from hs_assets_tests.support.stores import live_states
@@ -43,7 +43,7 @@ WEIGHTS = "model.safetensors"
 
 
 class Place:
-    """A project with a store of its own, and the account of what that store has held."""
+    """A project with a separate store."""
 
     def __init__(self, world, name, regenerate):
         self.world, self.folder = world, world.folder / name
@@ -100,7 +100,7 @@ class Undisturbed:
         pipeline = place.project.pipeline()
         shrunk = [pipeline.artifact("states", c.digest) for c in pipeline.chunks(*pipeline.sources) if c.absent]
         self.calibrations = {artifact.path: artifact.manifest().files[CALIBRATION] for artifact in shrunk}
-        self.drafts = [own.files[WEIGHTS] for path, own in place.manifests().items() if path.startswith("drafts/")]
+        self.drafts = [draft.files[WEIGHTS] for path, draft in place.manifests().items() if path.startswith("drafts/")]
 
 
 class Campaign(Place):
@@ -108,7 +108,8 @@ class Campaign(Place):
         self.story, regenerate = STORIES[seed % 4], seed // 4 % 2 == 1
         self.expected = world.undisturbed(self.story, regenerate)
         super().__init__(world, f"seed-{seed}", regenerate)
-        self.random, self.stages = random.Random(seed), [own for own in STAGES if self.expected.writes[own]]
+        self.random = random.Random(seed)
+        self.stages = [folder for folder in STAGES if self.expected.writes[folder]]
         self.faults, self.kills, self.in_migration, self.diary = Counter(), Counter(), Counter(), []
         self.sound = {}  # the manifest of each costly result that is committed, and that no fault has touched
         self.harmed, self.spared, self.model, self.checked = set(), set(), 0, set()
@@ -192,14 +193,14 @@ class Campaign(Place):
         return first
 
     def look(self, collected=False):
-        """Nothing sound has been lost or replaced, and nothing wrong has been committed."""
+        """Check that nothing sound has been lost or replaced, and that nothing wrong has been committed."""
         now = self.manifests()
         for path, old in self.sound.items():
             if (new := now.get(path)) is None:
                 assert collected and path not in self.needed(), f"{path} was lost"
             elif new.writer != old.writer:
                 assert collected and new.facts.get("removed"), f"{path} was replaced"
-        self.sound = {path: own for path, own in now.items() if (path, own.writer) not in self.harmed}
+        self.sound = {path: manifest for path, manifest in now.items() if (path, manifest.writer) not in self.harmed}
         for path, calibration in self.expected.calibrations.items():
             if self.exact and path in now and now[path].files[CALIBRATION] != calibration:
                 # It was harmed, and computed again without the rows that had left it, so it rounds in another way.
@@ -218,7 +219,7 @@ class Campaign(Place):
         return {f"{folder}/{chunk.digest}" for folder in folders for chunk in chunks} | pipeline.kept()
 
     def check_states(self, path, spec):
-        """Against transformers, on the weights that the chunk's fingerprint names."""
+        """Check a chunk against transformers, on the weights that the chunk's fingerprint names."""
         shard = Shard(Artifact(self.store, path))
         entries = [(shard, entry) for entry in shard.index()]
         stored = EncodedBatch(codec_of(spec), entries, torch.device("cpu")).decode(torch.float32)
@@ -227,7 +228,7 @@ class Campaign(Place):
         assert error_of(stored.states, exact[:, [*spec.layers, -1]]) < ERROR_BOUNDS[spec.codec], f"{path} is wrong"
 
     def harm(self, kind):
-        """Any file but the last that holds its record. Returns whether verify must find it."""
+        """Damage any file but the last sound copy of a record. Returns whether verify must find it."""
         inventory, by_folder = take_inventory(self.store), {}
         for path, size in inventory.sizes.items():
             if size and not path.startswith(tuple(self.spared)):
@@ -235,6 +236,9 @@ class Campaign(Place):
         folders = sorted(by_folder)
         weights = [4 if folder in STAGES else 1 for folder in folders]
         path = self.random.choice(sorted(by_folder[self.random.choices(folders, weights)[0]]))
+        if kind == FLIP and (published := published_name(self.store, path)) != path:
+            self.diary.append(f"{path} is a hard link of {published}")
+            path = published
         found = COSTLY.match(path)
         if not can_be_harmed(self.store, path):
             return False
@@ -265,9 +269,9 @@ class Campaign(Place):
         states = live_states(pipeline)
         if not self.exact:
             assert states.keys() == self.expected.states.keys()
-            for name, (ids, mask, own) in states.items():
+            for name, (ids, mask, actual) in states.items():
                 torch.testing.assert_close((ids, mask), self.expected.states[name][:2])
-                assert error_of(own, self.expected.states[name][2]) < 2 * ERROR_BOUNDS[pipeline.states.codec]
+                assert error_of(actual, self.expected.states[name][2]) < 2 * ERROR_BOUNDS[pipeline.states.codec]
         else:
             torch.testing.assert_close(states, self.expected.states, rtol=0, atol=0)
             assert self.released() == self.expected.draft
@@ -275,7 +279,7 @@ class Campaign(Place):
         for path, manifest in self.manifests().items():
             for name in (name for name in manifest.files if name.endswith(".parquet")):
                 batches = read_table(Artifact(self.store, path), name, ["id"])
-                held = {own for batch in batches for own in batch["id"].to_pylist()} - {""}
+                held = {row_id for batch in batches for row_id in batch["id"].to_pylist()} - {""}
                 assert held <= states.keys(), f"{path} still holds rows that have left the source"
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from hs_assets.identity.unowned import legacy_roots
 from hs_assets.store.fingerprints import fingerprint
-from hs_assets.store.store import COPIES, Record, Store
+from hs_assets.store.paths import COPIES
+from hs_assets.store.store import Record, Store
 from hs_assets.tools.store_listing import take_inventory
 from hs_assets_tests.faults.harm import DELETE, FLIP, can_be_harmed, harm_file
 from hs_assets_tests.faults.strikes import CUT, FAILED, FULL, GC, KILL, PAUSE, TWIN, Command, Strike
@@ -24,7 +25,7 @@ COLLECT = ["gc", "--delete"]
 ATTEMPTS = 5  # struck runs of each recipe
 
 
-class OldClaim(Record):
+class LegacyRoot(Record):
     file: str
     needs: list[str]
     retired: list[str]
@@ -44,11 +45,11 @@ class OldProjects:
             self.upload()
 
     def upload(self):
-        """In a bucket, dc40b4b wrote the same files, but a claim held its recipe's absolute path."""
-        for path, claim in legacy_roots(disk := Store(self.written_at)).items():
-            file = claim.location(disk)
+        """In a bucket, dc40b4b wrote the same files, but a gc root held its recipe's absolute path."""
+        for path, root in legacy_roots(disk := Store(self.written_at)).items():
+            file = root.location(disk)
             home = format_1.environment(self.folder, file.relative_to(self.folder))["HS_ASSETS_HOME"]
-            moved = OldClaim(file=str(file), needs=claim.needs, retired=claim.retired)
+            moved = LegacyRoot(file=str(file), needs=root.needs, retired=root.retired)
             disk.replace(f"recipes/{fingerprint(str(file), os.path.relpath(file, home))}.json", moved)
             disk.delete(path)
         self.store.fs.pipe({self.store.url(path): Path(disk.url(path)).read_bytes() for path in disk.files("")})
@@ -65,7 +66,7 @@ class OldProjects:
 
 @cache
 def migration_writes(world, on_s3):
-    """By recipe, the writes that an undisturbed run makes up to the last of its migration."""
+    """Return, by recipe, the number of writes that an undisturbed run makes up to the last of its migration."""
     projects, counts = OldProjects(world, f"undisturbed-upgrade-{on_s3}"), {}
     format_1.name_the_experiment(projects.folder)
     for recipe in RECIPES:
@@ -146,7 +147,7 @@ class Migration(OldProjects):
         assert first.status == 0 or first.struck or other == TWIN, first.output
 
     def harm(self, recipe, kind):
-        """One of the records that a migration reads or writes."""
+        """Damage one of the records that a migration reads or writes."""
         sizes = take_inventory(self.store).sizes
         paths = [path for path in sizes if path.removeprefix(COPIES).startswith(MIGRATED) and path.endswith(".json")]
         folder = self.random.choice(sorted({path.removeprefix(COPIES).split("/")[0] for path in paths}))
@@ -162,7 +163,7 @@ class Migration(OldProjects):
             self.in_migration[kind] += 1
 
     def is_unmigrated(self, recipe):
-        return any(claim.location(self.store) == self.folder / recipe for claim in legacy_roots(self.store).values())
+        return any(root.location(self.store) == self.folder / recipe for root in legacy_roots(self.store).values())
 
     def check(self):
         """Servers get the draft that they had, and readers the rows, at every moment of the upgrade."""

@@ -144,17 +144,17 @@ class _Tap:
 
 
 def _watch_disk(tap, _):
-    root, own, filled = os.environ["HS_ASSETS_STORE"] + "/", threading.local(), []
+    root, per_thread, filled = os.environ["HS_ASSETS_STORE"] + "/", threading.local(), []
     # The kernel sends this for each write that the limit below refuses.
     signal.signal(signal.SIGXFSZ, lambda *_: [tap.record(strike) for strike in filled])
 
     def hook(event, arguments):
         if event not in ("open", "os.link", "os.rename", "os.remove"):
             return
-        if (cut := vars(own).get("cut")) and os.path.exists(cut) and os.path.getsize(cut):
-            del own.cut  # the disk has said that all was written
+        if (cut := vars(per_thread).get("cut")) and os.path.exists(cut) and os.path.getsize(cut):
+            del per_thread.cut  # the disk has said that all was written
             os.truncate(cut, os.path.getsize(cut) // 2)
-            tap.record(own.strike)
+            tap.record(per_thread.strike)
         path = str(arguments[1] if event in ("os.link", "os.rename") else arguments[0])
         if not path.startswith(root) or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             return
@@ -167,7 +167,7 @@ def _watch_disk(tap, _):
             filled.append(strike)
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(strike.chance * 200),) * 2)
         else:
-            own.cut, own.strike = path, strike
+            per_thread.cut, per_thread.strike = path, strike
 
     sys.addaudithook(hook)
 
