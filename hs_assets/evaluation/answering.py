@@ -56,7 +56,8 @@ class Answerer:
         self.inputs = inputs
         self.progress = progress
         self.serve = serve
-        self.sampler = ChatTokenizer.load(target, inputs.tokens)
+        self.chat_tokenizer = ChatTokenizer.load(target, inputs.tokens)
+        self.sampler = self.chat_tokenizer  # until its users have switched
         steps = inputs.settings.steps
         self.budget = EvaluationBudget.of(recipe, steps)
         self._margin = 2 * max([steps, *self.budget.draft_lengths]) + 2  # near its limit, vLLM stops drafting
@@ -66,9 +67,9 @@ class Answerer:
     def request(self, prompt: Prompt, max_tokens: int) -> GenerationRequest:
         """Return the request for a greedy answer of `max_tokens`, or of as many as there is room for."""
         room = self._context - len(prompt.ids)
-        return GenerationRequest(prompt.ids, min(room, max_tokens), self.sampler.stop_ids, row_id=prompt.row_id)
+        return GenerationRequest(prompt.ids, min(room, max_tokens), self.chat_tokenizer.stop_ids, row_id=prompt.row_id)
 
-    def backend(
+    def generation_engine(
         self, requests: list[GenerationRequest], speculation: Config | None = None, overrides: Config | None = None
     ) -> AbstractContextManager[GenerationEngine]:
         """Load the target with room for these requests. `speculation` is vLLM's `speculative_config`."""
@@ -78,11 +79,11 @@ class Answerer:
         concurrency = max(self.budget.concurrency, default=1)
         return open_evaluation_engine(setup, self.progress, self.serve, speculation, concurrency)
 
-    def replies(self, backend: GenerationEngine, requests: list[GenerationRequest], label: str) -> list[Reply]:
+    def replies(self, engine: GenerationEngine, requests: list[GenerationRequest], label: str) -> list[Reply]:
         """Return the reply to each request, in order."""
         self.progress.start(label, len(requests), "answers")
         replies = {}
-        for number, reply in generate(backend, requests, backend.concurrency):
+        for number, reply in generate(engine, requests, engine.concurrency):
             replies[number] = reply
             self.progress.advance(1)
         return [replies[number] for number in range(len(requests))]
@@ -96,9 +97,9 @@ class Answerer:
         requests = [self.request(prompt, max_tokens) for prompt, _ in wanted]
         variants = {number: variant for number, (_, variant) in enumerate(wanted) if variant}
         generations = [Generation(request.prompt_ids, []) for request in requests]
-        with self.backend(requests) as backend:
-            unfinished = _with_sampled_beginnings(backend, requests, variants)
-            replies = self.replies(backend, list(unfinished.values()), label)
+        with self.generation_engine(requests) as engine:
+            unfinished = _with_sampled_beginnings(engine, requests, variants)
+            replies = self.replies(engine, list(unfinished.values()), label)
         for (number, request), reply in zip(unfinished.items(), replies, strict=True):
             generations[number] = Generation(request.prompt_ids, reply.token_ids or [])
         return generations
@@ -117,7 +118,7 @@ class Answerer:
 
 
 def _with_sampled_beginnings(
-    backend: GenerationEngine, requests: list[GenerationRequest], variants: dict[int, int]
+    engine: GenerationEngine, requests: list[GenerationRequest], variants: dict[int, int]
 ) -> dict[int, GenerationRequest]:
     """Return the requests by number. Those in `variants` get sampled tokens added to their prompts.
 
@@ -126,7 +127,7 @@ def _with_sampled_beginnings(
     numbers = list(variants)
     beginnings = [_sampled_beginning(requests[number], variant) for number, variant in variants.items()]
     unfinished = dict(enumerate(requests))
-    for place, reply in generate(backend, beginnings, backend.concurrency):
+    for place, reply in generate(engine, beginnings, engine.concurrency):
         request = unfinished.pop(numbers[place])
         sampled = reply.token_ids or []
         if reply.cut and len(sampled) < request.max_tokens and sampled[-1] not in request.stop_ids:

@@ -66,10 +66,10 @@ def _prompt_sources(
     """Return each dataset's held-out prompts that no compared draft has seen, and then the given ones."""
     count = answerer.recipe.release.samples
     drafts = [spec.draft(store) for spec in compared]
-    datasets = held_out_prompts(store, answerer.inputs, answerer.sampler, answerer.longest_prompt, count, drafts)
+    datasets = held_out_prompts(store, answerer.inputs, answerer.chat_tokenizer, answerer.longest_prompt, count, drafts)
     sources = list(datasets.values())
     if given:
-        sources.append(given_prompts(given.rows, answerer.sampler, answerer.longest_prompt, count))
+        sources.append(given_prompts(given.rows, answerer.chat_tokenizer, answerer.longest_prompt, count))
     return [source for source in sources if source]
 
 

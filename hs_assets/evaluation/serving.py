@@ -44,14 +44,14 @@ def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope:
     def load_target(length: int) -> AbstractContextManager[GenerationEngine]:
         """Load the target, with `length` tokens drafted at a time, or with no draft for 0."""
         speculation = {"method": report.method, "model": str(folder), "num_speculative_tokens": length}
-        return answerer.backend(all_requests, speculation if length else None, report.hf_overrides)
+        return answerer.generation_engine(all_requests, speculation if length else None, report.hf_overrides)
 
     # Have the target answer.
     speeds: list[Speed] = []
-    with load_target(steps) as backend:
-        replies = answerer.replies(backend, all_requests, "evaluation")
+    with load_target(steps) as engine:
+        replies = answerer.replies(engine, all_requests, "evaluation")
         if steps in timed_lengths:
-            speeds, _ = _time(answerer, backend, requests, steps)
+            speeds, _ = _time(answerer, engine, requests, steps)
     pairs = zip(all_requests, replies, strict=True)
     generations = [Generation(request.prompt_ids, reply.token_ids or []) for request, reply in pairs]
     answers = [generation.answer for generation in generations[: len(requests)]]
@@ -73,14 +73,14 @@ def measure(answerer: Answerer, folder: Path, prompts: list[Prompt], check_rope:
     report.tokens = sum(map(len, answers))
     _record_acceptance(report, prompts, budget.max_tokens, predicted, served)
     if len(all_requests) > len(requests):
-        spans = marked_spans(generations[-1].answer, accepted[-1], answerer.sampler.tokenizer)
+        spans = marked_spans(generations[-1].answer, accepted[-1], answerer.chat_tokenizer.tokenizer)
         report.sample = SampleAnswer(prompt=SAMPLE_PROMPT, spans=spans)
 
     # Time the target alone, and the other draft lengths.
     if timed_lengths and not report.problems:
         for length in [0, *sorted(timed_lengths - {steps})]:
-            with load_target(length) as backend:
-                timed, timed_answers = _time(answerer, backend, requests, length)
+            with load_target(length) as engine:
+                timed, timed_answers = _time(answerer, engine, requests, length)
             speeds += timed
             if not length:
                 report.same_text = float(np.mean([answers[n] == ids for n, ids in timed_answers.items()]))
@@ -126,13 +126,13 @@ def _requests(answerer: Answerer, prompts: list[Prompt]) -> list[GenerationReque
 
 def _sample_request(answerer: Answerer) -> list[GenerationRequest]:
     """Return the request for the report's sample answer, or none if its prompt does not fit."""
-    prompts = given_prompts([plain_prompt(SAMPLE_PROMPT)], answerer.sampler, answerer.longest_prompt, 1)
+    prompts = given_prompts([plain_prompt(SAMPLE_PROMPT)], answerer.chat_tokenizer, answerer.longest_prompt, 1)
     tokens = min(SAMPLE_TOKENS, answerer.budget.max_tokens)
     return [answerer.request(prompt, tokens) for prompt in prompts]
 
 
 def _time(
-    answerer: Answerer, backend: GenerationEngine, requests: list[GenerationRequest], length: int
+    answerer: Answerer, engine: GenerationEngine, requests: list[GenerationRequest], length: int
 ) -> tuple[list[Speed], dict[int, list[int]]]:
     budget = answerer.budget
-    return time_generation(backend, requests, budget.concurrency, budget.rounds, length, answerer.progress)
+    return time_generation(engine, requests, budget.concurrency, budget.rounds, length, answerer.progress)

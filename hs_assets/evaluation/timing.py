@@ -14,7 +14,7 @@ WARM_UP_TOKENS = 8
 
 
 def time_generation(
-    backend: GenerationEngine,
+    engine: GenerationEngine,
     requests: list[GenerationRequest],
     concurrencies: Iterable[int],
     rounds: int,
@@ -37,7 +37,7 @@ def time_generation(
         accepted: list[int] = []
         for repeat in range(REPEATS):
             indices = [(repeat * size + offset) % len(requests) for offset in range(size)]
-            rate, replies = _time_once(backend, [requests[index] for index in indices], concurrency)
+            rate, replies = _time_once(engine, [requests[index] for index in indices], concurrency)
             rates.append(rate)
             for index, reply in zip(indices, replies, strict=True):
                 answers[index] = reply.token_ids or []
@@ -55,16 +55,16 @@ def time_generation(
 
 
 def _time_once(
-    backend: GenerationEngine, requests: list[GenerationRequest], concurrency: int
+    engine: GenerationEngine, requests: list[GenerationRequest], concurrency: int
 ) -> tuple[float, list[Reply]]:
     """Return the generated tokens a second, and each request's reply.
 
     The warm-up has the same prompts, so that any kernel which their sizes need is compiled before the clock starts.
     """
     warm_up = [replace(request, max_tokens=min(request.max_tokens, WARM_UP_TOKENS)) for request in requests]
-    list(generate(backend, warm_up, concurrency))
+    list(generate(engine, warm_up, concurrency))
     began = time.perf_counter()
-    replies = dict(generate(backend, requests, concurrency))
+    replies = dict(generate(engine, requests, concurrency))
     seconds = time.perf_counter() - began
     tokens = sum(len(reply.token_ids or []) for reply in replies.values())
     return tokens / seconds, [replies[index] for index in range(len(requests))]

@@ -23,8 +23,6 @@ from hs_assets.store.paths import MANIFEST
 from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.utils.errors import UserError
 
-SAVED, LEFT = paths.SAVED, paths.WRITER_FILE  # until their users take them from paths
-
 
 class FileEntry(BaseModel):
     """The size and the checksum of a committed file."""

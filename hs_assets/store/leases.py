@@ -22,7 +22,6 @@ from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 
-FOLDER, NAME = "leases", r"[0-9a-f]{16}\.(?:work|gc)"  # until their users take them from paths
 RENEW_SECONDS = 60
 LAPSE_SECONDS = 900
 PROCESS_ID_LENGTH = 8

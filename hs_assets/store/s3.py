@@ -10,7 +10,6 @@ import fsspec
 from hs_assets.utils.errors import UserError
 
 REQUESTS = 32  # to an object store at once
-PROBE = "conditional-write"  # until its users take it from paths
 
 
 def options(url: str) -> dict[str, Any]:

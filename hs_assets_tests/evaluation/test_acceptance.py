@@ -17,7 +17,8 @@ def test_prediction_counts_unbroken_agreement_with_the_targets_whole_vocabulary(
         for row, step, logits in served
     }
     expected = [
-        np.mean([all(right[row, k] for k in range(step + 1)) for row, own in right if own == step]) for step in range(3)
+        np.mean([all(right[row, k] for k in range(step + 1)) for row, position in right if position == step])
+        for step in range(3)
     ]
     predicted = predict(draft, target.head, [batch], Progress())
     assert min(expected) > 0

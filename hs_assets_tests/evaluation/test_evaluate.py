@@ -18,7 +18,10 @@ def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_
     assert (status, found["served"], found["problems"]) == (0, None, [])
     assert found["command"].startswith("vllm serve ")
     assert found["predicted"]["length"] > 1.3
-    assert {name: own["prompts"] for name, own in found["predicted"]["categories"].items()} == {"even": 8, "odd": 8}
+    assert {name: metrics["prompts"] for name, metrics in found["predicted"]["categories"].items()} == {
+        "even": 8,
+        "odd": 8,
+    }
     assert project.status("seen")["drafts"] == []
 
     status, _, error = evaluate("no-d2t", without="d2t")

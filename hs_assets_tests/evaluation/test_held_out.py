@@ -46,7 +46,7 @@ def test_a_row_that_is_trained_from_its_first_token_gives_its_first_half(project
     assert {len(prompt.ids) for prompt in prompts_of(project.tokenize())} == {5}
 
 
-def test_further_answers_differ_are_repeatable_and_go_on_greedily(project):
+def test_further_answers_differ_are_repeatable_and_continue_greedily(project):
     project.data(sums(0, 4))
     project.recipe()
     pipeline = project.tokenize()

@@ -21,12 +21,12 @@ class Echo:
 
 
 def test_each_repeat_takes_the_next_prompts():
-    backend, requests = Echo(), [GenerationRequest([number], 16, []) for number in range(100)]
-    speeds, answers = time_generation(backend, requests, [3, 1], 2, 5, Progress())
+    engine, requests = Echo(), [GenerationRequest([number], 16, []) for number in range(100)]
+    speeds, answers = time_generation(engine, requests, [3, 1], 2, 5, Progress())
     assert [(s.concurrency, s.draft_length, len(s.repeats)) for s in speeds] == [(1, 5, REPEATS), (3, 5, REPEATS)]
     assert answers == {number: [number] for number in range(3 * 2 * REPEATS)}
     assert [speed.acceptance_length for speed in speeds] == [2.5, 2.5]
-    assert backend.most_in_flight == 3
+    assert engine.most_in_flight == 3
 
 
 def test_the_interval_holds_the_true_speedup_95_times_in_100():

@@ -28,7 +28,7 @@ def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(release
     version, store = planned(released), released.pipeline().store
     assert (version.name, version.parent, version.inputs.refresh.new_rows) == ("v0002", "v0001", 16)
     assert finish(released, version).passed
-    first, second = (own.inputs.draft(store).manifest().facts for own in released.pipeline().versions())
+    first, second = (version.inputs.draft(store).manifest().facts for version in released.pipeline().versions())
     corpus = DraftDataset(store, version.inputs)
     new = corpus.training[~corpus.replay_plan.seen[corpus.training]]
     assert 8 <= len(new) <= 16
@@ -99,7 +99,7 @@ def test_a_row_that_was_learnt_is_never_held_out_later(project):
             [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": f"Welcome, {n}"}]
             for n in range(start, stop)
         )
-        return [{"messages": own} for own in turns]
+        return [{"messages": messages} for messages in turns]
 
     def sides(version):
         corpus = DraftDataset(project.pipeline().store, version.inputs)

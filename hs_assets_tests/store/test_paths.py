@@ -1,11 +1,13 @@
 """store/paths.py builds every path that we write, and recognises each of them."""
 
+import ast
 import re
 
 import pytest
 
 from hs_assets.store import paths
 from hs_assets.store.paths import Kind, StoreLayout
+from hs_assets_tests.support.tiny import ROOT
 
 ID, UUID, WRITER = "0a" * 10, "1b" * 16, "2c" * 8
 FIELDS = {
@@ -65,3 +67,22 @@ def test_folders_follow_from_the_template():
     assert folders == ["datasets", f"datasets/{ID}/snapshots", "reports/chat"]
     with pytest.raises(TypeError):
         paths.draft(ID, ID)
+
+
+def test_no_other_module_spells_a_store_folder():
+    folder = re.compile(rf"/?({'|'.join(LAYOUT.folders)})/")
+    spelt = []
+    for file in sorted((ROOT / "hs_assets").rglob("*.py")):
+        if file == ROOT / "hs_assets/store/paths.py":
+            continue
+        for node in ast.walk(ast.parse(file.read_text())):
+            if is_text(node) and folder.match(node.value):
+                spelt.append((file.name, node.value))
+            is_method_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+            if is_method_call and node.func.attr in ("names", "files", "delete", "url"):
+                spelt += [(file.name, one.value) for one in node.args if is_text(one) and one.value in LAYOUT.folders]
+    assert spelt == []
+
+
+def is_text(node):
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)

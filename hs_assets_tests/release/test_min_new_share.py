@@ -6,7 +6,7 @@ from hs_assets_tests.support.nights import planned, write_recipe
 from hs_assets_tests.support.tiny import sums
 
 
-def test_the_sensor_lets_a_trickle_add_up_and_a_run_does_not_wait(released):
+def test_the_sensor_lets_new_rows_add_up_and_a_run_does_not_wait(released):
     write_recipe(released, automation=AT_ONCE | {"min_new_share": 0.04})
     with local_instance() as instance:
         daemon = Daemon(released, instance)
