@@ -180,9 +180,5 @@ def _require_fit(stored: Artifact, name: str, target: Target, settings: DraftSet
     from hs_assets.drafts.checkpoint_io import load_draft
     from hs_assets.target.weights import read_parts
 
-    folder = stored.store.url(stored.folder())
-    try:
-        draft = load_draft(folder, read_parts(target))
-    except UserError as error:  # the user knows the draft by its name, not by our copy's folder
-        raise UserError(str(error).replace(folder, name)) from None
+    draft = load_draft(stored.store.url(stored.folder()), read_parts(target), name=name)
     require_match(draft.method, draft.layers, draft.max_steps, settings, layers, name)
