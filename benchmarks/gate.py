@@ -13,7 +13,8 @@ import numpy as np
 
 from hs_assets.evaluation.evidence import Answer, Check, compare, failures, schedule
 from hs_assets.recipe.release import ReleaseSettings
-from hs_assets.registry.history import best_after, dataset_group, is_loss
+from hs_assets.registry.groups import dataset_group
+from hs_assets.registry.history import best_after, is_loss
 from hs_assets.registry.releases import Comparison
 
 COUNTS = Path(__file__).with_name("gate_counts.csv")

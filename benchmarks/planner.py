@@ -28,8 +28,9 @@ from hs_assets.defs.recipes import definitions_for
 from hs_assets.defs.resources import STORE, build_resources
 from hs_assets.pipeline.pipeline import Pipeline, data_stage_names
 from hs_assets.recipe import load_recipe
-from hs_assets.store.artifacts import MANIFEST, Manifest
+from hs_assets.store.artifacts import Manifest
 from hs_assets.store.fingerprints import fingerprint
+from hs_assets.store.paths import MANIFEST
 from hs_assets.target import pin
 
 EMPTY = Manifest(writer="none", files={}, seconds=1, facts={"rows": 2048, "samples": 2048, "tokens": 2_000_000})
