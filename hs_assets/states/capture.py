@@ -130,7 +130,7 @@ class Capture:
         sample = batch.samples[0]
         if len(batch.samples) > 1:
             self._queue.batch_tokens = batch.tokens // 2
-            self._progress.say(f"Out of memory. Going on with batches of {self._queue.batch_tokens:,} tokens.")
+            self._progress.say(f"Out of memory. Retrying with batches of {self._queue.batch_tokens:,} tokens.")
         elif sample is not self._retried:  # it gets a second try, with nothing else on the device
             self._retried = sample
             self._queue.batch_tokens = min(self._queue.batch_tokens, batch.tokens)

@@ -18,9 +18,10 @@ import pytest
 import torch
 import transformers
 
-from hs_assets.drafts.checkpoint_io import METHODS, new_draft
+from hs_assets.drafts.checkpoint_io import new_draft
 from hs_assets.engines.vllm.connector import StatesConnector, StatesWorkerMetadata
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.methods import METHODS
 from hs_assets.target.weights import read_parts
 from hs_assets_tests.support.newest_vllm import NEWEST, ON_NEWEST
 from hs_assets_tests.support.targets import pinned

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from hs_assets.drafts.eagle3 import UNNAMED_NORMS
 from hs_assets.registry import serving_lines
 from hs_assets.states.shards import Batch
-from hs_assets_tests.drafts import test_dflash, test_eagle3
+from hs_assets_tests.support.drafts import block_logits_of, logits_of
 from hs_assets_tests.support.exported_drafts import Exported
 from hs_assets_tests.support.tiny import VOCABULARY
 from hs_assets_tests.vllm import sglang_process
@@ -34,17 +34,17 @@ def no_refusals(monkeypatch):
 
 @torch.no_grad()
 def both_logits(sglang, exported):
-    """Return the logits that training gives for one drafted chain or block, and those that SGLang gives."""
+    """Return the logits that training gives for one drafted rollout or block, and those that SGLang gives."""
     draft, ids = exported.draft, torch.randint(VOCABULARY, [ROW + 12], generator=torch.Generator().manual_seed(0))
     model = AutoModelForCausalLM.from_pretrained(exported.target.model)
     hidden = model(ids[None], output_hidden_states=True).hidden_states
     states = torch.stack([hidden[layer + 1][0] for layer in draft.layers] + [hidden[-1][0]], 1)
     batch = Batch(np.array([len(ids)]), ids.int().numpy(), np.ones(len(ids), bool), states)
     if draft.method == "eagle3":
-        chains, logits = test_eagle3.logits_of(draft, batch)
-        ours = logits[list(chains.host_rows).index(ROW)]
+        rollouts, logits = logits_of(draft, batch)
+        ours = logits[list(rollouts.host_rows).index(ROW)]
     else:
-        blocks, logits = test_dflash.logits_of(draft, batch)
+        blocks, logits = block_logits_of(draft, batch)
         ours = logits[list(blocks.anchors).index(ROW + 1)]
     theirs, tokens = sglang("drafted_logits", exported.lines()["sglang_command"], ids, ROW)
     assert draft.vocabulary.tolist() == (list(range(VOCABULARY)) if tokens is None else tokens.tolist())
