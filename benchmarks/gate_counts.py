@@ -33,7 +33,7 @@ def main() -> None:
     answerer = Answerer(pipeline.recipe, pipeline.target, pipeline.inputs(), Progress(), serve=False)
     if not pipeline.prompts:
         parser.error("the recipe needs evaluation.prompts")
-    prompts = given_prompts(pipeline.prompts.rows, answerer.sampler, answerer.longest_prompt, options.prompts)
+    prompts = given_prompts(pipeline.prompts.rows, answerer.chat_tokenizer, answerer.longest_prompt, options.prompts)
     parts = read_parts(pipeline.target)
     folders = dict(argument.split("=", 1) for argument in options.drafts)
     drafts = [load_draft(folder, parts) for folder in folders.values()]
