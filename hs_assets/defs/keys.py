@@ -17,6 +17,8 @@ from hs_assets.utils.secrets import without_secrets
 SOURCE = "source"
 VERSION = "version"
 
+BROKEN_RECIPES = "broken_recipes"  # the group, and the first part of the keys in it
+
 
 def dataset_name(source: Source) -> str:
     """Return a name made from the file, not the label: recipes may label one source differently, or two alike."""
@@ -25,7 +27,7 @@ def dataset_name(source: Source) -> str:
 
 def recipe_name(recipe: Recipe) -> str:
     """Return the recipe's name as Dagster allows it."""
-    return unique_slug(recipe.name)
+    return _unique_slug(recipe.name)
 
 
 def asset_key(stage: str, recipe: Recipe, source: Source | None = None) -> dg.AssetKey:
@@ -40,6 +42,12 @@ def asset_key(stage: str, recipe: Recipe, source: Source | None = None) -> dg.As
         return dg.AssetKey([dataset_name(source), stage])
     model = slug(PurePosixPath(recipe.target.model).name)
     return dg.AssetKey([dataset_name(source), f"{model}_{chunked.config_hash(recipe)[:8]}{recipe.variant}", stage])
+
+
+def broken_recipe_key(file_name: str) -> dg.AssetKey:
+    """Return the key of the asset that stands for a recipe which cannot be loaded."""
+    is_allowed = re.fullmatch(r"[A-Za-z0-9_.-]+", file_name)
+    return dg.AssetKey([BROKEN_RECIPES, file_name if is_allowed else _unique_slug(file_name)])
 
 
 def with_variants(recipes: list[Recipe]) -> list[Recipe]:
@@ -90,6 +98,6 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text)[:48].strip("_") or "data"
 
 
-def unique_slug(text: str) -> str:
+def _unique_slug(text: str) -> str:
     """Return a slug that tells `llama-3.1` from `llama_3_1`."""
     return text if slug(text) == text else f"{slug(text)}_{fingerprint(text)[:6]}"

@@ -19,8 +19,6 @@ from hs_assets.release.documents import escape_markdown
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.secrets import redact
 
-BROKEN_GROUP = "broken_recipes"
-
 
 def definitions_for(folder: Path) -> dg.Definitions:
     """Return the assets, jobs, schedules and sensors of the recipes in a folder.
@@ -39,7 +37,7 @@ def definitions_for(folder: Path) -> dg.Definitions:
         return {name for name, _ in listing.items() ^ _listing(folder).items()}
 
     return dg.Definitions(
-        [*assets, *(_broken_recipe(folder / name, problem) for name, problem in problems.items())],
+        [*assets, *(_broken_recipe(name, problem) for name, problem in problems.items())],
         schedules,
         [reconcile_sensor(recipes, problems, jobs, changed_files), releases_sensor(recipes), reap_sensor()],
         resources=resources,
@@ -71,15 +69,13 @@ def _load(files: list[Path]) -> tuple[list[Recipe], list[dg.ScheduleDefinition],
     return list(recipes.values()), schedules, problems
 
 
-def _broken_recipe(file: Path, problem: str) -> dg.AssetSpec:
+def _broken_recipe(file_name: str, problem: str) -> dg.AssetSpec:
     """Return an asset that only shows a recipe's error. It cannot be materialized, so it fails no other's launch."""
-    message = problem.removeprefix(f"{file}: ")  # a node has room for few words, and its name is the file's
     return dg.AssetSpec(
-        [BROKEN_GROUP, keys.unique_slug(file.name)],
-        description=f"{escape_markdown(message)}\n\nFix {escape_markdown(str(file))}, then press Reload definitions.",
-        group_name=BROKEN_GROUP,
+        keys.broken_recipe_key(file_name),
+        description=f"{escape_markdown(problem)}\n\nFix the file, then press Reload definitions.",
+        group_name=keys.BROKEN_RECIPES,
         kinds={"yaml"},
-        metadata={"error": problem},
     )
 
 

@@ -68,7 +68,7 @@ def browse(url):
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
-        page = browser.new_page(base_url=url, viewport={"width": 2700, "height": 560})
+        page = browser.new_page(base_url=url, viewport={"width": 2700, "height": 700})
         page.set_default_timeout(120_000)
         page.route(lambda address: not address.startswith(f"{url}/"), lambda route: route.abort())
         yield page
@@ -149,6 +149,7 @@ def test_one_launch_ends_in_a_release_and_a_misspelt_recipe_shows_its_message(pr
             wait_for(lambda: any(node["assetKey"]["path"][0] == "broken_recipes" for node in ask(url, COUNTS)))
         with browse(url) as page:
             open_graph(page)
+            page.get_by_text("misspelt.yaml", exact=True).last.click()
             expect(page.get_by_text(re.compile("unknown key .*drft")).first).to_be_visible()
             page.screenshot(path=shots / "broken.png")
 

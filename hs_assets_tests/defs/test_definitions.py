@@ -65,8 +65,8 @@ def test_a_broken_recipe_is_reported_and_leaves_the_others(project, caplog):
     assets = graph(project)
     assert len(assets.materializable_asset_keys) == 8
     [broken] = map(assets.get, assets.external_asset_keys)
-    assert broken.key.path[-1].startswith("broken_yaml") and broken.description.startswith("unknown key")
-    assert "broken.yaml: unknown key 'drft'" in broken.metadata["error"]
+    assert broken.key.path == ["broken_recipes", "broken.yaml"]
+    assert "unknown key 'drft'" in broken.description.replace("\\", "")  # it is Markdown
     assert "broken.yaml: unknown key 'drft'" in caplog.text
 
 
