@@ -148,6 +148,7 @@ def test_one_launch_ends_in_a_release_and_a_misspelt_recipe_shows_its_message(pr
             page.get_by_role("button", name="Reload definitions").click()
             wait_for(lambda: any(node["assetKey"]["path"][0] == "broken_recipes" for node in ask(url, COUNTS)))
         with browse(url) as page:
+            page.set_viewport_size({"width": 2700, "height": 1200})
             open_graph(page)
             page.get_by_text("misspelt.yaml", exact=True).last.click()
             expect(page.get_by_text(re.compile("unknown key .*drft")).first).to_be_visible()

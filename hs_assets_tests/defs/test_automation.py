@@ -247,8 +247,8 @@ def test_a_credential_in_an_error_reaches_neither_a_tick_nor_the_version_step(pr
     project.data(sums(0, 8))
     daemon = start()
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
-    monkeypatch.setattr("hs_assets.defs.automation.reconcile.claim", fail)
-    monkeypatch.setattr("hs_assets.defs.steps.withdraw", fail)
+    monkeypatch.setattr("hs_assets.defs.automation.reconcile.record_gc_root", fail)
+    monkeypatch.setattr("hs_assets.defs.steps.invalidate_lost", fail)
     assert not daemon.tick() and "refused ***" in daemon.said
     assert not daemon.execute(dg.RunRequest(job_name="prepare_demo"))
     events = str(daemon.instance.all_logs(daemon.instance.get_runs()[0].run_id))
