@@ -16,7 +16,7 @@ from hs_assets.registry.releases import Releases
 from hs_assets.registry.versions import list_versions
 from hs_assets.stages.base import ChunkedStage, VersionedStage
 from hs_assets.stages.table import chunked_stages, versioned_stages
-from hs_assets.stages.versioned import Draft
+from hs_assets.stages.versioned import DraftStage
 from hs_assets.store.artifacts import Artifact
 
 LOST = "The store no longer holds it. The next run computes it again."
@@ -104,7 +104,7 @@ def _invalidate_versions(pipeline: Pipeline, instance: dg.DagsterInstance) -> di
     lost = {}
     for stage, asset in assets.items():
         gone = _lost_results(stage, pipeline, releases, reported[stage])
-        if isinstance(stage, Draft):
+        if isinstance(stage, DraftStage):
             collected = {
                 name for name in gone.keys() & releases.versions.keys() if releases.draft_path(name) not in kept
             }

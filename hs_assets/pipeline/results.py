@@ -71,9 +71,3 @@ def is_report_current(pipeline: Pipeline, version: Version, evaluation: Artifact
 
 def _prompts_digest(pipeline: Pipeline) -> str | None:
     return pipeline.prompts.digest if pipeline.prompts else None
-
-
-# The former call, until the gate uses is_report_current.
-def outcome(pipeline: Pipeline, stage: str, version: Version) -> Artifact | None:
-    evaluation = wanted_evaluation(pipeline, version.inputs)
-    return report_artifact(pipeline, version, evaluation) if is_report_current(pipeline, version, evaluation) else None

@@ -16,13 +16,13 @@ class StageInfo:
 
 # In the order in which they run. The chunked stages come first.
 STAGE_TABLE = {
-    "conversations": StageInfo("hs_assets.stages.chunked:Conversations"),
-    "answers": StageInfo("hs_assets.stages.chunked:Answers", uses_gpu=True),
-    "tokens": StageInfo("hs_assets.stages.chunked:Tokens"),
-    "states": StageInfo("hs_assets.stages.chunked:States", uses_gpu=True),
-    "draft": StageInfo("hs_assets.stages.versioned:Draft", uses_gpu=True),
-    "evaluation": StageInfo("hs_assets.stages.versioned:Evaluation", uses_gpu=True),
-    "release": StageInfo("hs_assets.stages.versioned:Release", uses_gpu=True),
+    "conversations": StageInfo("hs_assets.stages.chunked:ConversationsStage"),
+    "answers": StageInfo("hs_assets.stages.chunked:AnswersStage", uses_gpu=True),
+    "tokens": StageInfo("hs_assets.stages.chunked:TokensStage"),
+    "states": StageInfo("hs_assets.stages.chunked:StatesStage", uses_gpu=True),
+    "draft": StageInfo("hs_assets.stages.versioned:DraftStage", uses_gpu=True),
+    "evaluation": StageInfo("hs_assets.stages.versioned:EvaluationStage", uses_gpu=True),
+    "release": StageInfo("hs_assets.stages.versioned:ReleaseStage", uses_gpu=True),
 }
 
 # The keys of the settings under `cluster`. `source` is no stage, but has a pod.

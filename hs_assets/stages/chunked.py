@@ -32,7 +32,7 @@ class _StoresConversations(ChunkedStage):
         compaction.replace_without(artifact, rows, compaction.rewrite_conversations)
 
 
-class Conversations(_StoresConversations):
+class ConversationsStage(_StoresConversations):
     """Reports the chunks that ingest has written, so that each has a partition of its own."""
 
     name = "conversations"
@@ -60,7 +60,7 @@ class Conversations(_StoresConversations):
             yield self.output(pipeline, digest).manifest()
 
 
-class Answers(_StoresConversations):
+class AnswersStage(_StoresConversations):
     """Has the target write every answer again."""
 
     name = "answers"
@@ -85,7 +85,7 @@ class Answers(_StoresConversations):
         return worker.answers(pipeline, digests)
 
 
-class Tokens(ChunkedStage):
+class TokensStage(ChunkedStage):
     """Applies the chat template and the tokenizer, and makes the loss mask."""
 
     name = "tokens"
@@ -114,13 +114,13 @@ class Tokens(ChunkedStage):
         sample = next(tokens.read_samples(self.output(pipeline, digest)), None)
         if sample is None:
             return {}
-        return {"sample": _outline(sample, worker.sampler(pipeline).tokenizer)}
+        return {"sample": _outline(sample, worker.chat_tokenizer(pipeline).tokenizer)}
 
     def remove_rows(self, artifact: Artifact, rows: set[int]) -> None:
         compaction.replace_without(artifact, rows, compaction.rewrite_tokens)
 
 
-class States(ChunkedStage):
+class StatesStage(ChunkedStage):
     """Runs the target over the tokens, and stores its hidden states."""
 
     name = "states"

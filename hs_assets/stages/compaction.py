@@ -88,18 +88,3 @@ def _read_encoded(
         input_ids, loss_mask = (buffer.numpy() for buffer in buffers[:2])
         samples.append(tokens.StoredSample(int(entry["row"]), row_id, float(entry["split"]), input_ids, loss_mask))
     return samples, encoded
-
-
-# The former calls, until gc uses the stages.
-def rows_held(artifact: Artifact, rows: set[int]) -> set[int]:
-    return _stage_of(artifact).rows_held(artifact, rows)
-
-
-def compact(artifact: Artifact, rows: set[int]) -> None:
-    _stage_of(artifact).remove_rows(artifact, rows)
-
-
-def _stage_of(artifact: Artifact) -> Any:
-    from pkgutil import resolve_name
-
-    return resolve_name("hs_assets.stages.table:stage_named")(artifact.path.split("/")[0])

@@ -10,7 +10,7 @@ from hs_assets.registry.releases import Releases, last_reports
 from hs_assets.registry.versions import Version, checkpoint_steps
 from hs_assets.release import gate
 from hs_assets.stages.base import Check, CheckResult, Location, VersionedStage
-from hs_assets.stages.chunked import Tokens
+from hs_assets.stages.chunked import TokensStage
 from hs_assets.stages.requirements import require_engine, require_servable, require_vllm_to_serve
 from hs_assets.stages.worker import Worker
 from hs_assets.store import paths
@@ -20,7 +20,7 @@ from hs_assets.utils.errors import CheckFailed
 NO_RELEASE = "none"
 
 
-class Draft(VersionedStage):
+class DraftStage(VersionedStage):
     """Trains a version's draft."""
 
     name = "draft"
@@ -46,14 +46,14 @@ class Draft(VersionedStage):
             return
         versions = pipeline.versions()
         is_trained = bool(versions and self.output(pipeline, versions[-1]).committed())
-        if Tokens().has_work(pipeline) or not is_trained:
+        if TokensStage().has_work(pipeline) or not is_trained:
             require_engine(pipeline, "states")
 
     def run(self, worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, None]:
         return worker.draft(pipeline, version.inputs), None
 
 
-class Evaluation(VersionedStage):
+class EvaluationStage(VersionedStage):
     """Measures a draft's acceptance on held-out prompts."""
 
     name = "evaluation"
@@ -88,7 +88,7 @@ class Evaluation(VersionedStage):
         return manifest, CheckResult(False, description, is_warning=True)
 
 
-class Release(VersionedStage):
+class ReleaseStage(VersionedStage):
     """Decides whether a draft replaces the released one, and writes its report and its model card."""
 
     name = "release"

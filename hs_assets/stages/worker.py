@@ -50,12 +50,14 @@ class Worker:
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that compiled kernels outlast a run
             os.environ.setdefault(name, str(home() / "compiled"))
 
-    def sampler(self, pipeline: Pipeline) -> ChatTokenizer:
+    def chat_tokenizer(self, pipeline: Pipeline) -> ChatTokenizer:
         """Return the recipe's tokenizer with its chat template, which is loaded once."""
         key = pipeline.tokens.fingerprint
         if key not in self._tokenizers:
             self._tokenizers[key] = ChatTokenizer.load(pipeline.target, pipeline.tokens)
         return self._tokenizers[key]
+
+    sampler = chat_tokenizer  # until its users have switched
 
     def load(self, key: str, open_engine: Callable[[], AbstractContextManager[Engine]]) -> Engine:
         """Return the engine that is loaded under this key, or else free the device and open it."""
@@ -77,7 +79,7 @@ class Worker:
             output = pipeline.artifact("answers", digest)
             manifest = output.committed()
             if not manifest:
-                rewriter = rewriter or Rewriter(self.sampler(pipeline), pipeline.answers, context_length)
+                rewriter = rewriter or Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length)
                 conversations = pipeline.artifact("conversations", digest)
                 load_engine = cache(partial(self._backend, pipeline, context_length))
                 try:
@@ -91,7 +93,9 @@ class Worker:
         """Yield the manifest of each chunk's tokens."""
         for digest in digests:
             output = pipeline.artifact("tokens", digest)
-            yield output.committed() or tokenize(_rows(pipeline, digest), self.sampler(pipeline), output, self.progress)
+            yield output.committed() or tokenize(
+                _rows(pipeline, digest), self.chat_tokenizer(pipeline), output, self.progress
+            )
 
     def states(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Yield the manifest of each chunk's hidden states."""
@@ -158,10 +162,12 @@ class Worker:
         answerer = Answerer(pipeline.recipe, pipeline.target, spec, self.progress, serve)
         count = answerer.budget.samples
         if pipeline.prompts:
-            prompts = given_prompts(pipeline.prompts.rows, answerer.sampler, answerer.longest_prompt, count)
+            prompts = given_prompts(pipeline.prompts.rows, answerer.chat_tokenizer, answerer.longest_prompt, count)
         else:
             trained = [spec.draft(pipeline.store)] if ours else []
-            datasets = held_out_prompts(pipeline.store, spec, answerer.sampler, answerer.longest_prompt, count, trained)
+            datasets = held_out_prompts(
+                pipeline.store, spec, answerer.chat_tokenizer, answerer.longest_prompt, count, trained
+            )
             prompts = list(interleave(datasets.values()))[:count]
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
         return measure(answerer, folder, prompts, check_rope=serve or not ours)

@@ -52,7 +52,7 @@ def test_each_gpu_gets_a_process_and_the_run_only_reports(project, monkeypatch):
     project.data(sums(0, 24))
     project.recipe(cluster={"gpus": {"states": 2}})
     monkeypatch.setattr("hs_assets.utils.device.visible_gpus", lambda: ["90", "91", "92", "93", "94"])
-    monkeypatch.setattr(Worker, "_engine", lambda *_: pytest.fail("the first process loaded the target"))
+    monkeypatch.setattr(Worker, "load", lambda *_: pytest.fail("the first process loaded the target"))
     run(project.pipeline(), "states", progress := Counted())
     assert project.count("states") == 3
     assert progress.done == progress.total == project.status()["stages"]["states"]["tokens"]

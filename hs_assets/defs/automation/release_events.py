@@ -5,13 +5,13 @@ import dagster as dg
 from hs_assets.defs import keys, metadata, queries
 from hs_assets.pipeline.drafts import Drafts
 from hs_assets.pipeline.pipeline import Pipeline
-from hs_assets.stages.versioned import NO_RELEASE, Release, released_metadata
+from hs_assets.stages.versioned import NO_RELEASE, ReleaseStage, released_metadata
 from hs_assets.store.fingerprints import fingerprint
 
 
 def report_release(pipeline: Pipeline, instance: dg.DagsterInstance) -> str | None:
     """Materialize `release` if the released version is not the one that Dagster shows, and return that version."""
-    asset = keys.asset_key(Release.name, pipeline.recipe)
+    asset = keys.asset_key(ReleaseStage.name, pipeline.recipe)
     # Dagster is asked first: a gate that runs meanwhile writes its decision before it reports.
     shown = queries.latest_metadata(instance, asset)
     if shown is None or pipeline.identity.holder():
