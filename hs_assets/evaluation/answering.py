@@ -57,7 +57,6 @@ class Answerer:
         self.progress = progress
         self.serve = serve
         self.chat_tokenizer = ChatTokenizer.load(target, inputs.tokens)
-        self.sampler = self.chat_tokenizer  # until its users have switched
         steps = inputs.settings.steps
         self.budget = EvaluationBudget.of(recipe, steps)
         self._margin = 2 * max([steps, *self.budget.draft_lengths]) + 2  # near its limit, vLLM stops drafting

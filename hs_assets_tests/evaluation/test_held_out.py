@@ -17,7 +17,7 @@ def greetings(count):
 
 
 def prompts_of(pipeline, longest=500):
-    return held_out_prompts(pipeline.store, pipeline.inputs(), Worker().sampler(pipeline), longest, 100)["main"]
+    return held_out_prompts(pipeline.store, pipeline.inputs(), Worker().chat_tokenizer(pipeline), longest, 100)["main"]
 
 
 @pytest.mark.parametrize("rows", [sums(0, 40), greetings(40), sums(0, 2)], ids=["distinct", "all say hi", "two rows"])
@@ -27,7 +27,7 @@ def test_each_row_that_the_trainer_holds_out_gives_one_prompt(project, rows):
     pipeline = project.capture()
     corpus, prompts = DraftDataset(pipeline.store, pipeline.inputs()), prompts_of(pipeline)
     assert sorted(one.row for one in prompts) == sorted(tuple(corpus.origin(n).values()) for n in corpus.validation)
-    texts = {Worker().sampler(pipeline).tokenizer.decode(prompt.ids) for prompt in prompts}
+    texts = {Worker().chat_tokenizer(pipeline).tokenizer.decode(prompt.ids) for prompt in prompts}
     assert len(texts) == len(prompts) and all(text.endswith("<turn>assistant\n") for text in texts)
     assert prompts_of(pipeline, longest=3) == []
 
