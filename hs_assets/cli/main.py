@@ -58,7 +58,7 @@ app.command()(run)
 
 @app.command()
 def plan(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Estimate the tokens, disk space, memory and time that a run needs."""
+    """Estimate a run's tokens, disk space, memory and time."""
     pipeline = open_pipeline(recipe)
     from hs_assets.cli.display import display
     from hs_assets.cli.plan import print_plan
@@ -78,7 +78,7 @@ def evaluate(
     draft: Annotated[str, typer.Option(metavar="PATH", help="The draft's folder, in vLLM's or speculators' format.")],
     as_json: AsJson = False,
 ) -> None:
-    """Evaluate any draft on the recipe's target and prompts, without releasing it."""
+    """Evaluate any draft on the recipe's target and prompts. Nothing is released."""
     pipeline = open_pipeline(recipe)
     folder = Path(draft).expanduser().absolute()
     if not os.path.isdir(folder):
@@ -105,7 +105,7 @@ def evaluate(
 
 @app.command()
 def status(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Show each stage's progress, the rows kept and dropped, and the drafts."""
+    """Show progress, kept and dropped rows, and drafts."""
     from hs_assets.cli.notes import print_notes
     from hs_assets.cli.summary import print_status
     from hs_assets.tools.status import status
@@ -125,7 +125,7 @@ def show(
     limit: Annotated[int | None, typer.Option(min=1, help="How many to show. Default: 5, or all with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show conversations, the target's answers, or the tokens to train on."""
+    """Show conversations, the target's answers, or training tokens."""
     from hs_assets.cli.show import show_answers, show_conversations, show_tokens
 
     print_rows = {"conversations": show_conversations, "answers": show_answers, "tokens": show_tokens}[what]
@@ -152,7 +152,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 3000,
     automate: Annotated[bool, typer.Option("--automate", help="Turn on the sensor and the schedules.")] = False,
 ) -> None:
-    """Start Dagster's UI and daemon on localhost, for the recipes in HS_ASSETS_RECIPES."""
+    """Start Dagster's UI and daemon on localhost. It serves the recipes in HS_ASSETS_RECIPES."""
     from hs_assets.defs.local.ui import serve
 
     serve(port, automate)

@@ -21,7 +21,7 @@ def release(
         str | None, typer.Option("--set", metavar="VERSION", help="Release this version, even if the gate refused it.")
     ] = None,
 ) -> None:
-    """Print the folder of the released draft, which servers should load."""
+    """Print the released draft's folder, for servers to load."""
     if version is not None:
         _set_release(recipe, version)
     _print_released(recipe)

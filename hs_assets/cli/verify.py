@@ -10,7 +10,7 @@ MAX_SHOWN = 20  # problems, without --json
 
 
 def verify(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Check a recipe's stored data, and discard what is damaged so that the next run redoes it."""
+    """Check a recipe's stored data, and discard what is damaged. The next run recomputes it."""
     from hs_assets.cli.display import display
     from hs_assets.defs.local.sync import verify_database
     from hs_assets.tools.verify import verify
