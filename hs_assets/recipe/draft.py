@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 else:
     MethodName = one_of(*METHODS)
 
-BLOCK_TYPES = ("dflash", "dspark")
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support each of these

@@ -29,6 +29,7 @@ def test_a_key_of_another_method_is_refused():
         DraftSettings(type="eagle3", depth=2)
 
 
+@pytest.mark.slow
 def test_one_module_and_one_line_add_a_method_that_a_recipe_trains_and_releases(project, tmp_path_factory, monkeypatch):
     package = tmp_path_factory.mktemp("source") / "hs_assets"
     shutil.copytree(ROOT / "hs_assets", package)

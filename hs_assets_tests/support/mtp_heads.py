@@ -49,9 +49,9 @@ def save_with_head(folder, name, **changes):
         tensors = load_file(folder / "model.safetensors")
         layer, around = (prefix.format(head=0, layer=DEPTH) for prefix in names[:2])
         for key in list(tensors):
-            if own := key.partition(f".layers.{DEPTH - 1}.")[2]:
-                common = 5 if "correction_bias" in own else 0
-                tensors[layer + own] = tensors[key] + 0.03 * torch.randn_like(tensors[key]) + common
+            if suffix := key.partition(f".layers.{DEPTH - 1}.")[2]:
+                common = 5 if "correction_bias" in suffix else 0
+                tensors[layer + suffix] = tensors[key] + 0.03 * torch.randn_like(tensors[key]) + common
         for part in names[2:]:
             gain = (names is not QWEN) + 0.2 * torch.randn(WIDTH)
             tensors[f"{around}{part}.weight"] = gain if "norm" in part else torch.randn(WIDTH, 2 * WIDTH) / 10

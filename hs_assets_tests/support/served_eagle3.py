@@ -64,10 +64,10 @@ class ServedBlock:
         self.rope = LlamaRotaryEmbedding(Qwen3Config(**config))
 
     def draft(self, aux, ids, anchor, steps):
-        own, size = self.config["dflash_config"], self.config["head_dim"]
-        slots = steps + (not own["sample_from_anchor"])
+        section, size = self.config["dflash_config"], self.config["head_dim"]
+        slots = steps + (not section["sample_from_anchor"])
         context = self._norm("hidden_norm", self._linear("fc", aux[:anchor].flatten(1)))
-        hidden = self.target.embedding[[int(ids[anchor])] + [own["mask_token_id"]] * (slots - 1)]
+        hidden = self.target.embedding[[int(ids[anchor])] + [section["mask_token_id"]] * (slots - 1)]
         places = torch.arange(anchor + slots)
         for number, kind in enumerate(self.config["layer_types"]):
             at = f"layers.{number}."

@@ -32,7 +32,8 @@ def test_the_recipe_has_no_states_asset_and_runs_to_its_evaluation(project):
     project.data(sums(0, 11))
     project.recipe(draft=DRAFT, states={"keep": False, "engine": "torch"}, evaluation={"serve": False})
     assets = {asset.key.path[-1]: asset for asset in build_assets([project.pipeline().recipe])}
-    assert "states" not in assets and assets["draft"].dependency_keys == {assets["tokens"].key}
+    assert "states" not in assets
+    assert assets["draft"].dependency_keys == {assets["tokens"].key, assets["version"].key}
     project.run()
     status = project.status()
     assert "states" not in status["stages"] and status["drafts"][0]["predicted"]["length"] >= 1

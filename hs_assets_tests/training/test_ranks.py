@@ -78,6 +78,8 @@ def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp
             together = torch.load(tmp_path / f"{name}-{parallel}")
             assert together[1]["ranks"] == 2
             assert_same(together, alone)
+            # Clipping and AdamW both hide a gradient that is summed and not averaged. Its norm shows it.
+            assert together[1]["gradient_norm"] == pytest.approx(alone[1]["gradient_norm"], rel=1e-3)
             if name not in ("eagle3", "muon"):  # which read again what did not fit
                 read = [int((tmp_path / f"{name}-{parallel}-{rank}").read_text()) for rank in range(2)]
                 assert read == [shares[0] + lengths[corpus.training].sum(), shares[1]]  # rank 0 calibrates

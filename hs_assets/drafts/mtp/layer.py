@@ -54,9 +54,9 @@ class ModelFamily:
     def run(self, layer: Any, x: Tensor, positions: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
         """Return the layer's output, only for `rows` if they are given."""
         axes = (3, 1, -1) if hasattr(self._rope, "mrope_section") else (1, -1)  # for text, M-RoPE's three axes agree
+        batched = x[None]
         rotation = self._rope.to(x.device)(x, positions.expand(axes))
-        x = x[None]
-        x = x + layer.self_attn(layer.input_layernorm(x), rotation, None, hs_attention=attention)[0]
+        x = batched + layer.self_attn(layer.input_layernorm(batched), rotation, None, hs_attention=attention)[0]
         if rows is not None:
             x = x[:, rows]
         return (x + layer.mlp(layer.post_attention_layernorm(x)))[0]
