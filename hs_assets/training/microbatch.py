@@ -95,7 +95,7 @@ class GradientAccumulator:
         tokens = int(self._dataset.lengths[failed].sum())
         if len(failed) > 1:
             self._batch_tokens = tokens // 2
-            self._progress.say(f"Out of memory. Going on with batches of {self._batch_tokens:,} tokens.")
+            self._progress.say(f"Out of memory. Retrying with batches of {self._batch_tokens:,} tokens.")
         elif self._failed_once != failed[0]:  # emptying the allocator's cache may have been enough
             self._failed_once = failed[0]
         else:
