@@ -30,7 +30,7 @@ def prose(page):
 
 
 def command_lines(page):
-    """What follows `hs-assets` in the shell blocks, up to a pipe, a redirection or an optional part."""
+    """Return the words after each `hs-assets` in the shell blocks, up to a pipe, a redirection or an optional part."""
     text = "\n".join(blocks(page, "sh")).replace("\\\n", "")
     return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^(?:scripts/)?hs-assets ([^|>&[\n]*)", text)]
 
@@ -53,7 +53,7 @@ def test_keys_and_options_that_are_named_exist(page):
     keys = re.findall(r"^\| `([\w.]+)` \|", PAGES[ROOT / "docs/recipes.md"], re.MULTILINE)
     for key in re.findall(rf"`((?:{'|'.join(Settings.model_fields)})\.[\w.]+)[`:]", prose(page)):
         is_file = key.endswith((".py", ".json", ".parquet", ".md", ".yaml", ".load_dataset"))
-        assert is_file or any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in keys), key
+        assert is_file or any(f"{key}.".startswith(f"{real}.") or real.startswith(f"{key}.") for real in keys), key
     for name, *words in [*command_lines(page), *map(str.split, re.findall(r"`hs-assets ([a-z][^`]*)`", prose(page)))]:
         options = {option for parameter in COMMANDS[name].params for option in parameter.opts}
         assert set(re.findall(r"--[\w-]+", " ".join(words))) <= options | {"--help"}, (name, words)

@@ -8,53 +8,67 @@ from typing import Any
 from hs_assets.recipe.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs/recipes.md"
-MARK = "<!-- scripts/recipes_page.py writes the rest from the docstrings in hs_assets/recipe/. -->\n"
-NOTES = {
-    "target": "See [Targets](targets.md) and [Masks](masks.md).",
-    "datasets": "`NAME` is a label of your choice. See [Data](data.md).",
-    "answers": "See [Answers](answers.md).",
-    "tokens": "See [Masks](masks.md).",
-    "states": "See [Engines](engines.md) and [Storage](storage.md). The default of `layers` follows `draft.type`.",
-    "draft": "See [Methods](methods.md) and [Training](training.md).",
-    "evaluation": "See [Evaluation](evaluation.md). Where two defaults are given, they are for a CPU and for an\n"
-    "accelerator. The default of `engine_args` is that of `states`.",
-    "metrics": "See [Scale](scale.md#metrics).",
-    "refresh": "See [Release](release.md#refresh).",
-    "release": "See [Release](release.md#the-gate).",
-    "cluster": 'See [Automation](automation.md#pods). A key marked "by stage" takes a mapping from stages to values,\n'
-    "or one value for the five GPU stages: `answers`, `states`, `draft`, `evaluation` and `release`. The others are\n"
-    "`source`, `conversations` and `tokens`.",
-    "automation": "See [Automation](automation.md).",
+MARKER = "<!-- scripts/recipes_page.py writes the rest from the docstrings in hs_assets/recipe/. -->\n"
+SECTION_NOTES = {
+    "target": "See [Targets and capture](targets.md) and [Loss masks](answers.md#loss-masks).",
+    "datasets": "`NAME` is a label that you choose. See [Data](data.md).",
+    "answers": "See [Regeneration](answers.md#regeneration).",
+    "tokens": "See [Loss masks](answers.md#loss-masks).",
+    "states": "See [Targets and capture](targets.md) and [the codecs](storage.md#states). The default of `layers`\n"
+    "depends on `draft.type`.",
+    "draft": "See [Draft methods](methods.md) and [Training](training.md).",
+    "evaluation": "See [Evaluation and serving](evaluation.md). Where two defaults are given, the first is for a CPU\n"
+    "and the second is for an accelerator. `engine_args` defaults to `states.engine_args`.",
+    "metrics": "See [Metrics](training.md#metrics).",
+    "refresh": "See [Refresh](release.md#refresh).",
+    "release": "See [the release gate](release.md#the-gate).",
+    "cluster": "See [Kubernetes](cluster.md#gpus-memory-and-placement). A per-stage key takes a mapping from stage to\n"
+    "value. It also takes a single value, which applies to the five GPU stages: `answers`, `states`, `draft`,\n"
+    "`evaluation` and `release`. The other stages are `source`, `conversations` and `tokens`.",
+    "automation": "See [Dagster and automation](automation.md).",
 }
 SCHEMA = Settings.model_json_schema()
 
 
 def page() -> str:
-    text = PAGE.read_text().partition(MARK)[0] + MARK
+    """Return the page's hand-written start, followed by a table of keys for each section of a recipe."""
+    text = PAGE.read_text().partition(MARKER)[0] + MARKER
     for name, section in SCHEMA["properties"].items():
-        note = f"{NOTES[name]}\n\n" if name in NOTES else ""
-        text += f"\n## {name}\n\n{note}| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows(name, section))
+        text += f"\n## {name}\n\n"
+        if name in SECTION_NOTES:
+            text += f"{SECTION_NOTES[name]}\n\n"
+        text += "| Key | Default | Meaning |\n|---|---|---|\n"
+        text += "".join(table_rows(name, section))
     return text
 
 
-def rows(name: str, key: dict[str, Any]) -> Iterator[str]:
-    if "description" in key:
-        meaning, _, default = " ".join(key["description"].split()).removesuffix(".").partition(". Default: ")
-        yield f"| `{name}` | {default or written(key)} | {meaning} |\n"
-    elif "$ref" in key:
-        for own, value in SCHEMA["$defs"][key["$ref"].rpartition("/")[2]]["properties"].items():
-            yield from rows(f"{name}.{own}", value)
-    elif "$ref" in key.get("additionalProperties", {}):
-        yield from rows(f"{name}.NAME", key["additionalProperties"])
+def table_rows(name: str, schema: dict[str, Any]) -> Iterator[str]:
+    """Yield the table row for a key, or the rows for all the keys nested under it.
+
+    A docstring that ends with ". Default: ..." describes its default in words, in place of the schema's value.
+    """
+    if "description" in schema:
+        description = " ".join(schema["description"].split()).removesuffix(".")
+        meaning, _, default = description.partition(". Default: ")
+        yield f"| `{name}` | {default or format_default(schema)} | {meaning} |\n"
+    elif "$ref" in schema:
+        model_name = schema["$ref"].rpartition("/")[2]
+        for key, nested in SCHEMA["$defs"][model_name]["properties"].items():
+            yield from table_rows(f"{name}.{key}", nested)
+    elif "$ref" in schema.get("additionalProperties", {}):
+        yield from table_rows(f"{name}.NAME", schema["additionalProperties"])
     else:
         raise ValueError(f"The key {name} needs a docstring.")
 
 
-def written(key: dict[str, Any]) -> str:
-    if "default" not in key:
+def format_default(schema: dict[str, Any]) -> str:
+    """Return a key's default value as Markdown."""
+    if "default" not in schema:
         return "required"
-    value = key["default"]
-    return "none" if value in (None, [], {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    value = schema["default"]
+    if value in (None, [], {}):
+        return "none"
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 if __name__ == "__main__":
