@@ -17,8 +17,7 @@ SECTION_NOTES = {
     "states": "See [Targets and capture](targets.md) and [the codecs](storage.md#states). The default of `layers`\n"
     "depends on `draft.type`.",
     "draft": "See [Draft methods](methods.md) and [Training](training.md).",
-    "evaluation": "See [Evaluation and serving](evaluation.md). Where two defaults are given, the first is for a CPU\n"
-    "and the second is for an accelerator. `engine_args` defaults to `states.engine_args`.",
+    "evaluation": "See [Evaluation and serving](evaluation.md).",
     "metrics": "See [Metrics](training.md#metrics).",
     "refresh": "See [Refresh](release.md#refresh).",
     "release": "See [the release gate](release.md#the-gate).",
