@@ -21,9 +21,9 @@ SECTION_NOTES = {
     "metrics": "See [Metrics](training.md#metrics).",
     "refresh": "See [Refresh](release.md#refresh).",
     "release": "See [the release gate](release.md#the-gate).",
-    "cluster": "See [Kubernetes](cluster.md#gpus-memory-and-placement). A per-stage key takes a mapping from stage to\n"
-    "value. It also takes a single value, which applies to the five GPU stages: `answers`, `states`, `draft`,\n"
-    "`evaluation` and `release`. The other stages are `source`, `conversations` and `tokens`.",
+    "cluster": 'See [Kubernetes](cluster.md#gpus-memory-and-placement). A key marked "By stage" takes a mapping from\n'
+    "stage to value. It also takes a single value, which applies to the five GPU stages: `answers`, `states`,\n"
+    "`draft`, `evaluation` and `release`. The other stages are `source`, `conversations` and `tokens`.",
     "automation": "See [Dagster and automation](automation.md).",
 }
 SCHEMA = Settings.model_json_schema()
