@@ -3,7 +3,7 @@
 import pytest
 from transformers import MixtralConfig
 
-from hs_assets.pipeline.pipeline import STAGE_NAMES
+from hs_assets.stages.table import STAGE_NAMES
 from hs_assets.tools.preflight import check_recipe
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.tiny import SIZES, save_target, sums
