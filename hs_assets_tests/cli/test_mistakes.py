@@ -116,8 +116,7 @@ def test_an_unwritable_store(refusal, project, monkeypatch):
 
 @pytest.mark.parametrize("regenerate", [False, True])
 def test_every_row_too_long(project, cli, monkeypatch, regenerate):
-    for loader in ("_backend", "_engine"):
-        monkeypatch.setattr(Worker, loader, lambda *_: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(Worker, "load", lambda *_: pytest.fail("the target was loaded"))
     project.data([{"question": "word " * 100, "answer": "a"}])
     project.recipe(tokens={"max_length": 20}, answers={"regenerate": regenerate})
     status, _, error = cli("run", "demo.yaml")
