@@ -34,10 +34,6 @@ from hs_assets.target.pin import Target, pin_target, pinned_target
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.secrets import without_secrets
 
-CHUNKED_NAMES = ("conversations", "answers", "tokens", "states")
-VERSIONED_NAMES = ("draft", "evaluation", "release")
-STAGE_NAMES = (*CHUNKED_NAMES, *VERSIONED_NAMES)
-
 
 def sources_of(recipe: Recipe) -> list[Source]:
     """Return a source for each of the recipe's datasets. Two datasets that read the same rows are refused."""

@@ -57,8 +57,6 @@ class Worker:
             self._tokenizers[key] = ChatTokenizer.load(pipeline.target, pipeline.tokens)
         return self._tokenizers[key]
 
-    sampler = chat_tokenizer  # until its users have switched
-
     def load(self, key: str, open_engine: Callable[[], AbstractContextManager[Engine]]) -> Engine:
         """Return the engine that is loaded under this key, or else free the device and open it."""
         if key not in self._engines:
@@ -81,7 +79,7 @@ class Worker:
             if not manifest:
                 rewriter = rewriter or Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length)
                 conversations = pipeline.artifact("conversations", digest)
-                load_engine = cache(partial(self._backend, pipeline, context_length))
+                load_engine = cache(partial(self._generation_engine, pipeline, context_length))
                 try:
                     manifest = regenerate(conversations, output, rewriter, load_engine, self.progress)
                 except BaseException:
@@ -172,7 +170,7 @@ class Worker:
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
         return measure(answerer, folder, prompts, check_rope=serve or not ours)
 
-    def _backend(self, pipeline: Pipeline, context_length: int) -> "GenerationEngine":
+    def _generation_engine(self, pipeline: Pipeline, context_length: int) -> "GenerationEngine":
         from hs_assets.engines.table import open_generation_engine
 
         open_engine = partial(open_generation_engine, pipeline.recipe, pipeline.target, context_length, self.progress)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from hs_assets.evaluation.sample import SAMPLE_PROMPT
 from hs_assets_tests.support.nights import diverge, fitted_target, night, write_recipe
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.ui import FLAGS
@@ -22,6 +21,8 @@ def test_the_report_stands_alone_fits_a_phone_and_shows_data_as_text(project, tm
         datasets={MARKUP[:40]: {"path": "data.jsonl"}},
         target={"model": str(fitted_target(tmp_path / "model", rows))},
     )
+    prompt = rows[0]["question"]  # the tiny target can answer no other kind
+    monkeypatch.setattr("hs_assets.evaluation.serving.SAMPLE_PROMPT", prompt)
     project.data(rows[:64])
     night(project)
     project.data(rows)
@@ -36,7 +37,7 @@ def test_the_report_stands_alone_fits_a_phone_and_shows_data_as_text(project, tm
             page.on(name, lambda event, name=name: events.append((name, getattr(event, "url", None))))
         page.goto(first)
         expect(page.locator(".badge")).to_have_text("Released")
-        expect(page.locator(".prompt")).to_have_text(SAMPLE_PROMPT)
+        expect(page.locator(".prompt")).to_have_text(prompt)
         expect(page.locator("#answer")).to_contain_text("The value of the sum is")
         marked = "".join(page.locator("#answer mark").all_inner_texts())
         assert len(marked) > 10 and not marked.startswith("T")  # the first token is always the target's
