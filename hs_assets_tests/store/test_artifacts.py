@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from hs_assets.store.artifacts import Artifact, Writer
+from hs_assets.store.filesystem import StoreError
 from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.store.tensors import DTYPES, write_tensors
 from hs_assets.utils.errors import UserError
@@ -228,3 +229,12 @@ def test_a_disk_without_hard_links_is_named(store, monkeypatch):
     with pytest.raises(UserError, match="has no hard links"):
         store.publish("prompts/a.json", Record())
     assert store.names("prompts") == []
+
+
+def test_an_object_stores_errors_are_told_from_the_callers_by_type(tmp_path):
+    botocore = pytest.importorskip("botocore.exceptions")
+    store = Store(f"memory://{tmp_path.name}")
+    with pytest.raises(StoreError, match=r"Cannot write .*Check the bucket"), store.create("a"):
+        raise botocore.NoCredentialsError
+    with pytest.raises(KeyError), store.create("a"):
+        raise KeyError("botocore")
