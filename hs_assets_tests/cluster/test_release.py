@@ -158,6 +158,8 @@ def test_one_launch_with_the_sensor_off_takes_a_new_recipe_to_a_release(release,
     def status():
         return release.ask(query, id=launched["backfillId"])["status"]
 
+    for stage in ("states", "draft"):  # a wait for each, since the whole graph takes long on a busy machine
+        release.wait(stage, lambda stage=stage: release.materialized("clicked", stage) or status() != "REQUESTED")
     release.wait("the backfill to end", lambda: status() != "REQUESTED")
     assert status() == "COMPLETED_SUCCESS", release.messages(release.runs()[runs_before]["id"])
     wait_for_draft(release, "clicked", "v0001", failures=3)
