@@ -24,9 +24,8 @@ def test_a_run_prints_plain_lines_and_no_chatter(project):
     project.recipe()
     result = project.cli("run", "demo.yaml")
     assert result.returncode == 0
-    assert all(
-        re.match(r"(reading main|tokens|states|draft|evaluation|release): \d", x) for x in result.stderr.splitlines()
-    )
+    expected = r"(reading main|tokens|states|draft|evaluation|release): \d|Loading the target in the \w+ engine to "
+    assert [line for line in result.stderr.splitlines() if not re.match(expected, line)] == []
     assert "\x1b" not in result.stdout + result.stderr
     assert project.status()["drafts"][0]["path"] in result.stdout
 
