@@ -9,6 +9,7 @@ import dagster as dg
 import pytest
 from filelock import FileLock
 
+from hs_assets.api import Samples
 from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import dagster_home, local_instance
 from hs_assets.defs.local.run import run
@@ -114,8 +115,9 @@ def test_a_removed_row_makes_a_new_draft_without_it_and_no_new_states(finished):
     finished.recipe(refresh={"enabled": False})
     finished.run()
     assert counts(finished) == [3, 3, 3, 2, 2]
-    inputs, store = finished.pipeline().inputs(), finished.pipeline().store
-    assert sum(artifact(store).manifest().facts["samples"] for artifact in (inputs.draft, inputs.evaluation)) == 19
+    pipeline = finished.pipeline()
+    trained = pipeline.inputs().draft(pipeline.store).manifest().facts["samples"]
+    assert trained + len(Samples(pipeline.recipe.file, "validation")) == 19
 
 
 def test_reordering_rows_moving_the_project_and_losing_dagsters_database_recompute_nothing(
