@@ -91,7 +91,9 @@ def released_for(pipeline: Pipeline) -> str | None:
         return UNKNOWN_WEIGHTS
     if target.pin.weights == version.inputs.states.weights:
         return CURRENT_WEIGHTS
-    return ANOTHER_TARGET if misfit(version.inputs, TargetTraits.of_pin(target.pin)) else EARLIER_WEIGHTS
+    if misfit(pipeline.store, version.inputs, TargetTraits.of_pin(target.pin)):
+        return ANOTHER_TARGET
+    return EARLIER_WEIGHTS
 
 
 def evaluation_of(pipeline: Pipeline, spec: DraftSpec) -> tuple[Manifest | None, EvaluationReport]:

@@ -256,7 +256,7 @@ class Pipeline:
         if not targets or self.identity.holder():
             targets.append(TargetTraits.of_inputs(self.versions()[-1].inputs))
         for target in targets:
-            if reason := misfit(version.inputs, target):
+            if reason := misfit(self.store, version.inputs, target):
                 return reason
         return None
 

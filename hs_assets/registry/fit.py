@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.store import paths
+from hs_assets.store.store import Store
 from hs_assets.target.pin import Pin
 
 
@@ -25,10 +27,10 @@ class TargetTraits:
         return cls(states.weights, inputs.tokens.tokenizer, states.num_layers, states.hidden_size)
 
 
-def misfit(inputs: DraftSpec, target: TargetTraits) -> str | None:
+def misfit(store: Store, inputs: DraftSpec, target: TargetTraits) -> str | None:
     """Return why a draft made from these inputs does not fit the target, or None if it does.
 
-    A draft fits later weights of the same shape and tokenizer, such as a fine-tune, though it may be accepted less.
+    A draft fits later weights of the same shape and vocabulary, such as a fine-tune, though it may be accepted less.
     """
     trained_on = TargetTraits.of_inputs(inputs)
     if trained_on.weights == target.weights:
@@ -38,6 +40,17 @@ def misfit(inputs: DraftSpec, target: TargetTraits) -> str | None:
             f"it was made for a target of {trained_on.num_layers} layers and hidden size {trained_on.hidden_size}, "
             f"and the target now has {target.num_layers} and {target.hidden_size}"
         )
-    if trained_on.tokenizer != target.tokenizer:
+    if not _same_vocabulary(store, trained_on.tokenizer, target.tokenizer):
         return "it was made for a target with other weights and another tokenizer"
     return None
+
+
+def _same_vocabulary(store: Store, one: str, other: str) -> bool:
+    """Return whether the tokenizers with these fingerprints are known to give each token the same id."""
+    if one == other:
+        return True
+    folder = paths.target_pin.folder()
+    files = (f"{folder}/{name}" for name in store.names(folder))
+    pins = (store.read(file, Pin) for file in files if paths.target_pin.matches(file))
+    vocabularies = {pin.tokenizer: pin.vocabulary for pin in pins if pin and pin.vocabulary}
+    return one in vocabularies and vocabularies[one] == vocabularies.get(other)

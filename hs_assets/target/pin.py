@@ -33,6 +33,7 @@ class Pin(Record):
     num_layers: int
     hidden_size: int
     positions: int | None = None  # the longest sequence that its config allows
+    vocabulary: str | None = None  # a fingerprint of what each token id means. The first release did not record it
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ def _pin(recipe: Recipe, store: Store) -> Target:
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         positions=getattr(config, "max_position_embeddings", None),
+        vocabulary=_hash_vocabulary(folder),
     )
     return Target(model, trusted, store.publish(path, pin))
 
@@ -205,6 +207,17 @@ def _download_small_files(recipe: Recipe) -> Path:
         return Path(snapshot_download(model, revision=folder.name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise UserError(f"{recipe.file}: target.model '{model}' is no folder, and {hub_problem(error)}") from None
+
+
+def _hash_vocabulary(folder: Path) -> str | None:
+    """Return a fingerprint of the tokens and their ids, which a fine-tune keeps though it rewrites the files."""
+    from tokenizers import Tokenizer
+
+    try:
+        vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    except Exception:  # its only error type. A missing or damaged tokenizer is reported by the stage that needs it
+        return None
+    return fingerprint(sorted(vocabulary.items()))
 
 
 def _hash_files(folder: Path, patterns: list[str]) -> str:

@@ -137,7 +137,9 @@ def test_the_release_asset_shows_the_released_drafts_path_beside_its_name(old):
 def test_only_a_draft_that_fits_the_target_is_released(old, cli, hidden_size):
     file, model = old.enter(PRODUCTION), old.root / "model"
     config = LlamaConfig.from_pretrained(model, hidden_size=hidden_size)
+    generation_config = (model / "generation_config.json").read_bytes()
     tiny.make_model(config, seed=1).save_pretrained(model)
+    (model / "generation_config.json").write_bytes(generation_config)  # the old pin knows only the tokenizer's files
     assert "may be for earlier weights" in old.output_of("status", file)
     assert pipeline_of(file).target
     assert "is for earlier weights" in old.output_of("status", file)
