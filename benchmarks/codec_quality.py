@@ -30,10 +30,10 @@ def main() -> None:
     variants = CODECS + ("float8",) * options.float8
     with pool(options.workers) as many:
         futures = {v: [many.submit(length, options, v, seed) for seed in range(options.seeds)] for v in variants}
-        lengths = {variant: [future.result() for future in own] for variant, own in futures.items()}
-    for variant, own in lengths.items():
+        lengths = {variant: [future.result() for future in by_seed] for variant, by_seed in futures.items()}
+    for variant, by_seed in lengths.items():
         base = "int8" if variant == "float8" else "bf16"
-        print(f"== {variant}: {np.mean(own):.4f}, {change(own, lengths[base])} against {base}")
+        print(f"== {variant}: {np.mean(by_seed):.4f}, {change(by_seed, lengths[base])} against {base}")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def ours(file: Path, model: str) -> Figures:
     opened.clear()
     with timed(figures, "unchanged"):
         assert ingest(source, pipeline.store, Progress()) == snapshot
-    counts = {name: sum(own[name] for own in facts) for name in ("rows", "tokens")}
+    counts = {name: sum(chunk[name] for chunk in facts) for name in ("rows", "tokens")}
     return figures | counts | {"unchanged_source_opened": len(opened), "peak_mb": peak_mb()}
 
 

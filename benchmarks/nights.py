@@ -120,9 +120,10 @@ def main() -> None:
         file.write_text(json.dumps(done, indent=1))
         print(name, done[name], flush=True)
     print(f"\n| Draft | {' | '.join(KINDS)} | Tokens trained | CPU seconds | Released |")
-    for name, own in ((name, done[name]) for name in trainings if name in done):
-        seconds = "resumed" if own["seconds"] is None else round(own["seconds"])
-        print(f"| {name} | {' | '.join(nights.lengths(own))} | {own['tokens']:,} | {seconds} | {own['released']} |")
+    for name, result in ((name, done[name]) for name in trainings if name in done):
+        seconds = "resumed" if result["seconds"] is None else round(result["seconds"])
+        lengths = " | ".join(nights.lengths(result))
+        print(f"| {name} | {lengths} | {result['tokens']:,} | {seconds} | {result['released']} |")
 
 
 if __name__ == "__main__":

@@ -53,11 +53,11 @@ def optimizers_of(
     return import_peer().train.optimizers.build_optimizers(model, config)
 
 
-def train_peer(own: Pipeline, keys: dict[str, Any], progress: Progress, whole_compiled: bool = False) -> Draft:
+def train_peer(pipeline: Pipeline, keys: dict[str, Any], progress: Progress, whole_compiled: bool = False) -> Draft:
     """With our vocabulary and our order of samples. Compiled whole it is faster, after minutes for each setting."""
-    peer, inputs, target, device = import_peer(), own.inputs(), read_parts(own.target), default_device()
+    peer, inputs, target, device = import_peer(), pipeline.inputs(), read_parts(pipeline.target), default_device()
     corpus, dtype, seed, on_gpu = (
-        DraftDataset(own.store, inputs),
+        DraftDataset(pipeline.store, inputs),
         fast_dtype(device),
         inputs.settings.seed,
         device.type != "cpu",

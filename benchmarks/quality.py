@@ -6,7 +6,7 @@
 
 Each side tries its changes one at a time, and then the good ones together at three rates. Tuning is scored on one
 half of the validation split, and the seeds that follow on the other. Both drafts are scored by our forward pass.
-With --tuned '{"ours": {}}', our side takes its defaults. A run that is stopped goes on from the scratch folder.
+With --tuned '{"ours": {}}', our side takes its defaults. A run that is stopped resumes from the scratch folder.
 """
 
 import json
@@ -80,11 +80,11 @@ def run(options: Any, side: str, keys: Keys, seed: int, alone: bool = False) -> 
     if not file.exists():
         clock = Clock()
         if side == "ours":
-            draft = train(own := pipeline(options, seed=seed, **keys), clock)
+            draft = train(lab := pipeline(options, seed=seed, **keys), clock)
         else:
-            own = pipeline(options, seed=seed, epochs=keys.get("epochs", options.epochs))
-            draft = peer_training.train_peer(own, peer_training.DEFAULTS | keys, clock, whole_compiled=alone)
-        scores = [score(draft, own, half) for half in (TUNING, TEST)]
+            lab = pipeline(options, seed=seed, epochs=keys.get("epochs", options.epochs))
+            draft = peer_training.train_peer(lab, peer_training.DEFAULTS | keys, clock, whole_compiled=alone)
+        scores = [score(draft, lab, half) for half in (TUNING, TEST)]
         found = {"lengths": [one["length"] for one in scores], "per_position": scores[TEST]["per_position"]}
         file.write_text(json.dumps(found | {"tokens_per_s": clock.rate()}))
     result = json.loads(file.read_text())
@@ -101,7 +101,7 @@ def tune(options: Any, side: str, many: Executor) -> Keys:
     if side in options.tuned:
         return size | options.tuned[side]
     base, changes = BASES[side] | size, CHANGES[side][: options.changes]
-    trials = [base, *(base | own for own in changes)]
+    trials = [base, *(base | keys for keys in changes)]
     found = lengths(trials)
     good = reduce(or_, (changes[n] for n in np.argsort(found[1:]) if found[n + 1] > found[0]), base)
     together = [good | {"learning_rate": good["learning_rate"] * factor} for factor in (0.5, 1, 2)]
@@ -109,8 +109,8 @@ def tune(options: Any, side: str, many: Executor) -> Keys:
 
 
 def report(name: str, runs: list[Keys], peers: list[Keys]) -> None:
-    own, base = ([round(result["lengths"][TEST], 4) for result in results] for results in (runs, peers))
-    print(f"== {name}: {own}, mean {np.mean(own):.4f}, {change(own, base)}", flush=True)
+    lengths, base = ([round(result["lengths"][TEST], 4) for result in results] for results in (runs, peers))
+    print(f"== {name}: {lengths}, mean {np.mean(lengths):.4f}, {change(lengths, base)}", flush=True)
 
 
 def main() -> None:

@@ -67,7 +67,7 @@ class Bench:
         shape, names = (self.config.vocab_size, self.config.hidden_size), ("model.embed_tokens", "lm_head")
         weights = {f"{name}.weight": 0.02 * torch.randn(shape, device=default_device()) for name in names}
         save_file(
-            {key: own.bfloat16().cpu() for key, own in weights.items()}, self.scratch / "target/model.safetensors"
+            {key: weight.bfloat16().cpu() for key, weight in weights.items()}, self.scratch / "target/model.safetensors"
         )
         pin_target(self.recipe, self.store)
         return {}
@@ -115,7 +115,7 @@ class Bench:
 
     def _chunks(self, count: int, rows: int) -> list[list[Any]]:
         lengths = [mixed_lengths(rows, n).clip(max=self.usual) for n in range(count)]
-        return [random_samples(own, self.config.vocab_size, n) for n, own in enumerate(lengths)]
+        return [random_samples(chunk, self.config.vocab_size, n) for n, chunk in enumerate(lengths)]
 
     def _inputs(self, name: str, chunks: list[list[Any]], method: str, **draft: Any) -> Any:
         draft = {"type": method, "batch_tokens": self.batch_tokens, "checkpoint_seconds": 3600, **draft}

@@ -217,8 +217,8 @@ def main() -> None:
         for name in ("make_target", *(name for name in JOBS if name in options.only)):
             if compiling and name == "speculators":
                 record("speculators_cold", compiling)
-            with peer if name == "speculators" else process() as own:
-                record(name, own.submit(call, *JOBS.get(name, [name])))
+            with peer if name == "speculators" else process() as executor:
+                record(name, executor.submit(call, *JOBS.get(name, [name])))
     sys.exit(any("failed" in result for result in results.values()))
 
 

@@ -77,22 +77,22 @@ def prepare(options: Any, variants: list[dict[str, Any]]) -> None:
         list(few.map(_store_states, repeat(options), variants))
 
 
-def train(own: Pipeline, progress: Progress | None = None) -> Draft:
-    inputs, target = own.inputs(), read_parts(own.target)
-    if not inputs.draft(own.store).committed():
-        trainer.train(own.store, inputs, target, progress or Progress())
-    return load_draft(own.store.url(inputs.draft(own.store).folder()), target, inputs.settings)
+def train(lab: Pipeline, progress: Progress | None = None) -> Draft:
+    inputs, target = lab.inputs(), read_parts(lab.target)
+    if not inputs.draft(lab.store).committed():
+        trainer.train(lab.store, inputs, target, progress or Progress())
+    return load_draft(lab.store.url(inputs.draft(lab.store).folder()), target, inputs.settings)
 
 
-def score(draft: Draft, own: Pipeline, half: int | None = None) -> dict[str, Any]:
-    """On the validation split of `own`, or on one half of its conversations."""
-    corpus, device = DraftDataset(own.store, own.inputs()), default_device()
+def score(draft: Draft, lab: Pipeline, half: int | None = None) -> dict[str, Any]:
+    """On the validation split of `lab`, or on one half of its conversations."""
+    corpus, device = DraftDataset(lab.store, lab.inputs()), default_device()
     dtype, samples = fast_dtype(device), corpus.validation
     if half is not None:
-        lower = own.inputs().model_copy(update={"validation_share": own.inputs().validation_share / 2})
-        samples = samples[np.isin(samples, DraftDataset(own.store, lower).validation, invert=bool(half))]
+        lower = lab.inputs().model_copy(update={"validation_share": lab.inputs().validation_share / 2})
+        samples = samples[np.isin(samples, DraftDataset(lab.store, lower).validation, invert=bool(half))]
     batches = corpus.read(pack(samples, corpus.lengths, 8192 if device.type == "cuda" else 1024), device, dtype)
-    head = read_parts(own.target).head.select(slice(None), device, dtype)
+    head = read_parts(lab.target).head.select(slice(None), device, dtype)
     with torch.compiler.set_stance("force_eager" if draft.max_steps is None else "default"):  # flex attention needs it
         return predict(draft.to(device, dtype), head, batches, Progress())
 
@@ -132,12 +132,12 @@ def _train_target(options: Any, steps: int = 500) -> None:
 
 
 def _tokenize(options: Any, number: int) -> None:
-    own = pipeline(options)
-    list(Worker().tokens(own, [chunk.digest for chunk in ingest(own.sources[number], own.store, Progress()).chunks]))
+    lab = pipeline(options)
+    list(Worker().tokens(lab, [chunk.digest for chunk in ingest(lab.sources[number], lab.store, Progress()).chunks]))
 
 
 def _store_states(options: Any, variant: dict[str, Any]) -> None:
-    own = pipeline(options, **variant)
-    facts = [manifest.facts for manifest in Worker().states(own, [chunk.digest for chunk in own.inputs().chunks])]
+    lab = pipeline(options, **variant)
+    facts = [manifest.facts for manifest in Worker().states(lab, [chunk.digest for chunk in lab.inputs().chunks])]
     errors = np.mean([fact["codec_error"] for fact in facts], 0).round(4)
     print(f"{variant}: {sum(fact['tokens'] for fact in facts):,} tokens, error by layer {errors}", flush=True)

@@ -81,7 +81,8 @@ def store_tokens(
         codec=codec,
     )
     pinned = [
-        PinnedChunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(own), absent=[]) for n, own in enumerate(chunks)
+        PinnedChunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(samples), absent=[])
+        for n, samples in enumerate(chunks)
     ]
     for chunk, samples in zip(pinned, chunks, strict=True):
         if not (artifact := tokens_artifact(store, tokens, chunk.digest)).committed():

@@ -1,4 +1,4 @@
-"""What a version goes on from, and what it trains on."""
+"""Which draft a version is warm-started from, and which rows it trains on."""
 
 import json
 import shutil
