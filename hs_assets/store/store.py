@@ -55,8 +55,11 @@ class Store(FileSystem):
         return sorted(set().union(*map(super().names, _places(folder))))
 
     def delete(self, path: str) -> None:
-        """Delete a file or a folder, and its copy."""
-        for place in reversed(_places(path)):
+        """Delete a file or a folder, and its copy.
+
+        The copy goes last. A process that is killed in between must not leave a damaged record with no copy to read.
+        """
+        for place in _places(path):
             super().delete(place)
 
     def read(self, path: str, kind: type[R]) -> R | None:

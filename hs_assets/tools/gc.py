@@ -130,7 +130,7 @@ class Garbage:
         retired = self._live.retired
         if not self.busy:  # snapshots are deleted first, so that none lists a row that is gone
             for path in sorted(retired & self._inventory.records):
-                self._add(path, OLD_SETTINGS, [paths.COPIES + path, path])
+                self._add(path, OLD_SETTINGS, [path, paths.COPIES + path])  # in the order of Store.delete
         for folder in sorted(retired & self._artifacts_in.keys()):
             files = (file for path in self._artifacts_in[folder] for file in self._inventory.artifacts[path])
             if not any(writer_process(file) in self._running for file in files):

@@ -238,3 +238,22 @@ def test_an_object_stores_errors_are_told_from_the_callers_by_type(tmp_path):
         raise botocore.NoCredentialsError
     with pytest.raises(KeyError), store.create("a"):
         raise KeyError("botocore")
+
+
+@pytest.mark.parametrize("damaged", ["recipes/a.json", "copies/recipes/a.json"])
+def test_a_delete_that_stops_halfway_leaves_no_unreadable_record(store, monkeypatch, damaged):
+    store.publish("recipes/a.json", Record())
+    Path(store.url(damaged)).write_text("damaged")
+    base = Store.__mro__[1]
+    delete = base.delete
+
+    def delete_and_stop(self, path):
+        delete(self, path)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(base, "delete", delete_and_stop)
+        store.delete("recipes/a.json")
+    assert store.read("recipes/a.json", Record) == (None if damaged.startswith("copies") else Record())
+    store.delete("recipes/a.json")
+    assert store.names("recipes") == []
