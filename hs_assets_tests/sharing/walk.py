@@ -282,7 +282,10 @@ class Walk:
         return recipe
 
     def owner_or_server(self, name):
-        return self.random.choice([name.owner, self.on_the_server(name.owner.name, name.owner.request.target)])
+        """A file that has moved away from its home is another file of the project until it adopts the name."""
+        server = self.on_the_server(name.owner.name, name.owner.request.target)
+        has_moved = name.owner.project.homes_lost == name.homes_lost and not name.is_owned_by(name.owner)
+        return self.random.choice([server if has_moved else name.owner, server])
 
     def an_owner(self):
         return self.random.choice([name.owner for name in self.names.values()])
