@@ -76,11 +76,6 @@ class StateSpec(BaseModel):
         return len(self.layers) + 1, self.hidden_size
 
 
-def answers_artifact(store: Store, spec: AnswerSpec, digest: str) -> Artifact:
-    """Return the address of a chunk's regenerated answers."""
-    return Artifact(store, paths.chunk("answers", spec.fingerprint, digest))
-
-
 def tokens_artifact(store: Store, spec: TokenSpec, digest: str) -> Artifact:
     """Return the address of a chunk's tokens."""
     return Artifact(store, paths.chunk("tokens", spec.fingerprint, digest))
