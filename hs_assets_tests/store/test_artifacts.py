@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.filesystem import StoreError
+from hs_assets.store.filesystem import FileSystem, StoreError
 from hs_assets.store.store import Damaged, Record, Store
 from hs_assets.store.tensors import DTYPES, write_tensors
 from hs_assets.utils.errors import UserError
@@ -244,15 +244,14 @@ def test_an_object_stores_errors_are_told_from_the_callers_by_type(tmp_path):
 def test_a_delete_that_stops_halfway_leaves_no_unreadable_record(store, monkeypatch, damaged):
     store.publish("recipes/a.json", Record())
     Path(store.url(damaged)).write_text("damaged")
-    base = Store.__mro__[1]
-    delete = base.delete
+    delete = FileSystem.delete
 
     def delete_and_stop(self, path):
         delete(self, path)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(base, "delete", delete_and_stop)
+        patch.setattr(FileSystem, "delete", delete_and_stop)
         store.delete("recipes/a.json")
     assert store.read("recipes/a.json", Record) == (None if damaged.startswith("copies") else Record())
     store.delete("recipes/a.json")
