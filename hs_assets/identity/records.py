@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import Field
 
@@ -10,8 +9,6 @@ from hs_assets.identity.project import Location
 from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
-
-R = TypeVar("R", bound=Record)
 
 
 class Owner(Record):
@@ -57,16 +54,9 @@ def gc_root_path(name: str) -> str:
 
 def all_owners(store: Store) -> list[Owner]:
     """Return the owner of every name in the store."""
-    return list(_read_all(store, paths.owner, Owner).values())
+    return list(store.read_all(paths.owner, Owner).values())
 
 
 def all_gc_roots(store: Store) -> dict[str, GcRoot]:
     """Return every recipe's gc root, by its store path."""
-    return _read_all(store, paths.gc_root, GcRoot)
-
-
-def _read_all(store: Store, template: paths.Template, kind: type[R]) -> dict[str, R]:
-    listed = [f"{template.folder()}/{name}" for name in store.names(template.folder())]
-    files = [file for file in listed if template.matches(file)]
-    records = store.each(lambda file: store.read(file, kind), files)
-    return {file: record for file, record in zip(files, records, strict=True) if record}
+    return store.read_all(paths.gc_root, GcRoot)

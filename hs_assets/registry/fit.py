@@ -49,8 +49,6 @@ def _same_vocabulary(store: Store, one: str, other: str) -> bool:
     """Return whether the tokenizers with these fingerprints are known to give each token the same id."""
     if one == other:
         return True
-    folder = paths.target_pin.folder()
-    files = (f"{folder}/{name}" for name in store.names(folder))
-    pins = (store.read(file, Pin) for file in files if paths.target_pin.matches(file))
-    vocabularies = {pin.tokenizer: pin.vocabulary for pin in pins if pin and pin.vocabulary}
+    pins = store.read_all(paths.target_pin, Pin).values()
+    vocabularies = {pin.tokenizer: pin.vocabulary for pin in pins if pin.vocabulary}
     return one in vocabularies and vocabularies[one] == vocabularies.get(other)

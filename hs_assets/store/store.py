@@ -11,7 +11,7 @@ import xxhash
 from pydantic import BaseModel
 
 from hs_assets.store.filesystem import FileSystem, StoreError
-from hs_assets.store.paths import COPIED, COPIES
+from hs_assets.store.paths import COPIED, COPIES, Template
 from hs_assets.utils.errors import UserError
 
 CHECKSUM_KEY = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
@@ -78,6 +78,13 @@ class Store(FileSystem):
         if damage and path.startswith(COPIED):
             raise damage
         return None
+
+    def read_all(self, template: Template, kind: type[R]) -> dict[str, R]:
+        """Return the records in a template's folder that match it, by their store paths."""
+        listed = [f"{template.folder()}/{name}" for name in self.names(template.folder())]
+        files = [file for file in listed if template.matches(file)]
+        records = self.each(lambda file: self.read(file, kind), files)
+        return {file: record for file, record in zip(files, records, strict=True) if record}
 
     def replace(self, path: str, record: Record) -> None:
         """Write a record, whole or not at all."""
