@@ -24,6 +24,7 @@ TOO_LARGE = "over 16 MiB"
 TOO_DEEP = "nested too deeply"
 MALFORMED = "malformed message"
 NOT_TEXT = "content that is not text"
+NOT_A_CALL = "not a model call"  # a span or a line that every log has, and which is therefore no sign of bad data
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -69,6 +70,15 @@ def has_answer(message: Message) -> bool:
     unfinished = message.get("cut") and message.get("reasoning_content")
     written = message["content"].strip() or message.get("tool_calls") or message.get("token_ids") or unfinished
     return message["role"] == "assistant" and bool(written)
+
+
+def template_options_of(messages: list[Message]) -> dict[str, Any]:
+    """Return the variables that a row gives to the chat template. They are stored with its first user turn."""
+    return next((message.get("template_options", {}) for message in messages if message["role"] == "user"), {})
+
+
+class TextLine(str):
+    """A line of a text log that is not JSON."""
 
 
 class InvalidRow(Exception):
