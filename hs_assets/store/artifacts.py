@@ -34,6 +34,7 @@ class FileEntry(BaseModel):
 class Manifest(Record):
     """The record that commits an artifact."""
 
+    format: int = 2  # the newest that this release reads. A writer gives the format that its files have
     writer: str  # the name of the subfolder that holds the files
     files: dict[str, FileEntry]
     seconds: float
@@ -188,6 +189,7 @@ class Writer:
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
+        self.format = 1  # of the files. Whoever writes them in a newer format raises it before the commit
         self._name = leases.unique_name()
         self._folder = f"{artifact.path}/{self._name}"
         self._files: dict[str, FileEntry] = {}
@@ -236,7 +238,8 @@ class Writer:
         store.delete_files(f"{self.artifact.path}/{old.writer}/{name}" for name in old.files)
 
     def _checked_manifest(self, seconds: float, facts: dict[str, Any]) -> Manifest:
-        manifest = Manifest(writer=self._name, files=dict(sorted(self._files.items())), seconds=seconds, facts=facts)
+        files = dict(sorted(self._files.items()))
+        manifest = Manifest(format=self.format, writer=self._name, files=files, seconds=seconds, facts=facts)
         if damaged := self.artifact.damaged_files(manifest):
             raise Damaged(
                 f"{damaged[0]} in {self.artifact.store.url(self.artifact.path)} was cut off or removed before it was "
