@@ -72,20 +72,16 @@ class Worker:
     def answers(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Yield the manifest of each chunk's regenerated answers."""
         context_length = pipeline.target.context_length(pipeline.tokens.max_length)
-        rewriter = None
-        for digest in digests:
-            output = pipeline.artifact("answers", digest)
-            manifest = output.committed()
-            if not manifest:
-                rewriter = rewriter or Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length)
-                conversations = pipeline.artifact("conversations", digest)
-                load_engine = cache(partial(self._generation_engine, pipeline, context_length))
-                try:
-                    manifest = regenerate(conversations, output, rewriter, load_engine, self.progress)
-                except BaseException:
-                    self.close()  # or the engine's unfinished requests would be taken for another chunk's
-                    raise
-            yield manifest
+        rewriter = cache(lambda: Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length))
+        load_engine = cache(partial(self._generation_engine, pipeline, context_length))
+        pairs = [
+            (pipeline.artifact("conversations", digest), pipeline.artifact("answers", digest)) for digest in digests
+        ]
+        try:
+            yield from regenerate(pairs, lambda row: rewriter().rewrite(row), load_engine, self.progress)
+        except BaseException:
+            self.close()  # or the engine's unfinished requests would be taken for those of the next call
+            raise
 
     def tokens(self, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         """Yield the manifest of each chunk's tokens."""
