@@ -8,7 +8,7 @@ from hs_assets.engines.capture import CaptureEngine
 from hs_assets.engines.capture_check import CaptureCheck
 from hs_assets.engines.generation import GenerationEngine
 from hs_assets.engines.vllm.capture import VllmCaptureEngine
-from hs_assets.engines.vllm.generate import DEFAULT_CONCURRENCY, VllmGenerationEngine
+from hs_assets.engines.vllm.generate import DEFAULT_CONCURRENCY, VllmGenerationEngine, throughput_arguments
 from hs_assets.engines.vllm.memory import Workload
 from hs_assets.engines.vllm.runtime import start_vllm
 from hs_assets.engines.vllm.support import ask_vllm
@@ -30,7 +30,8 @@ def load_capture(setup: EngineSetup, spec: StateSpec, beside_trainer: bool) -> C
 
 def load_generation(setup: EngineSetup, concurrency: int | None) -> GenerationEngine:
     workload = Workload(tokens=(concurrency or DEFAULT_CONCURRENCY) * setup.max_length)
-    llm = start_vllm(setup.target, setup.dtype, setup.max_length, setup.engine_args, setup.key, workload)
+    arguments = {**throughput_arguments(setup.engine_args), **setup.engine_args}
+    llm = start_vllm(setup.target, setup.dtype, setup.max_length, arguments, setup.key, workload)
     return VllmGenerationEngine(llm, concurrency)
 
 
