@@ -2,8 +2,8 @@
 
     python -m benchmarks.engines --out engines.json
 
-Weights and tokens are random, and every engine loads the same folder. Start-up is reported apart from the rate, and
-leaves out Python's imports. It needs no network, and 26 GB under --scratch.
+Weights and tokens are random, and every engine loads the same folder, or its copy in float8. Start-up is reported apart
+from the rate, and leaves out Python's imports. It needs no network, and 36 GB under --scratch.
 """
 
 import json
@@ -15,34 +15,33 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from transformers import PreTrainedTokenizerFast
 
 from benchmarks import vllm_baselines
 from benchmarks.meter import Meter
-from benchmarks.options import read_options
+from benchmarks.options import rows_parser
 from benchmarks.workload import (
     ANSWER_SHARE,
     SHAPES,
     capture_pairs,
     mixed_lengths,
-    random_model,
     random_samples,
+    save_in_float8,
+    save_random_target,
     store_tokens,
 )
 from hs_assets.engines.generation import GenerationRequest, generate
 from hs_assets.engines.table import load_capture_engine, open_generation_engine
 from hs_assets.engines.vllm.installation import import_vllm
+from hs_assets.engines.vllm.runtime import start_vllm
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import AnswerSettings
 from hs_assets.registry.versions import DraftSpec
@@ -57,22 +56,18 @@ Group = dict[str, tuple[Any, ...]]
 ROWS = {"qwen3-8b": 512, "tiny": 8}
 CHUNKS = 4
 MAX_LENGTH = 4096
-# A random head's distribution is nearly flat, which makes top_p cost more than it does with a trained one.
-HEAD_GAIN = 5
+SAMPLING = AnswerSettings()
 ROW_SECONDS = 240  # after which a row counts as hung
 
-DEFAULT_TOP_P = AnswerSettings().top_p
 # The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.
 GROUPS: list[Group] = [
     {"capture_default": ("capture", "auto")},
     {"capture_modelopt": ("capture_as_modelopt",)},
-    {
-        "regenerate_default": ("regenerate", "ours", DEFAULT_TOP_P),
-        "generate_default": ("regenerate", "vllm", DEFAULT_TOP_P),
-        "regenerate_top_p_1": ("regenerate", "ours", 1.0),
-        "generate_top_p_1": ("regenerate", "vllm", 1.0),
-    },
-    {"capture_torch": ("capture", "torch")},
+    {"regenerate_default": ("regenerate", {}), "top_p": ("time_top_p",)},
+    {"generate_vllm": ("generate_with_vllm",)},
+    {"capture_vllm": ("capture", "vllm")},
+    {"capture_float8": ("capture", "auto", "float8")},
+    {"regenerate_float8_cache": ("regenerate", {"kv_cache_dtype": "fp8"})},
 ]
 
 
@@ -82,22 +77,21 @@ class Bench:
     def __init__(self, scratch: Path, shape: str) -> None:
         self.scratch, self.config, self.rows = scratch, SHAPES[shape], ROWS[shape]
         self.store = Store(scratch / "store")
-        document = {"target": {"model": "./target"}, "datasets": {"none": {"path": "none"}}}
-        self.recipe = Recipe(file=scratch / "benchmark.yaml", **document)
         self._open = ExitStack()
+        self._engine: Any = None  # of the last regeneration
         self._runs = 0
 
     @cached_property
     def target(self) -> Target:
-        return pin_target(self.recipe, self.store)
+        return pin_target(self._recipe(), self.store)
 
-    def make_target(self) -> Figures:
-        """Save and pin a random model, with a tokenizer that has a word for each id."""
-        model = random_model(self.config)
-        model.lm_head.weight.data *= HEAD_GAIN
-        model.save_pretrained(self.scratch / "target", max_shard_size="4GB")
-        words = WordLevel({f"w{token}": token for token in range(self.config.vocab_size)}, unk_token="w0")
-        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(self.scratch / "target")
+    def make_targets(self) -> Figures:
+        """Save a random model and its copy in float8, unless an earlier run has kept them."""
+        original, copy = self.scratch / "targets/bfloat16", self.scratch / "targets/float8"
+        if not original.exists():
+            save_random_target(self.config, original)
+        if not copy.exists() and torch.cuda.is_available():
+            save_in_float8(original, copy)
         return {
             "layers": self.target.pin.num_layers,
             "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
@@ -105,12 +99,14 @@ class Bench:
             "vllm": import_vllm().__version__,
         }
 
-    def capture(self, engine_name: str) -> Figures:
+    def capture(self, engine_name: str, model: str = "bfloat16") -> Figures:
         """Time the product's capture, its check included, until the last chunk is synced and committed."""
-        warm_up, inputs = self._stored(f"warm-up-{engine_name}", [self._warm_up()]), self._stored(engine_name)
-        settings = self.recipe.states.model_copy(update={"engine": engine_name})
+        name = f"{model}-{engine_name}"
+        warm_up, inputs = self._stored(f"warm-up-{name}", [self._warm_up()]), self._stored(name)
+        recipe = self._recipe(model, states={"engine": engine_name})
+        target = pin_target(recipe, self.store)
         began = time.perf_counter()
-        engine = load_capture_engine(self.target, inputs.states, settings, MAX_LENGTH)
+        engine = load_capture_engine(target, inputs.states, recipe.states, MAX_LENGTH)
         started = time.perf_counter()
         list(capture(capture_pairs(self.store, warm_up), warm_up.states, lambda: engine, first := Meter()))
         first.stop()
@@ -159,30 +155,40 @@ class Bench:
             "batch_tokens_per_s": rates,
         }
 
-    def regenerate(self, caller: str, top_p: float) -> Figures:
-        """Time answers of mixed lengths, through our back end or through `vllm.LLM.generate` on the same engine."""
-        backend, start_seconds = self._backend
-
-        def answer(lengths: np.ndarray) -> int:
-            requests = self._requests(lengths, top_p)
-            if caller == "vllm":
-                return vllm_baselines.generate(backend._llm, requests)
-            return sum(len(reply.token_ids or ()) for _, reply in generate(backend, requests, backend.concurrency))
-
-        answer(4 + np.arange(self.rows) % 16)  # compiles the sampler's kernels, for batches of many sizes
-        # A quarter of capture's lengths, and at most 512: in so short a run, one long answer would decide the time.
-        lengths = (mixed_lengths(self.rows) // 4).clip(max=512)
+    def regenerate(self, engine_args: dict[str, Any]) -> Figures:
+        """Time answers of mixed lengths through our engine, which stays open."""
+        recipe = self._recipe(answers={"regenerate": True, "engine_args": engine_args})
         began = time.perf_counter()
-        tokens = answer(lengths)
-        seconds = time.perf_counter() - began
-        return {"top_p": top_p, "start_s": start_seconds, "tokens": tokens, "tokens_per_s": tokens / seconds}
+        self._engine = self._open.enter_context(open_generation_engine(recipe, self.target, MAX_LENGTH))
+        return {"start_s": time.perf_counter() - began, **self._time_mixed_lengths(self._answer)}
 
-    @cached_property
-    def _backend(self) -> tuple[Any, float]:
-        """The default back end, which stays open, and the seconds that it took to start."""
+    def generate_with_vllm(self) -> Figures:
+        """Time the same answers through one call of `vllm.LLM.generate`, with vLLM's default arguments."""
         began = time.perf_counter()
-        backend = self._open.enter_context(open_generation_engine(self.recipe, self.target, MAX_LENGTH))
-        return backend, time.perf_counter() - began
+        llm = start_vllm(self.target, "auto", MAX_LENGTH, {}, "the baseline's arguments")
+        return {
+            "start_s": time.perf_counter() - began,
+            **self._time_mixed_lengths(partial(vllm_baselines.generate, llm)),
+        }
+
+    def time_top_p(self) -> Figures:
+        """Return the tokens/s of short answers of one length, with the default `top_p` and without."""
+        self._answer(self._requests(4 + np.arange(self.rows) % 16, 1.0))
+        lengths = np.full(self.rows, 128)
+        return {str(top_p): _rate(self._answer, self._requests(lengths, top_p)) for top_p in (SAMPLING.top_p, 1.0)}
+
+    def _recipe(self, model: str = "bfloat16", **sections: Any) -> Recipe:
+        document = {"target": {"model": f"./targets/{model}"}, "datasets": {"none": {"path": "none"}}, **sections}
+        return Recipe(file=self.scratch / "benchmark.yaml", **document)
+
+    def _answer(self, requests: list[GenerationRequest]) -> int:
+        replies = generate(self._engine, requests, self._engine.concurrency)
+        return sum(len(reply.token_ids or ()) for _, reply in replies)
+
+    def _time_mixed_lengths(self, answer: Callable[[list[GenerationRequest]], int]) -> Figures:
+        answer(self._requests(4 + np.arange(self.rows) % 16, SAMPLING.top_p))  # compiles the sampler's kernels
+        requests = self._requests(mixed_lengths(2 * self.rows), SAMPLING.top_p)
+        return {"rows": len(requests), "tokens_per_s": _rate(answer, requests)}
 
     def _requests(self, lengths: np.ndarray, top_p: float) -> list[GenerationRequest]:
         """Return a request for each length, with other tokens at each call so that no run finds a cached prefix."""
@@ -191,9 +197,7 @@ class Bench:
         for sample in random_samples(lengths, self.config.vocab_size, self._runs):
             answer_length = int(len(sample.input_ids) * ANSWER_SHARE)
             prompt = sample.input_ids[:-answer_length].tolist()
-            requests.append(
-                GenerationRequest(prompt, answer_length, [], self.recipe.answers.temperature, top_p, sample.row)
-            )
+            requests.append(GenerationRequest(prompt, answer_length, [], SAMPLING.temperature, top_p, sample.row))
         return requests
 
     def _chunks(self) -> list[list[StoredSample]]:
@@ -210,6 +214,12 @@ class Bench:
     def _capture_rates(self, seconds: float, size: int) -> Figures:
         tokens = sum(len(sample.input_ids) for chunk in self._chunks() for sample in chunk)
         return {"tokens": tokens, "tokens_per_s": tokens / seconds, "bytes_per_token": size / tokens}
+
+
+def _rate(answer: Callable[[list[GenerationRequest]], int], requests: list[GenerationRequest]) -> float:
+    """Return the tokens per second that `answer` generates."""
+    began = time.perf_counter()
+    return answer(requests) / (time.perf_counter() - began)
 
 
 @cache
@@ -260,12 +270,17 @@ def _rows(groups: list[Group], scratch: Path, shape: str) -> Iterator[tuple[str,
 
 
 def main() -> None:
-    options = read_options(__doc__, ROWS, [name for group in GROUPS for name in group])
+    parser = rows_parser(__doc__, ROWS, [name for group in GROUPS for name in group])
+    parser.add_argument("--targets", type=Path, help="a folder that keeps the random targets for later runs")
+    options = parser.parse_args()
     chosen = ({name: job for name, job in group.items() if name in options.only} for group in GROUPS)
-    groups: list[Group] = [{"target": ("make_target",)}, *filter(None, chosen)]
+    groups: list[Group] = [{"target": ("make_targets",)}, *filter(None, chosen)]
     results: dict[str, Figures] = {}
     began = time.perf_counter()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        if options.targets:
+            options.targets.mkdir(parents=True, exist_ok=True)
+            Path(scratch, "targets").symlink_to(options.targets.resolve())
         for name, figures in _rows(groups, Path(scratch), options.shape):
             results[name] = figures
             print(f"{time.perf_counter() - began:.0f} s, {name}: {json.dumps(figures)}", flush=True)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 
-def read_options(description: str | None, shapes: Collection[str], rows: Collection[str]) -> argparse.Namespace:
+def rows_parser(description: str | None, shapes: Collection[str], rows: Collection[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--scratch", help="a folder on the disk to be measured")
     parser.add_argument("--shape", choices=shapes, default="qwen3-8b")
-    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
-    return parser.parse_args()
+    parser.add_argument("--only", nargs="*", choices=rows, default=list(rows))
+    return parser

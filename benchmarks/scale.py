@@ -28,7 +28,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.meter import TrainingMeter
-from benchmarks.options import read_options
+from benchmarks.options import rows_parser
 from benchmarks.workload import SHAPES, capture_pairs, mixed_lengths, random_model, random_samples, store_tokens
 from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.engines.torch.capture import TorchForward
@@ -186,7 +186,7 @@ def _call(scratch: Path, shape: str, method: str, *arguments: Any) -> dict[str, 
 
 def main() -> None:
     rows = {"not_stored": ("not_stored",)} | {method: ("long", method) for method in METHODS}
-    options = read_options(__doc__, SIZES, rows)
+    options = rows_parser(__doc__, SIZES, rows).parse_args()
     results: dict[str, Any] = {"torch": torch.__version__}
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):

@@ -30,7 +30,7 @@ import torch
 
 from benchmarks import baselines
 from benchmarks.meter import Meter, TrainingMeter
-from benchmarks.options import read_options
+from benchmarks.options import rows_parser
 from benchmarks.workload import (
     SHAPES,
     capture_flops,
@@ -196,7 +196,7 @@ JOBS = {
 
 
 def main() -> None:
-    options = read_options(__doc__, SHAPES, JOBS)
+    options = rows_parser(__doc__, SHAPES, JOBS).parse_args()
     results: dict[str, Any] = {"torch": torch.__version__}
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = f"{scratch}/compiled"

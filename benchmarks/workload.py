@@ -1,12 +1,17 @@
 """Targets with real shapes and random weights, and chunks of random tokens with realistic lengths."""
 
+import json
+import shutil
 from collections.abc import Iterable
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config, Qwen3MoeConfig
 
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.versions import DraftSpec, PinnedChunk
@@ -19,6 +24,14 @@ from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.utils.device import default_device
 
 ANSWER_SHARE = 0.75
+MEAN_ANSWER_TOKENS = 750
+FLOAT8_BLOCK = 128
+LOGIT_DEVIATION = 6.4  # a random head's distribution is nearly flat, which makes top_p cost more than a trained one's
+MARKERS = ["<user>", "<assistant>", "<end>"]  # the first ids of the vocabulary
+TEMPLATE = (
+    "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
 _TINY = {"vocab_size": 1024, "hidden_size": 64, "num_hidden_layers": 8, "num_attention_heads": 2, "head_dim": 32}
@@ -37,6 +50,51 @@ def random_model(config: Any) -> Any:
     torch.manual_seed(0)
     with default_device():
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@torch.no_grad()
+def save_random_target(config: Any, folder: Path) -> None:
+    """Save a random chat model whose answers have geometric lengths, and a tokenizer with a word for each id."""
+    model = random_model(config)
+    for (
+        layer
+    ) in model.model.layers:  # so that the chance of ending does not depend on what came before
+        layer.self_attn.o_proj.weight.mul_(0.01)
+    head = model.lm_head.weight
+    head.mul_(LOGIT_DEVIATION / head.float().norm(dim=1).mean())
+    end = MARKERS.index("<end>")
+    tokens = torch.randint(config.vocab_size, (32, 8, 256), device=model.device)
+    states = torch.cat([model.model(batch).last_hidden_state.flatten(0, 1) for batch in tokens])
+    others = torch.cat([(part @ head.T).float().logsumexp(1) for part in states.split(1024)])
+    ratios = (states @ head[end]).float() / others
+    head[end] /= ratios.quantile(1 - 1 / MEAN_ANSWER_TOKENS)  # the end wins at that share of the steps
+    model.save_pretrained(folder, max_shard_size="4GB")
+
+    words = [*MARKERS, *(f"w{token}" for token in range(len(MARKERS), config.vocab_size))]
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[-1]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(MARKERS)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
+    wrapped.save_pretrained(folder)
+
+
+def save_in_float8(source: Path, folder: Path) -> None:
+    """Save a model with its layers in float8 and a scale for each block, as Qwen's and DeepSeek's checkpoints are."""
+    if folder != source:
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensors = {}
+    for file in source.glob("*.safetensors"):
+        tensors |= load_file(file)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors[name].to(default_device()).float()
+        blocks = weight.unflatten(1, (-1, FLOAT8_BLOCK)).unflatten(0, (-1, FLOAT8_BLOCK))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+        tensors[name] = (blocks / scales).view(weight.shape).to(torch.float8_e4m3fn).cpu()
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous().cpu()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [FLOAT8_BLOCK] * 2}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def mixed_lengths(count: int, seed: int = 0) -> np.ndarray:

@@ -9,8 +9,9 @@ from hs_assets.engines.base import EngineModule, EngineSetup, ServingModule, Tas
 from hs_assets.engines.capture import CaptureEngine
 from hs_assets.engines.generation import GenerationEngine
 from hs_assets.engines.openai import OpenAIEngine
+from hs_assets.engines.torch.suitability import finishes_first
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.engines import ENGINES, candidates, evaluation_engine
+from hs_assets.recipe.engines import AUTO, ENGINES, candidates, evaluation_engine
 from hs_assets.recipe.states import StateSettings
 from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
@@ -52,7 +53,11 @@ def load_capture_engine(
     """Return the engine that the `states` section asks for. With `beside_trainer`, it leaves room on its GPU."""
     progress = progress or Progress()
     setup = EngineSetup(target, spec.dtype, max_length, settings.engine_args, "states.engine_args")
-    name, reason = choose_engine(settings.engine, setup, Task.CAPTURE, settings.model_changes)
+    reason: str | None
+    if settings.engine == AUTO and settings.keep and finishes_first(setup):
+        name, reason = "torch", "it finishes sooner than vLLM on this target"
+    else:
+        name, reason = choose_engine(settings.engine, setup, Task.CAPTURE, settings.model_changes)
     progress.say(_loading_message(name, Task.CAPTURE, reason))
     engine = _module(name).load_capture(setup, spec, beside_trainer)
     progress.loaded()

@@ -3,11 +3,10 @@
 import json
 
 import pytest
-import torch
 import transformers
 import yaml
-from safetensors.torch import load_file, save_file
 
+from benchmarks.workload import save_in_float8
 from hs_assets.engines.vllm.installation import vllm_installed
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.default_runs import released_draft
@@ -18,7 +17,6 @@ pytestmark = pytest.mark.skipif(not vllm_installed(), reason="needs vLLM")
 SIZES = tiny.SIZES | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 1, "ssm_state_size": 64, "chunk_size": 64}
-BLOCK = 128
 # vLLM sizes a hybrid's cache by profiling the whole GPU, which the tests beside this one would upset.
 SHARED_GPU = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1, "max_num_seqs": 256}
 
@@ -29,8 +27,9 @@ def hybrid():
 
 
 CASES = {  # the target's config, and the recipe's `states`
-    "llama through transformers": (lambda: transformers.LlamaConfig(**SIZES), {}),
-    "qwen3 natively": (lambda: transformers.Qwen3Config(**SIZES), {}),
+    "llama through transformers": (lambda: transformers.LlamaConfig(**SIZES), {"engine": "vllm"}),
+    "qwen3 natively": (lambda: transformers.Qwen3Config(**SIZES), {"engine": "vllm"}),
+    "qwen3 in torch": (lambda: transformers.Qwen3Config(**SIZES), {}),
     "experts": (
         lambda: transformers.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128),
         {},
@@ -50,26 +49,12 @@ def save_target(folder, config):
     tiny.make_tokenizer().save_pretrained(folder)
 
 
-def quantize(folder):
-    """Store the layers in float8 with a scale for each block, as Qwen's and DeepSeek's checkpoints are."""
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        blocks = tensors[name].float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-        tensors[name] = (blocks / scales).view(tensors[name].shape).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, case):
     make_config, states = CASES[case]
     save_target(project.folder / "model", make_config())
     if case == "fp8":
-        quantize(project.folder / "model")
+        save_in_float8(project.folder / "model", project.folder / "model")
     project.data({"prompt": row["question"]} for row in tiny.sums(0, 1200))
     recipe = {
         "target": {"model": "./model"},
@@ -86,6 +71,6 @@ def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, c
     assert bool(chunks) == states.get("keep", True)
     for facts in chunks:
         print(facts["capture_check"])
-        assert facts["engine"] == "vllm"
+        assert facts["engine"] == ("torch" if case == "qwen3 in torch" else "vllm")
         assert {"layer_error", "norm_error", "logprob_error"} <= set(facts["capture_check"])
     assert draft["foreign_lines"] == []

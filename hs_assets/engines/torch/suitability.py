@@ -1,0 +1,27 @@
+"""Says whether the torch engine captures a target sooner than vLLM would. Importing this module loads no torch."""
+
+from hs_assets.engines.base import EngineSetup
+
+# Dense families whose layers are packed and compiled. There it is as fast as vLLM, and starts a minute sooner.
+FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+LARGEST_SHARE = 0.6  # of one GPU, that the weights may take
+
+
+def finishes_first(setup: EngineSetup) -> bool:
+    """Return whether the target is a plain, unquantized model of a fast family that fits one GPU."""
+    import torch
+    from transformers import AutoConfig
+
+    from hs_assets.target.weights import stored_bytes
+    from hs_assets.utils.device import default_device, has_flash_attention
+
+    if setup.engine_args or setup.target.trust_remote_code:
+        return False
+    if not has_flash_attention(default_device(), getattr(torch, setup.dtype)):
+        return False
+    config = setup.target.load(AutoConfig)
+    if config.model_type not in FAST_FAMILIES or getattr(config, "quantization_config", None):
+        return False
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):  # transformers scales these by each row
+        return False
+    return stored_bytes(setup.target) <= LARGEST_SHARE * torch.cuda.get_device_properties().total_memory
