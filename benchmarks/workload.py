@@ -56,9 +56,7 @@ def random_model(config: Any) -> Any:
 def save_random_target(config: Any, folder: Path) -> None:
     """Save a random chat model whose answers have geometric lengths, and a tokenizer with a word for each id."""
     model = random_model(config)
-    for (
-        layer
-    ) in model.model.layers:  # so that the chance of ending does not depend on what came before
+    for layer in model.model.layers:  # so that the chance of ending does not depend on what came before
         layer.self_attn.o_proj.weight.mul_(0.01)
     head = model.lm_head.weight
     head.mul_(LOGIT_DEVIATION / head.float().norm(dim=1).mean())
