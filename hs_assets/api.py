@@ -1,5 +1,6 @@
 """The public Python API. docs/api.md shows its use. Importing it loads none of torch, Dagster and pandas."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -10,6 +11,8 @@ from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.registry.tables import version_table
+from hs_assets.release.delivery import deliver, open_releases
+from hs_assets.release.gate import released_folder
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.tools.stored_states import require_states
 from hs_assets.utils.errors import UserError
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
 
-__all__ = ["Sample", "Samples", "UserError", "definitions", "history"]
+__all__ = ["Released", "Sample", "Samples", "UserError", "definitions", "history", "released"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,27 @@ class Samples:
             layer_states=batch.states[:, :-1],
             last_state=batch.states[:, -1],
         )
+
+
+@dataclass(frozen=True)
+class Released:
+    """A recipe's released draft."""
+
+    version: str  # such as "v0003"
+    path: str  # of its folder. Without `out`, that is a URL if the store is a bucket
+    method: str  # the recipe's `draft.type`
+
+
+def released(recipe: str | Path, out: str | Path | None = None) -> Released:
+    """Return the released draft of a recipe, given its file or its name. With `out`, copy it to that folder first."""
+    releases = open_releases(recipe, warnings.warn)
+    version = releases.require_released()
+    if out is None:
+        path = released_folder(releases)
+    else:
+        path = str(Path(out).expanduser().absolute())
+        deliver(releases, Path(path))
+    return Released(version.name, path, version.inputs.settings.type)
 
 
 def history(recipe: str | Path) -> "pd.DataFrame":

@@ -3,15 +3,7 @@
 from typing import Any
 
 from hs_assets.cli.text import printable
-from hs_assets.pipeline.drafts import ANOTHER_TARGET, EARLIER_WEIGHTS, UNKNOWN_WEIGHTS
-
-WEIGHTS_NOTES = {
-    EARLIER_WEIGHTS: "The released draft is for earlier weights of the target, so its acceptance length may be lower.",
-    ANOTHER_TARGET: "The released draft is for earlier weights of another shape or tokenizer. "
-    "It CANNOT be served with the recipe's target.",
-    UNKNOWN_WEIGHTS: "No run has seen the target's files as they are now, so the released draft may be for earlier "
-    "weights. `hs-assets run` checks them.",
-}
+from hs_assets.release.delivery import WEIGHTS_NOTES
 
 
 def print_notes(state: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import typer
 from hs_assets.cli.arguments import RecipeFile, open_pipeline, read_only_pipeline
 from hs_assets.cli.text import printable
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.secrets import redact
 
 if TYPE_CHECKING:
     from hs_assets.pipeline.pipeline import Pipeline
@@ -16,15 +17,28 @@ if TYPE_CHECKING:
 
 
 def release(
-    recipe: RecipeFile,
+    recipe: Annotated[
+        Path, typer.Argument(metavar="RECIPE", help="The recipe's YAML file or, without --set, its name in the store.")
+    ],
     version: Annotated[
         str | None, typer.Option("--set", metavar="VERSION", help="Release this version, even if the gate refused it.")
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep a checked copy of the released draft in this folder.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep running, and update --out at each release.")] = False,
 ) -> None:
-    """Print the released draft's folder, for servers to load."""
+    """Print the released draft's folder, or copy the draft to where servers load it."""
+    if watch and not out:
+        raise UserError("--watch needs --out DIR, the folder to keep up to date.")
     if version is not None:
         _set_release(recipe, version)
-    _print_released(recipe)
+    if not out:
+        _print_released(recipe)
+    elif watch:
+        _watch(recipe, out.expanduser().absolute())
+    else:
+        _deliver(recipe, out.expanduser().absolute())
 
 
 def rollback(recipe: RecipeFile) -> None:
@@ -85,18 +99,37 @@ def _set_release(recipe: Path, version: str | None) -> None:
 
 
 def _print_released(recipe: Path) -> None:
-    from hs_assets.cli.notes import WEIGHTS_NOTES
-    from hs_assets.pipeline.drafts import ANOTHER_TARGET, EARLIER_WEIGHTS, released_for
+    from hs_assets.release.delivery import open_releases
     from hs_assets.release.gate import released_folder
 
-    pipeline = read_only_pipeline(recipe)
-    folder = released_folder(pipeline)
-    weights = released_for(pipeline)
-    if weights == ANOTHER_TARGET:
-        raise UserError(
-            f"{recipe}: {WEIGHTS_NOTES[weights]} Run the recipe to get a draft for its target, or choose a version "
-            "that fits with `--set VERSION`. A recipe that names the earlier target still gets the released draft."
-        )
-    if weights == EARLIER_WEIGHTS:
-        print(WEIGHTS_NOTES[weights], file=sys.stderr)
+    print(released_folder(open_releases(recipe, _say)))
+
+
+def _deliver(recipe: Path, folder: Path) -> None:
+    from hs_assets.release.delivery import deliver, open_releases
+
+    delivered = deliver(open_releases(recipe, _say), folder)
+    _say(f"{folder} holds {delivered.version}.")
     print(folder)
+
+
+def _watch(recipe: Path, folder: Path) -> None:
+    """Follow the releases until SIGTERM or Ctrl-C. A lasting error is said once, and the folder keeps its draft."""
+    from hs_assets.recipe.automation import tick_seconds
+    from hs_assets.release.delivery import follow, open_releases
+    from hs_assets.utils.signals import on_sigterm
+
+    last_message = None
+    with on_sigterm(sys.exit):
+        for outcome in follow(lambda: open_releases(recipe, _say), folder, tick_seconds()):
+            if isinstance(outcome, UserError):
+                message = f"{outcome} {folder} is left as it is. Trying again."
+            else:
+                message = f"{folder} holds {outcome.version}."
+            if message != last_message:
+                _say(message)
+            last_message = message
+
+
+def _say(message: str) -> None:
+    print(printable(redact(message)), file=sys.stderr, flush=True)

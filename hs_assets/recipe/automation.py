@@ -1,11 +1,21 @@
 """The `automation` section, which decides when Dagster's daemon starts work."""
 
+import os
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, PositiveInt, field_validator
 
 from hs_assets.recipe.section import AnyCase, Section, Text
+from hs_assets.utils.errors import UserError
+
+
+def tick_seconds() -> int:
+    """Return how long the sensors and `release --watch` wait between two looks at the store."""
+    written = os.environ.get("HS_ASSETS_TICK_SECONDS") or "30"
+    if not written.isdecimal() or not int(written):
+        raise UserError(f"HS_ASSETS_TICK_SECONDS cannot be {written!r}. Give a whole number of seconds, 1 or more.")
+    return int(written)
 
 
 class AutomationSettings(Section):

@@ -84,6 +84,14 @@ class Releases:
     def released(self) -> Version | None:
         return self.versions.get(self.pointer.released or "")
 
+    def require_released(self) -> Version:
+        """Return the released version, or raise an error that says why there is none."""
+        if version := self.released:
+            return version
+        last = self.pointer
+        why = f"{last.version} was refused. {last.why}" if last.why else "`hs-assets run` makes one."
+        raise UserError(f"{self.recipe} has no released draft. {why}")
+
     def draft_path(self, version: str) -> str:
         """Return the store path of a version's draft."""
         return self.versions[version].inputs.draft(self.store).path

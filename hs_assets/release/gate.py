@@ -81,17 +81,12 @@ def set_release(pipeline: Pipeline, name: str | None) -> Pointer:
     return pointer
 
 
-def released_folder(pipeline: Pipeline) -> str:
-    """Return the path or URL from which servers load the released draft, after checking its files."""
-    releases = pipeline.releases()
-    version = releases.released
-    if not version:
-        last = releases.pointer
-        why = f"{last.version} was refused. {last.why}" if last.why else "`hs-assets run` makes one."
-        raise UserError(f"{pipeline.recipe.name} has no released draft. {why}")
-    draft = version.inputs.draft(pipeline.store)
+def released_folder(releases: Releases) -> str:
+    """Return the path or URL of the released draft in the store, after checking its files."""
+    version = releases.require_released()
+    draft = version.inputs.draft(releases.store)
     _require_sound(version, draft)
-    return pipeline.store.url(draft.folder())
+    return releases.store.url(draft.folder())
 
 
 def sync_hub(pipeline: Pipeline, releases: Releases, unstored: dict[str, GateResults] | None = None) -> None:

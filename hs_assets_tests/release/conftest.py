@@ -28,3 +28,21 @@ def released(project, first_night, summing_target):
     shutil.copytree(first_night, project.folder, dirs_exist_ok=True)
     project.target = summing_target
     return project
+
+
+@pytest.fixture(scope="package")
+def second_night(tmp_path_factory, first_night, summing_target):
+    folder = shutil.copytree(first_night, tmp_path_factory.mktemp("second-night"), dirs_exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        project = project_in(folder, summing_target, patch)
+        project.data(sums(0, 80))
+        night(project)
+    return folder
+
+
+@pytest.fixture
+def twice_released(project, second_night, summing_target):
+    """A project whose v0002, a refresh with 16 more sums, has replaced v0001."""
+    shutil.copytree(second_night, project.folder, dirs_exist_ok=True)
+    project.target = summing_target
+    return project

@@ -203,7 +203,7 @@ def test_a_first_fine_tuned_head_must_be_no_worse_than_the_one_that_the_target_s
 
     # A target that ships that good head, and a training that wrecks it.
     weights = project.target / "model.safetensors"
-    good = load_file(Path(gate.released_folder(project.pipeline()), "model.safetensors"))
+    good = load_file(Path(gate.released_folder(project.pipeline().releases()), "model.safetensors"))
     save_file(load_file(weights) | good, weights, {"format": "pt"})
     project.pipeline().store.delete("releases")
     write_recipe(
@@ -224,7 +224,7 @@ def test_a_draft_is_withdrawn_if_vllm_refutes_it_but_not_if_vllm_fails_to_start(
         gate.withdraw_if_refuted(pipeline, version)
         assert pipeline.releases().pointer.released == left
     with pytest.raises(UserError, match=r"v0001 was refused\. It failed in vLLM"):
-        gate.released_folder(pipeline)
+        gate.released_folder(pipeline.releases())
 
 
 def test_a_lost_decision_is_made_again_and_a_damaged_draft_is_never_named(released, cli):

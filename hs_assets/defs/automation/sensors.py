@@ -15,6 +15,7 @@ from hs_assets.defs.planner import ChunkCache
 from hs_assets.defs.resources import STORE, store_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.automation import tick_seconds
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.secrets import redact
@@ -39,7 +40,7 @@ def reconcile_sensor(
 
     @dg.sensor(
         jobs=jobs or None,
-        minimum_interval_seconds=_tick_seconds(),
+        minimum_interval_seconds=tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING if automation_is_on() else dg.DefaultSensorStatus.STOPPED,
         description="Takes new files and new recipes through to a draft, and retries what failed.",
         required_resource_keys={STORE},
@@ -75,7 +76,7 @@ def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
     """Return the sensor that reports rollbacks. It starts no work, so it is on even where `reconcile` is off."""
 
     @dg.sensor(
-        minimum_interval_seconds=_tick_seconds(),
+        minimum_interval_seconds=tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="Reports a rollback or `release --set`, made on any machine, as a materialization of `release`.",
         required_resource_keys={STORE},
@@ -98,7 +99,7 @@ def reap_sensor() -> dg.SensorDefinition:
     """Return the sensor that deletes the pods which outlive their run."""
 
     @dg.sensor(
-        minimum_interval_seconds=_tick_seconds(),
+        minimum_interval_seconds=tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING,
         description="On Kubernetes, deletes the pods of runs that were cancelled or have died.",
     )
@@ -111,10 +112,6 @@ def reap_sensor() -> dg.SensorDefinition:
         return dg.SkipReason(f"Deleted {', '.join(names)}." if names else "No pod has outlived its run.")
 
     return reap
-
-
-def _tick_seconds() -> int:
-    return int(os.environ.get("HS_ASSETS_TICK_SECONDS") or 30)
 
 
 def _reload(context: dg.SensorEvaluationContext) -> str:
