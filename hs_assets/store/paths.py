@@ -92,6 +92,7 @@ conversations = _declare(Kind.ARTIFACT, "conversations/{id}")  # the chunk's dig
 row_keys = _declare(Kind.RECORD, "rosters/{id}.json")  # the chunk's digest
 chunk_pointer = _declare(Kind.RECORD, "datasets/{id}/chunks/{number}.json", copied=True)  # the dataset, the chunk's key
 snapshot = _declare(Kind.RECORD, "datasets/{id}/snapshots/{id}.json", copied=True)  # the dataset, its reader
+file_index = _declare(Kind.RECORD, "file_indexes/{id}.json")  # a hash of the path of its snapshot
 prompts = _declare(Kind.RECORD, "prompts/{id}.json")  # their source
 contamination = _declare(Kind.RECORD, "prompts/{id}/{id}.json")  # the prompts' digest, the chunk's digest
 
