@@ -66,6 +66,9 @@ class DatasetSettings(Section):
     """Ingest stops if more than this share of the rows cannot be used."""
     skip_chunks: Annotated[tuple[Annotated[int, Field(ge=0)], ...], OneOrMore] = ()
     """The numbers of chunks to leave out, such as one that always fails."""
+    upstream: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.-]+)*$")] | None = None
+    """The key of your own Dagster asset that writes the dataset's files, such as `warehouse/chat_logs`. The dataset's
+    `source` asset then depends on it."""
 
     @field_validator("path")
     @classmethod

@@ -88,7 +88,8 @@ def _explain(problem: dict[str, Any]) -> str:
             return f"'{place}' must hold keys, such as {{{_keys_under([*parents, key])[0]}: ...}}."
         case _:
             # A URL may hold a password, and vLLM's arguments a token. So may a section that holds either.
-            may_be_secret = key == "url" or "engine_args" in place or has_secret(str(given)) or "{" in str(given)
+            is_secret_key = any(word in place for word in ("url", "webhook", "engine_args", "redact"))
+            may_be_secret = is_secret_key or has_secret(str(given)) or "{" in str(given)
             shown = "that" if may_be_secret else f"{given!r:.60}"
             return f"'{place}' cannot be {shown}. {reason[0].upper()}{reason[1:]}."
 
