@@ -3,7 +3,6 @@
 torch is imported inside the methods that need it, so that loading definitions stays quick.
 """
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -23,8 +22,8 @@ from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_prompts import interleave
 from hs_assets.registry.eval_reports import EvaluationReport, commit_or_fail, commit_report
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.stages.compile_cache import use_compile_cache
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
-from hs_assets.store.store import home
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.trackers import tracked
@@ -47,8 +46,7 @@ class Worker:
         self._engines: dict[str, Any] = {}  # at most one, by the fingerprint of what it makes
         self._tokenizers: dict[str, ChatTokenizer] = {}
         self._cleanup = ExitStack()
-        for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that compiled kernels outlast a run
-            os.environ.setdefault(name, str(home() / "compiled"))
+        use_compile_cache()
 
     def chat_tokenizer(self, pipeline: Pipeline) -> ChatTokenizer:
         """Return the recipe's tokenizer with its chat template, which is loaded once."""

@@ -31,7 +31,7 @@ def check_machine(pipeline: Pipeline, stages: Collection[str]) -> None:
 
     A finished stage needs nothing, so its results can be used on a smaller machine.
     """
-    _require_writable(pipeline.store)
+    require_writable(pipeline.store)
     for source in pipeline.sources:
         source.signature()
     for stage in enabled_stages(pipeline.recipe, stages):
@@ -49,7 +49,8 @@ def require_rows(pipeline: Pipeline) -> None:
             )
 
 
-def _require_writable(store: Store) -> None:
+def require_writable(store: Store) -> None:
+    """Raise a UserError unless a record can be committed to the store, and deleted."""
     probe = paths.write_probe(uuid.uuid4().hex)
     store.publish(probe, Record())
     store.delete(probe)
