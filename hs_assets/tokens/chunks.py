@@ -87,6 +87,11 @@ def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, 
     return counts
 
 
+def distinct_tokens(manifest: Manifest) -> int:
+    """Return a chunk's tokens with each shared prefix counted once, or all of them if the manifest does not say."""
+    return manifest.facts.get("distinct_tokens", manifest.facts["tokens"])
+
+
 def read_samples(artifact: Artifact) -> Iterator[StoredSample]:
     for batch in read_table(artifact, FILE):
         for row, row_id, split, ids, mask in zip(*batch.columns, strict=True):

@@ -9,6 +9,7 @@ import xxhash
 
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
+from hs_assets.store.artifacts import Writer
 from hs_assets.store.specs import tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import read_samples
@@ -72,6 +73,14 @@ class DraftDataset:
     def origin(self, sample: int) -> dict[str, str | int]:
         """Return the digest of a sample's chunk, and its row there."""
         return {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
+
+    def origins(self, samples: list[int]) -> list[dict[str, str | int]]:
+        """Return the chunk's digest and the row for each of these samples."""
+        return [self.origin(sample) for sample in samples]
+
+    def write_seen_rows(self, writer: Writer) -> None:
+        """Write the record of the rows that a draft has seen once it is trained on this dataset."""
+        self.replay_plan.write_seen_rows(writer, self.training)
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
