@@ -38,9 +38,11 @@ def _print_disk_space(plan: dict[str, Any]) -> None:
 
 def _print_stages(plan: dict[str, Any], recipe: Recipe) -> None:
     print(f"\nFrom a short trial on {plan['device']}:")
-    print(f"{'Stage':<10}{'Time':>20}{'Tokens/s':>12}{'Memory':>12}")
+    print(f"{'Stage':<10}{'Start-up':>10}{'Work':>20}{'Tokens/s':>12}{'Memory':>12}")
     for name, stage in plan["stages"].items():
         rest = f"{stage['tokens_per_second']:>12,}{decimal(stage['memory']):>12}" if "memory" in stage else ""
-        print(f"{name:<10}{timedelta(seconds=stage['seconds'])!s:>20}{rest}")
+        start, work = (str(timedelta(seconds=stage[key])) for key in ("start_seconds", "seconds"))
+        print(f"{name:<10}{start:>10}{work:>20}{rest}")
+    print(f"In all, about {timedelta(seconds=plan['seconds'])}")
     if recipe.cluster.ranks > 1:
         print(f"The draft's time is for one GPU. The recipe trains on {recipe.cluster.ranks}.")

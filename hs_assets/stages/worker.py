@@ -71,7 +71,7 @@ class Worker:
         """Yield the manifest of each chunk's regenerated answers."""
         context_length = pipeline.target.context_length(pipeline.tokens.max_length)
         rewriter = cache(lambda: Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length))
-        load_engine = cache(partial(self._generation_engine, pipeline, context_length))
+        load_engine = cache(partial(self.generation_engine, pipeline))
         pairs = [
             (pipeline.artifact("conversations", digest), pipeline.artifact("answers", digest)) for digest in digests
         ]
@@ -164,9 +164,11 @@ class Worker:
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
         return measure(answerer, folder, prompts, check_rope=serve or not ours)
 
-    def _generation_engine(self, pipeline: Pipeline, context_length: int) -> "GenerationEngine":
+    def generation_engine(self, pipeline: Pipeline) -> "GenerationEngine":
+        """Return the engine that writes the recipe's answers, loaded if need be."""
         from hs_assets.engines.table import open_generation_engine
 
+        context_length = pipeline.target.context_length(pipeline.tokens.max_length)
         open_engine = partial(open_generation_engine, pipeline.recipe, pipeline.target, context_length, self.progress)
         return self.load(pipeline.answers.fingerprint, open_engine)
 

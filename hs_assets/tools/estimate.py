@@ -42,6 +42,7 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     datasets = zip(sizes, recipe.datasets.values(), strict=True)
     chunks = sum(math.ceil(size.rows / dataset.chunk_rows) for size, dataset in datasets)
     keeps_states = recipe.states.keep
+    stages = _stage_costs(recipe, rates, rows, tokens, trained_tokens) if rates else {}
     return {
         "rows": rows,
         "chunks": chunks,
@@ -51,7 +52,8 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
         "free_bytes": free_bytes(pipeline.store),
         "read_bytes_per_second": state_bytes(pipeline.states, rates.training, 0) if rates and keeps_states else 0,
         "device": rates.device if rates else None,
-        "stages": _stage_costs(recipe, rates, rows, tokens, trained_tokens) if rates else {},
+        "stages": stages,
+        "seconds": sum(cost["seconds"] + cost["start_seconds"] for cost in stages.values()) if rates else None,
         "untimed": untimed,
     }
 
@@ -104,16 +106,22 @@ def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: C
 def _stage_costs(
     recipe: Recipe, rates: Rates, rows: int, tokens: float, trained_tokens: float
 ) -> dict[str, dict[str, int]]:
-    """Return the time, speed and memory of each stage that the profiling run has timed."""
+    """Return the time of each timed stage's work and of its start, with its speed and memory."""
     costs = {}
     if rates.answer_rows:
         costs["answers"] = {"seconds": round(rows / rates.answer_rows)}
+    costs["tokens"] = {"seconds": round(rows / rates.tokenizing)}
     if recipe.states.keep:
         costs["states"] = _cost(tokens, rates.capture, rates.capture_memory)
         costs["draft"] = _cost(trained_tokens, rates.training, rates.training_memory)
     else:  # every epoch captures the states again
         combined_rate = 1 / (1 / rates.capture + 1 / rates.training)
         costs["draft"] = _cost(trained_tokens, combined_rate, rates.capture_memory + rates.training_memory)
+    fixed = dict(rates.fixed_seconds)
+    if not recipe.states.keep:
+        fixed["draft"] += fixed["states"]
+    for name, cost in costs.items():
+        cost["start_seconds"] = round(fixed.get(name, 0))
     return costs
 
 

@@ -1,5 +1,6 @@
 """Times the real stages on a recipe's first few rows, in a scratch store that is then deleted."""
 
+import math
 import resource
 import sys
 import time
@@ -7,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import accumulate, islice, zip_longest
 
 import torch
 
@@ -28,34 +29,37 @@ from hs_assets.tools.scratch import scratch_store
 from hs_assets.utils.device import default_device
 from hs_assets.utils.progress import Progress
 
-DIGEST = "rehearsal"  # stands in for the digest of the only chunk. store/paths.py knows it
+DIGEST = "rehearsal"  # stands in for the digest of the chunk that goes through every stage. store/paths.py knows it
+LOAD_DIGEST = "0" * 20  # that of a chunk which is only answered, so that the engine is as full as in a real run
 TRAINING_SECONDS = 5.0
 SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, or else the rows to regenerate
+STEADY_SHARE = 0.9  # of the answers end while the engine is busy. The rest, the longest, end with it nearly idle
 
 
 @dataclass
 class Rates:
-    """Speeds after the model has loaded and compiled, and the peak memory on the device in bytes."""
+    """Speeds after the model has loaded and compiled, the time that those take, and the device's peak bytes."""
 
     device: str
     tokens_per_row: float
+    tokenizing: float  # rows per second
     answer_rows: float | None  # rows per second, if answers are regenerated
     capture: float  # tokens per second
     capture_memory: int
     training: float  # tokens per second
     training_memory: int
+    fixed_seconds: dict[str, float]  # by stage, what it takes however few rows there are
 
 
 def profile(real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, progress: Progress) -> Rates:
     """Run the stages up to a few seconds of training with these settings, and return their speeds."""
-    device = default_device()
     recipe = _single_device_recipe(real)
-    rows = list(_first_rows(real, tokenizer, *SIZES[device.type]))
     path = paths.profiling_run(uuid.uuid4().hex)
     try:
         with lease(real.store):
             pipeline = Pipeline(recipe, scratch_store(real.store, real.store.url(path)))
-            return _time_stages(pipeline, rows, settings, device, _Timer(progress))
+            with closing(Worker(timer := _Timer(progress))) as worker:
+                return _time_stages(worker, timer, pipeline, _rows_in_turn(real), tokenizer, settings)
     finally:
         real.store.delete(path)
 
@@ -68,52 +72,92 @@ def _single_device_recipe(real: Pipeline) -> Recipe:
 
 
 def _time_stages(
-    pipeline: Pipeline, rows: list[Conversation], settings: DraftSettings, device: torch.device, timer: "_Timer"
+    worker: Worker,
+    timer: "_Timer",
+    pipeline: Pipeline,
+    source: Iterator[Conversation],
+    tokenizer: ChatTokenizer,
+    settings: DraftSettings,
 ) -> Rates:
-    with closing(Worker(timer)) as worker:
-        write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
-        answer_rows = None
-        if pipeline.recipe.answers.regenerate:
-            timer.start("trial: answers", len(rows), "rows")
-            answer_rows = len(rows) / next(worker.answers(pipeline, [DIGEST])).seconds
+    device = default_device()
+    most_tokens, most_prompts = SIZES[device.type]
+    regenerates = pipeline.recipe.answers.regenerate
+    rows = list(islice(source, most_prompts) if regenerates else _first_rows(source, tokenizer, most_tokens))
+    write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
+    fixed_seconds = {}
+    answer_rows = None
+    if regenerates:
+        answer_rows, fixed_seconds["answers"] = _time_answers(worker, timer, pipeline, len(rows), source)
 
-        timer.start("trial: tokens", len(rows), "rows")
-        tokens = next(worker.tokens(pipeline, [DIGEST])).facts["tokens"]
+    written = {
+        key: one for key in (DIGEST, LOAD_DIGEST) if (one := pipeline.artifact("conversations", key).committed())
+    }
+    all_rows = sum(manifest.facts["rows"] for manifest in written.values())
+    worker.chat_tokenizer(pipeline)  # loaded before the clock starts
+    timer.start("trial: tokens", all_rows, "rows")
+    counts = [manifest.facts["tokens"] for manifest in worker.tokens(pipeline, list(written))]
+    tokens = counts[0]
+    tokenizing = all_rows / timer.elapsed()
 
-        timer.start("trial: states", tokens, "tokens")
-        [states] = worker.states(pipeline, [DIGEST])
-        capture = timer.rate() or tokens / states.seconds
-        capture_memory = _peak_memory(device)
-        worker.close()
+    timer.start("trial: states", tokens, "tokens")
+    [states] = worker.states(pipeline, [DIGEST])
+    capture = timer.rate() or tokens / states.seconds
+    fixed_seconds["states"] = max(0.0, timer.elapsed() - tokens / capture)
+    capture_memory = _peak_memory(device)
+    worker.close()
 
-        spec = DraftSpec(
-            tokens=pipeline.tokens,
-            states=pipeline.states,
-            chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
-            settings=settings.model_copy(update={"epochs": 50, "checkpoint_seconds": 3600}),
-            validation_share=0.01,
-        )
-        timer.limit = TRAINING_SECONDS
-        with suppress(_TimeIsUp):
-            worker.draft(pipeline, spec)
+    spec = DraftSpec(
+        tokens=pipeline.tokens,
+        states=pipeline.states,
+        chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
+        settings=settings.model_copy(update={"epochs": 50, "checkpoint_seconds": 3600}),
+        validation_share=0.01,
+    )
+    timer.limit = TRAINING_SECONDS
+    began = time.monotonic()
+    with suppress(_TimeIsUp):
+        worker.draft(pipeline, spec)
+    fixed_seconds["draft"] = time.monotonic() - began - timer.working_seconds()
     return Rates(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "the CPU",
-        tokens_per_row=tokens / len(rows),
+        tokens_per_row=sum(counts) / all_rows,
+        tokenizing=tokenizing,
         answer_rows=answer_rows,
         capture=capture,
         capture_memory=capture_memory,
         training=timer.rate(),
         training_memory=_peak_memory(device),
+        fixed_seconds=fixed_seconds,
     )
 
 
-def _first_rows(pipeline: Pipeline, tokenizer: ChatTokenizer, tokens: int, prompts: int) -> Iterator[Conversation]:
-    """Yield rows from each dataset in turn: `prompts` rows if answers are regenerated, and else `tokens` tokens."""
+def _time_answers(
+    worker: Worker, timer: "_Timer", pipeline: Pipeline, rows: int, source: Iterator[Conversation]
+) -> tuple[float, float]:
+    """Answer the chunk, and return the rows per second of a full engine, and the seconds of its start and its end."""
+    began = time.monotonic()
+    concurrency = worker.generation_engine(pipeline).concurrency
+    digests = [DIGEST]
+    load = list(islice(source, max(0, concurrency - rows))) if torch.cuda.is_available() else []
+    if load:
+        write_conversations(pipeline.artifact("conversations", LOAD_DIGEST), [to_row(row) for row in load])
+        digests.append(LOAD_DIGEST)
+    rows += len(load)
+    timer.start("trial: answers", rows, "rows")
+    list(worker.answers(pipeline, digests))
+    steady_rows = math.ceil(STEADY_SHARE * rows)
+    rate = steady_rows / timer.seconds_until(steady_rows)
+    return rate, max(0.0, time.monotonic() - began - rows / rate)
+
+
+def _rows_in_turn(pipeline: Pipeline) -> Iterator[Conversation]:
+    """Return the rows of all datasets, one from each in turn."""
     streams = zip_longest(*(source.conversations(DropStats()) for source in pipeline.sources))
-    rows = (row for turn in streams for row in turn if row)
-    if pipeline.recipe.answers.regenerate:
-        yield from islice(rows, prompts)
-        return
+    return (row for turn in streams for row in turn if row)
+
+
+def _first_rows(rows: Iterator[Conversation], tokenizer: ChatTokenizer, tokens: int) -> Iterator[Conversation]:
+    """Yield the first rows that hold this many tokens."""
     splits = set()  # training and validation each need a value
     for row in rows:
         with suppress(InvalidRow):
@@ -134,30 +178,44 @@ class _Timer(Progress):
     def __init__(self, display: Progress) -> None:
         self.limit = float("inf")  # the seconds after which a task is stopped
         self._display = display
+        self._began = time.monotonic()
+        self._counts_tokens = False
         self._reports: list[tuple[float, int]] = []  # the time and the amount of each
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._reports = []
+        self._began = time.monotonic()
+        self._counts_tokens = unit != "rows"  # which are reported before the GPU has computed them
         if label == "draft":  # it is stopped early, so its total means nothing
             self._display.start("trial: draft", None, unit)
         else:
             self._display.start(label, total, unit)
 
     def advance(self, amount: int, note: str = "") -> None:
-        if torch.cuda.is_available():
+        if self._counts_tokens and torch.cuda.is_available():
             torch.cuda.synchronize()
         self._reports.append((time.monotonic(), amount))
         self._display.advance(amount)
-        if self._seconds() > self.limit:
+        if self.working_seconds() > self.limit:
             raise _TimeIsUp
 
     def rate(self) -> float:
         """Return the current task's units per second, or 0 if it has made fewer than two reports."""
         if len(self._reports) < 2:
             return 0.0
-        return sum(amount for _, amount in self._reports[1:]) / self._seconds()
+        return sum(amount for _, amount in self._reports[1:]) / self.working_seconds()
 
-    def _seconds(self) -> float:
+    def elapsed(self) -> float:
+        """Return the seconds since the current task began."""
+        return time.monotonic() - self._began
+
+    def seconds_until(self, amount: int) -> float:
+        """Return how long the current task took to report this amount."""
+        totals = accumulate(amount for _, amount in self._reports)
+        return next(at for (at, _), total in zip(self._reports, totals, strict=True) if total >= amount) - self._began
+
+    def working_seconds(self) -> float:
+        """Return the seconds from the current task's first report to its last."""
         return self._reports[-1][0] - self._reports[0][0]
 
 

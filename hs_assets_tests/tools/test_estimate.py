@@ -37,7 +37,8 @@ def test_prompts_alone_are_planned_from_a_few_answers(project):
     project.data([{"question": row["question"]} for row in sums(0, 30)])
     project.recipe(answers={"regenerate": True, "max_tokens": 8})
     planned = plan(project.pipeline(), Progress())
-    assert list(planned["stages"]) == ["answers", "states", "draft"]
+    assert list(planned["stages"]) == ["answers", "tokens", "states", "draft"]
+    assert planned["seconds"] == sum(one["seconds"] + one["start_seconds"] for one in planned["stages"].values())
     assert 30 * 20 < planned["tokens"] < 30 * 50
 
 
@@ -68,5 +69,5 @@ def test_a_plan_that_keeps_no_states_has_no_bytes_and_captures_in_every_epoch(pr
     project.data(sums(0, 12))
     project.recipe(states={"keep": False, "engine": "torch"}, draft={"type": "mtp"}, cluster={"gpus": {"draft": 16}})
     planned = plan(project.pipeline(), Progress())
-    assert (planned["bytes"], planned["read_bytes_per_second"], list(planned["stages"])) == (0, 0, ["draft"])
+    assert (planned["bytes"], planned["read_bytes_per_second"], list(planned["stages"])) == (0, 0, ["tokens", "draft"])
     assert planned["stages"]["draft"]["tokens_per_second"] > 0
