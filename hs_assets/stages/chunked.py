@@ -143,9 +143,9 @@ class StatesStage(ChunkedStage):
 
     def begin(self, pipeline: Pipeline, chunks: list[Chunk], progress: Progress) -> None:
         """Refuse a disk that would fill on the way, and count progress in tokens."""
-        total = sum(pipeline.artifact("tokens", chunk.digest).manifest().facts["tokens"] for chunk in chunks)
-        require_room(pipeline, total, len(chunks))
-        progress.start(self.name, total, "tokens")
+        manifests = [pipeline.artifact("tokens", chunk.digest).manifest() for chunk in chunks]
+        require_room(pipeline, sum(map(tokens.distinct_tokens, manifests)), len(chunks))
+        progress.start(self.name, sum(manifest.facts["tokens"] for manifest in manifests), "tokens")
 
     def run(self, worker: Worker, pipeline: Pipeline, digests: list[str]) -> Iterator[Manifest]:
         return worker.states(pipeline, digests)
@@ -164,7 +164,9 @@ class StatesStage(ChunkedStage):
         return CheckResult(True, metadata=metadata)
 
     def remove_rows(self, artifact: Artifact, rows: set[int]) -> None:
-        compaction.replace_without(artifact, rows, compaction.rewrite_states)
+        from hs_assets.states.compaction import rewrite_states  # it loads torch
+
+        compaction.replace_without(artifact, rows, rewrite_states)
 
 
 def _outline(sample: tokens.StoredSample, tokenizer: Any) -> str:

@@ -154,7 +154,7 @@ class Trainer:
         """Write the folder that servers load, and commit it with the run's metadata."""
         dtype = torch.float32 if self._inputs.states.dtype == "float32" else torch.bfloat16
         save_draft(writer, self._draft, self._target, dtype)
-        self._dataset.replay_plan.write_seen_rows(writer, self._dataset.training)
+        self._dataset.write_seen_rows(writer)
         tokens = self._schedule.tokens
         dropped = np.flatnonzero(self._accumulator.dropped).tolist()
         return writer.commit(
@@ -165,7 +165,7 @@ class Trainer:
             batch_tokens=max(tokens),
             learning_rate=self._peak_lr,
             ranks=self._ranks.size,
-            out_of_memory=[self._dataset.origin(sample) for sample in dropped],
+            out_of_memory=self._dataset.origins(dropped),
             gradient_norm=self._history.final_gradient_norm(),
             loss_curve=self._history.loss_curve(),
         )
