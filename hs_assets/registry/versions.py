@@ -30,6 +30,12 @@ class Refresh(BaseModel):
     new_rows: int  # with none, the parent's draft is this version's too
 
 
+class Adaptation(BaseModel):
+    """Marks a refresh that follows new weights of the target. It trains on all the rows of its chunks."""
+
+    goal: float | None  # the acceptance length that the draft had with the earlier weights
+
+
 class DraftSpec(BaseModel):
     """Everything that decides a draft's weights."""
 
@@ -40,23 +46,61 @@ class DraftSpec(BaseModel):
     validation_share: float
     start: str | None = None  # the store path of what `draft.start` named
     refresh: Refresh | None = None
+    adaptation: Adaptation | None = None
+    left_out: list[PinnedChunk] = []  # the chunks that an adaptation did not need. No stage computes them
+    stored_layers: list[int] | None = None  # not hashed. Those of the stored states, where they hold more than it needs
     recipe_file: str = ""  # not hashed. Only versions from before names had owners have it: see identity/unowned.py
 
     @property
     def config_hash(self) -> str:
         """The hash of all that the recipe asks for, except the rows. A refresh needs a parent with the same."""
+        return fingerprint(self.states.fingerprint, *self._training_settings)
+
+    @property
+    def training_hash(self) -> str:
+        """The hash of what the recipe asks of the draft itself. An adaptation needs a parent with the same."""
+        return fingerprint(self.states.layers, *self._training_settings)
+
+    @property
+    def _training_settings(self) -> tuple[object, ...]:
         # A key that is added later must default to None, or an upgrade would retrain every draft.
         settings = self.settings.model_dump(exclude={"checkpoint_seconds", "start"}, exclude_none=True)
-        return fingerprint(self.states.fingerprint, settings, self.validation_share, self.start)
+        return settings, self.validation_share, self.start
 
     @property
     def request_hash(self) -> str:
         """The hash of all that the recipe asks for, whether a refresh or a training from scratch provides it."""
-        return fingerprint(self.config_hash, [(chunk.digest, chunk.absent, chunk.weight) for chunk in self.chunks])
+        chunks = self.leaving_out(()).chunks if self.left_out else self.chunks
+        return fingerprint(self.config_hash, [(chunk.digest, chunk.absent, chunk.weight) for chunk in chunks])
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.request_hash, self.refresh.model_dump() if self.refresh else None)
+        whole = fingerprint(self.request_hash, self.refresh.model_dump() if self.refresh else None)
+        if self.adaptation or self.left_out:
+            return fingerprint(whole, bool(self.adaptation), sorted(self.left_out_digests))
+        return whole
+
+    @property
+    def left_out_digests(self) -> set[str]:
+        return {chunk.digest for chunk in self.left_out}
+
+    @property
+    def used_share(self) -> float:
+        """The share of the recipe's rows that are in its chunks, and not left out."""
+        rows = sum(chunk.rows for chunk in self.chunks)
+        return rows / (rows + sum(chunk.rows for chunk in self.left_out)) if self.left_out else 1.0
+
+    @property
+    def stored_states(self) -> StateSpec:
+        """The spec under which its states are stored. It may have more layers than `states`."""
+        return self.states.model_copy(update={"layers": self.stored_layers}) if self.stored_layers else self.states
+
+    def leaving_out(self, digests: Container[str]) -> "DraftSpec":
+        """Return the spec with exactly these of the recipe's chunks left out."""
+        every = sorted([*self.chunks, *self.left_out], key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight))
+        used = [chunk for chunk in every if chunk.digest not in digests]
+        left_out = [chunk for chunk in every if chunk.digest in digests]
+        return self.model_copy(update={"chunks": used, "left_out": left_out})
 
     def origin(self, store: Store) -> Artifact | None:
         """Return the draft that training warm-starts from, or None if it starts from scratch."""
@@ -88,6 +132,13 @@ def list_versions(store: Store, recipe: str) -> list[Version]:
     files = sorted((name for name in store.names(folder) if name.endswith(".json")), key=natural_order)
     versions = store.each(lambda file: store.read(f"{folder}/{file}", Version), files)
     return [version for version in versions if version]
+
+
+def newest_version(store: Store, recipe: str) -> Version | None:
+    """Return the last version under a recipe's name, without reading the others."""
+    folder = paths.version.folder(recipe)
+    files = [name for name in store.names(folder) if name.endswith(".json")]
+    return store.read(f"{folder}/{max(files, key=natural_order)}", Version) if files else None
 
 
 def get_or_create_version(

@@ -34,3 +34,8 @@ def _preset_ids(preset: str, num_layers: int) -> list[int]:
         return sorted({1, max(0, num_layers // 2 - 1), max(0, num_layers - 4)})
     span = num_layers - 4  # from layer 1 to the third from last; halves round to even
     return sorted({round(1 + pick * span / (DFLASH_LAYERS - 1)) for pick in range(DFLASH_LAYERS)})
+
+
+def layer_columns(stored: list[int], wanted: list[int]) -> list[int]:
+    """Return where the wanted layers, and then the final hidden state, are in a token's states of the stored layers."""
+    return [*map(stored.index, wanted), len(stored)]
