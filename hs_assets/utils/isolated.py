@@ -41,7 +41,7 @@ class Isolated:
             problem, result = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             raise ProcessLost(
-                "The process that checks the captured states ended unexpectedly, so their chunk was not committed. "
+                "A child process ended unexpectedly, so its work was not committed. "
                 "Run again to resume. If the host ran out of memory, raise cluster.memory."
             ) from None
         if problem:
