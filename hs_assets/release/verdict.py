@@ -50,6 +50,15 @@ def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, p
     return decided(history, why=why, against=against, comparisons=comparisons, best=best)
 
 
+def may_load_target(pipeline: Pipeline, version: Version) -> bool:
+    """Return whether `judge` may run the target. If not, its pod gets no GPU. It does so only to compare drafts."""
+    releases = pipeline.releases()
+    _, report = evaluation_of(pipeline, version.inputs)
+    if _blocker(releases, version, report) or not_worth_serving(report, pipeline.recipe.release.min_length):
+        return False
+    return bool(releases.pointer.history) or version.inputs.settings.method.target_may_ship
+
+
 def not_worth_serving(report: EvaluationReport, min_length: float) -> str | None:
     """Return why a draft would not speed its target up, if its evaluation says so."""
     if report.figures and report.figures["length"] < min_length:
