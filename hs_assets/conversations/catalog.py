@@ -101,3 +101,8 @@ def identities_of(store: Store, digest: str) -> list[tuple[str, str]]:
 def snapshot_path(source: Source) -> str:
     # Two projects or folders may write one relative path for different files. They share chunks, but no snapshot.
     return paths.snapshot(source.id, fingerprint(source.place, source.settings.limit))
+
+
+def file_index_path(snapshot: str) -> str:
+    """Return the store path of the file index that goes with the snapshot at this path."""
+    return paths.file_index(fingerprint(snapshot))

@@ -1,15 +1,14 @@
-"""Read the rows of a dataset's files in order, and refuse a file that is overwritten meanwhile."""
+"""Read the rows of one of a dataset's files, and refuse the file if it is overwritten meanwhile."""
 
 import io
-import posixpath
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.conversations.conversation import DropStats
-from hs_assets.conversations.formats.detect import split_instances
+from hs_assets.conversations.conversation import Rows
+from hs_assets.conversations.formats.records import assemble
 from hs_assets.conversations.readers.changes import RecordedStream
 from hs_assets.conversations.readers.expansion import ExpansionLimit
 from hs_assets.conversations.readers.files import CHANGE_MARKERS, DatasetFiles
@@ -21,39 +20,35 @@ from hs_assets.utils.errors import UserError, first_line
 # Parquet's columns are read in turn. A remote file's default cache holds one range, and would fetch each many times.
 CACHE_OPTIONS = {"cache_type": "background", "block_size": 4 << 20}
 
-PlacedRow = tuple[str, str, Any]  # its place, the subfolder that it lies in, and the row
-
 
 class _StopReading(Exception):
     """The caller wants no more rows."""
 
 
 @contextmanager
-def read_dataset(files: DatasetFiles, hints: RowHints, stats: DropStats) -> Iterator[Iterator[PlacedRow]]:
-    """Yield an iterator over the rows of these files, and count the files that are not read in `stats`.
+def read_file(files: DatasetFiles, name: str, hints: RowHints, skip_file: Callable[[str], None]) -> Iterator[Rows]:
+    """Yield an iterator over the rows of one of the files. `skip_file` is told of what is passed over.
 
-    Raises UserError if a file was overwritten meanwhile, also where the caller stops before the last row.
+    Raises UserError if the file was overwritten meanwhile, also where the caller stops before the last row.
     """
-    for name in files.unread:
-        stats.skip_file(files.root + name)
-    with closing(_rows(files, hints, stats)) as rows:
+    with closing(_rows(files, name, hints, skip_file)) as rows:
         yield rows
         with suppress(_StopReading):
-            rows.throw(_StopReading())  # this checks the file that is still open
+            rows.throw(_StopReading())  # this checks the file, if it is still open
 
 
-def _rows(files: DatasetFiles, hints: RowHints, stats: DropStats) -> Generator[PlacedRow, None, None]:
-    for name, info in files.infos.items():
-        path = files.root + name
-        folder = posixpath.dirname(name)
-        if files.is_dump:
-            yield path, folder, dump_row(files.fs, path)
-            continue
-        reader = FileReader(hints, ExpansionLimit(info.get("size")), stats, isinstance(files.fs, LocalFileSystem))
-        with _open_checked(files, name) as stream:
-            for place, row in reader.rows(stream, path):
-                for instance in split_instances(row):
-                    yield place, folder, instance
+def _rows(
+    files: DatasetFiles, name: str, hints: RowHints, skip_file: Callable[[str], None]
+) -> Generator[tuple[str, Any], None, None]:
+    path = files.root + name
+    if files.is_dump:
+        yield path, dump_row(files.fs, path)
+        return
+    limit = ExpansionLimit(files.infos[name].get("size"))
+    reader = FileReader(hints, limit, skip_file, isinstance(files.fs, LocalFileSystem))
+    with _open_checked(files, name) as stream:
+        for row in assemble(reader.rows(stream, path)):  # noqa: UP028 (`yield from` would pass _StopReading inside)
+            yield row
 
 
 @contextmanager
@@ -72,7 +67,7 @@ def _open_checked(files: DatasetFiles, name: str) -> Iterator[IO[bytes]]:
 
 def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, stream: IO[bytes]) -> None:
     path = files.root + name
-    if _is_as_listed(files, name):
+    if is_as_listed(files, name):
         return
     if isinstance(files.fs, LocalFileSystem):
         # The open file is still the one that was read, even if another now has its name.
@@ -88,7 +83,7 @@ def _refuse_change(files: DatasetFiles, name: str, recorded: RecordedStream, str
         )
 
 
-def _is_as_listed(files: DatasetFiles, name: str) -> bool:
+def is_as_listed(files: DatasetFiles, name: str) -> bool:
     """Return whether the file's size, time and other markers are still those that the listing gave."""
     if files.on_hub:  # it is read at one commit
         return True

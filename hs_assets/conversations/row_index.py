@@ -7,105 +7,103 @@ for good leaves a tombstone, and a chunk that the store has lost is written agai
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from hs_assets.conversations import catalog, chunks
 from hs_assets.conversations.catalog import Chunk, ChunkPointer, RowKeys, Snapshot, row_keys_of
 from hs_assets.conversations.conversation import Conversation, to_json
+from hs_assets.conversations.queue_order import QueueOrder
 from hs_assets.conversations.source import Source
 from hs_assets.store import paths
 from hs_assets.store.store import Store
 from hs_assets.utils.errors import UserError
 
 MAX_CHUNK_CHARACTERS = 32 << 20
+ROW_BITS = 32
+NOWHERE = 0  # the position of a row that no chunk holds
 
 Row = dict[str, Any]  # as `chunks.to_row` returns it
-Position = tuple[str, int]  # a chunk's key, and a row's number in that chunk
 
-TABLES = """
-    -- Every row that a chunk of the dataset holds. `present` says that the source still has it.
-    CREATE TABLE stored (chunk TEXT, row INT, key TEXT, present INT, PRIMARY KEY (chunk, row)) WITHOUT ROWID;
-    CREATE INDEX by_key ON stored (key);
-    -- New rows, in the order of the source.
-    CREATE TABLE queued (key TEXT, id TEXT, row TEXT);
-    -- Rows of chunks that the store has lost.
-    CREATE TABLE recovered (chunk TEXT, row INT, text TEXT, PRIMARY KEY (chunk, row));
-"""
+
+def first_position(chunk: str) -> int:
+    """Return the position of a chunk's first row. A position is one number that names a chunk and a row in it."""
+    return (int(chunk) + 1) << ROW_BITS
 
 
 class RowIndex:
-    """An index, on disk, of every row that was ever stored for a dataset, and of the new rows."""
+    """Finds the rows that have been read among a dataset's chunks, and stores those that are not there.
+
+    Its methods take arrays of references. A reference is a position, or minus the number of a row in the queue.
+    """
 
     def __init__(self, source: Source, store: Store, database: sqlite3.Connection) -> None:
         self._source = source
         self._store = store
         self._database = database
-        database.executescript(TABLES)
-        self._digests = catalog.chunk_digests(store, source.id)
+        database.execute("CREATE TABLE queued (number INTEGER PRIMARY KEY, key TEXT UNIQUE, id TEXT, row TEXT)")
+        self._order = QueueOrder(database)
+        self.digests = catalog.chunk_digests(store, source.id)  # empty where gc has removed the chunk
         self._restore_pointers()
-        self.next_number = max(map(int, self._digests), default=-1) + 1
+        self.next_number = max(map(int, self.digests), default=-1) + 1
+        self._sizes: dict[str, int] = {}  # the number of rows in each chunk
         self._lost: set[str] = set()
-        for chunk, digest in self._digests.items():
-            if not digest:  # gc has removed the chunk, and its number stays taken
-                continue
-            self._index_rows(chunk, row_keys_of(store, digest), present=False)
-            if not chunks.conversations_artifact(store, digest).committed():
-                self._lost.add(chunk)
+        self._void: list[int] = []  # the positions of deleted rows, and of rows that an earlier chunk has too
+        self._queued = 0
+        # By the number of a queued row:
+        self._positions = np.zeros(1, np.int64)
+        self._is_kept = np.zeros(1, bool)
 
-    def add(self, conversation: Conversation) -> None:
-        """Record that the source holds this row, and keep its text if no chunk in the store has it."""
-        position = self._mark_present(conversation.key)
-        if not position or position[0] in self._lost:
-            self._keep_text(position, chunks.to_row(conversation))
+    def add(self, conversation: Conversation) -> tuple[int, bool]:
+        """Queue a row that has been read. Return its reference, and whether the same row was queued before."""
+        row = chunks.to_row(conversation)
+        values = [self._queued + 1, row["key"], row["id"], to_json(row)]
+        if not self._database.execute("INSERT OR IGNORE INTO queued VALUES (?, ?, ?, ?)", values).rowcount:
+            return -self._database.execute("SELECT number FROM queued WHERE key = ?", [row["key"]]).fetchone()[0], True
+        self._queued += 1
+        self._order.add(self._queued, conversation)
+        return -self._queued, False
 
-    def rewrite_lost(self) -> None:
-        """Write lost chunks again with each row in its old position, so that what was made from them stays valid."""
-        if not self._lost:
-            return
-        others = catalog.all_snapshots(self._store)
-        others.pop(catalog.snapshot_path(self._source), None)
-        for chunk in sorted(self._lost):
-            self._rewrite(chunk, list(others.values()))
+    def find_queued(self, passed_over: Iterable[str] = ()) -> None:
+        """Give each queued row its position in the first chunk that has it. Call it when every row has been added."""
+        self._positions = np.zeros(self._queued + 1, np.int64)
+        for chunk in sorted(self.digests.keys() - set(passed_over)):
+            if digest := self.digests[chunk]:
+                self._find_in(chunk, row_keys_of(self._store, digest))
+                if not chunks.conversations_artifact(self._store, digest).committed():
+                    self._lost.add(chunk)
 
-    def adopt_stored(self) -> None:
-        """Give a new dataset the stored chunks that are mostly its rows, so that a renamed file keeps its states."""
-        if any(self._digests.values()):
-            return
-        stored = self._store.names(paths.conversations.folder())
-        if not stored:
-            return
-        self._database.execute("CREATE INDEX queued_by_key ON queued (key)")
-        # Chunks are tried in the order of the source, and the larger first.
-        candidates = [(min(rows), -len(rows), digest) for digest in stored if (rows := self._adoptable_rows(digest))]
-        for _, _, digest in sorted(candidates):
-            if rows := self._adoptable_rows(digest):  # the chunks before it may have taken its rows
-                self._append_chunk(digest, row_keys_of(self._store, digest), present=False)
-                for rowid, key in rows.items():
-                    self._mark_present(key)
-                    self._database.execute("DELETE FROM queued WHERE rowid = ?", [rowid])
+    def resolved(self, references: np.ndarray) -> np.ndarray:
+        """Return the references with the position of each queued row that has one. Equal rows then have equal ones."""
+        positions = self._positions[np.maximum(-references, 0)]
+        return np.where(positions == NOWHERE, references, positions)
 
-    def write_queued(self) -> None:
-        """Write the new rows into new chunks."""
-        while queued := self._next_chunk_of_queue():
-            rows = list(queued.values())
-            keys = [row["key"] for row in rows]
-            digest = self._new_digest(rows)
-            self._store.publish(paths.row_keys(digest), RowKeys(keys=keys))
-            self._append_chunk(digest, keys, present=True)
-            self._write(digest, rows)
-            self._database.execute("DELETE FROM queued WHERE rowid <= ?", [max(queued)])
+    def lacks_any(self, references: np.ndarray) -> bool:
+        """Return whether any of these rows is neither queued nor in the store."""
+        positions = references[references >= 0]
+        sound = [first_position(chunk) >> ROW_BITS for chunk in self._sizes.keys() - self._lost]
+        return not np.isin(positions >> ROW_BITS, sound).all() or bool(np.isin(positions, self._void).any())
 
-    def absent_rows(self, chunk: str) -> list[int]:
-        """Return the numbers of a chunk's rows that the source no longer has."""
-        query = "SELECT row FROM stored WHERE chunk = ? AND NOT present"
-        return [row for (row,) in self._database.execute(query, [chunk])]
-
-    def chunks_in_use(self) -> Iterator[Chunk]:
-        """Yield the chunks of which the source still has at least one row."""
-        query = "SELECT chunk, count(*) FROM stored GROUP BY chunk HAVING max(present) ORDER BY chunk"
-        for chunk, rows in self._database.execute(query).fetchall():
-            yield Chunk(key=chunk, digest=self._digests[chunk], rows=rows, absent=self.absent_rows(chunk))
+    def store_rows(self, references: np.ndarray) -> list[Chunk]:
+        """See to it that a chunk holds each of these rows, and return the chunks that do."""
+        self._is_kept = np.zeros(self._queued + 1, bool)
+        self._is_kept[-references[references < 0]] = True
+        self._rewrite_lost()
+        self._adopt_stored()
+        self._write_queued()
+        positions = np.sort(self.resolved(references))
+        in_use = []
+        for chunk, size in sorted(self._sizes.items()):
+            first = first_position(chunk)
+            start, end = np.searchsorted(positions, [first, first + size])
+            if start < end:
+                is_absent = np.ones(size, bool)
+                is_absent[positions[start:end] - first] = False
+                absent = np.flatnonzero(is_absent).tolist()
+                in_use.append(Chunk(key=chunk, digest=self.digests[chunk], rows=size, absent=absent))
+        return in_use
 
     def _restore_pointers(self) -> None:
         """Publish again the chunk pointers that the last snapshot knows and the store has lost."""
@@ -113,68 +111,111 @@ class RowIndex:
         if not last:
             return
         for chunk in last.chunks:
-            if chunk.key not in self._digests:
+            if chunk.key not in self.digests:
                 self._publish_pointer(chunk.key, chunk.digest)
 
-    def _mark_present(self, key: str) -> Position | None:
-        """Mark a stored row as present and return its position, or None for a new row. Its first chunk counts."""
-        query = "SELECT chunk, row FROM stored WHERE key = ? ORDER BY chunk LIMIT 1"
-        position = self._database.execute(query, [key]).fetchone()
-        if position:
-            self._database.execute("UPDATE stored SET present = 1 WHERE chunk = ? AND row = ?", position)
-        return position
+    def _find_in(self, chunk: str, keys: list[str]) -> None:
+        """Give their positions to the queued rows that a chunk with these keys has."""
+        first = first_position(chunk)
+        self._sizes[chunk] = len(keys)
+        if "" in keys:
+            self._void += (first + row for row, key in enumerate(keys) if not key)
+        query = "SELECT listed.key, number FROM json_each(?) AS listed CROSS JOIN queued ON queued.key = listed.value"
+        for row, number in self._database.execute(query, [to_json(keys)]):
+            if self._positions[number] == NOWHERE:
+                self._positions[number] = first + row
+            else:
+                self._void.append(first + row)
 
-    def _keep_text(self, position: Position | None, row: Row) -> None:
-        if not position:
-            self._database.execute("INSERT INTO queued VALUES (?, ?, ?)", [row["key"], row["id"], to_json(row)])
-        elif position[0] in self._lost:
-            self._database.execute("INSERT INTO recovered VALUES (?, ?, ?)", [*position, to_json(row)])
+    def _is_new(self, number: int) -> bool:
+        """Return whether a queued row is to be stored, and has no chunk yet."""
+        return bool(self._is_kept[number] and self._positions[number] == NOWHERE)
 
-    def _rewrite(self, chunk: str, other_snapshots: list[Snapshot]) -> None:
-        query = "SELECT row, text FROM recovered WHERE chunk = ?"
-        rows = {number: json.loads(text) for number, text in self._database.execute(query, [chunk])}
-        if not rows:
+    def _text_of(self, number: int) -> str:
+        return str(self._database.execute("SELECT row FROM queued WHERE number = ?", [number]).fetchone()[0])
+
+    def _rewrite_lost(self) -> None:
+        """Write lost chunks again with each row in its old position, so that what was made from them stays valid."""
+        if not self._lost:
             return
-        digest = self._digests[chunk]
-        absent = set(self.absent_rows(chunk))
+        others = catalog.all_snapshots(self._store)
+        others.pop(catalog.snapshot_path(self._source), None)
+        passed_over = []
+        for chunk in sorted(self._lost):
+            if not self._rewrite(chunk, list(others.values())):
+                passed_over.append(chunk)
+                self.find_queued(passed_over)
+
+    def _rewrite(self, chunk: str, other_snapshots: list[Snapshot]) -> bool:
+        """Write a lost chunk again. Returns False if another recipe reads rows of it that this one lacks."""
+        size = self._sizes[chunk]
+        offsets = self._positions - first_position(chunk)
+        numbers = np.flatnonzero(self._is_kept & (offsets >= 0) & (offsets < size)).tolist()
+        rows = {int(offsets[number]): json.loads(self._text_of(number)) for number in numbers}
+        if not rows:
+            return True
+        digest = self.digests[chunk]
+        absent = set(range(size)) - rows.keys()
         other_uses = [use for snapshot in other_snapshots for use in snapshot.chunks if use.digest == digest]
         if any(absent - set(use.absent) for use in other_uses):
-            # Another recipe reads rows of the chunk that this one lacks, so only that recipe can rewrite it.
-            self._database.execute("DELETE FROM stored WHERE chunk = ?", [chunk])
-            for row in rows.values():
-                self._keep_text(self._mark_present(row["key"]), row)
-            return
+            return False
         catalog.delete_rows(self._store, digest, absent)
-        self._write(digest, [rows.get(number, chunks.TOMBSTONE) for number in range(len(rows) + len(absent))])
+        self._write(digest, [rows.get(row, chunks.TOMBSTONE) for row in range(size)])
+        return True
 
-    def _adoptable_rows(self, digest: str) -> dict[int, str]:
-        """Return the keys of a stored chunk's rows that are queued, by rowid, or nothing if it is not worth adopting.
+    def _adopt_stored(self) -> None:
+        """Give a new dataset the stored chunks that are mostly its rows, so that a renamed file keeps its states."""
+        if any(self.digests.values()):
+            return
+        stored = self._store.names(paths.conversations.folder())
+        # Chunks are tried in the order of the source, and the larger first.
+        candidates = [(min(rows), -len(rows), digest) for digest in stored if (rows := self._adoptable_rows(digest))]
+        for _, _, digest in sorted(candidates):
+            if self._adoptable_rows(digest):  # the chunks before it may have taken its rows
+                self._find_in(self._append_chunk(digest), row_keys_of(self._store, digest))
 
-        It is worth adopting if over half of its rows are queued, each with the id that it has in the chunk.
+    def _adoptable_rows(self, digest: str) -> list[int]:
+        """Return the numbers of the new rows that a stored chunk has, or nothing if it is not worth adopting.
+
+        It is worth adopting if over half of its rows are new ones, each with the id that it has in the chunk. With
+        `redact` all must be: the others may be unredacted, and later stages would copy them.
         """
         try:
             identities = catalog.identities_of(self._store, digest)
             live_keys = set(row_keys_of(self._store, digest)) - {""}
         except UserError:  # damage in another dataset is no reason to stop
-            return {}
-        identities = [(key, stored_id) for key, stored_id in identities if key in live_keys]
-        queued = {}
+            return []
+        numbers = []
         for key, stored_id in identities:
-            for rowid, queued_id in self._database.execute("SELECT rowid, id FROM queued WHERE key = ?", [key]):
-                if queued_id != stored_id:
-                    return {}
-                queued[rowid] = key
-        return queued if 2 * len(queued) > len(identities) else {}
+            queued = self._database.execute("SELECT number, id FROM queued WHERE key = ?", [key]).fetchone()
+            if key in live_keys and queued and self._is_new(queued[0]):
+                if queued[1] != stored_id:
+                    return []
+                numbers.append(queued[0])
+        needed = sum(bool(key) for key, _ in identities) if self._source.settings.redact else len(live_keys) // 2 + 1
+        return numbers if len(numbers) >= needed else []
 
-    def _next_chunk_of_queue(self) -> dict[int, Row]:
-        """Return as many of the first queued rows as make a chunk, by rowid."""
+    def _write_queued(self) -> None:
+        """Write the new rows into new chunks."""
+        numbers = filter(self._is_new, self._order.numbers())
+        while queued := self._next_chunk_of_queue(numbers):
+            rows = list(queued.values())
+            digest = self._new_digest(rows)
+            self._store.publish(paths.row_keys(digest), RowKeys(keys=[row["key"] for row in rows]))
+            chunk = self._append_chunk(digest)
+            self._write(digest, rows)
+            self._sizes[chunk] = len(rows)
+            self._positions[list(queued)] = first_position(chunk) + np.arange(len(rows))
+
+    def _next_chunk_of_queue(self, numbers: Iterator[int]) -> dict[int, Row]:
+        """Return as many of the next queued rows as make a chunk, by their numbers."""
         rows = {}
         characters = 0
-        query = "SELECT rowid, row FROM queued ORDER BY rowid LIMIT ?"
-        for rowid, text in self._database.execute(query, [min(self._source.settings.chunk_rows, 2**62)]):
-            rows[rowid] = json.loads(text)
+        for number in numbers:
+            text = self._text_of(number)
+            rows[number] = json.loads(text)
             characters += len(text)
-            if characters >= MAX_CHUNK_CHARACTERS:
+            if len(rows) == self._source.settings.chunk_rows or characters >= MAX_CHUNK_CHARACTERS:
                 break
         return rows
 
@@ -188,23 +229,19 @@ class RowIndex:
             digest.update(b"again")
         return digest.hexdigest()
 
-    def _append_chunk(self, digest: str, keys: list[str], present: bool) -> None:
-        """Give a chunk the dataset's next number, and index its rows."""
+    def _append_chunk(self, digest: str) -> str:
+        """Give a chunk the dataset's next number, and return that as its key."""
         chunk = f"{self.next_number:06d}"
         self._publish_pointer(chunk, digest)
         self.next_number += 1
-        self._index_rows(chunk, keys, present)
+        return chunk
 
     def _publish_pointer(self, chunk: str, digest: str) -> None:
         # A number is published only if it is free, which keeps a dataset to one writer on any store.
         published = self._store.publish(paths.chunk_pointer(self._source.id, chunk), ChunkPointer(digest=digest))
         if published.digest != digest:
             raise UserError(f"Another run is reading dataset '{self._source.label}'. Run again when it has finished.")
-        self._digests[chunk] = digest
-
-    def _index_rows(self, chunk: str, keys: list[str], present: bool) -> None:
-        values = ((chunk, row, key, present) for row, key in enumerate(keys))
-        self._database.executemany("INSERT INTO stored VALUES (?, ?, ?, ?)", values)
+        self.digests[chunk] = digest
 
     def _write(self, digest: str, rows: list[Row]) -> None:
         artifact = chunks.conversations_artifact(self._store, digest)

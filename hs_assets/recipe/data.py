@@ -1,9 +1,10 @@
 """The sections that decide a recipe's tokens: `target`, `datasets`, `answers` and `tokens`."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hs_assets.recipe.section import AnyCase, Concurrency, EngineName, OneOrMore, Section, Text
 from hs_assets.utils.errors import has_secret
@@ -11,6 +12,7 @@ from hs_assets.utils.errors import has_secret
 MODEL_IS_A_URL = (
     "is a URL, and models are not read from one. Give a hub id such as Qwen/Qwen3-8B, or copy it to a folder."
 )
+SECONDS_IN = {"h": 3600, "d": 86_400, "w": 604_800}  # the units of a window's age
 
 
 class TargetSettings(Section):
@@ -46,8 +48,8 @@ class DatasetSettings(Section):
     path: Text
     """Where the rows are: a file, a folder, a glob, `hf://datasets/...` or another fsspec URL. A folder may also be a
     ModelOpt dump."""
-    chunk_rows: PositiveInt = 2048
-    """The number of rows in a chunk. Each chunk is one Dagster partition."""
+    chunk_rows: PositiveInt = 8192
+    """The most rows in a chunk, which also ends at 32 MB of text. Each chunk is one Dagster partition."""
     limit: PositiveInt | None = None
     """The number of rows to read from the start of the dataset. Dropped rows count towards it. Default: all rows."""
     columns: Columns = Columns()
@@ -58,6 +60,14 @@ class DatasetSettings(Section):
     split."""
     revision: Text | None = None
     """The branch, tag or commit of a hub dataset. Default: the newest commit."""
+    where: dict[str, JsonValue] | None = None
+    """[Keeps the rows](logs.md#keep-some-rows) whose fields have these values, as in `{model: qwen3-8b}`. Default: all
+    rows."""
+    window: PositiveInt | str | None = None
+    """[Keeps the newest rows](logs.md#keep-the-newest-rows): a number of them, or an age such as `36h`, `14d` or `4w`.
+    Default: all rows."""
+    redact: tuple[Text, ...] | None = None
+    """Regular expressions whose matches are [blanked out](logs.md#redact) before anything is stored. Default: none."""
     weight: PositiveFloat = 1.0
     """How many times each row is trained on in one epoch. It may be a fraction."""
     max_lost: float = Field(default=0.25, ge=0, le=1)
@@ -76,6 +86,50 @@ class DatasetSettings(Section):
         if has_secret(path):  # the path is shown in messages and metadata, and stored with dropped rows
             raise ValueError("write it without a password or a signature, and give credentials in the environment")
         return path
+
+    @field_validator("where")
+    @classmethod
+    def _check_conditions(cls, where: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name, wanted in (where or {}).items():
+            if isinstance(wanted, dict) and wanted.keys() == {"not"}:
+                wanted = wanted["not"]
+            if any(isinstance(value, dict | list) for value in (wanted if isinstance(wanted, list) else [wanted])):
+                raise ValueError(
+                    f"'{name}' needs a value, a list of values, or {{not: ...}}. Write a nested field with dots, as in "
+                    "`request.model: qwen3-8b`"
+                )
+        return where or None
+
+    @field_validator("window", mode="before")
+    @classmethod
+    def _to_rows_or_age(cls, window: Any) -> int | str | None:
+        """Return a number of rows, or an age in its short form, such as "7d" for "7 days"."""
+        if window is None:
+            return None
+        found = re.fullmatch(r"(\d{1,12}) *(?:rows|(h)(?:ours?)?|(d)(?:ays?)?|(w)(?:eeks?)?)?", str(window).strip())
+        if not found or not int(found[1]):
+            raise ValueError("write a number of rows such as 200000, or an age such as 36h, 14d or 4w")
+        unit = "".join(found.groups("")[1:])
+        return f"{int(found[1])}{unit}" if unit else int(found[1])
+
+    @field_validator("redact", mode="before")
+    @classmethod
+    def _check_patterns(cls, redact: Any) -> Any:
+        patterns = [redact] if isinstance(redact, str) else redact
+        for pattern in patterns if isinstance(patterns, list | tuple) else ():
+            if not isinstance(pattern, str):  # YAML reads [0-9] as a list, and 0123 as a number
+                raise ValueError("put each regular expression in single quotes")
+            try:
+                re.compile(pattern.strip())
+            except (re.error, OverflowError) as error:
+                raise ValueError(f"it holds an invalid regular expression: {error}") from None
+        return patterns or None
+
+    @model_validator(mode="after")
+    def _refuse_limit_with_window(self) -> Self:
+        if self.limit and self.window:
+            raise ValueError("`limit` reads the first rows, and `window` keeps the newest. Remove one")
+        return self
 
 
 class AnswerSettings(Section):

@@ -13,7 +13,15 @@ from fsspec.implementations.local import LocalFileSystem
 
 from hs_assets.conversations.conversation import MAX_ROW_SIZE
 from hs_assets.conversations.readers import hub
-from hs_assets.conversations.readers.records import DECOMPRESSORS, FORMATS, is_document, is_hidden, is_readable
+from hs_assets.conversations.readers.records import (
+    DECOMPRESSORS,
+    FORMATS,
+    LOGS,
+    is_document,
+    is_hidden,
+    is_log,
+    is_readable,
+)
 from hs_assets.conversations.readers.splits import choose_files
 from hs_assets.recipe.data import DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
@@ -21,7 +29,7 @@ from hs_assets.utils.errors import UserError, first_line
 
 Info = dict[str, Any]
 
-KNOWN_FORMATS = f"{', '.join(FORMATS)}, plain or as {', '.join(DECOMPRESSORS)}"
+KNOWN_FORMATS = f"{', '.join((*FORMATS, *LOGS))}, plain or as {', '.join(DECOMPRESSORS)}"
 CHANGE_MARKERS = ("size", "mtime", "ino", "ETag", "etag", "LastModified", "last_modified", "generation", "created")
 
 
@@ -84,7 +92,7 @@ def _exists(fs: Any, path: str) -> bool:
 
 
 def _one_file(fs: Any, path: str, settings: DatasetSettings) -> DatasetFiles:
-    if not is_readable(path):
+    if not (is_readable(path) or is_log(path)):
         raise UserError(f"its format is not known. Save it as one of: {KNOWN_FORMATS}.")
     if settings.config or settings.split:
         raise UserError("`config` and `split` choose among the files of a folder, and this is one file. Remove them.")
@@ -115,8 +123,12 @@ def _many_files(fs: Any, path: str, settings: DatasetSettings, on_hub: bool) -> 
             return stream.read(MAX_ROW_SIZE)
 
     choice = choose_files(list(infos), read, settings.config, settings.split, on_hub and not is_pattern)
-    unread = [name for name in infos if not (is_readable(name) or is_document(name))]
-    return DatasetFiles(fs, root, {name: infos[name] for name in choice.files}, unread=(*unread, *choice.strays))
+    chosen = set(choice.files)
+    others = [name for name in infos if name not in chosen and not (is_readable(name) or is_document(name))]
+    logs = set(filter(is_log, others)) if choice.is_whole else set()
+    names = sorted(chosen | logs) if logs else choice.files
+    unread = [name for name in others if name not in logs]
+    return DatasetFiles(fs, root, {name: infos[name] for name in names}, unread=(*unread, *choice.strays))
 
 
 def _walk(fs: Any, root: str, found: dict[str, Info], seen: set[str]) -> Iterator[tuple[str, Info]]:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import IO, Any
 
 from hs_assets.conversations.columnar import columns_to_rows
-from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, InvalidRow, Rows
+from hs_assets.conversations.conversation import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, InvalidRow, Rows, TextLine
 from hs_assets.conversations.readers.hints import RowHints
 from hs_assets.conversations.readers.text import BLOCK, TextStream
 
@@ -30,6 +30,23 @@ def read_json(stream: IO[bytes], hints: RowHints) -> Rows:
     if _is_json_lines(text.head):
         return _line_rows(text, hints)
     return _document_rows(_Scanner(text), hints)
+
+
+def read_log(stream: IO[bytes]) -> Rows:
+    """Yield the records of a text log, each with its place. A line that is not JSON comes as a TextLine."""
+    for number, line in enumerate(TextStream(stream, is_log=True).lines(), 1):
+        for record in [InvalidRow(TOO_LARGE)] if line is None else _log_records(line):
+            yield f"line {number}", record
+
+
+def _log_records(line: str) -> Iterator[Any]:
+    line = line.lstrip("\0").rstrip("\n")  # a log that is truncated under its writer starts with zeros
+    if not line.lstrip().startswith('{"'):
+        yield from [TextLine(line)] if line.strip() else []
+        return
+    for record in _parse_values(line):
+        is_from_docker = isinstance(record, dict) and "stream" in record and isinstance(record.get("log"), str)
+        yield from _log_records(record["log"]) if is_from_docker else [record]
 
 
 def _is_json_lines(head: str) -> bool:

@@ -35,6 +35,7 @@ SHARD = re.compile(r"(?:data/)?(?!data-)(\w+)-\d{5}-of-\d{5}[^/]*")
 class Choice:
     files: list[str]  # in the order of reading
     strays: tuple[str, ...] = ()  # data files that lie among the shards of a folder's splits, and belong to none
+    is_whole: bool = False  # whether the folder has no splits, and is read whole
 
 
 def choose_files(names: list[str], read: ReadFile, config: str | None, split: str | None, on_hub: bool) -> Choice:
@@ -58,7 +59,7 @@ def choose_files(names: list[str], read: ReadFile, config: str | None, split: st
         if _has_sharded_splits(files):
             strays = tuple(name for name in files if not SHARD.fullmatch(name))
             return Choice(_from_names(files, "", None), strays)
-        return Choice(files)
+        return Choice(files, is_whole=not any(name.endswith("dataset_info.json") for name in names))
     except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"its README.md, dataset_dict.json or state.json does not say which files hold the rows "

@@ -16,10 +16,10 @@ class TextStream:
     `head` holds the first lines, from which a reader works out the layout. `rest` is the stream after them.
     """
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], is_log: bool = False) -> None:
         self.rest = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
         self.head = self.rest.read(BLOCK) + self._read_line() + self._read_line()
-        if "\0" in self.head[:4] or self.head.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        if ("\0" in self.head[:4] and not is_log) or self.head.startswith(("\udcff\udcfe", "\udcfe\udcff")):
             raise ValueError("it is not UTF-8 text, so save it as UTF-8")
         if self.head.startswith("version https://git-lfs"):
             raise ValueError("it is only a Git LFS pointer, so run `git lfs pull`")
