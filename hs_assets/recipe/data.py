@@ -17,7 +17,11 @@ SECONDS_IN = {"h": 3600, "d": 86_400, "w": 604_800}  # the units of a window's a
 
 class TargetSettings(Section):
     model: Text
-    """The model that the draft is trained for, as a hub id or a local folder."""
+    """The model that the draft is trained for: a hub id, a local folder or a bucket's URL. It may be a
+    [PEFT adapter](fine-tuning.md#adapters)."""
+    base: Text | None = None
+    """The model that an adapter is applied to: a hub id, which may end in `@revision`, a folder or a URL. Default: the
+    one that the adapter's config names."""
     revision: Text | None = None
     """The branch, tag or commit of a hub model. Default: the newest commit at the first run."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], AnyCase] = "auto"
