@@ -4,7 +4,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,7 @@ def _small_recipe(pipeline: Pipeline) -> Recipe:
 
 def _first_rows(source: Source, wanted: int, tokenizer: ChatTokenizer | None) -> DatasetSettings:
     """Return the dataset's settings, limited to its first `wanted` usable rows and the bad rows between them."""
+    source = replace(source, settings=source.settings.model_copy(update={"window": None}))  # it would read every file
     stats = DropStats()
     usable = 0
     with closing(source.conversations(stats)) as conversations:
