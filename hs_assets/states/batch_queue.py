@@ -1,4 +1,4 @@
-"""Groups the samples that wait to be captured into batches, and takes batches back after memory runs out."""
+"""Groups the sequences that wait to be captured into batches, and takes batches back after memory runs out."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -6,20 +6,19 @@ from collections.abc import Iterable, Iterator
 from hs_assets.engines.capture import CaptureRequest
 from hs_assets.engines.capture_check import rows_to_probe
 from hs_assets.states.pending import PendingBatch, PendingChunk
-from hs_assets.store.artifacts import Artifact
-from hs_assets.tokens.chunks import StoredSample, read_samples
+from hs_assets.states.plan import TokenSequence
 
-Item = tuple[PendingChunk, StoredSample | None]  # None marks the end of the chunk
+Item = tuple[PendingChunk, TokenSequence | None]  # None marks the end of the chunk
 
 
 class BatchQueue:
     """A queue with two readers: the engine, which reads ahead, and the loop that takes the engine's results.
 
-    A batch stays in the queue until that loop pops it. No batch holds samples of two chunks.
+    A batch stays in the queue until that loop pops it. No batch holds sequences of two chunks.
     """
 
-    def __init__(self, chunks: Iterable[tuple[PendingChunk, Artifact]], batch_tokens: int) -> None:
-        """`chunks` gives each chunk of states with its tokens. It is read only as far as batches are needed."""
+    def __init__(self, chunks: Iterable[PendingChunk], batch_tokens: int) -> None:
+        """`chunks` is read only as far as batches are needed."""
         self.batch_tokens = batch_tokens
         self._unread = _items(chunks)
         self._requeued: deque[Item] = deque()
@@ -33,7 +32,7 @@ class BatchQueue:
             yield self._batches[self._sent - 1].request()
 
     def peek(self) -> PendingBatch | None:
-        """Return the batch whose result comes next, or None if no samples are left."""
+        """Return the batch whose result comes next, or None if no sequences are left."""
         if self._batches or self._add_batch():
             return self._batches[0]
         return None
@@ -44,18 +43,20 @@ class BatchQueue:
         self._sent -= 1
 
     def requeue(self) -> None:
-        """Break up all batches, so that their samples are batched again, in order, at the current size."""
+        """Break up all batches, so that their sequences are batched again, in order, at the current size."""
         for batch in reversed(self._batches):
             if batch.last:
                 self._requeued.appendleft((batch.chunk, None))
-            self._requeued.extendleft((batch.chunk, sample) for sample in reversed(batch.samples))
+            self._requeued.extendleft((batch.chunk, sequence) for sequence in reversed(batch.sequences))
             batch.chunk.probed = bool(batch.chunk.parts)
         self._batches.clear()
         self._sent = 0
 
-    def drop_first_sample(self) -> bool:
-        """After `requeue`, remove the first sample. Return whether it was the last of its chunk."""
-        self._requeued.popleft()
+    def drop_first_sequence(self, replacement: TokenSequence | None) -> bool:
+        """After `requeue`, remove or replace the first sequence. Return whether none is left of its chunk."""
+        chunk, _ = self._requeued.popleft()
+        if replacement:
+            self._requeued.appendleft((chunk, replacement))
         _, following = self._requeued[0]
         if following is None:
             self._requeued.popleft()
@@ -65,31 +66,31 @@ class BatchQueue:
         return self._requeued.popleft() if self._requeued else next(self._unread, None)
 
     def _add_batch(self) -> bool:
-        """Append one batch, and return False if there were no samples left for it."""
-        samples: list[StoredSample] = []
+        """Append one batch, and return False if there were no sequences left for it."""
+        sequences: list[TokenSequence] = []
         tokens = 0
         while item := self._next_item():
-            chunk, sample = item
-            if sample is None:
-                self._append(chunk, samples, last=True)
+            chunk, sequence = item
+            if sequence is None:
+                self._append(chunk, sequences, last=True)
                 return True
-            if samples and tokens + len(sample.input_ids) > self.batch_tokens:
+            if sequences and tokens + len(sequence.input_ids) > self.batch_tokens:
                 self._requeued.appendleft(item)
-                self._append(chunk, samples, last=False)
+                self._append(chunk, sequences, last=False)
                 return True
-            samples.append(sample)
-            tokens += len(sample.input_ids)
+            sequences.append(sequence)
+            tokens += len(sequence.input_ids)
         return False
 
-    def _append(self, chunk: PendingChunk, samples: list[StoredSample], last: bool) -> None:
+    def _append(self, chunk: PendingChunk, sequences: list[TokenSequence], last: bool) -> None:
         # The capture check looks at a chunk's first batch, so that a fault shows at once.
-        probed = [] if chunk.probed else rows_to_probe(len(samples))
+        probed = [] if chunk.probed else rows_to_probe(len(sequences))
         chunk.probed = True
-        self._batches.append(PendingBatch(chunk, samples, probed, last))
+        self._batches.append(PendingBatch(chunk, sequences, probed, last))
 
 
-def _items(chunks: Iterable[tuple[PendingChunk, Artifact]]) -> Iterator[Item]:
-    for chunk, tokens in chunks:
-        for sample in read_samples(tokens):
-            yield chunk, sample
+def _items(chunks: Iterable[PendingChunk]) -> Iterator[Item]:
+    for chunk in chunks:
+        for sequence in chunk.plan.sequences():
+            yield chunk, sequence
         yield chunk, None

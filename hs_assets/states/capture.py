@@ -2,6 +2,7 @@
 
 The device never waits: while it computes one batch, other threads copy earlier ones to pinned memory, check, hash and
 write them, and the next chunk starts before the last one has committed.
+A sample that is a prefix of another is not sent to the engine, and a shared prefix is stored once.
 A batch that runs out of memory is sent again in halves, and a row that does not fit alone is dropped.
 """
 
@@ -25,9 +26,10 @@ from hs_assets.states.pending import (
     encode_batch,
     write_batch,
 )
+from hs_assets.states.plan import CapturePlan, TokenSequence
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.specs import StateSpec
-from hs_assets.tokens.chunks import StoredSample
+from hs_assets.tokens.chunks import read_samples
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.memory import free_memory, is_out_of_memory
 from hs_assets.utils.progress import Progress
@@ -84,9 +86,9 @@ class Capture:
             self._full_batch_tokens = min(engine.batch_tokens, self._held_tokens // 2)
         self._output_bytes = staging_bytes - self._held_tokens * engine.token_bytes
         # A chunk is begun when the engine first reads from it, which may be before the last one has ended.
-        begun = ((output.begin(out, engine.name, tokens.manifest().facts["rows"]), tokens) for tokens, out in chunks)
+        begun = (output.begin(tokens, out, engine.name) for tokens, out in chunks)
         self._queue = BatchQueue(begun, self._full_batch_tokens)
-        self._retried: StoredSample | None = None  # the last sample that ran out of memory alone
+        self._retried: TokenSequence | None = None  # the last sequence that ran out of memory alone
 
     def run(self) -> Iterator[Manifest]:
         """Compute every batch, and yield the manifests of the chunks that commit in the meantime."""
@@ -107,8 +109,10 @@ class Capture:
                 if encoded is None:
                     return batch
                 self._queue.pop()
+                plan = batch.chunk.plan
+                plan.mark_captured(encoded.segments)
                 self._output.write(batch, encoded, size, self._engine.check)
-                self._progress.advance(batch.tokens)
+                self._progress.advance(sum(sample["tokens"] for sample in plan.samples_ending_with(encoded.segments)))
                 if batch.last:
                     self._output.commit(batch.chunk)
         return None
@@ -127,33 +131,37 @@ class Capture:
         self._output.wait_for_writes()
         free_memory()
         self._queue.requeue()
-        sample = batch.samples[0]
-        if len(batch.samples) > 1:
+        sequence = batch.sequences[0]
+        if len(batch.sequences) > 1:
             self._queue.batch_tokens = batch.tokens // 2
             self._progress.say(f"Out of memory. Retrying with batches of {self._queue.batch_tokens:,} tokens.")
-        elif sample is not self._retried:  # it gets a second try, with nothing else on the device
-            self._retried = sample
+        elif sequence is not self._retried:  # it gets a second try, with nothing else on the device
+            self._retried = sequence
             self._queue.batch_tokens = min(self._queue.batch_tokens, batch.tokens)
         else:
-            self._drop(batch.chunk, sample)
+            self._drop(batch.chunk, sequence)
 
-    def _drop(self, chunk: PendingChunk, sample: StoredSample) -> None:
-        """Drop the row of a sample that does not fit alone. A drop is permanent, so a full device must cause none."""
-        chunk.drops[sample.row] = sample.id
-        if not self._fits(sample, PROBE_TOKENS) or len(chunk.drops) > max(1, MAX_DROPPED_SHARE * chunk.rows):
+    def _drop(self, chunk: PendingChunk, sequence: TokenSequence) -> None:
+        """Drop the rows of a sequence that does not fit alone. A drop is permanent, so a full device must cause none.
+
+        The longest sample that is a prefix of it is tried in its place.
+        """
+        samples = chunk.plan.samples_ending_with([sequence.last_segment])
+        chunk.drops |= {sample["row"]: sample["id"] for sample in samples}
+        if not self._fits(sequence, PROBE_TOKENS) or len(chunk.drops) > max(1, MAX_DROPPED_SHARE * chunk.rows):
             raise UserError(
-                f"The target runs out of memory on conversation {sample.id!r:.80} alone ({len(sample.input_ids):,} "
+                f"The target runs out of memory on conversation {sequence.id!r:.80} alone ({len(sequence.input_ids):,} "
                 "tokens), and on others, so their chunk was not committed. Free the device, or lower tokens.max_length."
             )
-        self._progress.advance(len(sample.input_ids))
+        self._progress.advance(sum(sample["tokens"] for sample in samples))
         self._queue.batch_tokens = self._full_batch_tokens  # the fault was that row's
-        if self._queue.drop_first_sample():
+        if self._queue.drop_first_sequence(chunk.plan.shorter_sequence(sequence)):
             self._output.commit(chunk)
 
-    def _fits(self, sample: StoredSample, tokens: int) -> bool:
-        """Return whether the engine has the memory for the first `tokens` of a sample."""
+    def _fits(self, sequence: TokenSequence, tokens: int) -> bool:
+        """Return whether the engine has the memory for the first `tokens` of a sequence."""
         try:
-            capture_batch(self._engine, [sample.input_ids[:tokens]])
+            capture_batch(self._engine, [sequence.input_ids[:tokens]])
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -183,18 +191,19 @@ class ShardOutput:
             elif tokens.manifest().facts["samples"]:
                 yield tokens, out
             else:
-                self.commit(self.begin(out))
+                self.commit(self.begin(tokens, out))
 
-    def begin(self, out: Artifact, engine: str | None = None, rows: int = 0) -> PendingChunk:
-        """Open a chunk for writing. Its files are removed unless it commits."""
+    def begin(self, tokens: Artifact, out: Artifact, engine: str | None = None) -> PendingChunk:
+        """Plan a chunk's capture, and open it for writing. Its files are removed unless it commits."""
+        plan = CapturePlan(read_samples(tokens))
         cleanup = self._cleanup.enter_context(ExitStack())
-        return PendingChunk(cleanup.enter_context(Writer(out)), cleanup, engine, rows)
+        return PendingChunk(cleanup.enter_context(Writer(out)), cleanup, plan, engine, tokens.manifest().facts["rows"])
 
     def write(self, batch: PendingBatch, encoded: EncodedResult, size: int, check: CaptureCheck | None) -> None:
         """Start to write a batch of `size` bytes as its chunk's next part, and to check it if it is probed."""
         chunk = batch.chunk
         number = len(chunk.parts)
-        part = self._writers.submit(write_batch, chunk.writer, number, batch.samples, encoded.stored, self._spec)
+        part = self._writers.submit(write_batch, batch, number, encoded, self._spec)
         if encoded.excerpts and check:
             chunk.check = self._committer.submit(check_batch, check, batch, part, encoded.excerpts, encoded.logprobs)
         chunk.parts.append(part)

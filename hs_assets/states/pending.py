@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from hs_assets.engines.capture import CaptureRequest, CaptureResult
 from hs_assets.engines.capture_check import CaptureCheck, Probe, excerpt, layer_name
 from hs_assets.states import shards
 from hs_assets.states.codec import ERROR_BOUNDS, Codec
+from hs_assets.states.plan import CapturePlan, TokenSequence
 from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.store.specs import StateSpec
 from hs_assets.store.tensors import write_tensors
-from hs_assets.tokens.chunks import StoredSample
-from hs_assets.utils.device import compiled_on_cuda
+from hs_assets.utils.device import compiled_on_cuda, upload
 from hs_assets.utils.errors import CheckFailed, UserError
 from hs_assets.utils.transfer import Transfer
 
@@ -29,7 +30,7 @@ OUT_OF_MEMORY = "out of memory"  # a drop reason
 class Part:
     """A batch that has been written, as one file of its chunk."""
 
-    entries: list[dict[str, Any]]  # its rows of the chunk's index
+    segments: dict[int, dict[str, Any]]  # its rows of the table of segments, by their numbers in the plan
     error: Tensor  # [layers + 1]: the codec's relative error, summed over tokens
 
 
@@ -39,6 +40,7 @@ class PendingChunk:
 
     writer: Writer
     cleanup: ExitStack  # closes the writer
+    plan: CapturePlan
     engine: str | None = None
     rows: int = 0
     drops: dict[int, str] = field(default_factory=dict)  # the conversation id of each dropped row
@@ -55,48 +57,57 @@ class PendingChunk:
 
 @dataclass(frozen=True)
 class PendingBatch:
-    """Samples of one chunk that go through the engine together."""
+    """Sequences of one chunk that go through the engine together."""
 
     chunk: PendingChunk
-    samples: list[StoredSample]
-    probed: list[int]  # the indices of the samples that the capture check looks at
+    sequences: list[TokenSequence]
+    probed: list[int]  # the indices of the sequences that the capture check looks at
     last: bool  # whether it ends its chunk
 
     @cached_property
     def tokens(self) -> int:
-        return sum(len(sample.input_ids) for sample in self.samples)
+        return sum(len(sequence.input_ids) for sequence in self.sequences)
 
     def request(self) -> CaptureRequest:
-        input_ids = [sample.input_ids for sample in self.samples]
-        return CaptureRequest(input_ids, [sample.id for sample in self.samples], self.probed)
+        input_ids = [sequence.input_ids for sequence in self.sequences]
+        return CaptureRequest(input_ids, [sequence.id for sequence in self.sequences], self.probed)
 
 
 @dataclass(frozen=True)
 class EncodedResult:
-    """A batch's states on their way from the device to the host."""
+    """The states of a batch's new segments, on their way from the device to the host."""
 
+    segments: list[int]
+    sequence_ends: np.ndarray  # where each sequence's new tokens end
     stored: Transfer  # the codec's tensors, and each token's "error"
     excerpts: Transfer | None  # what the capture check needs, if the batch is probed
     logprobs: dict[int, dict[int, float]]
 
 
 def encode_batch(batch: PendingBatch, codec: Codec, result: CaptureResult) -> EncodedResult:
-    """Encode the states on their device, measure the codec's error, and start the copies to the host."""
+    """Encode the states that the chunk lacks, measure the codec's error, and start the copies to the host."""
     chunk = batch.chunk
     states = result.states
     if states.shape != (batch.tokens, codec.layers, codec.hidden):
         raise UserError(f"The engine returned states of shape {tuple(states.shape)} for {batch.tokens} tokens.")
+    bounds = np.cumsum([0, *(len(sequence.input_ids) for sequence in batch.sequences)]).tolist()
+    excerpts = {f"states {row}": excerpt(states[bounds[row] : bounds[row + 1]]) for row in batch.probed}
+    new_segments = chunk.plan.new_segments(batch.sequences)
+    new_tokens = [sum(map(chunk.plan.length, segments)) for segments in new_segments]
+    if sum(new_tokens) < batch.tokens:
+        new_rows = [np.arange(end - count, end) for end, count in zip(bounds[1:], new_tokens, strict=True)]
+        states = states[upload(np.concatenate(new_rows), states.device)]
     if chunk.calibration is None:
         chunk.calibration = codec.calibrate(states)
     encoded = codec.encode(states, chunk.calibration)
     # Two calibrations, as in training, or the compiler would make a second decoder for the size 1.
-    calibration_ids = torch.zeros(batch.tokens, dtype=torch.long, device=states.device)
+    calibration_ids = torch.zeros(len(states), dtype=torch.long, device=states.device)
     decoded = codec.decode(encoded, chunk.calibration.repeat(2, 1, 1, 1), calibration_ids, torch.float32)
-    bounds = np.cumsum([0, *(len(sample.input_ids) for sample in batch.samples)]).tolist()
-    excerpts = {f"states {row}": excerpt(states[bounds[row] : bounds[row + 1]]) for row in batch.probed}
-    excerpts |= {f"stored {row}": decoded[bounds[row + 1] - 1, -1].clone() for row in batch.probed}
+    ends = np.cumsum(new_tokens)
+    excerpts |= {f"stored {row}": decoded[ends[row] - 1, -1].clone() for row in batch.probed}
     stored = Transfer({**encoded, "error": _relative_error(states, decoded)})
-    return EncodedResult(stored, Transfer(excerpts) if excerpts else None, result.logprobs)
+    segments = list(chain.from_iterable(new_segments))
+    return EncodedResult(segments, ends, stored, Transfer(excerpts) if excerpts else None, result.logprobs)
 
 
 @compiled_on_cuda
@@ -105,20 +116,26 @@ def _relative_error(states: Tensor, decoded: Tensor) -> Tensor:
     return (decoded - states.float()).norm(dim=-1) / states.float().norm(dim=-1)
 
 
-def write_batch(writer: Writer, part: int, samples: list[StoredSample], transfer: Transfer, spec: StateSpec) -> Part:
+def write_batch(batch: PendingBatch, part: int, result: EncodedResult, spec: StateSpec) -> Part:
     """Wait for a batch's copy to the host, and write it. Raises CheckFailed if a state is zero or not finite."""
-    encoded = transfer.take()
+    encoded = result.stored.take()
     error = encoded.pop("error")
     if not error.isfinite().all():
         token, slot = (~error.isfinite()).nonzero()[0].tolist()
-        ends = np.cumsum([len(sample.input_ids) for sample in samples])
-        sample = samples[np.searchsorted(ends, token, side="right")]
+        sequence = batch.sequences[np.searchsorted(result.sequence_ends, token, side="right")]
         raise CheckFailed(
             f"The target gave a zero or non-finite state at {layer_name(spec, slot)} for conversation "
-            f"{sample.id!r:.80}, so its chunk was not committed. If it ran in float16, set target.dtype: bfloat16. "
+            f"{sequence.id!r:.80}, so its chunk was not committed. If it ran in float16, set target.dtype: bfloat16. "
             "If it ran in vLLM, try states.engine: torch."
         )
-    return Part(shards.write_part(writer, part, samples, encoded), error.sum(0))
+    plan = batch.chunk.plan
+    tokens = {field: torch.from_numpy(array) for field, array in plan.token_fields(result.segments).items()}
+    places = shards.write_part(batch.chunk.writer, part, list(map(plan.length, result.segments)), tokens | encoded)
+    segments = {
+        number: {"parent": plan.parent(number), "tokens": plan.length(number), **place}
+        for number, place in zip(result.segments, places, strict=True)
+    }
+    return Part(segments, error.sum(0))
 
 
 def check_batch(
@@ -128,15 +145,14 @@ def check_batch(
     transfer: Transfer,
     logprobs: dict[int, dict[int, float]],
 ) -> dict[str, float]:
-    """Run the capture check on the batch's probed samples, and return its metrics."""
+    """Run the capture check on the batch's probed sequences, and return its metrics."""
     part.result()  # the write has a clearer message for a zero state
     excerpts = transfer.take()
     probes = []
     for row in batch.probed:
-        sample = batch.samples[row]
-        probes.append(
-            Probe(sample.id, sample.input_ids, excerpts[f"states {row}"], excerpts[f"stored {row}"], logprobs.get(row))
-        )
+        sequence = batch.sequences[row]
+        states = excerpts[f"states {row}"]
+        probes.append(Probe(sequence.id, sequence.input_ids, states, excerpts[f"stored {row}"], logprobs.get(row)))
     return check(probes)
 
 
@@ -148,15 +164,16 @@ def commit_chunk(chunk: PendingChunk, spec: StateSpec) -> Manifest:
         check_metrics = chunk.check.result() if chunk.check else {}
         codec_errors = _checked_codec_errors(parts, spec)
         # A dropped row may have other samples, which were written before one of them ran out of memory.
-        entries = [entry for part in parts for entry in part.entries if entry["row"] not in chunk.drops]
-        shards.write_index(chunk.writer, entries)
+        samples = [sample for sample in chunk.plan.index if sample["row"] not in chunk.drops]
+        segments = {number: segment for part in parts for number, segment in part.segments.items()}
+        counts = shards.write_index(chunk.writer, samples, segments, chunk.plan.shares_prefixes)
         if chunk.calibration is not None:
             write_tensors(chunk.writer, shards.CALIBRATION, {"calibration": chunk.calibration})
         drops = [
             {"row": row, "reason": OUT_OF_MEMORY, "example": f"id {name:.80}"} for row, name in chunk.drops.items()
         ]
         return chunk.writer.commit(
-            **shards.counts(entries),
+            **counts,
             codec_error=codec_errors,
             drops=drops,
             truncated=[],
@@ -168,7 +185,7 @@ def commit_chunk(chunk: PendingChunk, spec: StateSpec) -> Manifest:
 
 def _checked_codec_errors(parts: list[Part], spec: StateSpec) -> list[float]:
     """Return the codec's mean relative error at each layer. Raises UserError if one is over the codec's bound."""
-    tokens = sum(entry["tokens"] for part in parts for entry in part.entries)
+    tokens = sum(segment["tokens"] for part in parts for segment in part.segments.values())
     total = sum((part.error for part in parts), torch.zeros(spec.shape[0]))
     errors = (total / max(tokens, 1)).tolist()
     bound = ERROR_BOUNDS[spec.codec]

@@ -1,41 +1,40 @@
-"""A stored chunk of states: safetensors parts, and an index that finds each sample with one ranged read."""
+"""A stored chunk of states: safetensors parts, and an index that finds each sample. docs/storage.md gives the format.
+
+A part holds segments, each of which one ranged read fetches. In format 1, each sample is one segment. A chunk whose
+samples share prefixes has format 2, in which a sample is a path in a tree of segments.
+"""
 
 import functools
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import safetensors.torch
 import torch
 import xxhash
+from cachetools import LRUCache
 from torch import Tensor
 
-from hs_assets.states.codec import Codec, Encoded
+from hs_assets.states.codec import Codec
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.specs import StateSpec
-from hs_assets.store.tables import read_table, write_table
+from hs_assets.store.tables import write_table
 from hs_assets.store.tensors import bytes_of, write_tensors
-from hs_assets.tokens.chunks import StoredSample
+from hs_assets.tokens.prefix_tree import ANSWER_BOUNDS, ROOT, SharedPrefixes, mark_answers
 from hs_assets.utils.device import upload
 
 INDEX = "index.parquet"
+SEGMENTS = "segments.parquet"  # only in format 2
 CALIBRATION = "calibration.safetensors"
-# The numeric columns of the index, which has one entry for each sample.
-NUMBERS = np.dtype(
-    [
-        ("row", np.int32),
-        ("split", np.float64),
-        ("tokens", np.int32),
-        ("answer_tokens", np.int32),
-        ("part", np.int32),
-        ("offset", np.int64),
-        ("xxh3_64", np.uint64),
-    ]
-)
-COLUMNS = list(NUMBERS.names or ())
-SCHEMA = pa.schema([("id", pa.string()), *((name, pa.from_numpy_dtype(NUMBERS[name])) for name in COLUMNS)])
+SHARED_FORMAT = 2
+
+SAMPLE_COLUMNS = {"row": np.int32, "split": np.float64, "tokens": np.int32, "answer_tokens": np.int32}
+PLACE_COLUMNS = {"part": np.int32, "offset": np.int64, "xxh3_64": np.uint64}
+SEGMENT_COLUMNS = {"parent": np.int32, "tokens": np.int32, **PLACE_COLUMNS}
 
 
 def codec_of(spec: StateSpec) -> Codec:
@@ -46,73 +45,175 @@ def part_name(part: int) -> str:
     return f"part-{part:05d}.safetensors"
 
 
-def write_part(writer: Writer, part: int, samples: Sequence[StoredSample], encoded: Encoded) -> list[dict[str, Any]]:
-    """Store the samples with their states, and return their rows of the index."""
-    entries: list[dict[str, Any]] = []
+def write_part(writer: Writer, part: int, lengths: list[int], fields: dict[str, Tensor]) -> list[dict[str, Any]]:
+    """Store segments of these lengths, whose tensors are concatenated in `fields`. Return each one's PLACE_COLUMNS."""
     tensors = {}
-    start = 0
-    for number, sample in enumerate(samples):
-        end = start + len(sample.input_ids)
-        fields = {
-            "input_ids": torch.tensor(sample.input_ids, dtype=torch.int32),
-            "loss_mask": torch.tensor(sample.loss_mask, dtype=torch.int32),
-            **{field: tensor[start:end] for field, tensor in encoded.items()},
-        }
-        checksum = xxhash.xxh3_64()
-        for field, tensor in fields.items():
-            checksum.update(bytes_of(tensor))
-            tensors[f"{number}.{field}"] = tensor
-        counts = {"tokens": end - start, "answer_tokens": int(sample.loss_mask.sum())}
-        labels = {"id": sample.id, "row": sample.row, "split": sample.split}
-        entries.append({**labels, **counts, "part": part, "xxh3_64": checksum.intdigest()})
-        start = end
+    checksums = []
+    for number, pieces in enumerate(zip(*(tensor.split(lengths) for tensor in fields.values()), strict=True)):
+        tensors |= {f"{number}.{field}": piece for field, piece in zip(fields, pieces, strict=True)}
+        checksums.append(_checksum([bytes_of(piece) for piece in pieces]))
     starts = write_tensors(writer, part_name(part), tensors)
-    return [{**entry, "offset": starts[f"{number}.input_ids"]} for number, entry in enumerate(entries)]
+    return [
+        {"part": part, "offset": starts[f"{number}.input_ids"], "xxh3_64": checksum}
+        for number, checksum in enumerate(checksums)
+    ]
 
 
-def write_index(writer: Writer, entries: list[dict[str, Any]]) -> None:
-    write_table(writer, INDEX, SCHEMA, entries)
+def write_index(
+    writer: Writer, samples: list[dict[str, Any]], segments: dict[int, dict[str, Any]], shares_prefixes: bool
+) -> dict[str, int]:
+    """Write the tables that find the samples, and return the counts that belong in the manifest.
+
+    `segments` is in the order stored. A sample's `segment` and a segment's `parent` are keys of it.
+    """
+    if shares_prefixes:
+        writer.format = SHARED_FORMAT
+        numbers = {ROOT: ROOT} | {key: number for number, key in enumerate(segments)}
+        renumbered = (segment | {"parent": numbers[segment["parent"]]} for segment in segments.values())
+        write_table(writer, SEGMENTS, pa.schema(_arrow_types(SEGMENT_COLUMNS)), renumbered)
+        columns = {"segment": pa.int32(), "answers": ANSWER_BOUNDS}
+        index = [sample | {"segment": numbers[sample["segment"]]} for sample in samples]
+    else:
+        columns = _arrow_types(PLACE_COLUMNS)
+        index = [sample | segments[sample["segment"]] for sample in samples]
+    write_table(writer, INDEX, pa.schema({"id": pa.string(), **_arrow_types(SAMPLE_COLUMNS), **columns}), index)
+    return {
+        "rows": len({sample["row"] for sample in samples}),
+        "samples": len(samples),
+        "tokens": sum(sample["tokens"] for sample in samples),
+        "distinct_tokens": sum(segment["tokens"] for segment in segments.values()),
+    }
 
 
-def counts(entries: list[dict[str, Any]]) -> dict[str, int]:
-    """Return the numbers of rows, samples and tokens in these entries of an index, for the manifest."""
-    rows = len({entry["row"] for entry in entries})
-    tokens = sum(entry["tokens"] for entry in entries)
-    return {"rows": rows, "samples": len(entries), "tokens": tokens}
+def _arrow_types(columns: dict[str, Any]) -> dict[str, pa.DataType]:
+    return {name: pa.from_numpy_dtype(dtype) for name, dtype in columns.items()}
+
+
+def _checksum(views: list[memoryview]) -> int:
+    checksum = xxhash.xxh3_64()
+    for view in views:
+        checksum.update(view)
+    return checksum.intdigest()
+
+
+class SegmentCache:
+    """The shared segments that were read last, up to a number of bytes. Several threads may use it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._segments: LRUCache = LRUCache(max_bytes, getsizeof=lambda arrays: sum(map(len, arrays)))
+        self._lock = threading.Lock()
+
+    def fill(self, key: tuple[str, int], views: list[memoryview]) -> bool:
+        """Copy a segment into the views, and return whether it was there."""
+        with self._lock:
+            arrays = self._segments.get(key)
+        if arrays is None:
+            return False
+        for view, array in zip(views, arrays, strict=True):
+            np.copyto(np.asarray(view), array)  # unlike a memoryview's copy, it lets other threads run
+        return True
+
+    def add(self, key: tuple[str, int], views: list[memoryview]) -> None:
+        """Keep a copy of a segment, unless it is larger than the cache."""
+        if sum(map(len, views)) <= self._segments.maxsize:
+            arrays = [np.asarray(view).copy() for view in views]
+            with self._lock:
+                self._segments[key] = arrays
 
 
 class Shard:
     """One committed chunk of states."""
 
     def __init__(self, artifact: Artifact) -> None:
+        manifest = artifact.manifest()
         self.artifact = artifact
-        self.folder = artifact.folder()
+        self.folder = f"{artifact.path}/{manifest.writer}"
+        self.shares_prefixes = manifest.format == SHARED_FORMAT
+        self.prefixes: SharedPrefixes | None = None
+        if self.shares_prefixes:
+            index = self._read_columns(INDEX, [*SAMPLE_COLUMNS, "segment", "answers"])
+            self.segments = _records(self._read_columns(SEGMENTS, [*SEGMENT_COLUMNS]), SEGMENT_COLUMNS)
+            self.prefixes = SharedPrefixes(self.segments["parent"], index["segment"].to_numpy(), index["answers"])
+        else:
+            index = self._read_columns(INDEX, [*SAMPLE_COLUMNS, *PLACE_COLUMNS])
+            self.segments = _records(index | {"parent": np.full(len(index["row"]), ROOT)}, SEGMENT_COLUMNS)
+        self._index = _records(index | {"sample": np.arange(len(index["row"]))}, SAMPLE_COLUMNS | {"sample": np.int32})
 
     def index(self) -> np.ndarray:
-        """Return a record of NUMBERS for each sample."""
-        batches = [
-            np.rec.fromarrays([batch[name].to_numpy() for name in COLUMNS], dtype=NUMBERS)
-            for batch in read_table(self.artifact, INDEX, COLUMNS)
-        ]
-        return np.concatenate([np.empty(0, NUMBERS), *batches])
+        """Return a record for each sample, with its SAMPLE_COLUMNS and its number in the chunk, `sample`."""
+        return self._index
 
     def ids(self) -> list[str]:
         """Return the conversation id of each sample."""
-        return [name for batch in read_table(self.artifact, INDEX, ["id"]) for name in batch["id"].to_pylist()]
+        return self._read_columns(INDEX, ["id"])["id"].to_pylist()
 
-    def read_into(self, entry: np.void, buffers: list[Tensor]) -> None:
-        """Fill the buffers with a sample's tensors, in the order stored, and check them."""
-        name = part_name(entry["part"])
-        views = [bytes_of(buffer) for buffer in buffers]
+    def fields(self, codec: Codec) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """Return the dtype of each tensor of a segment and its shape for one token, in the order stored."""
+        names = ["input_ids"] if self.shares_prefixes else ["input_ids", "loss_mask"]
+        return dict.fromkeys(names, (torch.int32, ())) | codec.fields
+
+    def read_into(self, entry: np.void, buffers: list[Tensor], cache: SegmentCache | None = None) -> None:
+        """Fill the buffers with a sample's ids, its mask and the codec's tensors, and check them."""
+        sample = int(entry["sample"])
+        if not self.prefixes:
+            self.read_segments([sample], [bytes_of(buffer) for buffer in buffers])
+            return
+        input_ids, loss_mask, *encoded = buffers
+        mark_answers(loss_mask.zero_().numpy(), self.prefixes.answer_bounds(sample))
+        self.read_segments(self.prefixes.path(sample), [bytes_of(buffer) for buffer in (input_ids, *encoded)], cache)
+
+    def read_segments(self, numbers: list[int], buffers: list[memoryview], cache: SegmentCache | None = None) -> None:
+        """Fill a buffer for each of `fields` with these segments, concatenated, and check them."""
+        bounds = np.cumsum([0, *self.segments["tokens"][numbers]]).tolist()
+        token_bytes = [len(buffer) // bounds[-1] for buffer in buffers]
+        missing = {}
+        for number, start, end in zip(numbers, bounds, bounds[1:], strict=False):
+            views = [buffer[start * size : end * size] for buffer, size in zip(buffers, token_bytes, strict=True)]
+            if not (cache and cache.fill((self.folder, number), views)):
+                missing[number] = views
+        for run in self._adjacent_runs(list(missing), sum(token_bytes)):
+            self._read_run({number: missing[number] for number in run})
+        if cache and self.prefixes:
+            for number, views in missing.items():
+                if self.prefixes.before_branch[number]:
+                    cache.add((self.folder, number), views)
+
+    def _adjacent_runs(self, numbers: list[int], token_bytes: int) -> list[list[int]]:
+        """Group segments into runs that follow each other in one part."""
+        runs: list[list[int]] = []
+        end_of_run = None
+        for number in numbers:
+            _, tokens, part, offset, _ = self.segments[number].item()
+            if (part, offset) != end_of_run:
+                runs.append([])
+            runs[-1].append(number)
+            end_of_run = (part, offset + tokens * token_bytes)
+        return runs
+
+    def _read_run(self, views_by_segment: dict[int, list[memoryview]]) -> None:
+        """Fill the views of adjacent segments with one ranged read, and check each segment."""
+        entries = self.segments[list(views_by_segment)]
+        name = part_name(entries["part"][0])
+        views = [view for segment_views in views_by_segment.values() for view in segment_views]
         try:
-            complete = self.artifact.store.read_into(f"{self.folder}/{name}", int(entry["offset"]), views)
+            complete = self.artifact.store.read_into(f"{self.folder}/{name}", int(entries["offset"][0]), views)
         except FileNotFoundError:
             raise self.artifact.handle_damage(name) from None
-        checksum = xxhash.xxh3_64()
-        for view in views:
-            checksum.update(view)
-        if not complete or checksum.intdigest() != int(entry["xxh3_64"]):
+        if not complete or list(map(_checksum, views_by_segment.values())) != entries["xxh3_64"].tolist():
             raise self.artifact.handle_damage(name)
+
+    def _read_columns(self, name: str, columns: list[str]) -> dict[str, pa.Array]:
+        with self.artifact.open(name) as stream:
+            table = pq.ParquetFile(stream).read(columns, use_threads=False)
+        return {column: table[column].combine_chunks() for column in columns}
+
+
+def _records(arrays: dict[str, Any], columns: dict[str, Any]) -> np.ndarray:
+    """Return these columns as one structured array."""
+    records = np.empty(len(arrays["tokens"]), list(columns.items()))
+    for name in columns:
+        records[name] = arrays[name]
+    return records
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,7 +234,13 @@ class Batch:
 class EncodedBatch:
     """Samples as they are stored, read into one buffer for each tensor and sent to the device."""
 
-    def __init__(self, codec: Codec, samples: Sequence[tuple[Shard, np.void]], device: torch.device) -> None:
+    def __init__(
+        self,
+        codec: Codec,
+        samples: Sequence[tuple[Shard, np.void]],
+        device: torch.device,
+        cache: SegmentCache | None = None,
+    ) -> None:
         self._codec = codec
         self._lengths = np.array([entry["tokens"] for _, entry in samples], np.int64)
         total = int(self._lengths.sum())
@@ -144,7 +251,7 @@ class EncodedBatch:
             for field, (dtype, shape) in codec.fields.items()
         }
         pieces = [tensor.split(self._lengths.tolist()) for tensor in (self._ids, self._mask, *host.values())]
-        reads = [(shard, entry, buffers) for (shard, entry), *buffers in zip(samples, *pieces, strict=True)]
+        reads = [(shard, entry, buffers, cache) for (shard, entry), *buffers in zip(samples, *pieces, strict=True)]
         reads[0][0].artifact.store.each(lambda read: Shard.read_into(*read), reads)
         self._encoded = {field: tensor.to(device, non_blocking=True) for field, tensor in host.items()}
         # At least two, or the compiler would make a second decoder for batches from a single chunk.

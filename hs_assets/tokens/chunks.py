@@ -11,6 +11,7 @@ from hs_assets.conversations.chunks import is_tombstone
 from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.store.tables import read_table, write_table
+from hs_assets.tokens.prefix_tree import PrefixTree
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
@@ -71,6 +72,7 @@ def tokenize(
 def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, int]:
     """Write the samples, and return the counts that belong in the manifest."""
     counts = {"rows": 0, "samples": 0, "tokens": 0, "answer_tokens": 0}
+    tree = PrefixTree()
 
     def rows() -> Iterator[dict[str, Any]]:
         last_row = None
@@ -81,10 +83,11 @@ def write_samples(writer: Writer, samples: Iterable[StoredSample]) -> dict[str, 
             counts["tokens"] += len(sample.input_ids)
             counts["answer_tokens"] += int(np.count_nonzero(sample.loss_mask))
             last_row = sample.row
+            tree.add(sample.input_ids)
             yield vars(sample)
 
     write_table(writer, FILE, SCHEMA, rows())
-    return counts
+    return counts | {"distinct_tokens": sum(len(segment.input_ids) for segment in tree.segments())}
 
 
 def distinct_tokens(manifest: Manifest) -> int:

@@ -1,7 +1,8 @@
 """A version's samples: which are trained on, in what order, and which are held out for validation."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -13,14 +14,20 @@ from hs_assets.store.artifacts import Writer
 from hs_assets.store.specs import tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import read_samples
+from hs_assets.tokens.prefix_tree import SharedPrefixes, mark_answers
 from hs_assets.training.loader import Loader, ShardLoader
+from hs_assets.training.shared_history import group_branches, merge_prefixes, shuffle_by_group
 from hs_assets.training.split import Split
 
 PACKING_LOOKAHEAD = 16  # the most samples that `pack` skips to fill a batch
 
 
 class DraftDataset:
-    """A version's samples, numbered across all chunks. Only their index is in memory, at about 100 bytes a sample."""
+    """A version's samples, numbered across all chunks. Only their index is in memory, at about 100 bytes a sample.
+
+    A training sample that is a prefix of another is merged into it: it is left out of `training`, and the longer sample
+    is read with the answers of both in its mask.
+    """
 
     def __init__(self, store: Store, inputs: DraftSpec, loader: Loader | None = None) -> None:
         """The hidden states come from `loader`, or by default from the store."""
@@ -34,24 +41,38 @@ class DraftDataset:
 
         split = Split(store, inputs, np.split(self._index, self.loader.chunk_starts[1:-1]))
         self.replay_plan = split.replay_plan
-        self.training = split.training
         self.validation = split.validation
+        self._unmerged = split.training
 
-        weights = np.array([chunk.weight for chunk in inputs.chunks])[self._chunk_of[self.training]]
-        weighted_lengths = weights * self.lengths[self.training]
-        self.tokens = round(weighted_lengths.sum())  # in an epoch over all rows, even if a refresh replays only some
-        self._weights = weights * self.replay_plan.weight_factors(self.training, weighted_lengths)
+        weights = np.array([chunk.weight for chunk in inputs.chunks])[self._chunk_of[self._unmerged]]
+        factors = self.replay_plan.weight_factors(self._unmerged, weights * self.lengths[self._unmerged])
+        merged_into = self._merge(weights * factors)
+        is_kept = merged_into == self._unmerged
+        self.training = self._unmerged[is_kept]
+        self._weights = (weights * factors)[is_kept]
+        # In an epoch over all rows, even if a refresh replays only some.
+        self.tokens = round((weights[is_kept] * self.lengths[self.training]).sum())
+
+        order = np.argsort(merged_into[~is_kept], kind="stable")
+        self._merged = self._unmerged[~is_kept][order]
+        self._merged_into = merged_into[~is_kept][order]
+        np.add.at(self.answer_lengths, self._merged_into, self.answer_lengths[self._merged])
+        self._groups = self._group()
 
     def epoch(self, seed: int, number: int) -> np.ndarray:
         """Return an epoch's samples, shuffled. One of weight 2.5 appears twice, and a third time in half the epochs."""
         random = np.random.default_rng([seed, number])
         repeats = (self._weights + random.random(len(self._weights))).astype(np.int64)
-        return random.permutation(self.training.repeat(repeats) if repeats.any() else self.training[:1])
+        if not repeats.any():
+            return self.training[:1]
+        if self._groups is not None:
+            return shuffle_by_group(self.training, self._groups, repeats, random)
+        return random.permutation(self.training.repeat(repeats))
 
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
         """Return each token's weighted count in the training answers. A refresh counts only the new answers."""
         counts = np.zeros(vocabulary_size)
-        counted = self.training[~self.replay_plan.seen[self.training]] if self._inputs.refresh else self.training
+        counted = self._unmerged[~self.replay_plan.seen[self._unmerged]] if self._inputs.refresh else self._unmerged
         by_chunk = np.split(counted, np.searchsorted(counted, self.loader.chunk_starts[1:-1]))
         for chunk, samples in zip(self._inputs.chunks, by_chunk, strict=True):
             rows = set(self._index["row"][samples].tolist())
@@ -66,27 +87,82 @@ class DraftDataset:
         return counts
 
     def training_hash(self) -> str:
-        """Return a hash of which rows are trained on. A recomputed chunk may drop other rows for lack of memory."""
-        rows = np.stack([self._chunk_of[self.training], self._index["row"][self.training]]).astype(np.int64)
-        return xxhash.xxh3_64_hexdigest(rows.tobytes())
+        """Return a hash of which rows are trained on, and how they are merged and grouped.
 
-    def origin(self, sample: int) -> dict[str, str | int]:
-        """Return the digest of a sample's chunk, and its row there."""
-        return {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
+        A recomputed chunk may drop other rows for lack of memory, or share prefixes that it did not share before.
+        """
+        columns = [self._chunk_of[self.training], self._index["row"][self.training]]
+        if len(self._merged):
+            columns.append(self.answer_lengths[self.training])
+        if self._groups is not None:
+            columns.append(self._groups)
+        return xxhash.xxh3_64_hexdigest(np.stack(columns).astype(np.int64).tobytes())
 
     def origins(self, samples: list[int]) -> list[dict[str, str | int]]:
-        """Return the chunk's digest and the row for each of these samples."""
-        return [self.origin(sample) for sample in samples]
+        """Return the chunk's digest and the row for each of these samples, and for those that are merged into them."""
+        return [
+            {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
+            for longest in samples
+            for sample in [*self._merged_in(longest), longest]
+        ]
 
     def write_seen_rows(self, writer: Writer) -> None:
         """Write the record of the rows that a draft has seen once it is trained on this dataset."""
-        self.replay_plan.write_seen_rows(writer, self.training)
+        self.replay_plan.write_seen_rows(writer, self._unmerged)
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
         """Yield a batch on the device for each array of sample numbers."""
-        return self.loader.read(batches, device, dtype)
+        requested: deque[np.ndarray] = deque()  # the loader reads ahead
+
+        def request(samples: np.ndarray) -> np.ndarray:
+            requested.append(samples)
+            return samples
+
+        with closing(self.loader.read(map(request, batches), device, dtype)) as loaded:
+            for batch in loaded:
+                self._mark_merged_answers(batch, requested.popleft())
+                yield batch
+
+    def _mark_merged_answers(self, batch: Batch, samples: np.ndarray) -> None:
+        """Add to the batch's mask the answers of the samples that are merged into its samples."""
+        starts = np.cumsum(batch.lengths) - batch.lengths
+        for sample, start in zip(samples.tolist(), starts.tolist(), strict=True):
+            chunk = self._chunk_of[sample]
+            if prefixes := self.loader.prefixes[chunk]:
+                for merged in self._merged_in(sample):
+                    bounds = prefixes.answer_bounds(merged - int(self.loader.chunk_starts[chunk]))
+                    mark_answers(batch.loss_mask[start:], bounds)
+
+    def _merged_in(self, sample: int) -> list[int]:
+        """Return the samples that are merged into this one."""
+        first, last = np.searchsorted(self._merged_into, [sample, sample + 1])
+        return self._merged[first:last].tolist()
+
+    def _merge(self, weights: np.ndarray) -> np.ndarray:
+        """Return, for each sample of the training split, the sample in which its answers are trained."""
+        merged_into = self._unmerged.copy()
+        for prefixes, start, part in self._sharing_chunks(self._unmerged):
+            samples = self._unmerged[part]
+            merged_into[part] = start + merge_prefixes(prefixes, samples - start, self.lengths[samples], weights[part])
+        return merged_into
+
+    def _group(self) -> np.ndarray | None:
+        """Return the number of each training sample's group, or None if every sample is in a group of its own."""
+        firsts = self.training.copy()
+        for prefixes, start, part in self._sharing_chunks(self.training):
+            samples = self.training[part]
+            firsts[part] = start + group_branches(prefixes, samples - start, self._index["split"][samples])
+        # Groups are numbered by their place in the training split, because compaction renumbers samples.
+        return None if np.array_equal(firsts, self.training) else np.searchsorted(self.training, firsts)
+
+    def _sharing_chunks(self, samples: np.ndarray) -> Iterator[tuple[SharedPrefixes, int, slice]]:
+        """Yield each chunk that has shared prefixes: those, its first sample, and its part of the sorted `samples`."""
+        bounds = np.searchsorted(samples, self.loader.chunk_starts)
+        for chunk, prefixes in enumerate(self.loader.prefixes):
+            if prefixes:
+                yield prefixes, int(self.loader.chunk_starts[chunk]), slice(bounds[chunk], bounds[chunk + 1])
 
 
 def pack(samples: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:

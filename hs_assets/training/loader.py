@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from hs_assets.registry.versions import DraftSpec
-from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
+from hs_assets.states.shards import Batch, EncodedBatch, SegmentCache, Shard, codec_of
 from hs_assets.store.specs import states_artifact
 from hs_assets.store.store import Store
+from hs_assets.tokens.prefix_tree import SharedPrefixes
 
 PREFETCH_BATCHES = 6
+SEGMENT_CACHE_BYTES = 1 << 30  # for shared prefixes. It holds 63,000 tokens of an 8B target in int8
 MICRO_BATCH_TOKENS = 16384  # enough to keep a GPU busy. More would only take memory.
 
 T = TypeVar("T")
@@ -28,8 +30,12 @@ class Loader(ABC):
 
     micro_batch_tokens = MICRO_BATCH_TOKENS  # the most tokens to ask for in one batch
 
-    def __init__(self, indexes: list[np.ndarray]) -> None:
-        """`indexes` has an array for each chunk, with each sample's `row`, `split`, `tokens` and `answer_tokens`."""
+    def __init__(self, indexes: list[np.ndarray], prefixes: list[SharedPrefixes | None]) -> None:
+        """`indexes` has an array for each chunk, with each sample's `row`, `split`, `tokens` and `answer_tokens`.
+
+        `prefixes` has None for a chunk whose samples share nothing.
+        """
+        self.prefixes = prefixes
         sizes = [len(index) for index in indexes]
         self.index = np.concatenate(indexes)
         self.chunk_starts = np.cumsum([0, *sizes])
@@ -43,19 +49,22 @@ class Loader(ABC):
 
 
 class ShardLoader(Loader):
-    """Loads stored states. Each sample is one ranged read, so a rank reads none of another rank's bytes."""
+    """Loads stored states. It makes ranged reads, so a rank reads only the bytes of its samples."""
 
     def __init__(self, store: Store, inputs: DraftSpec) -> None:
         self._codec = codec_of(inputs.states)
-        self._shards = [Shard(states_artifact(store, inputs.states, chunk.digest)) for chunk in inputs.chunks]
-        super().__init__([shard.index() for shard in self._shards])
+        artifacts = [states_artifact(store, inputs.states, chunk.digest) for chunk in inputs.chunks]
+        self._shards = store.each(Shard, artifacts)
+        super().__init__([shard.index() for shard in self._shards], [shard.prefixes for shard in self._shards])
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
     ) -> Generator[Batch, None, None]:
+        cache = SegmentCache(SEGMENT_CACHE_BYTES)
+
         def fetch(samples: np.ndarray) -> EncodedBatch:
             entries = [(self._shards[self.chunk_of[sample]], self.index[sample]) for sample in samples]
-            return EncodedBatch(self._codec, entries, device)
+            return EncodedBatch(self._codec, entries, device, cache)
 
         threads = PREFETCH_BATCHES if device.type == "cuda" else 1
         return prefetch_to_device(fetch, batches, device, dtype, threads, capacity=PREFETCH_BATCHES + 1)

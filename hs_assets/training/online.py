@@ -20,7 +20,8 @@ from hs_assets.store.artifacts import Artifact
 from hs_assets.store.specs import StateSpec, tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.store.tables import read_table
-from hs_assets.tokens.chunks import FILE
+from hs_assets.tokens.chunks import FILE, distinct_tokens, read_samples
+from hs_assets.tokens.prefix_tree import SharedPrefixes, find_shared_prefixes
 from hs_assets.training.loader import MICRO_BATCH_TOKENS, Loader, prefetch
 
 WINDOW_TOKENS = 2**25  # read in one pass over the tokenized chunks. Each takes five bytes.
@@ -62,7 +63,7 @@ class OnlineLoader(Loader):
         self._max_buffered = buffer_tokens(inputs.states, buffer_bytes)
         self.micro_batch_tokens = max(1, min(MICRO_BATCH_TOKENS, self._max_buffered // 2))
         self._chunks = [tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks]
-        super().__init__(store.each(read_index, self._chunks))
+        super().__init__(store.each(read_index, self._chunks), store.each(_read_prefixes, self._chunks))
 
     def read(
         self, batches: Iterable[np.ndarray], device: torch.device, dtype: torch.dtype
@@ -154,6 +155,14 @@ def _probes(tokens: TokenBatch, rows: list[int], result: CaptureResult) -> list[
         Probe(tokens.ids[row], tokens.input_ids[row], excerpt(states[row]).cpu(), None, result.logprobs.get(row))
         for row in rows
     ]
+
+
+def _read_prefixes(chunk: Artifact) -> SharedPrefixes | None:
+    """Return how the samples of a tokenized chunk share prefixes, or None if its manifest counts no shared token."""
+    manifest = chunk.manifest()
+    if distinct_tokens(manifest) == manifest.facts["tokens"]:
+        return None
+    return find_shared_prefixes((sample.input_ids, sample.loss_mask) for sample in read_samples(chunk))
 
 
 def read_index(chunk: Artifact) -> np.ndarray:

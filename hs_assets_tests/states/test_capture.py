@@ -102,7 +102,7 @@ def test_a_flipped_bit_is_found_when_its_sample_is_read(project):
     shard = Shard(pairs[0][1])
     file, entry = Path(pipeline.store.url(shard.folder), "part-00000.safetensors"), shard.index()[1]
     data = bytearray(file.read_bytes())
-    data[entry["offset"] + 2000] ^= 1
+    data[shard.segments["offset"][1] + 2000] ^= 1
     file.write_bytes(data)
     EncodedBatch(codec_of(pipeline.states), [(shard, shard.index()[0])], CPU)
     with pytest.raises(UserError, match="does not match its checksum"):

@@ -45,7 +45,7 @@ def as_a_rank(rank, folder, recipes, progress):
             raise torch.OutOfMemoryError
         return loss(draft, batch, step)
 
-    Shard.read_into = lambda shard, entry, buffers: read.append(entry["tokens"]) or read_into(shard, entry, buffers)
+    Shard.read_into = lambda shard, entry, *rest: read.append(entry["tokens"]) or read_into(shard, entry, *rest)
     Eagle3.loss = cramped
     for pipeline in map(Pipeline, recipes):
         for parallel in ("ddp", "fsdp"):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hs_assets.tokens.prefix_tree import common_prefix_length
 from hs_assets.utils.device import upload
 
 QUERY_BLOCK = 128
@@ -71,8 +72,7 @@ def _shared_prefixes(samples: Sequence[np.ndarray], order: list[int]) -> tuple[n
     shared = np.zeros(len(samples), np.int64)
     donors = np.arange(len(samples))
     for before, number in pairwise(order):
-        size = min(len(samples[before]), len(samples[number]) - 1)
-        common = int(np.argmin(np.r_[samples[before][:size] == samples[number][:size], False]))
+        common = common_prefix_length(samples[before], samples[number][:-1])
         if common >= SHORTEST_SHARED:
             shared[number] = common
             donors[number] = before
