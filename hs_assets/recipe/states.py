@@ -21,7 +21,8 @@ MODEL_CHANGING_ARGUMENTS = (
 
 class StateSettings(Section):
     engine: EngineName = "auto"
-    """The engine that captures the target's hidden states: `vllm` or `torch`. `auto` uses vLLM if it is installed."""
+    """The engine that captures the target's hidden states: `vllm` or `torch`. `auto` takes [the one that
+    finishes first](targets.md#choose-an-engine)."""
     engine_args: dict[str, JsonValue] = {}
     """Arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from hs_assets.conversations.catalog import Chunk
+from hs_assets.states.layers import layer_columns
 from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
@@ -160,11 +161,22 @@ FORMATS: dict[str, type[ExportFormat]] = {"modelopt": ModelOpt, "specforge": Spe
 
 
 def export(
-    format: str, store: Store, spec: StateSpec, target: Target, chunks: Sequence[Chunk], out: Path, progress: Progress
+    format: str,
+    store: Store,
+    spec: StateSpec,
+    target: Target,
+    chunks: Sequence[Chunk],
+    out: Path,
+    progress: Progress,
+    layers: list[int] | None = None,
 ) -> int:
-    """Write the chunks' samples to `out`, and return their number. It keeps files that exist, so it can resume."""
-    writer = FORMATS[format](spec, target)
-    wanted = _files_to_write(writer, store, chunks)
+    """Write the chunks' samples to `out`, and return their number. It keeps files that exist, so it can resume.
+
+    `layers` are those to write, if the states of `spec` hold more.
+    """
+    writer = FORMATS[format](spec if layers is None else spec.model_copy(update={"layers": layers}), target)
+    columns = layer_columns(spec.layers, writer.spec.layers)
+    wanted = _files_to_write(writer, store, spec, chunks)
     try:
         out.mkdir(parents=True, exist_ok=True)
         present = {file.relative_to(out).as_posix() for pattern in writer.patterns for file in out.glob(pattern)}
@@ -173,13 +185,13 @@ def export(
                 f"{out} holds {len(foreign)} files that are not part of this export, such as {foreign[0]}. "
                 f"{format} would train on them too. Choose an empty folder."
             )
-        writer.begin(out, fingerprint(spec.fingerprint, [[chunk.digest, chunk.absent] for chunk in chunks]))
+        writer.begin(out, fingerprint(writer.spec.fingerprint, [[chunk.digest, chunk.absent] for chunk in chunks]))
         progress.start("export", len(wanted), "samples", len(present))
         for name, (shard, entry, given_id) in wanted.items():
             if name not in present:
-                batch = EncodedBatch(codec_of(spec), [(shard, entry)], torch.device("cpu")).decode(torch.bfloat16)
+                encoded = EncodedBatch(codec_of(spec), [(shard, entry)], torch.device("cpu"), columns)
                 with _atomic_file(out / name) as stream:
-                    stream.write(writer.encode(batch, given_id))
+                    stream.write(writer.encode(encoded.decode(torch.bfloat16), given_id))
                 progress.advance(1)
         writer.finish(out, _samples(store, spec, chunks))
     except OSError as error:
@@ -188,12 +200,12 @@ def export(
 
 
 def _files_to_write(
-    writer: ExportFormat, store: Store, chunks: Sequence[Chunk]
+    writer: ExportFormat, store: Store, spec: StateSpec, chunks: Sequence[Chunk]
 ) -> dict[str, tuple[Shard, np.void, str]]:
     """Return each sample's shard, index entry and conversation id, by the name of its file."""
     files: dict[str, tuple[Shard, np.void, str]] = {}
     for chunk in chunks:
-        shard = Shard(states_artifact(store, writer.spec, chunk.digest))
+        shard = Shard(states_artifact(store, spec, chunk.digest))
         absent = set(chunk.absent)
         prefix = f"{chunk.key}-{fingerprint(writer.spec.fingerprint, chunk.digest)[:12]}"
         for number, (entry, given_id) in enumerate(zip(shard.index(), shard.ids(), strict=True)):

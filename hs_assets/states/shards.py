@@ -239,8 +239,11 @@ class EncodedBatch:
         codec: Codec,
         samples: Sequence[tuple[Shard, np.void]],
         device: torch.device,
+        columns: list[int] | None = None,
         cache: SegmentCache | None = None,
     ) -> None:
+        """`columns` picks some of each token's stored states, for a draft that reads fewer layers."""
+        self._columns = columns
         self._codec = codec
         self._lengths = np.array([entry["tokens"] for _, entry in samples], np.int64)
         total = int(self._lengths.sum())
@@ -265,4 +268,6 @@ class EncodedBatch:
 
     def decode(self, dtype: torch.dtype) -> Batch:
         states = self._codec.decode(self._encoded, self._calibrations, self._which, dtype)
+        if self._columns:
+            states = torch.stack([states[:, column] for column in self._columns], 1)
         return Batch(self._lengths, self._ids.numpy(), self._mask.numpy().astype(bool), states)

@@ -87,7 +87,7 @@ def folders_of_spec(spec: DraftSpec) -> set[str]:
     fingerprints = {
         "answers": spec.tokens.answers,
         "tokens": spec.tokens.fingerprint,
-        "states": spec.states.fingerprint,
+        "states": spec.stored_states.fingerprint,
     }
     return {paths.chunk.folder(stage, fingerprint) for stage, fingerprint in fingerprints.items() if fingerprint}
 

@@ -37,7 +37,8 @@ def export_states(pipeline: Pipeline, format: str, out: Path, progress: Progress
             )
     from hs_assets.states.export import export  # it loads torch
 
-    return export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress)
+    layers = pipeline.inputs().states.layers  # the stored states may hold more
+    return export(format, pipeline.store, pipeline.states, pipeline.target, chunks, out, progress, layers)
 
 
 def _has_changed(source: Source, store: Store) -> bool:

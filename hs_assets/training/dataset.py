@@ -50,8 +50,8 @@ class DraftDataset:
         is_kept = merged_into == self._unmerged
         self.training = self._unmerged[is_kept]
         self._weights = (weights * factors)[is_kept]
-        # In an epoch over all rows, even if a refresh replays only some.
-        self.tokens = round((weights[is_kept] * self.lengths[self.training]).sum())
+        # The tokens of an epoch over all rows, even if a refresh replays only some, or an adaptation leaves some out.
+        self.tokens = round((weights[is_kept] * self.lengths[self.training]).sum() / inputs.used_share)
 
         order = np.argsort(merged_into[~is_kept], kind="stable")
         self._merged = self._unmerged[~is_kept][order]
@@ -72,7 +72,8 @@ class DraftDataset:
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
         """Return each token's weighted count in the training answers. A refresh counts only the new answers."""
         counts = np.zeros(vocabulary_size)
-        counted = self._unmerged[~self.replay_plan.seen[self._unmerged]] if self._inputs.refresh else self._unmerged
+        only_new = self._inputs.refresh and not self._inputs.adaptation
+        counted = self._unmerged[~self.replay_plan.seen[self._unmerged]] if only_new else self._unmerged
         by_chunk = np.split(counted, np.searchsorted(counted, self.loader.chunk_starts[1:-1]))
         for chunk, samples in zip(self._inputs.chunks, by_chunk, strict=True):
             rows = set(self._index["row"][samples].tolist())

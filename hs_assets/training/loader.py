@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.states.layers import layer_columns
 from hs_assets.states.shards import Batch, EncodedBatch, SegmentCache, Shard, codec_of
 from hs_assets.store.specs import states_artifact
 from hs_assets.store.store import Store
@@ -52,9 +53,10 @@ class ShardLoader(Loader):
     """Loads stored states. It makes ranged reads, so a rank reads only the bytes of its samples."""
 
     def __init__(self, store: Store, inputs: DraftSpec) -> None:
-        self._codec = codec_of(inputs.states)
-        artifacts = [states_artifact(store, inputs.states, chunk.digest) for chunk in inputs.chunks]
-        self._shards = store.each(Shard, artifacts)
+        stored = inputs.stored_states
+        self._columns = layer_columns(stored.layers, inputs.states.layers) if inputs.stored_layers else None
+        self._codec = codec_of(stored)
+        self._shards = store.each(Shard, [states_artifact(store, stored, chunk.digest) for chunk in inputs.chunks])
         super().__init__([shard.index() for shard in self._shards], [shard.prefixes for shard in self._shards])
 
     def read(
@@ -64,7 +66,7 @@ class ShardLoader(Loader):
 
         def fetch(samples: np.ndarray) -> EncodedBatch:
             entries = [(self._shards[self.chunk_of[sample]], self.index[sample]) for sample in samples]
-            return EncodedBatch(self._codec, entries, device, cache)
+            return EncodedBatch(self._codec, entries, device, self._columns, cache)
 
         threads = PREFETCH_BATCHES if device.type == "cuda" else 1
         return prefetch_to_device(fetch, batches, device, dtype, threads, capacity=PREFETCH_BATCHES + 1)

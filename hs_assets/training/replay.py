@@ -52,7 +52,7 @@ class ReplayPlan:
         """
         seen = self.seen[training]
         refresh = self._inputs.refresh
-        if not refresh or not seen.any():
+        if not refresh or self._inputs.adaptation or not seen.any():
             return np.ones(len(training))
         _, dataset_of_chunk = np.unique([chunk.dataset for chunk in self._inputs.chunks], return_inverse=True)
         dataset_of = dataset_of_chunk[self.chunk_of[training]]
