@@ -17,6 +17,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def target_cache(tmp_path_factory):
+    """Keeps merged and downloaded targets out of the user's cache."""
+    from huggingface_hub import constants
+
+    os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
+
+
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     return tiny.save_target(tmp_path_factory.mktemp("tiny-llama"))

@@ -40,12 +40,16 @@ def misfit(store: Store, inputs: DraftSpec, target: TargetTraits) -> str | None:
             f"it was made for a target of {trained_on.num_layers} layers and hidden size {trained_on.hidden_size}, "
             f"and the target now has {target.num_layers} and {target.hidden_size}"
         )
-    if not _same_vocabulary(store, trained_on.tokenizer, target.tokenizer):
+    if not same_vocabulary(store, trained_on.tokenizer, target.tokenizer):
         return "it was made for a target with other weights and another tokenizer"
+    pins = store.read_all(paths.target_pin, Pin).values()
+    shapes = {pin.shape for pin in pins if pin.shape and pin.weights in (trained_on.weights, target.weights)}
+    if len(shapes) > 1:
+        return "it was made for a target with another vocabulary size, or other sizes of its attention or MLP"
     return None
 
 
-def _same_vocabulary(store: Store, one: str, other: str) -> bool:
+def same_vocabulary(store: Store, one: str, other: str) -> bool:
     """Return whether the tokenizers with these fingerprints are known to give each token the same id."""
     if one == other:
         return True

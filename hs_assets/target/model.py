@@ -5,30 +5,17 @@ from typing import Any
 
 import torch
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedModel,
 )
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from hs_assets.target.loading import SAFE_LOADING, auto_class, require_all_weights
 from hs_assets.target.pin import Target
 from hs_assets.utils.device import default_device, fast_dtype
 from hs_assets.utils.errors import UserError
 
 WORKING_BYTES = 6 << 30  # of each GPU, kept free of weights
-# Unless it is told not to, transformers downloads kernels from the hub on a GPU, and runs them.
-SAFE_LOADING = {"use_safetensors": True, "use_kernels": False, "output_loading_info": True}
-
-
-def auto_class(config: Any) -> Any:
-    """Return the auto class of transformers that loads a model with this config."""
-    if getattr(config, "quantization_config", None) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return AutoModelForImageTextToText  # the config names unquantized modules by their place in the whole model
-    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    return AutoModelForCausalLM if causal else AutoModelForImageTextToText
 
 
 def model_without_weights(target: Target, config: Any) -> Any:
@@ -36,7 +23,8 @@ def model_without_weights(target: Target, config: Any) -> Any:
     auto = auto_class(config)
     shipped = getattr(config, "auto_map", {}).get(auto.__name__)
     if target.trust_remote_code and shipped:  # `from_config` would take the code from the main branch
-        build: Any = get_class_from_dynamic_module(shipped, target.model, revision=target.pin.commit)
+        model, commit = target.loadable(with_weights=False)
+        build: Any = get_class_from_dynamic_module(shipped, model, revision=commit)
     else:
         build = partial(auto.from_config, trust_remote_code=False)
     with torch.device("meta"):
@@ -77,22 +65,10 @@ def load_model(target: Target, dtype: Any = "auto") -> Any:
     name = f"{target.model} ({config.model_type})"
     if len(room) > 1 and "disk" in getattr(model, "hf_device_map", {}).values():
         raise UserError(f"{name} does not fit the {len(room)} GPUs here. Raise cluster.gpus.states, or quantize it.")
-    _require_all_weights(name, model, report)
+    require_all_weights(name, model, report)
     if not _is_causal(decoder_of(as_served(model))):
         raise UserError(f"{name} lets a token see the ones after it. A target must generate from left to right.")
     return model
-
-
-def _require_all_weights(name: str, model: Any, report: dict[str, Any]) -> None:
-    """Raise UserError where transformers only warns: it drops unknown scales, and fills missing weights at random."""
-    stems = {key.removesuffix("weight") for key in model.state_dict()}
-    if scales := [key for key in report["unexpected_keys"] if key.rpartition("weight_scale")[0] in stems]:
-        raise UserError(
-            f"{name} is quantized in a way that transformers cannot read: it ignores {min(scales)}. "
-            "Set states.engine: vllm, or use the unquantized model."
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
 
 
 def _room() -> dict[int, int]:

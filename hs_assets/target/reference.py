@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from hs_assets.target.model import SAFE_LOADING, as_served, model_without_weights
+from hs_assets.target.loading import SAFE_LOADING
+from hs_assets.target.model import as_served, model_without_weights
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 

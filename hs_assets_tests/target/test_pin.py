@@ -42,8 +42,8 @@ def test_a_folder_has_no_revision(folder, store):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "is a LoRA or other PEFT adapter.*merge_and_unload"),
-        (["adapter_config.json", "adapter_model.safetensors", "config.json"], "is a LoRA"),
+        (["adapter_config.json", "adapter_model.bin"], "Pickled weights are never loaded"),
+        (["adapter_config.json", "config.json", "model.safetensors"], "holds both a whole model and"),
         (["config.json", "pytorch_model.bin"], "has pickled weights"),
         (["model.gguf"], "holds GGUF weights"),
         (["config.json", "training_args.bin"], r"has no weights in \.safetensors files"),
@@ -58,9 +58,9 @@ def test_a_folder_that_is_no_whole_model_is_told_what_it_is(tmp_path, store, fil
         pinned(folder, store)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/model", "https://me:hunter2@models.example/a", "hf://owner/name"])
-def test_a_url_is_not_looked_for_on_the_disk(tmp_path, store, url):
-    with pytest.raises(UserError, match=r"target\.model is a URL.*Give a hub id") as raised:
+@pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/model", "https://models.example/a", "hf://owner/name"])
+def test_a_web_address_or_a_url_with_a_password_is_refused(tmp_path, store, url):
+    with pytest.raises(UserError, match=r"target\.model (is a web address|holds a password)") as raised:
         pinned(tmp_path, store, model=url)
     assert "hunter2" not in str(raised.value)
 
