@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
-from hs_assets.conversations.catalog import ChunkPointer, delete_rows
+from hs_assets.conversations.catalog import ChunkPointer, delete_rows, file_index_path
 from hs_assets.stages.base import ChunkedStage
 from hs_assets.stages.table import CHUNKED
 from hs_assets.store import leases, paths
@@ -129,6 +129,8 @@ class Garbage:
         """Find the snapshots, prompts and folders of chunks that every recipe which used them has retired."""
         retired = self._live.retired
         if not self.busy:  # snapshots are deleted first, so that none lists a row that is gone
+            for path in map(file_index_path, sorted(filter(paths.snapshot.matches, retired))):
+                self._add(path, OLD_SETTINGS, [path])
             for path in sorted(retired & self._inventory.records):
                 self._add(path, OLD_SETTINGS, [path, paths.COPIES + path])  # in the order of Store.delete
         for folder in sorted(retired & self._artifacts_in.keys()):
@@ -238,7 +240,7 @@ def _top(path: str) -> str:
 
 
 def _may_hold_rows(path: str) -> bool:
-    folders = [stage.name for stage in CHUNKED]
+    folders = [stage.name for stage in CHUNKED] + [paths.file_index.folder()]
     folders += [template.folder() for template in (paths.snapshot, paths.prompts, paths.profiling_run, paths.trial)]
     return _top(path.removeprefix(paths.COPIES)) in folders
 
