@@ -47,7 +47,7 @@ def check_arguments(engine_args: Mapping[str, Any], key: str, fixed: Mapping[str
             raise UserError(f"{key}: vLLM {vllm.__version__} has no argument '{name}'. {hint}")
 
 
-def pinned_arguments(target: Target, dtype: str) -> dict[str, Any]:
+def pinned_arguments(target: Target, dtype: str, with_weights: bool = True) -> dict[str, Any]:
     """Return the arguments that decide what the target computes."""
     import torch
 
@@ -55,8 +55,9 @@ def pinned_arguments(target: Target, dtype: str) -> dict[str, Any]:
 
     if dtype == "auto" and import_vllm().platforms.current_platform.is_cpu():
         dtype = str(fast_dtype(torch.device("cpu"))).removeprefix("torch.")  # most CPUs would emulate the checkpoint's
-    revisions = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), target.pin.commit)
-    return {"model": target.model, "dtype": dtype, "trust_remote_code": target.trust_remote_code, **revisions}
+    model, commit = target.loadable(with_weights)
+    revisions = dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), commit)
+    return {"model": model, "dtype": dtype, "trust_remote_code": target.trust_remote_code, **revisions}
 
 
 def model_config(target: Target, dtype: str, engine_args: Mapping[str, Any], key: str) -> Any:
@@ -69,7 +70,8 @@ def model_config(target: Target, dtype: str, engine_args: Mapping[str, Any], key
     arguments = {name: value for name, value in engine_args.items() if name in names}
     try:
         with restoring_config_classes():
-            return vllm.EngineArgs(**arguments, **pinned_arguments(target, dtype)).create_model_config()
+            pinned = pinned_arguments(target, dtype, with_weights=False)
+            return vllm.EngineArgs(**arguments, **pinned).create_model_config()
     except Exception as error:  # vLLM has no exception type for this
         raise CannotStart(error, target, key) from None
 
