@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from pathlib import PurePosixPath
 from typing import Any, Literal, TypeVar
 
 import requests
-from pydantic import BaseModel, Field, Json, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, Json, NonNegativeInt, TypeAdapter, ValidationError
 
-from hs_assets.conversations.conversation import Message
+from hs_assets.conversations.conversation import Message, template_options_of
 from hs_assets.engines.chat_messages import chat_messages
 from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.recipe.data import AnswerSettings, TargetSettings
@@ -28,6 +29,16 @@ ANSWER_SECONDS = 3600
 NOTICE_SECONDS = 60  # between warnings that the server is failing
 RETRIED_STATUSES = (408, 409, 429)  # besides all from 500 up
 MAX_REPLY_BYTES = 32 << 20
+TAKE_TOKEN_IDS = ("vllm", "sglang")  # the servers, by `owned_by`, whose completions take and return token ids
+# The fields that a strict server may refuse, in the order in which they are given up. Each has the name that is tried
+# in its place, or None if it is left out.
+OPTIONAL_FIELDS = {
+    **dict.fromkeys(("return_token_ids", "seed", "top_k", "min_p", "repetition_penalty")),
+    "max_tokens": "max_completion_tokens",
+    **dict.fromkeys(("skip_special_tokens", "stop_token_ids")),
+    "reasoning_content": "reasoning",
+    "reasoning": None,
+}
 
 Parsed = TypeVar("Parsed")
 
@@ -42,6 +53,12 @@ class _Model(BaseModel):
 
 class _Models(BaseModel):
     data: list[_Model] = Field(min_length=1)
+
+
+def _parse_models(content: bytes) -> list[_Model]:
+    """Return the models in a reply, which some servers give as a bare list."""
+    reply = TypeAdapter(dict[str, Any] | list[Any]).validate_json(content)
+    return _Models.model_validate(reply if isinstance(reply, dict) else {"data": reply}).data
 
 
 class _Function(BaseModel):
@@ -66,6 +83,9 @@ class _Choice(BaseModel):
     text: str | None = None
     message: _Message = _Message()
     token_ids: list[NonNegativeInt] | None = None
+    # SGLang's chat API has these two in place of `token_ids` and the completion's `prompt_token_ids`.
+    response_token_ids: list[NonNegativeInt] | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class _Completion(BaseModel):
@@ -76,9 +96,10 @@ class _Completion(BaseModel):
 class _Refused(UserError):
     """The server refused a request, and would refuse it again."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, reply: str) -> None:
         super().__init__(message)
         self.status = status
+        self.words = set(re.findall(r"\w+", reply))  # those of the whole reply, which the message may cut short
 
 
 class _TemporaryFailure(Exception):
@@ -105,11 +126,12 @@ class OpenAIEngine:
         self._finished: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._next_notice = 0.0
+        self._refused_fields: frozenset[str] = frozenset()
 
     def connect(self) -> None:
         """Wait for the server, and make sure that it serves the target."""
         try:
-            models = self._call("models", None, _Models.model_validate_json).data
+            models = self._call("models", None, _parse_models)
         except _Refused as refusal:
             if refusal.status in (404, 405):  # it has no list of models, and will check the name itself
                 return
@@ -124,7 +146,7 @@ class OpenAIEngine:
             )
         self._model = named[0].id
         if self._settings.api == "auto":
-            self._chat = named[0].owned_by != "vllm"
+            self._chat = named[0].owned_by not in TAKE_TOKEN_IDS
 
     def submit(self, key: int, request: GenerationRequest) -> None:
         def work() -> None:
@@ -154,30 +176,61 @@ class OpenAIEngine:
             body["messages"] = chat_messages(request.history)
             if request.tools:
                 body["tools"] = request.tools
-            if self._target.template_options:
-                body["chat_template_kwargs"] = self._target.template_options
+            if options := self._target.template_options | template_options_of(request.history):
+                body["chat_template_kwargs"] = options
         else:
             body |= {"prompt": request.prompt_ids, "stop_token_ids": request.stop_ids, "skip_special_tokens": False}
             body |= {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # or it takes them from the model's files
         return body
 
     def _ask(self, request: GenerationRequest) -> Reply:
-        path = "chat/completions" if self._chat else "completions"
         try:
-            answer = self._call(path, self._body(request), _Completion.model_validate_json)
+            answer = self._complete(self._body(request))
         except _Refused as refusal:
+            if "chat_template_kwargs" in refusal.words:
+                raise UserError(
+                    f"{refusal} Without chat_template_kwargs, it would answer another prompt than the one that is "
+                    "trained on. Set answers.api: completions, or use another server."
+                ) from None
             raise UserError(
                 f"{refusal} It was asked for up to {request.max_tokens} tokens after {len(request.prompt_ids)}, "
                 f"for row {request.row_id!r:.80}. If that is too long for it, lower tokens.max_length."
             ) from None
-        if answer.prompt_token_ids not in (None, request.prompt_ids):
+        choice = answer.choices[0]
+        if (answer.prompt_token_ids or choice.prompt_token_ids) not in (None, request.prompt_ids):
             raise UserError(
                 f"{self._url} turns row {request.row_id!r:.80} into other tokens than the recipe's chat template "
                 "does. Give it the same template, or set answers.api: completions."
             )
-        choice = answer.choices[0]
         cut = choice.finish_reason in ("length", "content_filter")
-        return Reply(cut, choice.token_ids or None, _message(choice) if self._chat or not choice.token_ids else None)
+        token_ids = choice.token_ids or choice.response_token_ids or None
+        return Reply(cut, token_ids, _message(choice) if self._chat or not token_ids else None)
+
+    def _complete(self, body: dict[str, Any]) -> _Completion:
+        """Return the server's completion. While it refuses the request, optional fields are given up one by one.
+
+        Later requests go without those fields, but only once that has helped: a prompt may simply be too long.
+        """
+        path = "chat/completions" if self._chat else "completions"
+        refused = self._refused_fields
+        first_refusal = None
+        while True:
+            sent = _without_fields(body, refused)
+            try:
+                completion = self._call(path, sent, _Completion.model_validate_json)
+                break
+            except _Refused as refusal:
+                field = _field_to_give_up(sent, refusal)
+                # A refusal that names a field says nothing of why the request fails without it.
+                is_explained = field in refusal.words and field != "max_tokens"
+                first_refusal = None if is_explained else first_refusal or refusal
+                if not field:
+                    raise first_refusal or refusal from None
+                refused |= {field}
+        if new_fields := refused - self._refused_fields:
+            self._refused_fields |= new_fields
+            logger.warning("%s refuses %s, so requests go without.", self._url, " and ".join(sorted(new_fields)))
+        return completion
 
     def _call(self, path: str, body: dict[str, Any] | None, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Return the parsed reply. It retries, with back-off, until this request has failed for `wait_seconds`."""
@@ -213,10 +266,11 @@ class OpenAIEngine:
             raise _TemporaryFailure(f"it did not answer ({type(error).__name__})") from None
         except ValidationError as error:
             raise _TemporaryFailure(f"its answer was not OpenAI's ({error.errors()[0]['msg']})") from None
-        problem = f"it answered {status}: {self._quote(content.decode(errors='replace'))}"
+        reply = content.decode(errors="replace")
+        problem = f"it answered {status}: {self._quote(reply)}"
         if status < 500 and status not in RETRIED_STATUSES:
             hint = f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "Check answers.url."
-            raise _Refused(f"{self._url}/{path} refused a request, {problem}. {hint}", status)
+            raise _Refused(f"{self._url}/{path} refused a request, {problem}. {hint}", status, reply)
         retry_after = 0.0
         with suppress(ValueError):
             retry_after = float(int(headers.get("Retry-After", "")))
@@ -248,6 +302,29 @@ class OpenAIEngine:
         """Return the server's text, made safe to show. Some servers repeat a key that they refuse."""
         text = " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
         return "".join(filter(str.isprintable, text))
+
+
+def _without_fields(fields: dict[str, Any], refused: frozenset[str]) -> dict[str, Any]:
+    """Return a request's body, or one of its messages, with the refused fields renamed or left out."""
+    sent = {}
+    for field, value in fields.items():
+        name: str | None = field
+        while name is not None and name in refused:
+            name = OPTIONAL_FIELDS[name]
+        if name:
+            sent[name] = [_without_fields(message, refused) for message in value] if name == "messages" else value
+    return sent
+
+
+def _field_to_give_up(sent: dict[str, Any], refusal: _Refused) -> str | None:
+    """Return the optional field that the refusal names, or else the first that was sent, or None if none would help."""
+    if refusal.status not in (400, 422):
+        return None
+    names = set(sent).union(*sent.get("messages", ()))
+    if "max_completion_tokens" not in refusal.words:  # a server that ignored the new name would write without a limit
+        names.discard("max_tokens")
+    optional = [field for field in OPTIONAL_FIELDS if field in names]
+    return min(optional, key=lambda field: field not in refusal.words, default=None)
 
 
 def _last_part(name: str) -> str:

@@ -158,8 +158,8 @@ class AnswerSettings(Section):
     url: Text | None = None
     """The address of an OpenAI-compatible server that generates the answers, in place of a local engine."""
     api: Annotated[Literal["auto", "completions", "chat"], AnyCase] = "auto"
-    """The endpoint of the server at `url`: `completions` or `chat`. `auto` uses `completions` for a vLLM server, and
-    `chat` for any other."""
+    """The endpoint of the server at `url`: `completions` or `chat`. `auto` uses `completions` for vLLM and SGLang,
+    and `chat` for any other."""
     concurrency: Concurrency | None = None
     """The number of requests in flight, at most 4096. Default: 64 for a URL, 1024 for vLLM, 16 for torch."""
     wait_seconds: float = Field(default=1800, ge=0, le=10**6)

@@ -9,6 +9,8 @@ import pytest
 
 from hs_assets.engines import openai
 from hs_assets.engines.chat_messages import chat_messages
+from hs_assets.engines.generation import GenerationRequest, generate
+from hs_assets.recipe.data import AnswerSettings, TargetSettings
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.chat_server import chat, choice, echo, recipe
 from hs_assets_tests.support.endpoint import answered, endpoint, questions
@@ -160,3 +162,87 @@ def test_the_key_is_sent_but_never_shown_or_stored(project, cli):
     assert not [
         file for file in project.store.parent.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()
     ]
+
+
+def strict_server(refused, bodies, names_the_field=True):
+    """A chat server that refuses these fields, one at a time, and lists its models without an object around them."""
+
+    def respond(path, headers, body):
+        if not body:
+            return 200, [{"id": "served"}]
+        bodies.append(body)
+        for field in set(body).union(*body["messages"]) & refused:
+            instead = " Use 'max_completion_tokens'." if field == "max_tokens" else ""
+            return 400, {"error": f"Unknown argument: '{field}'.{instead}" if names_the_field else "Bad request"}
+        return choice(content="4", reasoning_content="So") if "Long" not in str(body) else (400, {"error": "too long"})
+
+    return endpoint(respond)
+
+
+def client(url, template_options=None, **settings):
+    target = TargetSettings(model="served", template_options=template_options or {})
+    engine = openai.OpenAIEngine(AnswerSettings(url=url, wait_seconds=1, **settings), target)
+    engine.connect()
+
+    def ask(*history):
+        [(_, reply)] = generate(engine, [GenerationRequest([5, 6], 9, [2], history=list(history))], 1)
+        return reply
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("refused", "names_the_field", "kept"),
+    [
+        ({"return_token_ids"}, True, {"seed", "max_tokens", "reasoning_content"}),
+        ({"return_token_ids"}, False, {"seed", "max_tokens", "reasoning_content"}),
+        ({"seed", "max_tokens"}, True, {"return_token_ids", "max_completion_tokens"}),
+        ({"reasoning_content"}, True, {"return_token_ids", "seed", "reasoning"}),
+        ({"return_token_ids", "reasoning_content", "reasoning"}, True, {"seed", "max_tokens"}),
+    ],
+)
+def test_a_strict_server_gets_the_fields_that_it_knows(refused, names_the_field, kept):
+    bodies = []
+    history = [say("user", "Add."), say("assistant", "2", reasoning_content="Hm"), say("user", "Again.")]
+    with strict_server(refused, bodies, names_the_field) as url:
+        ask = client(url)
+        assert ask(*history).message["content"] == ask(*history).message["content"] == "4"
+    assert len(bodies) == len(refused) + 2
+    assert kept <= set(bodies[-1]).union(*bodies[-1]["messages"])
+
+
+def test_a_refusal_for_another_reason_costs_later_requests_no_field():
+    bodies = []
+    with strict_server({"return_token_ids"}, bodies) as url:
+        ask = client(url)
+        with pytest.raises(UserError, match="too long"):
+            ask(say("user", "Long."))
+        ask(say("user", "Add."))
+    assert "seed" in bodies[-1]
+
+
+def test_template_options_are_never_given_up_and_a_rows_own_win():
+    bodies = []
+    with strict_server({"chat_template_kwargs"}, bodies) as url, pytest.raises(UserError, match="api: completions"):
+        client(url, {"a": 1, "b": 1})(say("user", "Add.", template_options={"b": 2}))
+    assert all(body["chat_template_kwargs"] == {"a": 1, "b": 2} for body in bodies)
+
+
+@pytest.mark.parametrize("api", ["auto", "chat"])
+def test_sglangs_token_ids_are_kept_and_its_prompt_is_checked(api):
+    prompts = iter([[5, 6], [5, 7]])
+
+    def respond(path, headers, body):
+        if not body:
+            return 200, {"data": [{"id": "served", "owned_by": "sglang"}]}
+        assert ("chat" in path) == (api == "chat")
+        answer = (
+            {"response_token_ids": [8, 2], "message": {"content": "4"}} if "chat" in path else {"token_ids": [8, 2]}
+        )
+        return 200, {"choices": [{"finish_reason": "stop", "prompt_token_ids": next(prompts), **answer}]}
+
+    with endpoint(respond) as url:
+        ask = client(url, api=api)
+        assert ask(say("user", "Add.")).token_ids == [8, 2]
+        with pytest.raises(UserError, match="other tokens"):
+            ask(say("user", "Add."))
