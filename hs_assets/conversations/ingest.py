@@ -96,9 +96,14 @@ def _ingest_files(
 def _count_lost(source: Source, last: Snapshot, before: list[FileRows], now: FolderRows, index: RowIndex) -> int:
     """Return how many of the last snapshot's rows no file has any more. With a window, rotation is no loss."""
     held = [first_position(chunk.key) + np.delete(np.arange(chunk.rows), chunk.absent) for chunk in last.chunks]
-    positions = np.concatenate([np.zeros(0, np.int64), *held])
+    positions = _concatenated(held)
     lost = positions[~np.isin(positions, index.resolved(now.references))]
-    if source.settings.window and before and len(lost):
+    if not (before and len(lost)):
+        return len(lost)
+    # A file that is as it was has lost nothing, although its requests become other rows when their results arrive.
+    markers = {file.entry.markers for file in now.files} - {""}
+    lost = lost[~np.isin(lost, _concatenated([file.references for file in before if file.entry.markers in markers]))]
+    if source.settings.window:
         lost = lost[np.isin(lost, _not_rotated_away(before, now))]
     return len(lost)
 
@@ -116,6 +121,10 @@ def _not_rotated_away(before: list[FileRows], now: FolderRows) -> np.ndarray:
     return np.concatenate(
         [file.references[file.times >= max(start, oldest.get(file.entry.folder, 0))] for file in before]
     )
+
+
+def _concatenated(positions: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *positions])
 
 
 def _refuse_large_loss(source: Source, stats: DropStats, last: Snapshot, lost: int) -> None:

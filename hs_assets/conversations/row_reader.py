@@ -97,9 +97,9 @@ class RowReader:
     def _hold_half(self, name: str, place: str, record: Any) -> bool:
         """Hand the record to the joiner if it is half of a call, and return whether it is."""
         if half := half_of(record):
-            with suppress(RecursionError, TypeError):  # the detector says what is wrong with such a record
+            with suppress(RecursionError):  # the detector drops such a record
                 self._joiner.hold(half, name, place, record)
-                self.joined_ids[name].append(xxhash.xxh3_64_intdigest(ascii(half.id)) >> 1)
+                self.joined_ids[name].append(xxhash.xxh3_64_intdigest(ascii(half.id).encode()) >> 1)
                 return True
         return False
 
