@@ -23,6 +23,7 @@ SCHEMA = pa.schema(
         "loss_mask": pa.list_(pa.int8()),
     }
 )
+COLUMNS = SCHEMA.names
 
 
 def conversations_artifact(store: Store, digest: str) -> Artifact:

@@ -24,6 +24,9 @@ from hs_assets.utils.errors import UserError
 MAX_CHUNK_CHARACTERS = 32 << 20
 ROW_BITS = 32
 NOWHERE = 0  # the position of a row that no chunk holds
+QUEUE = """
+    CREATE TABLE queued (number INTEGER PRIMARY KEY, key TEXT UNIQUE, id TEXT, messages TEXT, tools TEXT, tokens TEXT)
+"""
 
 Row = dict[str, Any]  # as `chunks.to_row` returns it
 
@@ -43,7 +46,7 @@ class RowIndex:
         self._source = source
         self._store = store
         self._database = database
-        database.execute("CREATE TABLE queued (number INTEGER PRIMARY KEY, key TEXT UNIQUE, id TEXT, row TEXT)")
+        database.execute(QUEUE)
         self._order = QueueOrder(database)
         self.digests = catalog.chunk_digests(store, source.id)  # empty where gc has removed the chunk
         self._restore_pointers()
@@ -59,8 +62,9 @@ class RowIndex:
     def add(self, conversation: Conversation) -> tuple[int, bool]:
         """Queue a row that has been read. Return its reference, and whether the same row was queued before."""
         row = chunks.to_row(conversation)
-        values = [self._queued + 1, row["key"], row["id"], to_json(row)]
-        if not self._database.execute("INSERT OR IGNORE INTO queued VALUES (?, ?, ?, ?)", values).rowcount:
+        tokens = "" if row["input_ids"] is None else to_json([row["input_ids"], row["loss_mask"]])
+        values = [self._queued + 1, row["key"], row["id"], row["messages"], row["tools"], tokens]
+        if not self._database.execute("INSERT OR IGNORE INTO queued VALUES (?, ?, ?, ?, ?, ?)", values).rowcount:
             return -self._database.execute("SELECT number FROM queued WHERE key = ?", [row["key"]]).fetchone()[0], True
         self._queued += 1
         self._order.add(self._queued, conversation)
@@ -131,8 +135,12 @@ class RowIndex:
         """Return whether a queued row is to be stored, and has no chunk yet."""
         return bool(self._is_kept[number] and self._positions[number] == NOWHERE)
 
-    def _text_of(self, number: int) -> str:
-        return str(self._database.execute("SELECT row FROM queued WHERE number = ?", [number]).fetchone()[0])
+    def _queued_row(self, number: int) -> tuple[Row, int]:
+        """Return a queued row, and its size in characters."""
+        query = "SELECT key, id, messages, tools, tokens FROM queued WHERE number = ?"
+        *texts, tokens = self._database.execute(query, [number]).fetchone()
+        values = [*texts, *(json.loads(tokens) if tokens else (None, None))]
+        return dict(zip(chunks.COLUMNS, values, strict=True)), sum(map(len, texts)) + len(tokens)
 
     def _rewrite_lost(self) -> None:
         """Write lost chunks again with each row in its old position, so that what was made from them stays valid."""
@@ -151,7 +159,7 @@ class RowIndex:
         size = self._sizes[chunk]
         offsets = self._positions - first_position(chunk)
         numbers = np.flatnonzero(self._is_kept & (offsets >= 0) & (offsets < size)).tolist()
-        rows = {int(offsets[number]): json.loads(self._text_of(number)) for number in numbers}
+        rows = {int(offsets[number]): self._queued_row(number)[0] for number in numbers}
         if not rows:
             return True
         digest = self.digests[chunk]
@@ -212,9 +220,8 @@ class RowIndex:
         rows = {}
         characters = 0
         for number in numbers:
-            text = self._text_of(number)
-            rows[number] = json.loads(text)
-            characters += len(text)
+            rows[number], size = self._queued_row(number)
+            characters += size
             if len(rows) == self._source.settings.chunk_rows or characters >= MAX_CHUNK_CHARACTERS:
                 break
         return rows
