@@ -54,6 +54,7 @@ def held_out_prompts(
     Each is a held-out conversation up to one of its answers. Rows that any of `drafts` was trained on are left out.
     The order is that of a hash, so the first few are nearly the same from night to night.
     """
+    inputs = inputs.leaving_out(())  # an adapted draft is measured on all the data, and not only on the part it used
     tokens = {chunk.digest: tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks}
     tokenized = all(store.each(Artifact.committed, tokens.values()))  # `evaluate` may come before any run
     if tokenized:
