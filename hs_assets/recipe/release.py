@@ -10,6 +10,9 @@ class RefreshSettings(Section):
     """`true` warm-starts a new version from an earlier one. `false` trains every version from scratch."""
     replay: float = Field(default=1.0, ge=0)
     """How many tokens of old rows a refresh trains on, for each token of new rows."""
+    adapt_share: float = Field(default=0.125, gt=0, le=1)
+    """The share of each dataset on which the released draft is first [adapted to a fine-tune](fine-tuning.md). More is
+    added while the draft needs it."""
 
 
 class ReleaseSettings(Section):
