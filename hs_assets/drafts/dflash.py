@@ -5,11 +5,12 @@ A block has a row of slots. The first holds the anchor, which is the last known 
 
 import copy
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
@@ -17,15 +18,14 @@ from hs_assets.drafts.base import Config, Draft, Proposals
 from hs_assets.drafts.distillation import LogitTerm, Teacher, distillation_loss, greedy_tokens
 from hs_assets.drafts.formats import declared_type, require_compatible
 from hs_assets.drafts.layers.block_attention import TILE, BlockAttention
+from hs_assets.drafts.layers.block_layer import DFlashLayer
 from hs_assets.drafts.layers.blocks import Blocks, all_blocks, sample_blocks
 from hs_assets.drafts.layers.decoder import (
-    MLP,
     Rope,
     answer_states,
     decoder_like,
     final_state_rms,
     linear,
-    rotate,
     set_input_scale,
 )
 from hs_assets.drafts.layers.rollout import step_weights
@@ -55,6 +55,7 @@ class DFlash(Draft):
     method = "dflash"
     architecture = "DFlashDraftModel"
     samples_from_anchor = False  # whether the anchor's slot drafts a token too, unless the config says otherwise
+    section_keys: ClassVar[tuple[str, ...]] = ()  # that this method needs in the config's `dflash_config`
     embedding: Tensor
     own_head: Tensor | None  # a frozen LM head in place of the target's
     input_scale: Tensor
@@ -103,7 +104,11 @@ class DFlash(Draft):
             if keys.get(key):
                 raise UserError(f"{name} sets {key}, which cannot be trained or scored.")
         require_compatible(config, layers, target, name)
-        attention = {key: value for key, value in section.items() if key in ("causal", "swa_window_size")}
+        for key in cls.section_keys:
+            if key not in section:
+                raise UserError(f"{name} lacks dflash_config.{key}, without which vLLM cannot load it.")
+        kept = ("causal", "swa_window_size", *cls.section_keys)
+        attention = {key: value for key, value in section.items() if key in kept}
         from_anchor = keys.get("sample_from_anchor", cls.samples_from_anchor)
         method_keys = cls._method_keys(layers, mask_token, from_anchor, **attention)
         return config | method_keys | {"architectures": [cls.architecture]}
@@ -134,7 +139,7 @@ class DFlash(Draft):
         self.fc = linear(len(self.layers) * hidden, hidden)
         self.hidden_norm = nn.RMSNorm(hidden, qwen.rms_norm_eps)
         self.norm = nn.RMSNorm(hidden, qwen.rms_norm_eps)
-        self.stack = nn.ModuleList(DFlashLayer(qwen, settings.float8) for _ in range(qwen.num_hidden_layers))
+        self.stack = nn.ModuleList(self._new_layer(qwen) for _ in range(qwen.num_hidden_layers))
         self._patterns = [_attention_pattern(config, number) for number in range(len(self.stack))]
 
         self.objective = self._objective()
@@ -148,6 +153,9 @@ class DFlash(Draft):
     @property
     def _block_size(self) -> int:
         return self.steps + self._unused_slots
+
+    def _new_layer(self, config: Any) -> DFlashLayer:
+        return DFlashLayer(config, self.settings.float8)
 
     def _objective(self) -> Loss:
         return choose_loss(self.settings, default="dpace")
@@ -167,22 +175,24 @@ class DFlash(Draft):
         decay = math.exp(-1 / (1 + 3 * (self.steps + 1) / 8))
         weights = upload(step_weights(blocks.valid, decay) * blocks.anchor_weights[:, None], device)
         teacher_rows, label_indices = np.unique(blocks.label_rows, return_inverse=True)
-        terms = self.logit_terms(batch, blocks)
         teacher = self.teacher(batch.states, upload(teacher_rows, device))
-        total, acceptance = distillation_loss(terms, teacher, upload(label_indices, device), weights, self.objective)
-        return total + self._auxiliary_loss(terms, acceptance, weights)
+        return self._block_loss(batch, blocks, teacher, upload(label_indices, device), weights)
 
-    def _auxiliary_loss(self, terms: list[LogitTerm], acceptance: Tensor, weights: Tensor) -> Tensor | float:
-        return 0.0
+    def _block_loss(self, batch: Batch, blocks: Blocks, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return the summed loss of the blocks. `rows` says which row of `teacher` is each step's label."""
+        return distillation_loss(self.logit_terms(batch, blocks), teacher, rows, weights, self.objective)[0]
 
     def propose(self, batch: Batch) -> Proposals:
         blocks = all_blocks(batch, self.steps)
         usable = np.flatnonzero(blocks.valid[:, 0])
         groups = np.array_split(usable, len(usable) // MAX_PROPOSED_BLOCKS + 1)
         parts = [blocks.take(group, self._min_blocks(batch)) for group in groups]
-        tokens = torch.cat([self.vocabulary[greedy_tokens(self.logit_terms(batch, part))] for part in parts])
+        tokens = torch.cat([self.vocabulary[self._greedy_tokens(batch, part)] for part in parts])
         label_rows = np.vstack([part.label_rows for part in parts])
         return Proposals(tokens, label_rows, np.vstack([part.valid for part in parts]))
+
+    def _greedy_tokens(self, batch: Batch, blocks: Blocks) -> Tensor:
+        return greedy_tokens(self.logit_terms(batch, blocks))
 
     def _min_blocks(self, batch: Batch) -> int:
         """Return the number of blocks to pad to. On a GPU, fewer than two tiles of slots would cause a recompile."""
@@ -190,6 +200,17 @@ class DFlash(Draft):
 
     def logit_terms(self, batch: Batch, blocks: Blocks) -> list[LogitTerm]:
         """Run the layers on the blocks, and return the hidden states and heads that make each step's logits."""
+        hidden, layers = self._prepare_layers(batch, blocks)
+        for layer in layers:
+            hidden = layer(hidden)
+        return [(self._final_norm(hidden), self._head)]
+
+    @property
+    def _head(self) -> Tensor:
+        return self.teacher.weight if self.own_head is None else self.own_head
+
+    def _prepare_layers(self, batch: Batch, blocks: Blocks) -> tuple[Tensor, list[Callable[[Tensor], Tensor]]]:
+        """Return the slots' embeddings, as [blocks, slots, hidden], and a function that runs each layer on them."""
         device = batch.states.device
         slots = self._block_size
         rows = len(batch.input_ids)
@@ -201,16 +222,12 @@ class DFlash(Draft):
         attentions = {pattern: BlockAttention(blocks, slots, rows, *pattern) for pattern in set(self._patterns)}
 
         context = self._encode_context(batch.states)
-        hidden = self.embedding[upload(ids.ravel(), device)]
-        layer: Any
-        for layer, pattern in zip(self.stack, self._patterns, strict=True):
-            if hidden.is_leaf:  # if the first layer's input needs a gradient, it compiles like the other layers' inputs
-                hidden.requires_grad_(torch.is_grad_enabled())
-            hidden = layer.after_attention(
-                hidden, attentions[pattern].attend(*layer.project(hidden, slot_rotation, context, context_rotation))
-            )
-        head = self.teacher.weight if self.own_head is None else self.own_head
-        return [(self._final_norm(hidden.unflatten(0, (-1, slots))), head)]
+        # If the first layer's input needs a gradient, it compiles like the other layers' inputs.
+        hidden = self.embedding[upload(ids, device)].requires_grad_(torch.is_grad_enabled())
+        return hidden, [
+            partial(layer, attentions[pattern], slot_rotation, context, context_rotation)
+            for layer, pattern in zip(self.stack, self._patterns, strict=True)
+        ]
 
     @compiled_on_cuda
     def _encode_context(self, states: Tensor) -> Tensor:
@@ -246,56 +263,6 @@ class DFlash(Draft):
         if head is not None and head.shape == (len(self.vocabulary), self.embedding.shape[1]):
             self.own_head = head
         return tensors
-
-
-class DFlashLayer(nn.Module):
-    """A Qwen3 decoder layer, split around its attention. Its keys and values cover the context and then the slots."""
-
-    k_norm: Tensor
-
-    def __init__(self, config: Any, in_float8: bool) -> None:
-        super().__init__()
-        self._head_dim = config.head_dim
-        self._in_float8 = in_float8
-        hidden = config.hidden_size
-        query_size = config.num_attention_heads * self._head_dim
-        key_size = config.num_key_value_heads * self._head_dim
-        self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.q_proj = linear(hidden, query_size)
-        self.k_proj = linear(hidden, key_size)
-        self.v_proj = linear(hidden, key_size)
-        self.o_proj = linear(query_size, hidden)
-        self.q_norm = nn.RMSNorm(self._head_dim, config.rms_norm_eps)
-        self.mlp = MLP(hidden, config.intermediate_size)
-        # The key norm is not trained, because vLLM on a CPU applies the first layer's to every layer's context.
-        self.register_buffer("k_norm", torch.ones(self._head_dim))
-
-    @compiled_on_cuda
-    def project(
-        self, hidden: Tensor, slot_rotation: Tensor, context: Tensor, context_rotation: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Return the queries, keys and values."""
-
-        def heads(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(1, (-1, self._head_dim))
-
-        def keys(source: Tensor, rotation: Tensor) -> Tensor:
-            normed_keys = F.rms_norm(heads(self.k_proj(source)), [self._head_dim], self.k_norm, self.q_norm.eps)
-            return rotate(normed_keys, rotation)
-
-        normed = self.input_layernorm(hidden)
-        return (
-            rotate(self.q_norm(heads(self.q_proj(normed))), slot_rotation),
-            torch.cat([keys(context, context_rotation), keys(normed, slot_rotation)]),
-            heads(torch.cat([self.v_proj(context), self.v_proj(normed)])),
-        )
-
-    @compiled_on_cuda
-    def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        """Apply the output projection and the MLP, and return the layer's output."""
-        hidden = hidden + self.o_proj(attended.flatten(1))
-        return hidden + self.mlp(self.post_attention_layernorm(hidden), self._in_float8)
 
 
 def _attention_pattern(config: Config, layer: int) -> tuple[int | None, bool]:

@@ -1,7 +1,7 @@
 """The teacher's distribution, and a distillation loss that is fused with the LM head so that no logits are kept."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ MAX_CPU_LOGITS = 2**22
 
 # Hidden states [starts, steps, width] and a head [vocabulary, width]. The logits are the sum of the terms' products.
 LogitTerm = tuple[Tensor, Tensor]
+LogitReader = Callable[[Tensor], None]
 
 
 class Teacher(nn.Module):
@@ -65,15 +66,21 @@ class Teacher(nn.Module):
 
 
 def distillation_loss(
-    terms: Sequence[LogitTerm], teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, in_float8: bool = False
+    terms: Sequence[LogitTerm],
+    teacher: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    loss: Loss,
+    in_float8: bool = False,
+    on_logits: LogitReader | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss of the drafted tokens, and each token's probability of acceptance.
 
     `rows` says which row of `teacher` is each token's label. It and `weights` are [starts, steps]. The probabilities
-    are zero unless the loss uses the full softmax.
+    are zero unless the loss uses the full softmax. `on_logits` is given each chunk of logits, except in float8.
     """
     function = _FusedFloat8Loss if in_float8 else _FusedLoss
-    return function.apply(teacher, rows, weights, loss, *(tensor for term in terms for tensor in term))
+    return function.apply(teacher, rows, weights, loss, on_logits, *(tensor for term in terms for tensor in term))
 
 
 def reference_distillation_loss(
@@ -93,11 +100,15 @@ def reference_distillation_loss(
 
 def greedy_tokens(terms: Sequence[LogitTerm]) -> Tensor:
     """Return the most likely token of each step, as [starts, steps] indices into the draft's vocabulary."""
+    return torch.cat([logits.argmax(-1) for logits in logit_chunks(terms)]).view(terms[0][0].shape[:-1])
+
+
+def logit_chunks(terms: Sequence[LogitTerm]) -> Iterator[Tensor]:
+    """Yield the logits of all steps in order, as [steps of some starts, draft vocabulary]."""
     heads = [head for _, head in terms]
-    positions = terms[0][0][..., 0]  # only its shape and device are used
-    count = _chunk_count(positions, len(heads[0]))
-    chunks = zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True)
-    return torch.cat([_logits(inputs, heads).argmax(-1) for inputs in chunks]).view_as(positions)
+    count = _chunk_count(terms[0][0][..., 0], len(heads[0]))
+    for inputs in zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True):
+        yield _logits(inputs, heads)
 
 
 def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
@@ -117,9 +128,11 @@ class _FusedLoss(torch.autograd.Function):
     """Computes the gradients in the forward pass, one chunk of rows at a time, while that chunk's logits exist."""
 
     @staticmethod
-    def forward(ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, *terms: Tensor) -> Any:
+    def forward(
+        ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, on_logits: Any, *terms: Tensor
+    ) -> Any:
         """`terms` alternates between hidden states and their heads."""
-        needed = zip(terms, ctx.needs_input_grad[4:], strict=True)
+        needed = zip(terms, ctx.needs_input_grad[5:], strict=True)
         ctx.gradients = [tensor.new_empty(tensor.shape) if need else None for tensor, need in needed]
         results: list[tuple[Tensor, Tensor]] = []
         size = max(1, math.ceil(len(rows) / _chunk_count(rows, teacher.shape[1])))
@@ -127,6 +140,8 @@ class _FusedLoss(torch.autograd.Function):
             chunk = slice(start, start + size)
             inputs = [hidden[chunk].flatten(0, 1) for hidden in terms[::2]]
             logits = _logits(inputs, terms[1::2])
+            if on_logits:
+                on_logits(logits)
             values, acceptance, d_logits = _loss_and_gradient(
                 logits, teacher, rows[chunk].clone(), weights[chunk].clone(), loss
             )
@@ -149,7 +164,7 @@ class _FusedLoss(torch.autograd.Function):
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(grad)
-        return None, None, None, None, *gradients
+        return None, None, None, None, None, *gradients
 
 
 @compiled_on_cuda
@@ -176,7 +191,9 @@ class _FusedFloat8Loss(_FusedLoss):
     """The fused loss in float8. It takes one term, in a single chunk, so that the head is quantized only once."""
 
     @staticmethod
-    def forward(ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, *terms: Tensor) -> Any:
+    def forward(
+        ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, on_logits: Any, *terms: Tensor
+    ) -> Any:
         hidden, head = terms
         total, acceptance, d_hidden, d_head = _float8_head(hidden.detach(), head, teacher, rows, weights, loss)
         ctx.gradients = [d_hidden.view_as(hidden), d_head]

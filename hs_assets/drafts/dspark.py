@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hs_assets.drafts.base import Config
 from hs_assets.drafts.dflash import DFlash
-from hs_assets.drafts.distillation import LogitTerm
+from hs_assets.drafts.distillation import LogitTerm, distillation_loss
 from hs_assets.drafts.layers.blocks import Blocks
 from hs_assets.drafts.losses import Loss, choose_loss
 from hs_assets.recipe.draft import DraftSettings
@@ -96,10 +96,12 @@ class DSpark(DFlash):
         inputs = torch.cat([hidden for hidden, _ in used], -1)
         return self.confidence_head["proj"](inputs).squeeze(-1).float()
 
-    def _auxiliary_loss(self, terms: list[LogitTerm], acceptance: Tensor, weights: Tensor) -> Tensor | float:
+    def _block_loss(self, batch: Batch, blocks: Blocks, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        terms = self.logit_terms(batch, blocks)
+        total, acceptance = distillation_loss(terms, teacher, rows, weights, self.objective)
         if not self.confidence_head:
-            return 0.0
-        return F.binary_cross_entropy_with_logits(self.confidence(terms), acceptance, weights, reduction="sum")
+            return total
+        return total + F.binary_cross_entropy_with_logits(self.confidence(terms), acceptance, weights, reduction="sum")
 
     def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         unused = ("mask_embedding",) if self.confidence_head else ("mask_embedding", "confidence_head")

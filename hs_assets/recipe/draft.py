@@ -19,14 +19,14 @@ DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support ea
 
 class DraftSettings(Section):
     type: MethodName = DEFAULT_METHOD
-    """The draft method: `eagle3`, `dflash`, `dspark` or `mtp`."""
+    """The draft method: `eagle3`, `dflash`, `dspark`, `dflash2`, `dspine` or `mtp`."""
     start: Text | None = None
     """A draft to warm-start from: a version such as `v0003`, a folder, a URL or a hub id. Its architecture is kept."""
     epochs: PositiveInt = 3
     """The number of passes over the training split."""
     steps: DraftLength = DEFAULT_STEPS
-    """The number of speculative tokens in training and in the evaluation, at most 16. Default: 3, or 7 for `dflash`
-    and `dspark`."""
+    """The number of speculative tokens in training and in the evaluation, at most 16. Default: 3, or 7 for the
+    block methods."""
     vocab_size: PositiveInt | None = None
     """The size of the draft's vocabulary. Default: up to 32,000 for `eagle3`, and the target's for other methods."""
     norms: Norms | None = DEFAULT_NORMS
@@ -38,9 +38,9 @@ class DraftSettings(Section):
     """For `eagle3`: the weight, such as 16, of an extra loss for [predicting the target's states](methods.md#eagle3).
     It helps on a small dataset, and is slower. A refresh or a warm start from `draft.start` does not use it."""
     depth: int | None = Field(default=None, ge=1, le=16)
-    """For `dflash` and `dspark`: the number of layers. Default: 5."""
+    """For the block methods: the number of layers. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)
-    """For `dflash` and `dspark`: the share of answer tokens that start a block in each epoch. Default: 0.25."""
+    """For the block methods: the share of answer tokens that start a block in each epoch. Default: 0.25."""
     heads: DraftLength | None = None
     """For `mtp`: the number of heads. Step `k` uses head `k`, or all steps share a single head. Default: as many as the
     target ships, or 1."""
@@ -58,7 +58,7 @@ class DraftSettings(Section):
     """The seed for the initial weights and the order of samples."""
     float8: bool = False
     """Multiply matrices in float8, which is [faster](performance.md#float8) and needs an Ada, Hopper or later GPU. It
-    covers the MLP and the head of `eagle3`, the MLPs of `dflash` and `dspark`, and the head of `mtp`."""
+    covers the MLP and the head of `eagle3`, the MLPs of the block methods, and the head of `mtp`."""
     checkpoint_seconds: float | None = Field(default=None, ge=0)
     """The time between checkpoints. Default: 30, or more if saving is slow."""
 
@@ -76,6 +76,8 @@ class DraftSettings(Section):
             return keys
         _refuse_keys_of_other_methods(keys, name)
         method = METHODS[name]
+        if method.needs_full_vocabulary and keys.get("vocab_size"):
+            raise ValueError(f"leave 'vocab_size' out, since servers run {name} only with the full vocabulary")
         defaults: dict[str, Any] = {}
         if "norms" not in method.keys or keys.get("start"):  # the default norms apply only to a new draft
             defaults["norms"] = None

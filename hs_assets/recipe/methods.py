@@ -24,6 +24,10 @@ class MethodInfo:
     """The keys of `draft` that it accepts, of those that only some methods accept."""
     full_vocabulary: bool = False
     """Whether it drafts from the target's full vocabulary unless the recipe gives `draft.vocab_size`."""
+    needs_full_vocabulary: bool = False
+    """Whether servers can run it only with the target's full vocabulary."""
+    served_as: str | None = None
+    """The `method` under which servers run it, if that is not its name."""
     target_may_ship: bool = False
     """Whether a target may ship a draft of this kind, which is then the baseline for the first release."""
     uses_target_classes: bool = False
@@ -37,22 +41,18 @@ class MethodInfo:
         return bool(self.default_layers)
 
 
+def _block_method(draft_class: str, **differences: Any) -> MethodInfo:
+    """Return the entry of a method that drafts a whole block in one pass."""
+    keys = ("depth", "anchor_share")
+    return MethodInfo(draft_class, 7, default_layers="dflash", keys=keys, full_vocabulary=True, **differences)
+
+
 METHODS: dict[str, MethodInfo] = {
     "eagle3": MethodInfo("hs_assets.drafts.eagle3:Eagle3", keys=("norms", "prompt_weight", "state_weight")),
-    "dflash": MethodInfo(
-        "hs_assets.drafts.dflash:DFlash",
-        default_steps=7,
-        default_layers="dflash",
-        keys=("depth", "anchor_share"),
-        full_vocabulary=True,
-    ),
-    "dspark": MethodInfo(
-        "hs_assets.drafts.dspark:DSpark",
-        default_steps=7,
-        default_layers="dflash",
-        keys=("depth", "anchor_share"),
-        full_vocabulary=True,
-    ),
+    "dflash": _block_method("hs_assets.drafts.dflash:DFlash"),
+    "dspark": _block_method("hs_assets.drafts.dspark:DSpark"),
+    "dflash2": _block_method("hs_assets.drafts.dflash2:DFlash2", served_as="dflash", needs_full_vocabulary=True),
+    "dspine": _block_method("hs_assets.drafts.dspine:DSpine", served_as="dflash", needs_full_vocabulary=True),
     "mtp": MethodInfo(
         "hs_assets.drafts.mtp.model:Mtp",
         default_layers=[],
@@ -63,6 +63,11 @@ METHODS: dict[str, MethodInfo] = {
         recipe_check="hs_assets.drafts.mtp.preflight:check_recipe",
     ),
 }
+
+
+def served_method(name: str) -> str:
+    """Return the `method` of vLLM's speculative config for a draft of this type."""
+    return METHODS[name].served_as or name
 
 
 def method_name(draft_keys: Any) -> str:
