@@ -54,7 +54,7 @@ def pool(workers: int = 1) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
 
-def pipeline(options: Any, codec: str = "int8", **draft: Any) -> Pipeline:
+def pipeline(options: Any, codec: str = "int8", prompts: Path | None = None, **draft: Any) -> Pipeline:
     recipe = Recipe(
         file=options.scratch / "quality.yaml",
         target={"model": options.model or "./target"},
@@ -62,7 +62,7 @@ def pipeline(options: Any, codec: str = "int8", **draft: Any) -> Pipeline:
         tokens={"max_length": 1024},
         states={"codec": codec, "engine": "torch"},
         draft={"epochs": options.epochs, "checkpoint_seconds": 3600, **draft},
-        evaluation={"validation_share": options.validation_share},
+        evaluation={"validation_share": options.validation_share, "prompts": prompts and str(prompts.absolute())},
     )
     return Pipeline(recipe, Store(options.scratch / "store"))
 
