@@ -29,7 +29,9 @@ class Draft(nn.Module, ABC):
     The names of its parameters and persistent buffers are the names of checkpoint files, so they must not change.
     """
 
-    method: ClassVar[str]  # its name in the table of methods, and in vLLM
+    method: ClassVar[str]  # its name in the table of methods
+    architecture: ClassVar[str | None] = None  # that its config names, unless it takes the target's
+    reads_mask_file: ClassVar[bool] = False  # whether vLLM reads a mask_embedding.pt in its folder
     # Parameters with a row for each token. Under Muon they use AdamW, with these multipliers of the learning rate.
     embedding_lr_multipliers: ClassVar[dict[str, float]] = {}
     # The exported tensors that have a row for each token of the draft's vocabulary.
@@ -42,6 +44,7 @@ class Draft(nn.Module, ABC):
     lr_multiplier = 1.0  # of the default learning rate
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
     mismatch_hint: str | None = None  # what to check first if vLLM accepts fewer tokens than predicted
+    vllm_problem: str | None = None  # why vLLM would misread the folder that it was loaded from, and the fix
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__()

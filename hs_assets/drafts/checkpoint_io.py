@@ -1,8 +1,11 @@
-"""Creates drafts, and saves and loads the folder that servers read: a config.json and a model.safetensors."""
+"""Creates drafts, and saves and loads the folder that servers read."""
 
+import io
 import json
+import pickle
 from dataclasses import replace
 from pkgutil import resolve_name
+from typing import Any
 
 import fsspec
 import safetensors.torch
@@ -11,6 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hs_assets.drafts.base import Config, Draft
+from hs_assets.drafts.files import CONFIG, INDEX_SUFFIX, MASK_EMBEDDING, WEIGHTS, files_in
+from hs_assets.drafts.formats import FIXES, declared_type
 from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, vocabulary_of
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.methods import METHODS
@@ -19,8 +24,6 @@ from hs_assets.store.tensors import write_tensors
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.errors import UserError, first_line
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
 EMBEDDING = "embed_tokens.weight"
 
 
@@ -55,13 +58,29 @@ def load_draft(folder: str, target: TargetParts, settings: DraftSettings | None 
     """
     name = name or folder
     try:
-        with fsspec.open(f"{folder}/{CONFIG}", expand=False) as stream:
-            config = dict(json.load(stream))
-        with fsspec.open(f"{folder}/{WEIGHTS}", expand=False) as stream:
-            tensors = safetensors.torch.load(stream.read())
+        files = {file: _read_file(folder, file) for file in files_in(folder) if not file.endswith(INDEX_SUFFIX)}
+        config = dict(files.pop(CONFIG))
+        mask_file = files.pop(MASK_EMBEDDING, None)
+        tensors = {key: tensor for shard in files.values() for key, tensor in dict(shard).items()}
+        if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+            raise ValueError("Its weights hold other things than named tensors.")
     except (OSError, ValueError, TypeError, SafetensorError) as error:
-        raise UserError(f"{name} is not a draft with a {CONFIG} and a {WEIGHTS}: {first_line(error)}") from None
-    return from_export(config, tensors, target, name, settings)
+        raise UserError(f"{name} is not a draft with a {CONFIG} and weights: {first_line(error)}") from None
+    return from_export(config, tensors, target, name, settings, mask_file)
+
+
+def _read_file(folder: str, name: str) -> Any:
+    """Return the content of one of a draft's files. Of a pickle, only tensors and plain containers are read."""
+    with fsspec.open(f"{folder}/{name}", expand=False) as stream:
+        content = stream.read()
+    if name == CONFIG:
+        return json.loads(content)
+    if name.endswith(".safetensors"):
+        return safetensors.torch.load(content)
+    try:
+        return torch.load(io.BytesIO(content), "cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+        raise ValueError(f"Its {name} is damaged, or holds more than tensors. Save it as safetensors.") from None
 
 
 def read_config(config: Config, target: TargetParts, name: str) -> tuple[type[Draft], Config]:
@@ -71,22 +90,33 @@ def read_config(config: Config, target: TargetParts, name: str) -> tuple[type[Dr
         normalized = cls.read_config(config, target, name)
         if normalized:
             return cls, normalized
-    raise UserError(f"{name} is not a draft of a known method ({', '.join(METHODS)}). Check its {CONFIG}.")
+    known = {method: draft_class(method).architecture for method in METHODS}
+    choices = ", ".join(f"{architecture} for {method}" for method, architecture in known.items() if architecture)
+    raise UserError(
+        f"{name} is not a draft of a known method: its {CONFIG} names {declared_type(config):.80}. If that is another "
+        f"name for the same computation, set architectures to a list of one of these: {choices}."
+    )
 
 
 def from_export(
-    config: Config, tensors: dict[str, Tensor], target: TargetParts, name: str, settings: DraftSettings | None
+    config: Config,
+    tensors: dict[str, Tensor],
+    target: TargetParts,
+    name: str,
+    settings: DraftSettings | None,
+    mask_file: Any = None,
 ) -> Draft:
     """Build a draft from a folder's config and tensors. Raise `UserError` if they are incomplete or do not fit."""
     cls, config = read_config(config, target, name)
+    fixes = config.pop(FIXES, None)
     tensors = {
         key.removeprefix("model.") if key.endswith((*VOCABULARY_MAPS, EMBEDDING)) else key: tensor
         for key, tensor in tensors.items()
     }
     vocabulary = _read_vocabulary(config, tensors, len(target.embedding), name)
-    embedding = tensors.pop(EMBEDDING, target.embedding)
-    if embedding.shape != target.embedding.shape:
-        raise UserError(f"{name} was made for another target: its embedding has the shape {tuple(embedding.shape)}.")
+    embedding = _read_embedding(config, tensors.pop(EMBEDDING, None), target, name)
+    if mask_file is not None and cls.reads_mask_file:
+        embedding = _with_mask_embedding(embedding, config["dflash_config"]["mask_token_id"], mask_file, name)
 
     settings = settings or DraftSettings.model_validate({"type": cls.method})
     draft = cls(replace(target, embedding=embedding), config, vocabulary, settings)
@@ -95,7 +125,32 @@ def from_export(
     tensors = draft.normalize_export(tensors)
     _require_shapes(_shapes(draft.export()), _shapes(tensors), name)
     draft.load_export(tensors)
+    if fixes:
+        draft.vllm_problem = f"vLLM would misread this draft. In its {CONFIG}, set {json.dumps(fixes)[1:-1]}."
     return draft
+
+
+def _read_embedding(config: Config, in_folder: Tensor | None, target: TargetParts, name: str) -> Tensor:
+    """Return the folder's embedding, or else the target's."""
+    rows, target_width = target.embedding.shape
+    width = config["hidden_size"] if config.get("target_hidden_size") else target_width
+    if in_folder is None and width != target_width:
+        raise UserError(f"{name} is not as wide as its target, and lacks the tensor {EMBEDDING}. Export it again.")
+    if in_folder is not None and in_folder.shape != (rows, width):
+        raise UserError(f"{name} was made for another target: its embedding has the shape {tuple(in_folder.shape)}.")
+    return target.embedding if in_folder is None else in_folder
+
+
+def _with_mask_embedding(embedding: Tensor, mask_token: int, mask_file: Any, name: str) -> Tensor:
+    """Return a copy of the embedding, with the mask token's row taken from the content of a mask_embedding.pt."""
+    content = mask_file if isinstance(mask_file, dict) else {"embedding": mask_file}
+    row = content.get("embedding")
+    is_row = isinstance(row, Tensor) and row.numel() == embedding.shape[1]
+    if row is None or not is_row or content.get("mask_token_id", mask_token) != mask_token:
+        raise UserError(f"The {MASK_EMBEDDING} of {name} does not hold one embedding for mask_token_id {mask_token}.")
+    embedding = embedding.clone()
+    embedding[mask_token] = row.detach().flatten()
+    return embedding
 
 
 def _read_vocabulary(config: Config, tensors: dict[str, Tensor], target_size: int, name: str) -> Tensor:

@@ -3,11 +3,10 @@
 A block has a row of slots. The first holds the anchor, which is the last known token, and the others hold a mask token.
 """
 
-import copy
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 
 from hs_assets.drafts.base import Config, Draft, Proposals
+from hs_assets.drafts.block_config import ARCHITECTURES, attention_pattern, block_keys, read_block_config
 from hs_assets.drafts.distillation import LogitTerm, Teacher, distillation_loss, greedy_tokens
-from hs_assets.drafts.formats import declared_type, require_compatible
+from hs_assets.drafts.formats import layer_config
 from hs_assets.drafts.layers.block_attention import TILE, BlockAttention
 from hs_assets.drafts.layers.block_layer import DFlashLayer
 from hs_assets.drafts.layers.blocks import Blocks, all_blocks, sample_blocks
@@ -35,27 +35,19 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import compiled_on_cuda, upload
-from hs_assets.utils.errors import UserError
 
 DEFAULT_DEPTH = 5
 DEFAULT_ANCHOR_SHARE = 0.25
 MAX_PROPOSED_BLOCKS = 2048  # in one forward pass
-UNSUPPORTED_KEYS = (
-    "attention_bias",
-    "attention_sink_bias",
-    "add_swa_attention_sink_bias",
-    "attention_value_scale",
-    "use_swa",
-)
 
 
 class DFlash(Draft):
     """The DFlash draft. It uses the target's LM head, unless its vocabulary is reduced or its folder has a head."""
 
     method = "dflash"
-    architecture = "DFlashDraftModel"
-    samples_from_anchor = False  # whether the anchor's slot drafts a token too, unless the config says otherwise
-    section_keys: ClassVar[tuple[str, ...]] = ()  # that this method needs in the config's `dflash_config`
+    architecture = ARCHITECTURES[method]
+    reads_mask_file = True
+    samples_from_anchor = False  # whether the anchor's slot drafts a token too, in a new draft
     embedding: Tensor
     own_head: Tensor | None  # a frozen LM head in place of the target's
     input_scale: Tensor
@@ -75,55 +67,12 @@ class DFlash(Draft):
             "draft_vocab_size": len(vocabulary),
             "num_target_layers": target.config.num_hidden_layers,
             "block_size": settings.steps if cls.samples_from_anchor else settings.steps + 1,
-            **cls._method_keys(layers, mask_token, cls.samples_from_anchor),
+            **block_keys(cls.method, layers, mask_token, cls.samples_from_anchor),
         }
 
     @classmethod
-    def _method_keys(cls, layers: list[int], mask_token: int, from_anchor: bool, **attention: Any) -> Config:
-        """Return the config keys that are specific to this method."""
-        keys = {"mask_token_id": mask_token, "target_layer_ids": layers, "sample_from_anchor": from_anchor}
-        return {"dflash_config": attention | keys}
-
-    @classmethod
     def read_config(cls, config: Config, target: TargetParts, name: str) -> Config | None:
-        if declared_type(config) not in (cls.method, cls.architecture.lower(), f"{cls.method}draftmodel"):
-            return None
-        if "transformer_layer_config" in config:
-            config = cls._from_speculators(config)
-        section = config.get("dflash_config") or {}
-        keys = config | section
-        indices = config.get("eagle_aux_hidden_state_layer_ids")
-        layers = [index - 1 for index in indices] if indices else keys.get("target_layer_ids")
-        mask_token: Any = keys.get("mask_token_id")
-        has_mask_token = isinstance(mask_token, int) and 0 <= mask_token < len(target.embedding)
-        if not layers or layers != sorted(layers) or not has_mask_token:
-            raise UserError(
-                f"{name} needs ascending target_layer_ids and a mask_token_id of this target in its config."
-            )
-        for key in UNSUPPORTED_KEYS:
-            if keys.get(key):
-                raise UserError(f"{name} sets {key}, which cannot be trained or scored.")
-        require_compatible(config, layers, target, name)
-        for key in cls.section_keys:
-            if key not in section:
-                raise UserError(f"{name} lacks dflash_config.{key}, without which vLLM cannot load it.")
-        kept = ("causal", "swa_window_size", *cls.section_keys)
-        attention = {key: value for key, value in section.items() if key in kept}
-        from_anchor = keys.get("sample_from_anchor", cls.samples_from_anchor)
-        method_keys = cls._method_keys(layers, mask_token, from_anchor, **attention)
-        return config | method_keys | {"architectures": [cls.architecture]}
-
-    @classmethod
-    def _from_speculators(cls, config: Config) -> Config:
-        """Return a config in speculators' format as a flat one."""
-        dropped = ("speculators_", "transformer_", "auto_map")
-        outer = {key: value for key, value in config.items() if not key.startswith(dropped)}
-        config = config["transformer_layer_config"] | {"sample_from_anchor": False} | outer
-        indices = config.pop("aux_hidden_state_layer_ids", None) or ()
-        config["dflash_config"] = {"target_layer_ids": [index - 1 for index in indices]}
-        if cls.method == "dflash":
-            config["dflash_config"]["causal"] = not config.get("sliding_window_non_causal", True)
-        return config
+        return read_block_config(cls.method, config, target, name)
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
@@ -133,22 +82,26 @@ class DFlash(Draft):
         self._unused_slots = 0 if section["sample_from_anchor"] else 1  # the anchor's slot, if it drafts nothing
         self.max_steps = config["block_size"] - self._unused_slots if config.get("block_size") else None
 
-        qwen: Any = Qwen3Config(**copy.deepcopy({key: value for key, value in config.items() if key != "layer_types"}))
+        qwen = layer_config(Qwen3Config, config)
         hidden = qwen.hidden_size
+        target_width = target.head.weight.shape[1]
+        self._head_dim = qwen.head_dim
         self.rope = Rope(qwen)
-        self.fc = linear(len(self.layers) * hidden, hidden)
+        self.fc = linear(len(self.layers) * target_width, hidden)
         self.hidden_norm = nn.RMSNorm(hidden, qwen.rms_norm_eps)
         self.norm = nn.RMSNorm(hidden, qwen.rms_norm_eps)
         self.stack = nn.ModuleList(self._new_layer(qwen) for _ in range(qwen.num_hidden_layers))
-        self._patterns = [_attention_pattern(config, number) for number in range(len(self.stack))]
+        self._patterns = [attention_pattern(config, number) for number in range(len(self.stack))]
 
         self.objective = self._objective()
         self._logit_scale = target.head.scale
         self.teacher = Teacher(target.head, vocabulary, self.objective)
-        reduced = len(vocabulary) < len(target.embedding)
-        self.register_buffer("own_head", target.head.weight[vocabulary.cpu()] if reduced else None, persistent=False)
+        head = target.head.weight[vocabulary.cpu()] if len(vocabulary) < len(target.embedding) else None
+        if hidden != target_width:
+            head = torch.zeros(len(vocabulary), hidden)  # its folder must have one
+        self.register_buffer("own_head", head, persistent=False)
         self.register_buffer("embedding", target.embedding, persistent=False)
-        self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
+        self.register_buffer("input_scale", torch.ones(len(self.layers), target_width))
 
     @property
     def _block_size(self) -> int:
@@ -250,29 +203,29 @@ class DFlash(Draft):
         return tensors | vocabulary_tensors(self.vocabulary.cpu(), len(self.embedding))
 
     def load_export(self, tensors: dict[str, Tensor]) -> None:
-        state = {name: tensors.get(_served_name(name)) for name in self.state_dict()}
+        state: dict[str, Any] = {name: tensors.get(_served_name(name)) for name in self.state_dict()}
         for number in range(len(self.stack)):
             halves = [tensors[f"layers.{number}.mlp.{half}_proj.weight"] for half in ("gate", "up")]
             state[f"stack.{number}.mlp.gate_up.weight"] = torch.cat(halves)
+        if not self.config.pop("is_neox_style", True):
+            state = {name: _as_neox(name, tensor, self._head_dim) for name, tensor in state.items()}
         self.load_state_dict(state | {"input_scale": torch.ones_like(self.input_scale)})
 
     def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the tensors without their prefix, and adopt the folder's LM head if it has one."""
         tensors = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
+        tensors.pop("mask_embedding", None)  # vLLM takes that only from a file of its own
         head = tensors.get("lm_head.weight")
         if head is not None and head.shape == (len(self.vocabulary), self.embedding.shape[1]):
             self.own_head = head
         return tensors
 
 
-def _attention_pattern(config: Config, layer: int) -> tuple[int | None, bool]:
-    """Return a layer's sliding window, if it has one, and whether its attention within a block is causal."""
-    section = config["dflash_config"]
-    layer_types = config.get("layer_types") or []
-    sliding = layer < len(layer_types) and layer_types[layer] == "sliding_attention"
-    window = section.get("swa_window_size", config.get("sliding_window")) if sliding else None
-    causal = next(value for value in (config.get("is_causal"), section.get("causal"), sliding) if value is not None)
-    return window, bool(causal)
+def _as_neox(name: str, tensor: Tensor, head_dim: int) -> Tensor:
+    """Return a tensor that was trained with interleaved RoPE, reordered for RoPE on the two halves of each head."""
+    if not {"q_proj", "k_proj", "q_norm", "k_norm"} & set(name.split(".")):
+        return tensor
+    return tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _served_name(name: str) -> str:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hs_assets.drafts.base import Config
+from hs_assets.drafts.block_config import ARCHITECTURES
 from hs_assets.drafts.candidates import CANDIDATES, CandidateDraft, SlotOutputs, row_products, token_codes
 from hs_assets.drafts.layers.block_layer import DFlash2Layer
 from hs_assets.drafts.layers.blocks import Blocks
@@ -26,8 +27,7 @@ class DFlash2(CandidateDraft):
     """The DFlash 2 draft. A new one starts as DFlash: its convolutions and its selector change nothing."""
 
     method = "dflash2"
-    architecture = "DFlash2DraftModel"
-    section_keys = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    architecture = ARCHITECTURES[method]
     embedding_lr_multipliers: ClassVar = {
         "candidate_selector.predecessor_codebook": 1.0,
         "candidate_selector.successor_codebook": 0.1,  # its entries start 16 times smaller

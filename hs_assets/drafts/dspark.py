@@ -1,13 +1,14 @@
 """DSpark: DFlash, plus a Markov head that conditions each drafted token on the one before, and a confidence head."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hs_assets.drafts.base import Config
+from hs_assets.drafts.block_config import ARCHITECTURES
 from hs_assets.drafts.dflash import DFlash
 from hs_assets.drafts.distillation import LogitTerm, distillation_loss
 from hs_assets.drafts.layers.blocks import Blocks
@@ -16,7 +17,6 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import upload
-from hs_assets.utils.errors import UserError
 
 MARKOV_RANK = 256
 MARKOV_EMBEDDING = "markov_head.markov_w1.weight"
@@ -27,7 +27,8 @@ class DSpark(DFlash):
     """The DSpark draft. Its Markov head adds a low-rank bigram term to the logits."""
 
     method = "dspark"
-    architecture = "Qwen3DSparkModel"
+    architecture = ARCHITECTURES[method]
+    reads_mask_file = False
     samples_from_anchor = True
     embedding_lr_multipliers: ClassVar = {MARKOV_EMBEDDING: 1.0, MARKOV_PROJECTION: 1.0}
     vocabulary_row_tensors = (*DFlash.vocabulary_row_tensors, MARKOV_PROJECTION)
@@ -40,21 +41,6 @@ class DSpark(DFlash):
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
-
-    @classmethod
-    def _method_keys(cls, layers: list[int], mask_token: int, from_anchor: bool, **attention: Any) -> Config:
-        """Return the keys twice: vLLM's model reads them from `dflash_config`, and its speculator from the top."""
-        keys = super()._method_keys(layers, mask_token, from_anchor, **attention)
-        return keys | {key: value for key, value in keys["dflash_config"].items() if key not in attention}
-
-    @classmethod
-    def read_config(cls, config: Config, target: TargetParts, name: str) -> Config | None:
-        normalized = super().read_config(config, target, name)
-        if not normalized:
-            return None
-        if normalized.get("markov_head_type", "vanilla") != "vanilla" or not normalized.get("markov_rank"):
-            raise UserError(f"{name} lacks a Markov head of the type vanilla, the only kind that vLLM serves.")
-        return normalized
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
@@ -104,5 +90,7 @@ class DSpark(DFlash):
         return total + F.binary_cross_entropy_with_logits(self.confidence(terms), acceptance, weights, reduction="sum")
 
     def normalize_export(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        unused = ("mask_embedding",) if self.confidence_head else ("mask_embedding", "confidence_head")
-        return {key: tensor for key, tensor in super().normalize_export(tensors).items() if not key.startswith(unused)}
+        tensors = super().normalize_export(tensors)
+        if self.confidence_head:
+            return tensors
+        return {key: tensor for key, tensor in tensors.items() if not key.startswith("confidence_head")}

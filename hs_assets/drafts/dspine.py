@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hs_assets.drafts.base import Config
+from hs_assets.drafts.block_config import ARCHITECTURES
 from hs_assets.drafts.candidates import CANDIDATES, CandidateDraft, SlotOutputs, row_products, token_codes
 from hs_assets.drafts.layers.blocks import Blocks
 from hs_assets.drafts.layers.decoder import linear
@@ -27,8 +28,7 @@ class DSpine(CandidateDraft):
     """The DSpine draft. Its codebook is made from the target's head, and is not trained."""
 
     method = "dspine"
-    architecture = "DSpineDraftModel"
-    section_keys = ("transfer_dim", "message_dim", "transition_top_k")
+    architecture = ARCHITECTURES[method]
     transfer_codebook: Tensor
 
     @classmethod

@@ -4,30 +4,34 @@ Training unrolls the steps as a server runs them (training-time test). Each step
 output of the step before.
 """
 
-import copy
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3Config
 
 from hs_assets.drafts.autoregressive import AutoregressiveDraft
 from hs_assets.drafts.base import Config
-from hs_assets.drafts.formats import declared_type, require_compatible
+from hs_assets.drafts.eagle3_config import (
+    LLAMA,
+    NORMS,
+    QWEN3,
+    layer_keys,
+    read_eagle3_config,
+    sliding_window,
+)
+from hs_assets.drafts.formats import layer_config, served_layers
 from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, decoder_like, linear, rotate, set_input_scale
 from hs_assets.drafts.layers.rollout import Rollouts
 from hs_assets.drafts.layers.rollout_attention import KeysValues, attend
-from hs_assets.drafts.sglang import eagle3_layer_list
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import compiled_on_cuda, upload
-from hs_assets.utils.errors import UserError
 
-NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 # The default of release 0.1. The settings that it stored name no norms, and must still describe the same draft.
 UNNAMED_NORMS = ("norm_before_residual", "norm_output")
 SELF_ATTENTION_SCORE = 6.0  # of a position with itself, in a new draft. See `_init_attention_to_self`.
@@ -39,6 +43,8 @@ SERVED_NAMES = {
     "token_norm": "layers.0.input_layernorm",
     "hidden_norm": "layers.0.hidden_norm",
     "mlp_norm": "layers.0.post_attention_layernorm",
+    "q_norm": "layers.0.self_attn.q_norm",
+    "k_norm": "layers.0.self_attn.k_norm",
     "out": "layers.0.self_attn.o_proj",
     "mlp.down": "layers.0.mlp.down_proj",
 }
@@ -48,6 +54,7 @@ class Eagle3(AutoregressiveDraft):
     """The EAGLE3 draft, with its own LM head over a reduced vocabulary."""
 
     method = "eagle3"
+    architecture = LLAMA
     embedding_lr_multipliers: ClassVar = {"head.weight": 0.5}  # the head starts as a copy of the target's
     embedding: Tensor
     input_scale: Tensor
@@ -56,45 +63,36 @@ class Eagle3(AutoregressiveDraft):
     def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
         norms = UNNAMED_NORMS if settings.norms is None else settings.norms
         return {
-            "architectures": ["LlamaForCausalLMEagle3"],
+            "architectures": [LLAMA],
             "model_type": "llama",
             "num_hidden_layers": 1,
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
             "draft_vocab_size": len(vocabulary),
             **{norm: norm in norms for norm in NORMS},
-            **_layer_keys(layers, target),
+            **layer_keys(layers, target),
         }
 
     @staticmethod
     def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
-        if "eagle3" not in declared_type(config):
-            return None
-        if "transformer_layer_config" in config:  # speculators' format
-            outer = {key: config.get(key) for key in ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", *NORMS)}
-            outer["norm_before_residual"] = config.get("norm_before_residual", True)
-            config = config["transformer_layer_config"] | outer | {"architectures": ["LlamaForCausalLMEagle3"]}
-        if config.get("num_hidden_layers") != 1:
-            raise UserError(f"{name} is an EAGLE3 draft of several layers, which cannot be trained or scored.")
-        depth = target.config.num_hidden_layers
-        indices = config.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
-        layers = [index - 1 for index in indices]
-        require_compatible(config, layers, target, name)
-        return config | _layer_keys(layers, target)
+        return read_eagle3_config(config, target, name)
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
-        self.layers = sorted(index - 1 for index in config["eagle_aux_hidden_state_layer_ids"])
-        llama: Any = LlamaConfig(**copy.deepcopy(config))
+        self.layers = sorted(served_layers(config))  # with none, it reads the final hidden state
+        has_qk_norms = config["architectures"] == [QWEN3]
+        llama = layer_config(Qwen3Config if config.get("model_type") == "qwen3" else LlamaConfig, config)
         hidden = llama.hidden_size
+        target_width = target.head.weight.shape[1]
         eps = llama.rms_norm_eps
         self.rope = Rope(llama)
+        self.window = sliding_window(config)
         self.heads = llama.num_attention_heads
         self.kv_heads = llama.num_key_value_heads
         query_size = self.heads * llama.head_dim
         kv_size = 2 * self.kv_heads * llama.head_dim
 
-        self.fc = linear(len(self.layers) * hidden, hidden)
+        self.fc = linear(len(self.layers) * target_width, hidden) if self.layers else None
         self.token_norm = nn.RMSNorm(hidden, eps)
         self.hidden_norm = nn.RMSNorm(hidden, eps)
         self.mlp_norm = nn.RMSNorm(hidden, eps)
@@ -105,20 +103,24 @@ class Eagle3(AutoregressiveDraft):
         self.hidden_q = linear(hidden, query_size, gain=0.35)
         self.token_kv = linear(hidden, kv_size, gain=0.35)
         self.hidden_kv = linear(hidden, kv_size, gain=0.35)
+        self.q_norm = nn.RMSNorm(llama.head_dim, eps) if has_qk_norms else nn.Identity()
+        self.k_norm = nn.RMSNorm(llama.head_dim, eps) if has_qk_norms else nn.Identity()
         self.out = linear(query_size, hidden)
         self.mlp = MLP(hidden, llama.intermediate_size)
         self.head = linear(hidden, len(vocabulary))
         self._init_attention_to_self(llama.head_dim)
 
         fc_norm_count = len(self.layers) if config.get("fc_norm") else 0
-        self.fc_norm = nn.ModuleList(nn.RMSNorm(hidden, eps) for _ in range(fc_norm_count))
-        self.input_norm = nn.RMSNorm(len(self.layers) * hidden, eps) if config.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList(nn.RMSNorm(target_width, eps) for _ in range(fc_norm_count))
+        has_input_norm = self.layers and config.get("norm_before_fc")
+        self.input_norm = nn.RMSNorm(len(self.layers) * target_width, eps) if has_input_norm else nn.Identity()
         self.norm_before_residual = bool(config.get("norm_before_residual"))
         self.norm_output = bool(config.get("norm_output"))
 
-        self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
+        if hidden == target_width:
+            self.head.weight.data.copy_(target.head.weight[vocabulary.cpu()]).mul_(target.head.scale)
         self.register_buffer("embedding", target.embedding, persistent=False)
-        self.register_buffer("input_scale", torch.ones(len(self.layers), hidden))
+        self.register_buffer("input_scale", torch.ones(len(self.layers), target_width))
 
     @torch.no_grad()
     def _init_attention_to_self(self, head_dim: int) -> None:
@@ -132,8 +134,9 @@ class Eagle3(AutoregressiveDraft):
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:
-        inputs = self._normed_inputs(answer_states(batch).to(self.fc.weight.dtype))
-        set_input_scale(self.input_scale, self.fc, inputs, warm)
+        if self.fc is not None:
+            inputs = self._normed_inputs(answer_states(batch).to(self.fc.weight.dtype))
+            set_input_scale(self.input_scale, self.fc, inputs, warm)
         if self.settings.state_weight and not warm:  # an untrained probe would disturb a trained draft
             self.probe = StateProbe(batch)
 
@@ -155,7 +158,7 @@ class Eagle3(AutoregressiveDraft):
             query, normed = self._query(hidden, token_q, rotation)
             if step > 0:
                 drafted.append(self._keys_values(normed, token_kv, rotation))
-            attended = attend(query, context, drafted, rollouts)
+            attended = attend(query, context, drafted, rollouts, self.window)
             hidden, output = self._after_attention(normed if self.norm_before_residual else hidden, attended)
             if self.norm_output:
                 hidden = output
@@ -178,8 +181,9 @@ class Eagle3(AutoregressiveDraft):
 
         This is the only work that is done for every row of the batch.
         """
-        aux = (self._normed_inputs(states) * self.input_scale).flatten(1)
-        hidden = self.fc(aux)
+        hidden = states[:, -1]
+        if self.fc is not None:
+            hidden = self.fc((self._normed_inputs(states) * self.input_scale).flatten(1))
         token = self.token_norm(self.embedding[ids])
         token_kv = self.token_kv(token)
         context = self._keys_values(self.hidden_norm(hidden), token_kv, rotation)
@@ -189,12 +193,13 @@ class Eagle3(AutoregressiveDraft):
     def _query(self, hidden: Tensor, token_q: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         """Return a step's queries and its normed hidden state."""
         normed = self.hidden_norm(hidden)
-        return rotate((token_q + self.hidden_q(normed)).unflatten(1, (self.heads, -1)), rotation), normed
+        queries = (token_q + self.hidden_q(normed)).unflatten(1, (self.heads, -1))
+        return rotate(self.q_norm(queries), rotation), normed
 
     @compiled_on_cuda
     def _keys_values(self, normed: Tensor, token_kv: Tensor, rotation: Tensor) -> KeysValues:
         keys, values = (token_kv + self.hidden_kv(normed)).unflatten(1, (2, self.kv_heads, -1)).unbind(1)
-        return rotate(keys, rotation), values.contiguous()
+        return rotate(self.k_norm(keys), rotation), values.contiguous()
 
     @compiled_on_cuda
     def _after_attention(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
@@ -207,7 +212,9 @@ class Eagle3(AutoregressiveDraft):
         weights = {
             name.removesuffix(".weight"): tensor for name, tensor in self.state_dict().items() if "probe." not in name
         }
-        weights["fc"] = weights["fc"] * weights.pop("input_scale").flatten()
+        input_scale = weights.pop("input_scale").flatten()
+        if self.fc is not None:
+            weights["fc"] = weights["fc"] * input_scale
         q = torch.cat([weights.pop("token_q"), weights.pop("hidden_q")], 1)
         kv = torch.cat([weights.pop("token_kv"), weights.pop("hidden_kv")], 1)
         weights.update(zip(_projections("self_attn", "q", "k", "v"), [q, *kv.chunk(2)], strict=True))
@@ -231,19 +238,11 @@ class Eagle3(AutoregressiveDraft):
         tensors = {
             key.removeprefix("model.").replace("midlayer.", "layers.0."): tensor for key, tensor in tensors.items()
         }
-        if len(self.vocabulary) == len(self.embedding):  # a server then uses the target's head if the folder has none
-            tensors.setdefault("lm_head.weight", self.head.weight.data)
+        if self.fc is None:
+            tensors.pop("fc.weight", None)
+        if self.head.weight.shape == (len(self.embedding), self.input_scale.shape[1]):
+            tensors.setdefault("lm_head.weight", self.head.weight.data)  # a server then uses the target's head
         return tensors
-
-
-def _layer_keys(layers: list[int], target: TargetParts) -> Config:
-    """Return the config keys that name the target's layers. vLLM and SGLang count them differently."""
-    for_sglang = eagle3_layer_list(layers, target.config.model_type)
-    return {
-        "num_aux_hidden_states": len(layers),
-        "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in layers],
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": for_sglang, "use_aux_hidden_state": True},
-    }
 
 
 @compiled_on_cuda

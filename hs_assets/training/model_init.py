@@ -37,7 +37,8 @@ def init_draft(
     if folder:
         draft = load_draft(folder, target, settings)
         require_match(draft.method, draft.layers, draft.max_steps, settings, layers, folder)
-        if add_tokens and len(draft.vocabulary) < len(target.embedding):
+        is_as_wide = draft.config.get("hidden_size") == target.embedding.shape[1]  # so it can take the target's rows
+        if add_tokens and is_as_wide and len(draft.vocabulary) < len(target.embedding):
             vocabulary = extend_vocabulary(draft.vocabulary, token_counts(), settings.vocab_size)
             draft = _with_vocabulary(draft, target, vocabulary)
         draft.to(device)

@@ -17,14 +17,26 @@ from hs_assets.utils.device import compiled_on_cuda, has_flash_attention
 KeysValues = tuple[Tensor, Tensor]
 
 
-def attend(query: Tensor, context: KeysValues, drafted: list[KeysValues], rollouts: Rollouts) -> Tensor:
-    """Return the attention output of one step, computed with flash attention where the device has it."""
-    if not has_flash_attention(query.device, query.dtype):
-        return reference_attention(query, context, drafted, rollouts)
-    return _FlashAttention.apply(query, rollouts, *context, *(tensor for pair in drafted for tensor in pair))
+def attend(
+    query: Tensor, context: KeysValues, drafted: list[KeysValues], rollouts: Rollouts, window: int | None = None
+) -> Tensor:
+    """Return the attention output of one step, computed with flash attention where the device has it.
+
+    With a sliding `window`, the step sees only that many positions, counting its own.
+    """
+    context_window = window - len(drafted) if window else None
+    if window:
+        drafted = drafted[-window:]
+    sees_context = context_window is None or context_window > 0
+    if not (sees_context and has_flash_attention(query.device, query.dtype)):
+        return reference_attention(query, context, drafted, rollouts, context_window)
+    limits = {"window_size_left": context_window - 1, "window_size_right": 0} if context_window else {}
+    return _FlashAttention.apply(query, rollouts, limits, *context, *(tensor for pair in drafted for tensor in pair))
 
 
-def reference_attention(query: Tensor, context: KeysValues, drafted: list[KeysValues], rollouts: Rollouts) -> Tensor:
+def reference_attention(
+    query: Tensor, context: KeysValues, drafted: list[KeysValues], rollouts: Rollouts, context_window: int | None = None
+) -> Tensor:
     """Compute `attend` with one masked softmax for each conversation. This is the reference, and the path for CPUs."""
     bounds = np.array(rollouts.key_bounds.tolist())
     lengths = np.diff(bounds).tolist()
@@ -38,6 +50,8 @@ def reference_attention(query: Tensor, context: KeysValues, drafted: list[KeysVa
     outputs = []
     for length, positions, *tensors in zip(lengths, starts, query.split(counts), keys, values, strict=True):
         causal = torch.arange(length, device=query.device) <= positions[:, None]
+        if context_window is not None:
+            causal &= torch.arange(length, device=query.device) > positions[:, None] - context_window
         same_rollout = positions[:, None] == positions
         mask = torch.cat([causal, *[same_rollout] * len(drafted)], 1)
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in tensors)
@@ -53,10 +67,13 @@ class _FlashAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, rollouts: Rollouts, keys: Tensor, values: Tensor, *drafted: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, rollouts: Rollouts, limits: Any, keys: Tensor, values: Tensor, *drafted: Tensor
+    ) -> Tensor:
         ctx.rollouts = rollouts
+        ctx.limits = limits
         output, lse, *ctx.rng, _ = torch.ops.aten._flash_attention_forward(
-            _add_gaps(query, rollouts), keys, values, *_flash_arguments(rollouts), False
+            _add_gaps(query, rollouts), keys, values, *_flash_arguments(rollouts), False, **limits
         )
         output, lse = _remove_gaps(output, rollouts), _remove_gaps(lse.T.contiguous(), rollouts)
         for key, value in zip(drafted[::2], drafted[1::2], strict=True):
@@ -78,12 +95,13 @@ class _FlashAttention(torch.autograd.Function):
             _add_gaps(lse, rollouts, torch.inf).T.contiguous(),  # a gap attends to nothing
             *_flash_arguments(rollouts),
             *ctx.rng,
+            **ctx.limits,
         )
         d_query = _remove_gaps(d_query, rollouts)
         for key, value in zip(drafted[::2], drafted[1::2], strict=True):
             d_query, *d_pair = _merge_backward(grad, d_query, query, key, value, output, lse)
             d_pairs += d_pair
-        return d_query, None, *d_pairs
+        return d_query, None, None, *d_pairs
 
 
 def _flash_arguments(rollouts: Rollouts) -> tuple[Any, ...]:
