@@ -67,7 +67,8 @@ METHODS: dict[str, MethodInfo] = {
 
 def served_method(name: str) -> str:
     """Return the `method` of vLLM's speculative config for a draft of this type."""
-    return METHODS[name].served_as or name
+    method = METHODS.get(name)
+    return (method and method.served_as) or name
 
 
 def method_name(draft_keys: Any) -> str:

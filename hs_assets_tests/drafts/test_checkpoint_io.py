@@ -55,7 +55,7 @@ def test_a_draft_in_speculators_format_with_every_norm_and_scaled_rope(tmp_path)
         (lambda config, tensors: tensors.pop("norm.weight"), r"lacks the tensor norm\.weight"),
         (lambda config, tensors: config.update(intermediate_size=32), "calls for shape"),
         (lambda config, tensors: config.update(eagle_aux_hidden_state_layer_ids=[2, 4, 30]), "another target"),
-        (lambda config, tensors: config.update(architectures=["LlamaForCausalLM"]), "not a draft of a known method"),
+        (lambda config, tensors: config.update(architectures=["Eagle3DeepseekV3ForCausalLM"]), "names Eagle3Deep"),
     ],
 )
 def test_a_broken_draft_is_refused_by_its_fault(tmp_path, harm, message):

@@ -30,7 +30,9 @@ def make_draft(steps=3, **keys):
     torch.manual_seed(0)
     config = LlamaConfig(**SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2})
     target = TargetParts(config, torch.randn(VOCABULARY, 64), Head(torch.randn(VOCABULARY, 64) / 4))
-    draft = new_draft(target, DraftSettings(steps=steps, **keys), [1, 3, 4], torch.arange(1, VOCABULARY, 4))
+    settings = DraftSettings(steps=steps, **keys)
+    vocabulary = torch.arange(VOCABULARY) if settings.method.needs_full_vocabulary else torch.arange(1, VOCABULARY, 4)
+    draft = new_draft(target, settings, [1, 3, 4], vocabulary)
     draft.calibrate(make_batch(), warm=False)
     for name, parameter in draft.named_parameters():
         parameter.data *= 1 + 0.3 * torch.randn_like(parameter) if "norm" in name else 2
@@ -56,7 +58,8 @@ def served_steps(draft, target, batch):
         ids, mask, states = (x[start : start + length] for x in (batch.input_ids, batch.loss_mask, batch.states))
         for row in range(length):
             steps = sum(row + 2 + k < length and mask[row + 1 : row + 3 + k].all() for k in range(draft.steps))
-            for step, logits in enumerate(server.draft(states[:, :-1], ids, row, steps) if steps else ()):
+            read = states[:, :-1] if draft.layers else states[:, -1:]
+            for step, logits in enumerate(server.draft(read, ids, row, steps) if steps else ()):
                 yield start + row, step, logits
 
 

@@ -27,6 +27,8 @@ class ServedEagle3:
         return logits
 
     def _enter(self, aux):
+        if "fc.weight" not in self.tensors:
+            return aux[0]
         if getattr(self.config, "norm_before_fc", False):
             aux = self._norm("input_norm", aux.flatten()).view_as(aux)
         if getattr(self.config, "fc_norm", False):
@@ -40,10 +42,13 @@ class ServedEagle3:
         q, k, v = (
             self._linear(f"layers.0.self_attn.{x}_proj", joined).view(1, -1, 1, self.config.head_dim) for x in "qkv"
         )
+        if "layers.0.self_attn.q_norm.weight" in self.tensors:
+            q, k = self._norm("layers.0.self_attn.q_norm", q), self._norm("layers.0.self_attn.k_norm", k)
         q, k = apply_rotary_pos_emb(q, k, *self.rope(q, torch.tensor([[position]])))
         cache[0].append(k)
         cache[1].append(v)
-        attended = F.scaled_dot_product_attention(q, torch.cat(cache[0], 2), torch.cat(cache[1], 2), enable_gqa=True)
+        keys, values = (torch.cat(seen[-getattr(self.config, "sliding_window", 0) :], 2) for seen in cache)
+        attended = F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
         hidden = hidden + self._linear("layers.0.self_attn.o_proj", attended.flatten())
         normed = self._norm("layers.0.post_attention_layernorm", hidden)
         inner = F.silu(self._linear("layers.0.mlp.gate_proj", normed)) * self._linear("layers.0.mlp.up_proj", normed)
@@ -53,7 +58,7 @@ class ServedEagle3:
         return self.tensors[f"{name}.weight"].float() @ x
 
     def _norm(self, name, x):
-        return F.rms_norm(x, x.shape, self.tensors[f"{name}.weight"].float(), self.config.rms_norm_eps)
+        return F.rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"].float(), self.config.rms_norm_eps)
 
 
 class ServedBlock:

@@ -1,4 +1,4 @@
-"""DFlash and DSpark, trained by `run` and served."""
+"""The block methods, trained by `run` and served."""
 
 import json
 
@@ -10,7 +10,10 @@ from hs_assets_tests.support.endpoint import questions
 NEEDS_V2 = pytest.mark.skipif(vllm.__version__ < "0.34", reason="only Model Runner V2 serves it: see test_newest.py")
 
 
-@pytest.mark.parametrize(("kind", "vocabulary"), [("dflash", None), pytest.param("dspark", 384, marks=NEEDS_V2)])
+ON_V2 = [pytest.param(*case, marks=NEEDS_V2) for case in (("dspark", 384), ("dflash2", None), ("dspine", None))]
+
+
+@pytest.mark.parametrize(("kind", "vocabulary"), [("dflash", None), *ON_V2])
 def test_vllms_counters_equal_the_prediction(project, cli, kind, vocabulary):
     project.data(questions(0, 8))
     shared = {

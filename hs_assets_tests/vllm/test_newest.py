@@ -45,6 +45,10 @@ RUNS = {
         "test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]",
         "test_blocks.py::test_vllms_counters_equal_the_prediction[dspark-384]",
     ],
+    "candidates": [
+        f"test_blocks.py::test_vllms_counters_equal_the_prediction[{kind}-None]" for kind in ("dflash2", "dspine")
+    ],
+    "published drafts": ["test_published.py"],
     "MTP heads": ["test_mtp.py::test_heads_that_need_the_newest_release"],
 }
 
@@ -94,7 +98,7 @@ if not ON_NEWEST:
         registry = source(NEWEST, "model_executor/models/registry.py")
         module = re.search(rf'"{architecture}": \(\s*"(\w+)"', registry)[1]
         readers = [f"model_executor/models/{name}.py" for name in (module, draft.config["model_type"])]
-        readers += ["model_executor/models/qwen3_dflash.py"] * (method == "dspark")  # its base class
+        readers += ["model_executor/models/qwen3_dflash.py"] * (method != "eagle3")  # the base class
         readers += ["v1/worker/gpu/spec_decode/**/*.py", "transformers_utils/config.py", "config/speculative.py"]
         known = words("\n".join(source(NEWEST, reader) for reader in readers))
         standard = set(transformers.AutoConfig.for_model(draft.config["model_type"]).to_dict())
