@@ -67,6 +67,7 @@ class Drafts:
             "rolled_back": draft.path in self.releases.pointer.withdrawn,
             "parent": version.parent,
             "new_rows": spec.refresh.new_rows if spec.refresh else None,
+            "adapted": spec.adaptation is not None,
             **metrics,
             "out_of_memory": len(draft.manifest().facts.get("out_of_memory", ())),
             "gate": decision.model_dump(mode="json", include=GATE_FIELDS) if decision else None,

@@ -7,7 +7,7 @@ the store at first use. Queries give it a `ReadOnlyStore`, which keeps those pin
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from hs_assets.conversations.catalog import Chunk, Snapshot, last_snapshot
@@ -16,14 +16,14 @@ from hs_assets.engines.vllm.installation import vllm_usable
 from hs_assets.identity.recipe import Identity
 from hs_assets.identity.unowned import old_place
 from hs_assets.pipeline.defaults import SAMPLING, Defaults, pin_date, pin_defaults, pin_model_changes, token_defaults
+from hs_assets.pipeline.stored_layers import pin_stored_layers
+from hs_assets.pipeline.version_planner import VersionPlanner
 from hs_assets.recipe import Recipe
 from hs_assets.registry.decontamination import find_contaminated_rows, recorded_contaminated_rows
 from hs_assets.registry.eval_prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.registry.fit import TargetTraits, misfit
-from hs_assets.registry.history import refresh_lost_ground
-from hs_assets.registry.refresh import plan_refresh
 from hs_assets.registry.releases import Releases
-from hs_assets.registry.versions import DraftSpec, PinnedChunk, Refresh, Version, get_or_create_version
+from hs_assets.registry.versions import DraftSpec, PinnedChunk, Version, get_or_create_version, newest_version
 from hs_assets.registry.warm_start import pin_warm_start
 from hs_assets.states.layers import layer_ids
 from hs_assets.store import paths
@@ -110,7 +110,14 @@ class Pipeline:
 
     @cached_property
     def states(self) -> StateSpec:
-        """All that decides the hidden states."""
+        """All that decides the stored hidden states. They may hold more layers than `needed_states`."""
+        if not self.recipe.states.keep:
+            return self.needed_states
+        return pin_stored_layers(self.store, self.needed_states, self._all_digests)
+
+    @cached_property
+    def needed_states(self) -> StateSpec:
+        """All that decides the hidden states that the draft reads."""
         settings = pin_defaults(self.store, self.recipe, "states", "states").fill("states", self.recipe.states)
         pin = self.target.pin
         try:
@@ -153,11 +160,38 @@ class Pipeline:
         return last_snapshot(source, self.store) is not None
 
     def chunks(self, source: Source) -> list[Chunk]:
-        """Return the chunks that held rows of the source when it was last read."""
+        """Return the source's chunks that the stages compute: all that it had when last read, but those left out."""
+        left_out = self.left_out()
+        return [chunk for chunk in self._all_chunks(source) if chunk.digest not in left_out]
+
+    def left_out(self) -> set[str]:
+        """Return the digests of the chunks that the draft does not need, since it was adapted to a fine-tune.
+
+        It reads only records, and pins no target.
+        """
+        newest = newest_version(self.store, self.recipe.name)
+        if not newest or not self._may_refresh or newest.inputs.settings.start != self.recipe.draft.start:
+            return set()
+        try:
+            target = pinned_target(self.recipe, self.store)
+        except UserError:  # this machine lacks the target, so the newest version is all that there is to go by
+            return newest.inputs.left_out_digests
+        if not target or (target.pin.weights == newest.inputs.states.weights and not newest.inputs.left_out):
+            return set()
+        requested = self._draft_spec(newest.inputs.start, read_rows=False)
+        return self._version_planner(read_rows=False).due(requested).inputs.left_out_digests
+
+    def pinned_chunks(self, source: Source) -> list[PinnedChunk]:
+        """Return the chunks as training takes them: weighted, and without the rows that repeat an evaluation prompt."""
+        return self._pinned(source, self.chunks(source), read_rows=True)
+
+    def _all_chunks(self, source: Source) -> list[Chunk]:
         return unskipped(source, last_snapshot(source, self.store))
 
-    def pinned_chunks(self, source: Source, read_rows: bool = True) -> list[PinnedChunk]:
-        """Return the chunks as training takes them: weighted, and without the rows that repeat an evaluation prompt."""
+    def _all_digests(self) -> set[str]:
+        return {chunk.digest for source in self.sources for chunk in self._all_chunks(source)}
+
+    def _pinned(self, source: Source, chunks: list[Chunk], read_rows: bool) -> list[PinnedChunk]:
         return [
             PinnedChunk(
                 **chunk.model_dump(exclude={"absent"}),
@@ -165,7 +199,7 @@ class Pipeline:
                 weight=source.settings.weight,
                 dataset=source.label,
             )
-            for chunk in self.chunks(source)
+            for chunk in chunks
         ]
 
     @cached_property
@@ -192,16 +226,17 @@ class Pipeline:
     # Versions
 
     def inputs(self) -> DraftSpec:
-        """Return what a draft would be made from now, if it were trained from scratch."""
+        """Return what a draft would be made from now, apart from the draft that a refresh would start from."""
         self.read_prompts()
-        return self._draft_spec(self.start(), read_rows=True)
+        return self._draft_spec(self.start(), read_rows=True).leaving_out(self.left_out())
 
     def start(self) -> str | None:
         """Return the store path of the warm start that `draft.start` names, and pin it if that has not been done."""
         if not self.recipe.draft.start:
             return None
         settings = self._draft_defaults().fill("draft", self.recipe.draft)
-        return pin_warm_start(self.recipe, self.store, self.versions(), self.target, settings, self.states.layers)
+        layers = self.needed_states.layers
+        return pin_warm_start(self.recipe, self.store, self.versions(), self.target, settings, layers)
 
     def versions(self) -> list[Version]:
         """Return the recipe's versions, oldest first."""
@@ -209,15 +244,11 @@ class Pipeline:
 
     def current_version(self) -> Version | None:
         """Return the version for today's inputs, or None if it has yet to be made."""
-        releases = self.releases()
-        if not releases.versions:
+        planner = self._version_planner(read_rows=True)
+        if not planner.newest:
             return None
-        newest = list(releases.versions.values())[-1]
-        requested = self.inputs()
-        if self._meets_request(newest, requested, releases):
-            return newest
-        spec, _ = self._plan_version(requested, releases)
-        return newest if spec.fingerprint == newest.inputs.fingerprint else None
+        due = planner.due(self.inputs())
+        return planner.newest if due.inputs.fingerprint == planner.newest.inputs.fingerprint else None
 
     def version(self) -> Version:
         """Return the version for today's inputs, and make it if there is none.
@@ -227,14 +258,14 @@ class Pipeline:
         self.identity.require_name()
         if current := self.current_version():
             return current
-        spec, parent = self._plan_version(self.inputs(), self.releases())
+        spec, parent = self._version_planner(read_rows=True).due(self.inputs())
         set_apart = self.identity.owner.set_apart if self.identity.owner else []
         return get_or_create_version(self.store, self.recipe.name, spec, parent, set_apart)
 
     def is_outdated(self, version: Version) -> bool:
         """Return whether the recipe asks for other settings or rows than the version pins. This reads only records."""
         requested = self._draft_spec(version.inputs.start, read_rows=False)
-        if requested.request_hash != version.inputs.request_hash:
+        if requested.request_hash != version.inputs.request_hash or self.left_out() != version.inputs.left_out_digests:
             return True
         return bool(requested.settings.start) != bool(version.inputs.start)
 
@@ -308,10 +339,11 @@ class Pipeline:
 
     def _draft_spec(self, start: str | None, read_rows: bool) -> DraftSpec:
         defaults = self._draft_defaults()
-        chunks = [chunk for source in self.sources for chunk in self.pinned_chunks(source, read_rows)]
+        chunks = [chunk for one in self.sources for chunk in self._pinned(one, self._all_chunks(one), read_rows)]
         return DraftSpec(
             tokens=self.tokens,
-            states=self.states,
+            states=self.needed_states,
+            stored_layers=None if self.states == self.needed_states else self.states.layers,
             chunks=sorted(chunks, key=lambda chunk: (chunk.digest, chunk.absent, chunk.weight)),
             settings=defaults.fill("draft", self.recipe.draft),
             validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
@@ -322,32 +354,6 @@ class Pipeline:
     def _may_refresh(self) -> bool:
         return self.recipe.refresh.enabled and not self.from_scratch
 
-    def _meets_request(self, newest: Version, requested: DraftSpec, releases: Releases) -> bool:
-        """Return whether the newest version meets the request. A refresh must still be wanted, and possible."""
-        if newest.inputs.request_hash != requested.request_hash:
-            return False
-        refresh = newest.inputs.refresh
-        if not refresh:
-            return True
-        drafts = [newest.inputs.draft(self.store), Artifact(self.store, refresh.parent)]
-        is_possible = any(draft.committed() for draft in drafts)
-        is_wanted = refresh.replay == self.recipe.refresh.replay or newest == releases.released
-        return self._may_refresh and is_possible and is_wanted
-
-    def _plan_version(self, requested: DraftSpec, releases: Releases) -> tuple[DraftSpec, str | None]:
-        """Return the spec of a new version, and the name of the released version if it is a refresh of that."""
-        parent = releases.released
-        refresh = self._plan_refresh(requested, parent, releases) if parent else None
-        if parent and refresh:
-            return requested.model_copy(update={"refresh": refresh}), parent.name
-        return requested, None
-
-    def _plan_refresh(self, requested: DraftSpec, parent: Version, releases: Releases) -> Refresh | None:
-        """Return how to meet the request from the parent's draft, or None if training must start from scratch."""
-        if not self._may_refresh or parent.inputs.config_hash != requested.config_hash:
-            return None
-        repeated = {chunk.digest: list(self.repeats(chunk)) for chunk in requested.chunks}
-        refresh = plan_refresh(self.store, requested, parent.inputs, self.recipe.refresh.replay, repeated)
-        if refresh and refresh.new_rows and refresh_lost_ground(releases, self.recipe.release.tolerance):
-            return None
-        return refresh
+    def _version_planner(self, read_rows: bool) -> VersionPlanner:
+        repeats = partial(self.repeats, read_rows=read_rows)
+        return VersionPlanner(self.recipe, self.releases(), self._may_refresh, repeats)

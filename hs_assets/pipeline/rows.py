@@ -12,6 +12,7 @@ from hs_assets.target.pin import pinned_target
 # Reasons for which a row is dropped.
 REPEAT = "repeats an evaluation prompt"
 SKIPPED = "in a skipped chunk"
+LEFT_OUT = "not needed to adapt the draft to the target's new weights"
 
 
 def row_summary(pipeline: Pipeline) -> dict[str, Any]:
@@ -53,10 +54,12 @@ def drop_stats_of(pipeline: Pipeline, source: Source, with_tokens: bool = True) 
         return metadata, pipeline.repeats(chunk, not pipeline.store.read_only)
 
     found = pipeline.store.each(look_up, snapshot.chunks)
+    left_out = pipeline.left_out()
     for chunk, (metadata, contaminated) in zip(snapshot.chunks, found, strict=True):
-        if int(chunk.key) in source.settings.skip_chunks:
+        is_skipped = int(chunk.key) in source.settings.skip_chunks
+        if is_skipped or chunk.digest in left_out:
             for _ in range(chunk.rows - len(chunk.absent)):
-                stats.drop(SKIPPED, f"{source.label}, chunk {chunk.key}")
+                stats.drop(SKIPPED if is_skipped else LEFT_OUT, f"{source.label}, chunk {chunk.key}")
             continue
         gone = set(chunk.absent)
         for drop in _drops(metadata, contaminated):

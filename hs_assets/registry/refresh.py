@@ -35,13 +35,12 @@ def plan_refresh(
     if not draft.is_whole() or _is_reweighted(asked, parent):
         return None
     seen = rows_seen_by(draft)
-    if any(seen.get(chunk.digest, 0) & (1 << row) for chunk in asked.chunks for row in contaminated[chunk.digest]):
+    if any(seen.get(digest, 0) & (1 << row) for digest, rows in contaminated.items() for row in rows):
         return None
     seen_rows = max(sum(mask.bit_count() for mask in seen.values()), count_rows(parent))
-    new_rows = count_new_rows(asked, parent)
-    if new_rows > MAX_GROWTH * seen_rows:
+    if count_new_rows(asked, parent.leaving_out(())) > MAX_GROWTH * seen_rows:
         return None
-    return Refresh(parent=draft.path, replay=replay, new_rows=new_rows)
+    return Refresh(parent=draft.path, replay=replay, new_rows=count_new_rows(asked, parent))
 
 
 def adds_too_few_rows(

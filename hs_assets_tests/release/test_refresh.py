@@ -135,7 +135,7 @@ def test_keeping_apart_leaves_both_sides_a_sample(samples):
 def test_datasets_share_the_replay_evenly_as_far_as_their_rows_go(replay, tokens):
     lesson, sizes = ReplayPlan.__new__(ReplayPlan), np.array([10.0, 100, 900, 100])
     chunks = [SimpleNamespace(dataset=label) for label in ("small", "middle", "large", "new")]
-    lesson._inputs = SimpleNamespace(chunks=chunks, refresh=SimpleNamespace(replay=replay))
+    lesson._inputs = SimpleNamespace(chunks=chunks, refresh=SimpleNamespace(replay=replay), adaptation=None)
     lesson.seen, lesson.chunk_of = np.arange(4) < 3, np.arange(4)
     assert lesson.weight_factors(np.arange(4), sizes) * sizes == pytest.approx([*tokens, 100])
 
