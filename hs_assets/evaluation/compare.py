@@ -60,6 +60,20 @@ def compare_drafts(
     return compare(schedules, checks, score, settings.tolerance, in_rounds=not answerer.serve)
 
 
+def score_drafts(
+    answerer: Answerer, drafts: list[Draft], wanted: list[tuple[Prompt, int]], max_tokens: int, label: str
+) -> list[list[np.ndarray]]:
+    """Return each draft's `Predictor.accepted_lengths` on the same answers. They have the device in turn."""
+    generations = answerer.varied_answers(wanted, max_tokens, label)
+    accepted = []
+    with answerer.predictor(generations, sorted({layer for draft in drafts for layer in draft.layers})) as predictor:
+        for draft in drafts:
+            accepted.append(predictor.accepted_lengths(draft))
+            draft.cpu()
+            free_memory()
+    return accepted
+
+
 def _prompt_sources(
     answerer: Answerer, store: Store, given: Prompts | None, compared: list[DraftSpec]
 ) -> list[list[Prompt]]:
@@ -119,15 +133,9 @@ def _score(
     max_tokens: int,
     answers: list[Answer],
 ) -> dict[str, np.ndarray]:
-    """Return the counts that `evidence.Scorer` describes. The target and each draft have the device in turn."""
-    generations = answerer.varied_answers([(prompts[n], variant) for n, variant in answers], max_tokens, "release")
-    drafts = [candidate, *baselines.values()]
-    accepted = []
-    with answerer.predictor(generations, sorted({layer for draft in drafts for layer in draft.layers})) as predictor:
-        for draft in drafts:
-            accepted.append(predictor.accepted_lengths(draft))
-            draft.cpu()
-            free_memory()
+    """Return the counts that `evidence.Scorer` describes."""
+    wanted = [(prompts[number], variant) for number, variant in answers]
+    accepted = score_drafts(answerer, [candidate, *baselines.values()], wanted, max_tokens, "release")
     counts = {}
     for (name, baseline), of_baseline in zip(baselines.items(), accepted[1:], strict=True):
         steps = [candidate.steps, baseline.steps]
