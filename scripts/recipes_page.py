@@ -21,6 +21,7 @@ SECTION_NOTES = {
     "metrics": "See [Metrics](training.md#metrics).",
     "refresh": "See [Refresh](release.md#refresh).",
     "release": "See [the release gate](release.md#the-gate).",
+    "monitor": "See [Monitoring](monitoring.md).",
     "cluster": 'See [Kubernetes](cluster.md#gpus-memory-and-placement). A key marked "By stage" takes a mapping from\n'
     "stage to value. It also takes a single value, which applies to the five GPU stages: `answers`, `states`,\n"
     "`draft`, `evaluation` and `release`. The other stages are `source`, `conversations` and `tokens`.",

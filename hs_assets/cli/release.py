@@ -86,6 +86,7 @@ def _trained_version(pipeline: "Pipeline", name: str | None) -> "Version":
 def _set_release(recipe: Path, version: str | None) -> None:
     """Release the version, or roll back if it is None."""
     from hs_assets.release.gate import set_release
+    from hs_assets.release.webhook import send_events
 
     pipeline = open_pipeline(recipe)
     pipeline.identity.refuse_namesake()
@@ -95,6 +96,8 @@ def _set_release(recipe: Path, version: str | None) -> None:
         from hs_assets.defs.local.sync import sync_release
 
         sync_release(pipeline)
+        if warning := send_events(pipeline):
+            _say(warning)
     print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
 
 

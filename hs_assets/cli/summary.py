@@ -25,6 +25,9 @@ def print_status(state: dict[str, Any]) -> None:
     released = state["released"]
     if released and all(draft["version"] != released for draft in state["drafts"]):
         print(f"\nThe released draft, {released}, is lost. `hs-assets release` says how to fix that.")
+    if production := state["production"]:
+        lines = [production["message"], *production["problems"], f"Last read at {production['read_at'][:16]} UTC."]
+        print(printable("\n" + "\n  ".join(lines)))
     for failure in state["given_up"]:
         print(printable(f"\n{failure['message']}"))
 

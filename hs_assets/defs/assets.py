@@ -26,6 +26,7 @@ from hs_assets.stages.base import ChunkedStage, Stage
 from hs_assets.stages.table import chunked_stages, versioned_stages
 
 SOURCE_DESCRIPTION = "Reads the dataset's files and puts new rows into chunks."
+ACCEPTANCE_CHECK_DESCRIPTION = "Production's acceptance length has not dropped below the evaluation's for long."
 VERSION_DESCRIPTION = (
     "Pins the chunks and settings that a draft is trained from. In a backfill, it also runs the selected stages on the "
     "chunks and the version that are new since the launch."
@@ -130,7 +131,22 @@ def _recipe_assets(recipe: Recipe) -> list[dg.AssetsDefinition]:
         )
         assets.append(asset)
         deps = [key]
-    return assets
+    return [*assets, _monitor_asset(recipe, deps)] if recipe.monitor.metrics_url else assets
+
+
+def _monitor_asset(recipe: Recipe, deps: list[dg.AssetKey]) -> dg.AssetsDefinition:
+    key = keys.asset_key(keys.MONITOR, recipe)
+    return _asset(
+        partial(steps.monitor, recipe=recipe),
+        key=key,
+        description="The released draft's acceptance in production, from vLLM's /metrics.",
+        group_name=keys.recipe_name(recipe),
+        kinds={"python"},
+        deps=deps,
+        op_tags=config.op_tags(recipe, keys.SOURCE),
+        check_specs=[dg.AssetCheckSpec("acceptance", asset=key, description=ACCEPTANCE_CHECK_DESCRIPTION)],
+        output_required=False,
+    )
 
 
 def _version_asset(recipe: Recipe, all_chunks: list[dg.AssetDep]) -> dg.AssetsDefinition:

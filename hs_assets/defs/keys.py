@@ -16,6 +16,7 @@ from hs_assets.utils.secrets import without_secrets
 # The two steps that are not stages. Each adds the partitions of the stages after it.
 SOURCE = "source"
 VERSION = "version"
+MONITOR = "monitor"  # no stage either: it reads production, and stores no artifact
 
 BROKEN_RECIPES = "broken_recipes"  # the group, and the first part of the keys in it
 

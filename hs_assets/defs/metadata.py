@@ -56,6 +56,12 @@ def of_artifact(artifact: Artifact, manifest: Manifest, computed_earlier: bool =
     }
 
 
+def of_production(summary: dict[str, Any]) -> dict[str, Any]:
+    """Return the acceptance of production's latest window beside the evaluation's. Dagster plots the numbers."""
+    shown = for_dagster({name: summary[name] for name in ("version", "steps", "acceptance_length", "expected_length")})
+    return shown | {name: dg.MetadataValue.json(summary[name]) for name in ("per_position", "expected_per_position")}
+
+
 def for_dagster(values: dict[str, Any]) -> dict[str, Any]:
     """Return a stage's metadata with its locations marked as paths, and without the entries that are None."""
     return {

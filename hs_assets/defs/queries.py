@@ -60,6 +60,12 @@ def latest(instance: dg.DagsterInstance, asset: dg.AssetKey) -> tuple[int, str |
     return records[0].storage_id, (records[0].asset_materialization.tags or {}).get(DATA_VERSION)
 
 
+def latest_time(instance: dg.DagsterInstance, asset: dg.AssetKey) -> float:
+    """Return the time of an asset's latest materialization, or 0."""
+    event = instance.get_latest_materialization_event(asset)
+    return event.timestamp if event else 0
+
+
 def latest_metadata(instance: dg.DagsterInstance, asset: dg.AssetKey) -> dict[str, Any] | None:
     """Return the metadata values of an asset's latest materialization, or None if it has none."""
     event = instance.get_latest_materialization_event(asset)

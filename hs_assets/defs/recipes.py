@@ -9,7 +9,7 @@ import dagster as dg
 from hs_assets.defs import keys
 from hs_assets.defs.assets import build_assets
 from hs_assets.defs.automation.pin import pin_job
-from hs_assets.defs.automation.schedule import nightly_schedule
+from hs_assets.defs.automation.schedule import schedules_of
 from hs_assets.defs.automation.sensors import reap_sensor, reconcile_sensor, releases_sensor
 from hs_assets.defs.k8s import executor as executors
 from hs_assets.defs.resources import build_resources
@@ -55,7 +55,7 @@ def _load(files: list[Path]) -> tuple[list[Recipe], list[dg.ScheduleDefinition],
         try:
             recipe = load_recipe(file)
             sources_of(recipe)
-            schedule = nightly_schedule(recipe)
+            recipe_schedules = schedules_of(recipe)
             if recipe.name in recipes:
                 other = recipes[recipe.name].file
                 raise UserError(f"{recipe.file} has the same name as {other}. Give one a name of its own.")
@@ -64,8 +64,7 @@ def _load(files: list[Path]) -> tuple[list[Recipe], list[dg.ScheduleDefinition],
             logging.getLogger("hs_assets").error("Recipe left out: %s", problems[file.name])
             continue
         recipes[recipe.name] = recipe
-        if schedule:
-            schedules.append(schedule)
+        schedules += recipe_schedules
     return list(recipes.values()), schedules, problems
 
 

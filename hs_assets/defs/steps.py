@@ -17,7 +17,10 @@ from hs_assets.defs.resources import store_of, worker_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.registry.history import standing_version
+from hs_assets.registry.production import production_summary, refresh_request
 from hs_assets.registry.versions import Version
+from hs_assets.release.monitor import take_reading
+from hs_assets.release.webhook import send_events
 from hs_assets.stages.base import CheckResult, ChunkedStage, VersionedStage
 from hs_assets.stages.table import CHUNKED, STAGE_NAMES, chunked_stages
 from hs_assets.store.fingerprints import fingerprint
@@ -138,6 +141,8 @@ def run_versioned(context: Context, stage: VersionedStage, recipe: Recipe) -> Ev
         if stage.check:
             yield metadata.check_result(CheckResult(False, f"{version.name}: {failure}"))
         raise
+    finally:  # a failed evaluation may withdraw a release, and a release stands even if its push fails
+        _send_events(context, pipeline)
     result = stage.output(pipeline, version)
     shown = metadata.of_artifact(result, manifest, computed_earlier=manifest == earlier)
     yield dg.MaterializeResult(
@@ -145,6 +150,30 @@ def run_versioned(context: Context, stage: VersionedStage, recipe: Recipe) -> Ev
         data_version=dg.DataVersion(metadata.data_version(result.path)),
         check_results=[metadata.check_result(check)] if check else [],
     )
+
+
+def monitor(context: Context, recipe: Recipe) -> Events:
+    """Take a reading of production. Where no server of the released draft answers, only the check is reported."""
+    pipeline = Pipeline(recipe, store_of(context))
+    pipeline.identity.require_name()
+    releases = pipeline.releases()
+    if not releases.released:
+        yield metadata.check_result(CheckResult(False, "No draft is released, so none is monitored.", is_warning=True))
+        return
+    production, engines = take_reading(pipeline, releases)
+    _send_events(context, pipeline)
+    summary = production_summary(production, releases.pointer.released, recipe.monitor)
+    assert summary
+    if engines:
+        yield dg.MaterializeResult(metadata=metadata.of_production(summary) | {"engines": engines})
+    passed = bool(summary["steps"]) and not production.drop and not production.problems
+    description = " ".join([summary["message"], *production.problems])
+    yield metadata.check_result(CheckResult(passed, description, is_warning=not production.drop))
+
+
+def _send_events(context: Context, pipeline: Pipeline) -> None:
+    if warning := send_events(pipeline):
+        context.log.warning(warning)
 
 
 def claimed_pipeline(context: Context | dg.OpExecutionContext, recipe: Recipe) -> Pipeline:
@@ -169,7 +198,7 @@ def _first_usable(context: Context, sharers: Sharers) -> tuple[Pipeline, Source]
 def _version_that_waits(context: Context, pipeline: Pipeline) -> Version | None:
     """Return the newest version if too few rows are new since then for the sensor to train on them."""
     min_new_share = pipeline.recipe.automation.min_new_share
-    if not min_new_share:
+    if not min_new_share or refresh_request(pipeline.releases()):
         return None
     version = standing_version(pipeline.store, pipeline.releases(), pipeline.inputs(), min_new_share)
     if version and pipeline.is_outdated(version):

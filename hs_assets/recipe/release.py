@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from hs_assets.recipe.section import Section
+from hs_assets.recipe.urls import HttpUrl
 
 
 class RefreshSettings(Section):
@@ -28,3 +29,6 @@ class ReleaseSettings(Section):
     """A hub repository, written as `owner/name`, to which each released draft is uploaded. Default: none."""
     private: bool = True
     """`true` pushes only to a private repository. `false` also allows a public one."""
+    webhook: HttpUrl | None = None
+    """A URL to which [events](monitoring.md#the-webhook) are posted, or `$NAME` for an environment variable that holds
+    it. Default: none."""

@@ -14,6 +14,7 @@ from hs_assets.recipe.draft import DraftSettings, WrittenDraftSettings
 from hs_assets.recipe.evaluation import EvaluationSettings
 from hs_assets.recipe.methods import METHODS, method_name
 from hs_assets.recipe.metrics import MetricSettings
+from hs_assets.recipe.monitor import MonitorSettings
 from hs_assets.recipe.release import RefreshSettings, ReleaseSettings
 from hs_assets.recipe.section import Section
 from hs_assets.recipe.states import LAYER_PRESETS, StateSettings
@@ -36,6 +37,7 @@ class Settings(Section):
     metrics: MetricSettings = MetricSettings()
     refresh: RefreshSettings = RefreshSettings()
     release: ReleaseSettings = ReleaseSettings()
+    monitor: MonitorSettings = MonitorSettings()
     cluster: ClusterSettings = ClusterSettings()
     automation: AutomationSettings = AutomationSettings()
 

@@ -118,6 +118,8 @@ report = _declare(Kind.ARTIFACT, "reports/{name}/{version}-{id}")
 # Automation, by recipe.
 retry_state = _declare(Kind.RECORD, "automation/{name}/ledger.json")
 prepared = _declare(Kind.RECORD, "automation/{name}/prepared.json")
+sent_events = _declare(Kind.RECORD, "automation/{name}/webhook.json")
+production = _declare(Kind.RECORD, "production/{name}.json", copied=True)  # the monitor's readings
 
 # What is needed only while a process runs.
 rendezvous = _declare(Kind.SCRATCH, "meetings/{name}/{number}.json")  # a training job, one of its nodes

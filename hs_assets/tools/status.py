@@ -9,6 +9,7 @@ from hs_assets.pipeline.drafts import Drafts, released_for
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.retry_state import explain_failure, given_up, read_retry_state
 from hs_assets.pipeline.rows import row_summary
+from hs_assets.registry.production import production_summary, read_production
 from hs_assets.registry.versions import Version
 from hs_assets.stages.table import chunked_stages, versioned_stages
 from hs_assets.store.artifacts import Artifact, Manifest
@@ -24,12 +25,14 @@ def status(pipeline: Pipeline) -> dict[str, Any]:
     versions = list(drafts.releases.versions.values())
     manifests = store.each(Artifact.committed, [version.inputs.draft(store) for version in versions])
     trained = [version for version, manifest in zip(versions, manifests, strict=True) if manifest]
+    production = read_production(store, pipeline.recipe.name)
     return {
         "rows": row_summary(pipeline),
         "stages": _chunk_progress(pipeline, drafts) | _version_progress(pipeline, drafts, versions),
         "drafts": store.each(drafts.describe, trained),
         "released": drafts.releases.pointer.released,
         "released_for": released_for(pipeline),
+        "production": production_summary(production, drafts.releases.pointer.released, pipeline.recipe.monitor),
         "name_held_by": pipeline.identity.holder(),
         "given_up": _failures(pipeline),
         "changed": _changed_datasets(pipeline),

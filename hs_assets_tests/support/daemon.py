@@ -40,14 +40,26 @@ class Daemon:
         return result.run_requests
 
     def night(self, name="demo"):
-        schedule = self.repository.get_schedule_def(f"nightly_{name}")
+        return self.scheduled(f"nightly_{name}")
+
+    def monitor(self, name="demo"):
+        """Run the monitor as its schedule does, and return "passed", or the severity of its failed check."""
+        [request] = self.scheduled(f"monitor_{name}")
+        assert self.execute(request)
+        [check] = self.result.get_asset_check_evaluations()
+        print(check.description)
+        return "passed" if check.passed else check.severity.value
+
+    def scheduled(self, name):
+        schedule = self.repository.get_schedule_def(name)
         context = dg.build_schedule_context(self.instance, repository_def=self.repository)
         return [r.with_replaced_attrs(job_name=schedule.job_name) for r in schedule.evaluate_tick(context).run_requests]
 
     def execute(self, request, run_id=None):
         job, selection = self.repository.get_job(request.job_name), request.asset_selection
         options = {"instance": self.instance, "tags": request.tags, "asset_selection": selection, "run_id": run_id}
-        return job.execute_in_process(queries.QUIET, raise_on_error=False, **options).success
+        self.result = job.execute_in_process(queries.QUIET, raise_on_error=False, **options)
+        return self.result.success
 
     def queue(self, request, status=dg.DagsterRunStatus.NOT_STARTED):
         """Add a run that nothing executes."""

@@ -15,6 +15,7 @@ from hs_assets.defs.planner import MAX_RUNS, ChunkCache, Planner, Work
 from hs_assets.defs.queries import REQUESTED_FOR
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.retry_state import FailureRecord, explain_failure, given_up
+from hs_assets.registry.production import refresh_request
 from hs_assets.stages.base import ChunkedStage
 from hs_assets.stages.table import chunked_stages, versioned_stages
 from hs_assets.target.pin import pinned_target
@@ -100,10 +101,15 @@ class Reconciler:
         failed = [run for run in self._ended(asset) if _was_attempt(run, mark)]
         if not is_watched:  # a night's ingest that failed is owed until there is a newer materialization
             is_due = is_due or bool(failed) or self._attempts.failed_before(key)
-        if is_due:
+        if is_due or self._is_refresh_requested(asset):
             self._attempts.count(key, FailureRecord(stage=keys.SOURCE, dataset=source.label), failed)
             if has_settled and self._attempts.allows(key) and not self._in_flight.has(asset):
                 yield self._request(Work(asset), mark)
+
+    def _is_refresh_requested(self, source_asset: dg.AssetKey) -> bool:
+        """Return whether the monitor has found a drop since the source was last read. A version follows any ingest."""
+        drop = refresh_request(self._pipeline.releases()) if self._recipe.monitor.metrics_url else None
+        return drop is not None and drop.time.timestamp() > queries.latest_time(self._instance, source_asset)
 
     # Chunks
 

@@ -1,4 +1,4 @@
-"""The nightly refresh. It only ingests: the sensor takes what is new from there to a draft."""
+"""The schedules. One reads the datasets, and the sensor takes what is new to a draft. The other reads production."""
 
 from collections.abc import Iterator
 
@@ -13,32 +13,45 @@ from hs_assets.recipe import Recipe
 from hs_assets.utils.errors import UserError
 
 
-def nightly_schedule(recipe: Recipe) -> dg.ScheduleDefinition | None:
-    """Return the recipe's schedule, or None if it has none. Raises `UserError` for a bad `automation.cron`."""
-    settings = recipe.automation
+def schedules_of(recipe: Recipe) -> list[dg.ScheduleDefinition]:
+    """Return the recipe's schedules. Raises `UserError` for a bad cron expression."""
     name = keys.recipe_name(recipe)
-    if not settings.enabled or not settings.cron:
-        return None
-    sources = [keys.asset_key(keys.SOURCE, recipe, source) for source in sources_of(recipe)]
+    schedules = []
+    if recipe.automation.enabled and recipe.automation.cron:
+        sources = [keys.asset_key(keys.SOURCE, recipe, source) for source in sources_of(recipe)]
+        description = "Reads what is new in the recipe's datasets. The sensor does the rest."
+        schedules.append(_schedule(recipe, "automation", f"nightly_{name}", f"ingest_{name}", sources, description))
+    if recipe.monitor.metrics_url and recipe.monitor.cron:
+        assets = [keys.asset_key(keys.MONITOR, recipe)]
+        description = "Reads production's acceptance."
+        schedules.append(_schedule(recipe, "monitor", f"monitor_{name}", f"read_metrics_{name}", assets, description))
+    return schedules
+
+
+def _schedule(
+    recipe: Recipe, section: str, name: str, job_name: str, assets: list[dg.AssetKey], description: str
+) -> dg.ScheduleDefinition:
+    """Return a schedule that materializes the assets at the `cron` of a section of the recipe."""
+    cron = getattr(recipe, section).cron
     options = executor.job_options(keys.SOURCE, op_tags(recipe, keys.SOURCE))
 
-    def nightly(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
+    def run_requests(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
         in_flight = queries.InFlight(context.instance)
-        for asset in sources:  # a run for each, so that a source that is down does not hold up the others
+        for asset in assets:  # a run for each, so that a source that is down does not hold up the others
             if not in_flight.has(asset):
                 yield dg.RunRequest(asset.to_user_string(), asset_selection=[asset], tags={queries.RECIPE: recipe.name})
 
     try:
         return dg.ScheduleDefinition(
-            name=f"nightly_{name}",
-            job=dg.define_asset_job(f"ingest_{name}", sources, **options),
-            execution_fn=nightly,
-            cron_schedule=settings.cron,
-            execution_timezone=settings.timezone,
+            name=name,
+            job=dg.define_asset_job(job_name, assets, **options),
+            execution_fn=run_requests,
+            cron_schedule=cron,
+            execution_timezone=recipe.automation.timezone,
             default_status=dg.DefaultScheduleStatus.RUNNING if automation_is_on() else dg.DefaultScheduleStatus.STOPPED,
-            description="Reads what is new in the recipe's datasets. The sensor does the rest.",
+            description=description,
         )
     except dg.DagsterInvalidDefinitionError:
         raise UserError(
-            f"{recipe.file}: 'automation.cron' cannot be {settings.cron!r}. Write five fields, such as '0 2 * * *'."
+            f"{recipe.file}: '{section}.cron' cannot be {cron!r}. Write five fields, such as '0 2 * * *'."
         ) from None

@@ -16,6 +16,7 @@ from hs_assets.defs.resources import STORE, store_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.automation import tick_seconds
+from hs_assets.release.webhook import send_events
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.secrets import redact
@@ -78,7 +79,8 @@ def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
     @dg.sensor(
         minimum_interval_seconds=tick_seconds(),
         default_status=dg.DefaultSensorStatus.RUNNING,
-        description="Reports a rollback or `release --set`, made on any machine, as a materialization of `release`.",
+        description="Reports a rollback or `release --set`, made on any machine, as a materialization of `release`. "
+        "Also sends the events that `release.webhook` has yet to get.",
         required_resource_keys={STORE},
     )
     def releases(context: dg.SensorEvaluationContext) -> dg.SkipReason:
@@ -88,6 +90,9 @@ def releases_sensor(recipes: Sequence[Recipe]) -> dg.SensorDefinition:
                 pipeline = Pipeline(recipe, ReadOnlyStore(store_of(context).url("")))
                 if version := report_release(pipeline, context.instance):
                     notes.append(f"{recipe.name}: the release is now {version}.")
+                writable = Pipeline(recipe, store_of(context))
+                if not pipeline.identity.holder() and (warning := send_events(writable, pauses=())):
+                    notes.append(f"{recipe.name}: {warning}")  # the next tick is the retry
             except UserError as error:  # one recipe's records must not stop the others
                 notes.append(f"{recipe.name}: {redact(str(error))}")
         return dg.SkipReason("\n".join(notes) or "Dagster knows of every release.")

@@ -1,0 +1,82 @@
+"""Records what production accepted since the last reading, and notices a lasting drop."""
+
+from datetime import UTC, datetime, timedelta
+
+from hs_assets.pipeline.drafts import evaluation_of
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.recipe.monitor import MonitorSettings
+from hs_assets.registry.production import Baseline, Counts, Drop, Production, Reading, read_production
+from hs_assets.registry.releases import Releases
+from hs_assets.release.scrape import Engine, scrape
+from hs_assets.store import paths
+
+BASELINES_KEPT = timedelta(days=1)  # of an engine that is down, or that a load balancer has not chosen
+
+
+def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, int]:
+    """Read the servers and store the result. Returns it, and how many engines were seen to serve the released draft."""
+    version = releases.require_released()
+    settings = pipeline.recipe.monitor
+    production = read_production(pipeline.store, pipeline.recipe.name)
+    figures = evaluation_of(pipeline, version.inputs)[1].figures
+    production.expected[version.name] = (
+        figures["per_position"] if figures else production.expected.get(version.name, [])
+    )
+
+    now = datetime.now(UTC)
+    engines, problems = scrape(settings.metrics_url)
+    last_time = production.readings[-1].time if production.readings else now
+    increases = []
+    for engine in engines:
+        current = Baseline(**dict(engine.counts), time=now, draft=_served_draft(engine, releases))
+        if current.draft == releases.pointer.draft:
+            is_new = engine.started is not None and engine.started > last_time.timestamp()
+            increases.append(_increase(production.baselines.get(engine.id), current, is_new))
+        else:
+            problems.append(f"{engine.host} does not serve {version.name} yet. Deliver it, and restart the server.")
+        production.baselines[engine.id] = current
+    if not production.expected[version.name]:
+        problems.append(f"{version.name} has no evaluation to compare with. `hs-assets run` evaluates the newest.")
+
+    production.baselines = {key: one for key, one in production.baselines.items() if now - one.time < BASELINES_KEPT}
+    production.problems = list(dict.fromkeys(problems))
+    production.add(Reading(**dict(Counts.total(increases)), time=now, version=version.name))
+    production.drop = _lasting_drop(production, releases, settings)
+    pipeline.store.replace(paths.production(pipeline.recipe.name), production)
+    return production, len(increases)
+
+
+def _served_draft(engine: Engine, releases: Releases) -> str | None:
+    """Return the store path of an engine's draft: the one that it names, or else the release in force at its start."""
+    if engine.version:
+        return releases.draft_path(engine.version) if engine.version in releases.versions else None
+    if engine.started is None:
+        return releases.pointer.draft
+    earlier = [decision for decision in releases.decisions if decision.time.timestamp() <= engine.started]
+    return earlier[-1].draft if earlier else None
+
+
+def _increase(before: Baseline | None, now: Baseline, is_new: bool) -> Counts:
+    """Return what an engine has counted since its last reading, or nothing if that may be another draft's."""
+    if before is None:
+        return now if is_new else Counts()
+    if before.draft != now.draft:
+        return Counts()
+    if len(before.accepted) == len(now.accepted):
+        accepted = [count - earlier for count, earlier in zip(now.accepted, before.accepted, strict=True)]
+        if min(now.steps - before.steps, *accepted) >= 0:
+            return Counts(steps=now.steps - before.steps, accepted=accepted)
+    return now  # it was restarted, and its counters began again
+
+
+def _lasting_drop(production: Production, releases: Releases, settings: MonitorSettings) -> Drop | None:
+    """Return the drop that the latest reading begins or continues."""
+    reading = production.readings[-1]
+    short = production.short_windows(reading.version, settings)
+    if len(short) < settings.patience:
+        return None
+    if production.drop and production.drop.version == reading.version:
+        return production.drop
+    length, expected = production.lengths(Counts.total(short), reading.version)
+    newest = list(releases.versions)[-1]
+    return Drop(version=reading.version, time=reading.time, newest_version=newest, length=length, expected=expected)

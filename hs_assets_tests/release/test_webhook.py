@@ -1,0 +1,69 @@
+import json
+import time
+
+import pytest
+
+from hs_assets.pipeline.retry_state import FailureRecord, RetryState, recipe_fingerprint, retry_state_path
+from hs_assets.release import webhook
+from hs_assets_tests.support.endpoint import endpoint
+from hs_assets_tests.support.nights import write_recipe
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    """Receives the events of $HOOK. It first answers with each of its `failures`."""
+
+    class Hook:
+        bodies, failures = [], []
+
+    def answer(path, headers, body):
+        if Hook.failures:
+            return Hook.failures.pop(0)
+        Hook.bodies.append(body)
+        return 200, {}
+
+    with endpoint(answer) as url:
+        monkeypatch.setenv("HOOK", f"{url}/secret-path")
+        yield Hook
+
+
+def test_each_event_arrives_once_and_in_order_after_an_outage(twice_released, hook, cli):
+    write_recipe(twice_released, release={"webhook": "$HOOK"})
+    hook.failures += [(503, {}), None]
+    warning = webhook.send_events(twice_released.pipeline(), pauses=[0])
+    assert "cannot be reached" in warning and "secret-path" not in warning and not hook.bodies
+
+    hook.failures += [(500, {})]
+    assert cli("rollback", "demo.yaml")[0] == 0
+    assert webhook.send_events(twice_released.pipeline()) is None
+    assert [(body["event"], body["previous"], body["released"]) for body in hook.bodies] == [
+        ("released", None, "v0001"),
+        ("released", "v0001", "v0002"),
+        ("rolled_back", "v0002", "v0001"),
+    ]
+    assert len({body["id"] for body in hook.bodies}) == 3
+
+
+def test_refusals_withdrawals_and_failures_are_sent_without_secrets_or_rows(released, hook, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    write_recipe(released, release={"webhook": "${HOOK}"})
+    pipeline = released.pipeline()
+    releases = pipeline.releases()
+    releases.decide(lambda: releases.after(["v0001"], version="v0001", passed=False, why="<!here> hf_0123456789"))
+    releases.decide(lambda: releases.after([], version="v0001", passed=False))
+    failure = FailureRecord(stage="tokens", dataset="main", partition="7", attempts=3, at=time.time(), error="My row")
+    state = RetryState(recipe=recipe_fingerprint(pipeline.recipe), troubles={"key": failure})
+    pipeline.store.replace(retry_state_path(pipeline.recipe), state)
+
+    assert webhook.send_events(pipeline) is None
+    assert [body["event"] for body in hook.bodies] == ["released", "refused", "withdrawn", "gave_up"]
+    assert hook.bodies[1]["text"] == "demo: v0001 is refused. &lt;!here&gt; ***"
+    assert hook.bodies[3]["partition"] == "7" and "My row" not in json.dumps(hook.bodies)
+
+
+def test_a_missing_variable_or_a_bad_url_is_named(released, cli):
+    write_recipe(released, release={"webhook": "$NOT_SET"})
+    assert "names the variable NOT_SET" in webhook.send_events(released.pipeline())
+    write_recipe(released, release={"webhook": "hooks.example/secret-path"})
+    error = cli("status", "demo.yaml")[2]
+    assert "'release.webhook' cannot be" in error and "secret-path" not in error
