@@ -17,7 +17,7 @@ CARD_FILE = "README.md"
 REPORT_FILE = "report.html"
 # Where no manifest lists a writer's files, only these names are taken for ours.
 KNOWN_FILE_NAME = re.compile(
-    r".+\.safetensors|(?:conversations|samples|index)\.parquet|README\.md|report\.html"
+    r".+\.safetensors|(?:conversations|samples|index|segments)\.parquet|README\.md|report\.html"
     r"|(?:config|learnt|evaluation|findings|[0-9a-f]{32})\.json"
 )
 
