@@ -96,7 +96,7 @@ def test_commands_and_python_examples_run(project, cli):
         tuple(next((new for old, new in stand_ins.items() if re.fullmatch(old, word)), word) for word in words)
         for page in PAGES
         for words in command_lines(page)
-        if words[0] != "ui"
+        if words[0] != "ui" and "--watch" not in words  # they never end
     )
     assert len(lines) > 10
     (project.folder / "recipes").mkdir()
