@@ -55,7 +55,7 @@ class Samples:
         self._dataset = DraftDataset(pipeline.store, pipeline.inputs())
         self._indices = self._dataset.training if split == "training" else self._dataset.validation
         self._dtype = dtype or torch.bfloat16
-        self.layers: list[int] = pipeline.states.layers
+        self.layers: list[int] = pipeline.needed_states.layers
         self.lengths: np.ndarray = self._dataset.lengths[self._indices]
 
     def __len__(self) -> int:

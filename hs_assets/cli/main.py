@@ -12,6 +12,7 @@ import typer
 
 from hs_assets.cli import release
 from hs_assets.cli.arguments import AsJson, RecipeFile, open_pipeline, read_only_pipeline
+from hs_assets.cli.compare import compare
 from hs_assets.cli.gc import gc
 from hs_assets.cli.init import init, schema
 from hs_assets.cli.run import run
@@ -158,7 +159,7 @@ def ui(
     serve(port, automate)
 
 
-for command in (release.release, release.rollback, release.report, verify, gc, schema):
+for command in (compare, release.release, release.rollback, release.report, verify, gc, schema):
     app.command()(command)
 
 

@@ -49,7 +49,9 @@ def print_rows(rows: dict[str, Any]) -> None:
 def print_draft(draft: dict[str, Any]) -> None:
     """Print a draft's origin, evaluation, gate decision and reports, and how to serve it."""
     print(_heading(draft))
-    if draft["new_rows"]:
+    if draft.get("adapted"):
+        print(f"  It is {draft['parent']}, adapted to new target weights on {counted(draft['new_rows'], 'rows')}.")
+    elif draft["new_rows"]:
         print(f"  It is {draft['parent']}, refreshed with {counted(draft['new_rows'], 'new rows')}.")
     elif draft["parent"]:
         print(f"  No row is new, so it is the draft of {draft['parent']}. `run --from-scratch` forgets removed rows.")

@@ -128,8 +128,8 @@ class Planner:
     # Chunks
 
     def chunks(self, source: Source) -> list[Chunk]:
-        """Return the source's chunks, without the skipped ones."""
-        return unskipped(source, self.snapshot(source))
+        """Return the source's chunks, without those that are skipped, or that an adapted draft does not need."""
+        return [chunk for chunk in unskipped(source, self.snapshot(source)) if chunk.digest not in self._left_out]
 
     def between(self, source: Source, first: str, last: str) -> Sequence[str]:
         """Return the partitions of a run's range. Dagster orders them as they were added, not as they sort."""
@@ -169,9 +169,10 @@ class Planner:
         That of the data changes with every ingest, even an empty one: the evaluation prompts may have changed.
         """
         sources = [keys.asset_key(keys.SOURCE, self._recipe, source) for source in self._pipeline.sources]
+        ingests = [queries.latest(self._instance, asset) for asset in sources]
         return {
             "settings_id": fingerprint(recipe_fingerprint(self._recipe), self._pipeline.states.fingerprint),
-            "data_id": fingerprint([queries.latest(self._instance, asset) for asset in sources]),
+            "data_id": fingerprint(ingests, *sorted(self._left_out)),
         }
 
     @cached_property
@@ -201,6 +202,10 @@ class Planner:
             if reported not in whole:
                 return stage, Work(asset, [version.name])
         return None
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        return self._pipeline.left_out()
 
     @cached_property
     def _version_report(self) -> dict[str, str]:

@@ -108,7 +108,7 @@ def _costs(pipeline: Pipeline, version: Version, evaluation: Manifest | None) ->
     inputs = version.inputs
     digests = {chunk.digest for chunk in inputs.chunks}
     parent = next((other for other in pipeline.versions() if other.name == version.parent), None)
-    if parent:
+    if parent and parent.inputs.states.weights == inputs.states.weights:
         digests -= {chunk.digest for chunk in parent.inputs.chunks}
 
     manifests: dict[str, list[Manifest | None]] = {}

@@ -6,10 +6,12 @@ from hs_assets.evaluation.evidence import MARGIN, failures
 from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.registry.eval_reports import EvaluationReport
+from hs_assets.registry.fit import TargetTraits, misfit, same_vocabulary
 from hs_assets.registry.history import best_after, best_released, is_loss
 from hs_assets.registry.releases import Comparison, Pointer, Releases
 from hs_assets.registry.speeds import fastest, speedups
 from hs_assets.registry.versions import DraftSpec, Version, natural_order
+from hs_assets.store.store import Store
 from hs_assets.utils.progress import Progress
 
 
@@ -104,14 +106,16 @@ def _released_baseline(releases: Releases, inputs: DraftSpec) -> tuple[Version |
         return None, "The released draft is no longer in the store." if history else "No draft was released before it."
     if released.inputs.draft(store).path == inputs.draft(store).path:
         return None, f"Its draft is the released one, that of {released.name}."
-    if not _comparable(inputs, released.inputs):
+    if not _comparable(store, inputs, released.inputs):
         return None, f"{released.name} was made for another target or tokenizer, so the two were not compared."
     return released, ""
 
 
-def _comparable(*specs: DraftSpec) -> bool:
-    """Return whether the drafts take the same tokens, and hidden states of the same shape."""
-    return len({(spec.tokens.tokenizer, spec.states.num_layers, spec.states.hidden_size) for spec in specs}) == 1
+def _comparable(store: Store, candidate: DraftSpec, baseline: DraftSpec) -> bool:
+    """Return whether the baseline can be scored on the candidate's target, which may be a fine-tune of its own."""
+    if candidate.states.weights == baseline.states.weights:
+        return same_vocabulary(store, candidate.tokens.tokenizer, baseline.tokens.tokenizer)
+    return not misfit(store, baseline, TargetTraits.of_inputs(candidate))
 
 
 def _compare(
@@ -131,7 +135,7 @@ def _compare(
     usable = {}
     for dataset in {chunk.dataset for chunk in inputs.chunks} & best.keys():
         version = releases.versions[best[dataset]]
-        if version.inputs.draft(pipeline.store).is_whole() and _comparable(inputs, version.inputs):
+        if version.inputs.draft(pipeline.store).is_whole() and _comparable(pipeline.store, inputs, version.inputs):
             usable[dataset] = version
     answerer = Answerer(pipeline.recipe, pipeline.target, inputs, progress, pipeline.serves())
     return compare_drafts(answerer, pipeline.store, pipeline.prompts, released, usable)

@@ -104,8 +104,12 @@ class _Attempt:
         report_release(self._pipeline, self._instance)
         yield from map(self._materialize, self._planner().sources_to_read())
         record_gc_root(self._pipeline)
-        yield from self._run_chunked_stages()
-        yield from self._run_versioned_stages()
+        while True:
+            left_out = self._pipeline.left_out()
+            yield from self._run_chunked_stages()
+            yield from self._run_versioned_stages()
+            if not self._pipeline.left_out() < left_out:  # or else an adaptation to a fine-tune needs more data
+                break
         if self._has_run and (step := self._first_missing_step()):
             raise Damaged(f"The target, its template or the stored {step} changed during the run. Run again.")
 
