@@ -80,9 +80,11 @@ def _dataset_assets(readers: Sharers, group: str) -> list[dg.AssetsDefinition]:
 
 def _source_asset(key: dg.AssetKey, sharers: Sharers, group: str) -> dg.AssetsDefinition:
     recipe, _ = sharers[0]
+    upstream = {source.settings.upstream for _, source in sharers}
     return _asset(
         partial(steps.read_source, sharers=sharers),
         key=key,
+        deps=[dg.AssetKey.from_user_string(name) for name in sorted(filter(None, upstream))],
         description=_for_dataset(sharers, SOURCE_DESCRIPTION),
         group_name=group,
         kinds={"python"},
