@@ -91,7 +91,7 @@ class MemoryLoader(Loader):
     """Gives the trainer shared states."""
 
     def __init__(self, indexes: list[np.ndarray], states: MemoryStates, codec_name: str) -> None:
-        super().__init__(indexes)
+        super().__init__(indexes, [None] * len(indexes))
         self._states = states
         self._codec_name = codec_name
 

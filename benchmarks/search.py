@@ -72,7 +72,7 @@ class NoiseLoader(Loader):
     """Gives a few batches of the true tokens with random states."""
 
     def __init__(self, indexes: list[np.ndarray], samples: list[Tokens], shape: tuple[int, int]) -> None:
-        super().__init__(indexes)
+        super().__init__(indexes, [None] * len(indexes))
         self._samples = samples
         self._shape = shape
 

@@ -10,6 +10,22 @@ from hs_assets_tests.support.endpoint import questions
 NEEDS_V2 = pytest.mark.skipif(vllm.__version__ < "0.34", reason="only Model Runner V2 serves it: see test_newest.py")
 
 
+@pytest.fixture(autouse=True)
+def boolean_masks(monkeypatch):
+    """Triton's interpreter broadcasts a compared scalar as an integer, and then refuses it as a mask."""
+    if vllm.__version__ < "0.34":
+        return
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def keep_booleans(self, result_type, scalar):
+        return splat(self, result_type, TensorHandle(scalar.data, int1) if scalar.data.dtype == bool else scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_booleans)
+
+
 ON_V2 = [pytest.param(*case, marks=NEEDS_V2) for case in (("dspark", 384), ("dflash2", None), ("dspine", None))]
 
 
