@@ -17,10 +17,10 @@ from typing import IO, Any
 from pydantic import BaseModel
 
 from hs_assets.store import leases, paths
-from hs_assets.store.filesystem import BLOCK_BYTES
 from hs_assets.store.fingerprints import checksum_of, new_checksum
 from hs_assets.store.paths import MANIFEST
 from hs_assets.store.store import Damaged, Record, Store
+from hs_assets.store.transfers import PART_BYTES
 from hs_assets.utils.errors import UserError
 
 
@@ -275,7 +275,7 @@ class ChecksummedStream(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self.checksum.update(view)
-        for start in range(0, len(view), BLOCK_BYTES):  # an upload copies all that it is given at once
-            self._stream.write(view[start : start + BLOCK_BYTES])
+        for start in range(0, len(view), PART_BYTES):  # fsspec's uploads copy all that they are given at once
+            self._stream.write(view[start : start + PART_BYTES])
         self._size += len(view)
         return len(view)

@@ -4,23 +4,19 @@ import errno
 import io
 import os
 import posixpath
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from hs_assets.store import paths, s3
+from hs_assets.store import paths, s3, transfers
 from hs_assets.store.fingerprints import checksum_of
 from hs_assets.utils.errors import UserError, first_line, has_secret
-
-BLOCK_BYTES = 16 << 20
 
 T = TypeVar("T")
 
@@ -43,6 +39,7 @@ class FileSystem:
         except (ImportError, ValueError) as error:
             raise StoreError(f"Cannot open the store that HS_ASSETS_STORE names: {first_line(error)}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
+        self._is_s3 = url.startswith(s3.SCHEMES)
 
     def url(self, path: str) -> str:
         """Return the absolute path or the URL at which other programs find a store path."""
@@ -92,14 +89,9 @@ class FileSystem:
     def open(self, path: str) -> IO[bytes]:
         """Open a file to read as often as needed. An object is downloaded once, to disk if it is large."""
         with self._reading(path):
-            stream = self.fs.open(self._full(path), "rb")
             if self.is_local:
-                return stream
-            with stream:
-                copy = SpooledTemporaryFile(BLOCK_BYTES)  # noqa: SIM115
-                shutil.copyfileobj(stream, copy, BLOCK_BYTES)
-            copy.seek(0)
-            return copy
+                return self.fs.open(self._full(path), "rb")
+            return transfers.download(self.fs, self._full(path))
 
     def read_into(self, path: str, offset: int, buffers: list[memoryview]) -> bool:
         """Fill the buffers from one range of a file, and return whether the file was long enough.
@@ -121,7 +113,7 @@ class FileSystem:
         full = self._full(path)
         with self._writing(path):
             self._make_folder_for(path)
-            with self.fs.open(full, "wb") as stream:
+            with transfers.upload(self.fs, full) if self._is_s3 else self.fs.open(full, "wb") as stream:
                 yield stream
                 if self.is_local:
                     stream.flush()

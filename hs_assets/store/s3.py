@@ -1,5 +1,6 @@
 """What a store needs of S3 and compatible servers, where s3fs alone does not give it."""
 
+import threading
 from contextlib import suppress
 from functools import cache
 from http import HTTPStatus
@@ -10,6 +11,9 @@ import fsspec
 from hs_assets.utils.errors import UserError
 
 REQUESTS = 32  # to an object store at once
+SCHEMES = ("s3://", "s3a://")
+
+_client_lock = threading.Lock()  # or each of a file's first parts would make a client
 
 
 def options(url: str) -> dict[str, Any]:
@@ -17,10 +21,9 @@ def options(url: str) -> dict[str, Any]:
     if not fsspec.core.split_protocol(url)[0]:
         return {}
     found: dict[str, Any] = {"use_listings_cache": False}  # it would hide what other processes have written since
-    if url.startswith(("s3://", "s3a://")):
+    if url.startswith(SCHEMES):
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         found["config_kwargs"] = {"max_pool_connections": 2 * REQUESTS, **configured}
-        found["fixed_upload_size"] = True  # Cloudflare's R2 refuses an upload whose parts differ in size
     return found
 
 
@@ -45,6 +48,44 @@ def create(fs: Any, path: str, data: bytes) -> None:
         if _status(error) not in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):  # 409: it is still writing
             raise
         raise FileExistsError(path) from None
+
+
+def upload_part(fs: Any, **arguments: Any) -> dict[str, Any]:
+    """Send one part of a multipart upload from the calling thread, with the file system's settings.
+
+    s3fs would hash and copy the parts of all threads in its one event loop, which manages about 400 MB/s.
+    """
+    with _client_lock:
+        client = _blocking_client(fs, id(fs))
+    accepted = client.meta.service_model.operation_model("UploadPart").input_shape.members
+    settings = {name: value for name, value in fs.s3_additional_kwargs.items() if name in accepted}
+    return client.upload_part(**settings | fs.req_kw | arguments)
+
+
+@cache
+def _blocking_client(fs: Any, identity: int) -> Any:
+    """Return a botocore client for a file system. Two that compare equal may have read other variables."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.session import Session
+
+    config = {
+        "connect_timeout": fs.connect_timeout,
+        "read_timeout": 120,
+        "retries": {"mode": "standard", "max_attempts": 10},
+    }
+    if fs.anon:
+        config["signature_version"] = UNSIGNED
+    config |= {name: value for name, value in fs.config_kwargs.items() if name in Config.OPTION_DEFAULTS}
+    settings = {
+        "aws_access_key_id": fs.key,
+        "aws_secret_access_key": fs.secret,
+        "aws_session_token": fs.token,
+        "endpoint_url": fs.endpoint_url,
+        "use_ssl": fs.use_ssl,
+    }
+    session = Session(profile=fs.kwargs.get("profile"))
+    return session.create_client("s3", config=Config(**config), **settings | fs.client_kwargs)
 
 
 @cache

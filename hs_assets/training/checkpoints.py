@@ -4,7 +4,9 @@ Only rank 0 touches the store. The last two checkpoints are kept, so a damaged o
 """
 
 import time
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import safetensors.torch
 import torch
@@ -20,6 +22,8 @@ from hs_assets.utils.progress import Progress
 
 MIN_INTERVAL_SECONDS = 30.0
 INTERVAL_PER_SAVE_SECOND = 50  # by default, at most a fiftieth of the time goes to saving
+WRITER_THREADS = 16
+STAGING_BYTES = 1 << 30  # of tensors that are copied to the host and not yet written. A larger one is written alone
 
 
 class Checkpoints:
@@ -41,7 +45,7 @@ class Checkpoints:
         return self._ranks.is_rank_zero and time.monotonic() >= self._next_save
 
     def save(self, step: int, state: Iterable[tuple[str, Tensor]]) -> None:
-        """Save `state`, one tensor at a time. No rank returns before the checkpoint is committed."""
+        """Save `state`, a few tensors at a time. No rank returns before the checkpoint is committed."""
         started = time.monotonic()
         if self._ranks.is_rank_zero:
             self._write(step, state)
@@ -80,8 +84,7 @@ class Checkpoints:
     def _write(self, step: int, state: Iterable[tuple[str, Tensor]]) -> None:
         """Commit a checkpoint, and delete all earlier ones except the last good one."""
         with Writer(self._artifact(step)) as writer:
-            for key, tensor in state:
-                write_tensors(writer, f"{key}.safetensors", {key: tensor})
+            _write_concurrently(writer, state)
             writer.commit(step=step, samples=self._samples_hash)
         for older in checkpoint_steps(self._store, self._fingerprint):
             if older < step and older != self._last_good_step:
@@ -96,6 +99,8 @@ class Checkpoints:
             manifest = checkpoint.manifest()
             if manifest.facts["samples"] != self._samples_hash:
                 return False
+            if not self._store.is_local:  # checking an object would download it twice, and `load` checks it anyway
+                return not checkpoint.damaged_files(manifest)
             for name in manifest.files:
                 checkpoint.open(name).close()  # verifies its checksum
         except Damaged:
@@ -107,3 +112,16 @@ class Checkpoints:
         if interval is None:
             interval = max(MIN_INTERVAL_SECONDS, INTERVAL_PER_SAVE_SECOND * save_seconds)
         self._next_save = time.monotonic() + interval
+
+
+def _write_concurrently(writer: Writer, state: Iterable[tuple[str, Tensor]]) -> None:
+    """Write a file for each tensor. Most are too small to keep an object store's connections busy alone."""
+    staged: deque[tuple[Future, int]] = deque()  # each write, with its bytes
+    with ThreadPoolExecutor(WRITER_THREADS) as pool:
+        for key, tensor in state:
+            while staged and sum(size for _, size in staged) + tensor.nbytes > STAGING_BYTES:
+                staged.popleft()[0].result()
+            write = pool.submit(write_tensors, writer, f"{key}.safetensors", {key: tensor.detach().cpu()})
+            staged.append((write, tensor.nbytes))
+        for write, _ in staged:
+            write.result()

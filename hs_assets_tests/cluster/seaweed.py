@@ -1,10 +1,11 @@
-"""A real S3 server, and a proxy before it that records requests and can hold commits back."""
+"""A real S3 server, and a proxy before it that records requests, and can slow them or hold commits back."""
 
 import http.client
 import json
 import re
 import secrets
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -66,6 +67,7 @@ class Proxy(ThreadingHTTPServer):
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.requests = []  # (method, path, range, status)
+        self.bytes_per_second = float("inf")  # of each connection
         self.held = []  # the digests of the chunks whose commit is waiting
         self._gate, self._passed, self._allowance, self._refusing = threading.Condition(), set(), None, False
 
@@ -104,6 +106,7 @@ class _Forward(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def forward(self):
+        began = time.monotonic()
         proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.command == "PUT" and (commit := COMMIT.search(self.path)) and not proxy.admits(commit[1]):
             return self.send_error(403)
@@ -112,6 +115,7 @@ class _Forward(BaseHTTPRequestHandler):
         response = upstream.getresponse()
         data = response.read()
         upstream.close()
+        time.sleep(max(0, began + (len(body) + len(data)) / proxy.bytes_per_second - time.monotonic()))
         proxy.requests.append((self.command, self.path, self.headers.get("Range"), response.status))
         self.send_response_only(response.status)
         headers = {name: value for name, value in response.getheaders() if name.lower() != "transfer-encoding"}

@@ -1,15 +1,21 @@
 """The store on a real S3 server."""
 
+import math
 import os
+import threading
 
 import pytest
 import s3fs
 import torch
 
+from hs_assets.store import transfers
 from hs_assets.store.artifacts import Artifact, Writer
-from hs_assets.store.store import Record, Store
+from hs_assets.store.store import Damaged, Record, Store
+from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.dataset import DraftDataset
+from hs_assets.training.distributed import Ranks
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.progress import Progress
 from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.artifacts import race
@@ -48,15 +54,71 @@ def test_racing_writers_agree_on_one_winner(store):
         assert len(store.fs.find(store.url(artifact.path))) == 2
 
 
-def test_a_large_file_goes_up_in_parts_and_comes_down_once(store, s3):
-    data, artifact, since = os.urandom(1 << 20) * 130, Artifact(store, "large"), len(s3.requests)
+@pytest.mark.parametrize("parts", [0, 1, 2, 3.5])
+def test_a_file_goes_up_in_parts_and_comes_down_once(store, s3, parts):
+    data, artifact, since = os.urandom(int(parts * transfers.PART_BYTES)), Artifact(store, "large"), len(s3.requests)
     with Writer(artifact) as writer:
-        writer.write("data", data)
+        with writer.create("data") as stream:
+            stream.write(data[:1001])
+            stream.write(data[1001:])
         writer.commit()
     assert artifact.read("data") == data
-    requests = [(method, path, span) for method, path, span, _ in s3.requests[since:] if "/data" in path]
-    assert sum("partNumber" in path for _, path, _ in requests) == 3
-    assert sum(span.startswith("bytes=0-") for method, _, span in requests if method == "GET") == 1
+    requests = [(method, path) for method, path, *_ in s3.requests[since:] if "/data" in path]
+    assert sum(method == "PUT" for method, _ in requests) == max(1, math.ceil(parts))
+    assert sum(method == "GET" for method, _ in requests) == math.ceil(parts)
+
+
+def test_parts_travel_together_and_never_more_than_the_limit(store, monkeypatch):
+    """Each request waits for a second one, so parts that were sent in turn would break the barrier."""
+    pair, active, most = threading.Barrier(2, timeout=30), [], []
+
+    def in_pairs(request):
+        def paired(*arguments):
+            active.append(1)
+            most.append(len(active))
+            pair.wait()
+            result = request(*arguments)
+            active.pop()
+            return result
+
+        return paired
+
+    monkeypatch.setattr(transfers, "_part_slots", threading.BoundedSemaphore(2))
+    monkeypatch.setattr(transfers._Upload, "_send_part", in_pairs(transfers._Upload._send_part))
+    monkeypatch.setattr(transfers.s3, "read", in_pairs(transfers.s3.read))
+    data = os.urandom(4 * transfers.PART_BYTES)
+    with store.create("file") as stream:
+        stream.write(data)
+    with store.open("file") as stream:
+        assert stream.read() == data
+    assert (len(most), max(most)) == (8, 2)
+
+
+def test_a_part_that_is_refused_fails_the_write_and_leaves_no_object_and_no_upload(store, s3, monkeypatch):
+    def lose_second_part(fs, send=transfers.s3.upload_part, **arguments):
+        return send(fs, **arguments | ({"UploadId": "unknown"} if arguments["PartNumber"] == 2 else {}))
+
+    monkeypatch.setattr(transfers.s3, "upload_part", lose_second_part)
+    with pytest.raises(UserError, match=r"Cannot write .*NoSuchUpload"), store.create("file") as stream:
+        stream.write(bytes(3 * transfers.PART_BYTES))
+    assert store.names("") == [] and s3.fs.list_multipart_uploads(BUCKET) == []
+    assert transfers._part_slots._value == transfers.MAX_PARTS
+
+
+def test_a_checkpoint_comes_down_once_and_a_damaged_one_gives_way_to_the_one_before(store, s3):
+    checkpoints = Checkpoints(store, "draft", None, Ranks(), "rows")
+    for step in (1, 2):
+        checkpoints.save(step, [(name, torch.full([4], step)) for name in "ab"])
+    since = len(s3.requests)
+    assert checkpoints.find_latest(Progress()) == 2
+    assert checkpoints.load("a", torch.zeros(4)).tolist() == [2] * 4
+    assert sum(method == "GET" and ".safetensors" in path for method, path, *_ in s3.requests[since:]) == 1
+
+    (file,) = s3.fs.glob(store.url("checkpoints/draft/*2/*/b.safetensors"))
+    s3.fs.pipe_file(file, bytes(s3.fs.size(file)))
+    with pytest.raises(Damaged):  # for which a run plans again
+        checkpoints.load("b", torch.zeros(4))
+    assert checkpoints.find_latest(Progress()) == 1
 
 
 def test_another_process_writes_are_seen_at_once(store, s3):
