@@ -55,15 +55,22 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The file to write. Default: ./RECIPE-VERSION.html.")
     ] = None,
+    index: Annotated[bool, typer.Option("--index", help="Write the list of versions and production's chart.")] = False,
 ) -> None:
     """Write a version's report as one HTML page."""
-    from hs_assets.release.documents import render_report
+    from hs_assets.release.documents import render_page
     from hs_assets.release.findings import template_context
+    from hs_assets.release.index import render_index
 
+    if index and version:
+        raise UserError(f"--index lists every version. Leave out either it or {version}.")
     pipeline = read_only_pipeline(recipe)
-    chosen = _trained_version(pipeline, version)
-    file = (out or Path(f"{pipeline.recipe.name}-{chosen.name}.html")).expanduser().absolute()
-    html = render_report(template_context(pipeline, chosen))
+    if index:
+        name, html = "index", render_index(pipeline.releases(), with_links=False)
+    else:
+        chosen = _trained_version(pipeline, version)
+        name, html = chosen.name, render_page("report", template_context(pipeline, chosen))
+    file = (out or Path(f"{pipeline.recipe.name}-{name}.html")).expanduser().absolute()
     try:
         file.write_text(html, encoding="utf-8")
     except OSError as error:

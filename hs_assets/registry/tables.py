@@ -10,7 +10,10 @@ from hs_assets.registry.eval_reports import EvaluationReport
 from hs_assets.registry.refresh import count_rows
 from hs_assets.registry.releases import Releases, last_reports
 from hs_assets.registry.speeds import fastest, speedups
-from hs_assets.registry.versions import DraftSpec, Version
+from hs_assets.registry.versions import DraftSpec, PinnedChunk, Version
+from hs_assets.store import paths
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.store import Store
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,11 +66,20 @@ def length_table(lengths: Mapping[str, Mapping[str, float]]) -> "pd.DataFrame":
     return pd.DataFrame(list(lengths.values()), index=pd.Index(list(lengths), name="version"), dtype="float64")
 
 
-def dataset_table(inputs: DraftSpec) -> "pd.DataFrame":
+def dataset_table(store: Store, inputs: DraftSpec) -> "pd.DataFrame":
     """Return the `rows` that a version uses of each dataset, and its `weight`, indexed by the dataset's name."""
     import pandas as pd
 
-    rows = [(chunk.dataset, chunk.rows - len(chunk.absent), chunk.weight) for chunk in inputs.chunks]
+    stages = {"answers": inputs.tokens.answers, "tokens": inputs.tokens.fingerprint}
+
+    def used_rows(chunk: PinnedChunk) -> int:
+        unused = set(chunk.absent)
+        for stage, fingerprint in stages.items():
+            if manifest := fingerprint and Artifact(store, paths.chunk(stage, fingerprint, chunk.digest)).committed():
+                unused |= {drop["row"] for drop in manifest.facts.get("drops", ())}
+        return chunk.rows - len(unused)
+
+    rows = store.each(lambda chunk: (chunk.dataset, used_rows(chunk), chunk.weight), inputs.chunks)
     chunks = pd.DataFrame(rows, columns=["dataset", "rows", "weight"])
     return chunks.groupby("dataset").agg({"rows": "sum", "weight": "first"})
 

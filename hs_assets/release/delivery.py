@@ -61,7 +61,7 @@ def open_releases(recipe: str | Path, warn: Callable[[str], None]) -> Releases:
     store = ReadOnlyStore()
     file = Path(recipe)
     if not file.is_file() and file.name == str(recipe) and file.suffix.lower() not in (".yaml", ".yml"):
-        return _releases_by_name(store, file.name)
+        return releases_by_name(store, file.name)
     pipeline = Pipeline(load_recipe(recipe), store)
     weights = released_for(pipeline)
     if weights == ANOTHER_TARGET:
@@ -74,7 +74,7 @@ def open_releases(recipe: str | Path, warn: Callable[[str], None]) -> Releases:
     return pipeline.releases()
 
 
-def _releases_by_name(store: Store, name: str) -> Releases:
+def releases_by_name(store: Store, name: str) -> Releases:
     """Return the releases under a recipe's name, for a machine that has the store and not the recipe's file."""
     names = store.names(paths.version.folder())
     if name not in names:

@@ -47,9 +47,9 @@ def render_card(context: dict[str, Any]) -> str:
     return _render("card.md.jinja", context, autoescape=False)
 
 
-def render_report(context: dict[str, Any]) -> str:
-    """Return the report, as one HTML page that loads nothing."""
-    return _render("report.html.jinja", context, autoescape=True, finalize=_redacted)
+def render_page(name: str, context: dict[str, Any]) -> str:
+    """Return an HTML template, such as "report" or "index", filled in. A page loads nothing, and has no script."""
+    return _render(f"{name}.html.jinja", context, autoescape=True, finalize=_redacted)
 
 
 def _render(template: str, context: dict[str, Any], **options: Any) -> str:
@@ -63,6 +63,7 @@ def _render(template: str, context: dict[str, Any], **options: Any) -> str:
         "fixed": "{:.2f}".format,
         "percent": "{:.0%}".format,
         "change": "{:+.1%}".format,
+        "minute": "{:%Y-%m-%d %H:%M} UTC".format,
         "clock": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
     text = jinja.get_template(template).render(context, scale=Scale.of)

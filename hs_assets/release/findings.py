@@ -13,6 +13,7 @@ from hs_assets.registry.serving_lines import NO_LINES, serving_lines
 from hs_assets.registry.speeds import fastest
 from hs_assets.registry.tables import dataset_table, length_table, reported_lengths
 from hs_assets.registry.versions import DraftSpec, Version
+from hs_assets.release.advice import advise, served_speeds, state_of
 from hs_assets.store.artifacts import Artifact, Manifest
 from hs_assets.store.store import Record
 from hs_assets.utils.secrets import redact, without_secrets
@@ -73,7 +74,8 @@ def template_context(
 
     best = fastest(draft["speeds"])
     length = best["draft_length"] if best else inputs.settings.steps
-    at_best_length = [speed for speed in draft["speeds"] if speed["draft_length"] == length]
+    loads = served_speeds(draft["speeds"], draft.get("serving_options"))
+    state = state_of(drafts.releases, version.name)
     refused = bool(draft["gate"]) and not draft["gate"]["passed"] and not draft["released"]
     same_target = target.pin.weights == inputs.states.weights
     lines = NO_LINES
@@ -89,14 +91,17 @@ def template_context(
         "weights": inputs.states.weights,
         "draft": draft,
         "best": best,
-        "worst": min(at_best_length, key=lambda speed: speed["speedup"], default=None),
+        "loads": loads,
+        "state": state,
+        "is_stored": False,
+        "advice": advise(draft, state, drafts.releases.pointer.released, loads),
         "sample": evaluation_of(pipeline, inputs)[1].sample,
         "training": inputs.draft(pipeline.store).manifest().facts,
         "results": results,
         "first_group": 1 if len(results.groups) == 2 else 0,  # in tables, "all prompts" would repeat a lone dataset
         "history": _history(drafts.releases, version, results),
         "ever_released": {decision.released for decision in drafts.releases.decisions},
-        "datasets": dataset_table(inputs),
+        "datasets": dataset_table(pipeline.store, inputs),
         "settings": _settings(inputs),
         "refused": refused,
         **lines,

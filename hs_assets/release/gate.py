@@ -10,7 +10,7 @@ from hs_assets.registry.releases import Pointer, Releases
 from hs_assets.registry.versions import Version, natural_order
 from hs_assets.registry.warm_start import FILES, find_version
 from hs_assets.release import hub
-from hs_assets.release.documents import render_card, render_report
+from hs_assets.release.documents import render_card, render_page
 from hs_assets.release.findings import RESULTS_FILE, Cost, GateResults, collect_results, template_context
 from hs_assets.release.verdict import judge
 from hs_assets.store import paths
@@ -123,10 +123,12 @@ def _decide(pipeline: Pipeline, releases: Releases, version: Version, gate: str,
 def _write_report(pipeline: Pipeline, version: Version, results: GateResults, report: Artifact) -> Manifest:
     """Commit the version's results, its model card and its HTML report."""
     context = template_context(pipeline, version, results)
+    # The file outlasts the release, so it says only what stays true.
+    lasting = {"is_stored": True, "state": "Passed the gate" if context["draft"]["gate"]["passed"] else "Refused"}
     with Writer(report) as writer:
         writer.write(RESULTS_FILE, results.model_dump_json(indent=1).encode())
         writer.write(paths.CARD_FILE, render_card(context).encode())
-        writer.write(paths.REPORT_FILE, render_report(context).encode())
+        writer.write(paths.REPORT_FILE, render_page("report", context | lasting).encode())
         draft = version.inputs.draft(pipeline.store).manifest()
         return writer.commit(lengths=results.lengths, draft=draft.writer, time=time.time())
 

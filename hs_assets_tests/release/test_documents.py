@@ -45,7 +45,9 @@ def test_the_card_and_the_report_give_the_versions_figures(released, cli):
     assert all(
         words in card for words in (length, weights, "| main | 64 |", "| draft.epochs | 4 |", Path(draft["path"]).name)
     )
-    assert all(words in page.text for words in (length, "Released", SAMPLE_PROMPT))
+    assert all(
+        words in page.text for words in (length, "Passed the gate", "Time it before you deploy it", SAMPLE_PROMPT)
+    )
     assert all(f"easured on {draft['measured_on']}" in text.replace("&#39;", "'") for text in (card, page.text))
     assert draft["measured_on"].startswith("the target's greedy answers")
     assert all("dataset main" in text and "all prompts" not in text for text in (card, page.text))  # they are the same

@@ -48,10 +48,12 @@ def test_each_version_has_a_row_with_what_became_of_it(released):
     assert points == [(draft["version"], f"{draft['predicted']['length']:.2f}") for draft in drafts]
 
 
-def test_a_datasets_chunks_add_up_to_one_row(project):
+def test_a_datasets_chunks_add_up_to_the_rows_that_were_not_dropped(project):
     project.data(sums(0, 12))
-    project.data(sums(20, 23), "few.jsonl")
+    too_long = {"question": "What is 1 plus 1? " * 400, "answer": "It has no room."}  # dropped when it is tokenized
+    project.data([*sums(20, 23), too_long], "few.jsonl")
     datasets = {"many": {"path": "data.jsonl", "chunk_rows": 8}, "few": {"path": "few.jsonl", "weight": 2.5}}
     write_recipe(project, datasets=datasets)
-    table = dataset_table(project.tokenize().inputs())
+    pipeline = project.tokenize()
+    table = dataset_table(pipeline.store, pipeline.inputs())
     assert list(table.itertuples(name=None)) == [("few", 3, 2.5), ("many", 12, 1.0)]
