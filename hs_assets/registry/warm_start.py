@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import fsspec
 
 from hs_assets.conversations.readers.files import CHANGE_MARKERS
+from hs_assets.drafts.files import CONFIG, draft_files, files_in
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.versions import Version, is_named
@@ -128,8 +129,8 @@ def _reading(location: str) -> Iterator[None]:
         raise
     except Exception as error:  # every file system has errors of its own
         raise UserError(
-            f"Cannot read {' and '.join(FILES)} from {location} ({first_line(error)}). Give a version such as v0003, "
-            "a folder beside the recipe, a URL or a hub id. Pickled weights are never loaded."
+            f"Cannot read a draft from {location} ({first_line(error)}). Give a version such as v0003, "
+            "a folder beside the recipe, a URL or a hub id."
         ) from None
 
 
@@ -137,17 +138,25 @@ def _listing(location: str) -> list[object]:
     """Return a value that changes when a folder's draft does, without reading its files."""
     with _reading(location):
         fs, root = fsspec.url_to_fs(location, skip_instance_cache=True)
-        infos = [fs.info(f"{root}/{name}") for name in FILES]
+        infos = [fs.info(f"{root}/{name}") for name in files_in(location)]
     return [location, *([str(info.get(marker)) for marker in CHANGE_MARKERS] for info in infos)]
 
 
 def _download(store: Store, repository: str, revision: str | None) -> WarmStartPin:
     from huggingface_hub import HfApi
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def download_if_present(name: str) -> str | None:
+        try:
+            return str(HfApi().hf_hub_download(repository, name, revision=commit))
+        except EntryNotFoundError:
+            return None
 
     with _reading(f"the hub's {repository}, as there is no such folder"):
-        folder = Path(HfApi().hf_hub_download(repository, FILES[0], revision=revision)).parent
+        folder = Path(HfApi().hf_hub_download(repository, CONFIG, revision=revision)).parent
         commit = folder.name
-        HfApi().hf_hub_download(repository, FILES[1], revision=commit)
+        for name in draft_files(download_if_present):
+            HfApi().hf_hub_download(repository, name, revision=commit)
     return WarmStartPin(path=_copy_into_store(store, str(folder)), commit=commit)
 
 
@@ -159,14 +168,14 @@ def _copy_into_store(store: Store, location: str) -> str:
     with _reading(location):
         fs, root = fsspec.url_to_fs(location, skip_instance_cache=True)
         checksums = {}
-        for name in FILES:
+        for name in files_in(location):
             with fs.open(f"{root}/{name}", "rb") as stream:
                 checksums[name] = checksum_of(stream)
         artifact = Artifact(store, paths.warm_start(fingerprint(checksums)))
         if artifact.committed():
             return artifact.path
         with Writer(artifact) as writer:
-            for name in FILES:
+            for name in checksums:
                 with fs.open(f"{root}/{name}", "rb") as stream, writer.create(name) as copy:
                     shutil.copyfileobj(stream, copy)
                 if copy.checksum.hexdigest() != checksums[name]:

@@ -188,7 +188,7 @@ def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released):
     ("start", "sections", "message"),
     [
         ("v0007", {}, "has no version 'v0007'"),
-        ("./gone", {}, "Cannot read config.json and model.safetensors from"),
+        ("./gone", {}, "Cannot read a draft from"),
         ("./broken", {}, "./broken lacks the tensor fc.weight"),
         ("v0001", {"states": {"layers": [0, 2, 5]}}, "Set states.layers: [1, 3, 4]"),
         ("memory://me:hunter2@drafts/one", {}, "without a password"),

@@ -25,7 +25,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, {"id": name, "private": hub.private[name], "sha": COMMIT})
         if content := hub.files.get("/".join(parts[:2]), {}).get(parts[-1]):
             return self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
-        self.reply(404, {"error": "Not found"}, {"X-Error-Code": "RepoNotFound"})
+        code = "EntryNotFound" if hub.files.get("/".join(parts[:2])) else "RepoNotFound"
+        self.reply(404, {"error": "Not found"}, {"X-Error-Code": code})
 
     do_HEAD = do_GET
 
