@@ -30,6 +30,8 @@ from typing import Any
 
 import yaml
 
+from hs_assets.stages.compile_cache import TORCH_VARIABLES
+from hs_assets.utils.environment import LOOPBACK
 from hs_assets.utils.progress import Progress
 
 ARM_STAGES = ("answers", "tokens", "states", "draft")
@@ -190,7 +192,8 @@ def serve_beside_adapter(options: argparse.Namespace, folder: str) -> None:
         port = free.getsockname()[1]
     limits = f"--port {port} --max-model-len 1024 --max-num-seqs 64 --kv-cache-memory-bytes {2**30}"
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    command = [*vllm, *shlex.split(f"{line} {limits} --gpu-memory-utilization 0.05")[1:]]
+    sharing = "--gpu-memory-utilization 0.05 --distributed-executor-backend uni"
+    command = [*vllm, *shlex.split(f"{line} {limits} {sharing}")[1:]]
     log = options.folder / "serve.log"
     rows = (options.data / PROMPTS).read_text().splitlines()[: options.samples]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
@@ -198,8 +201,9 @@ def serve_beside_adapter(options: argparse.Namespace, folder: str) -> None:
     def ask(row: str) -> None:
         messages = [{"role": "user", "content": json.loads(row)["turns"][0]}]
         body = {"model": pipeline.target.model, "messages": messages, "temperature": 0}
-        client.post("/v1/chat/completions", json=body | {"max_tokens": options.max_tokens})
+        client.post("/v1/chat/completions", json=body | {"max_tokens": options.max_tokens}).raise_for_status()
 
+    os.environ |= LOOPBACK | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
     with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as server:
         try:
             while "Application startup complete" not in log.read_text():
@@ -237,6 +241,8 @@ def main() -> None:
     options.model = os.path.abspath(options.model) if os.path.isdir(options.model) else options.model
     options.folder = options.folder or Path(tempfile.mkdtemp(prefix="fine-tune-"))
     options.folder.mkdir(parents=True, exist_ok=True)
+    for name in TORCH_VARIABLES:  # so that neither arm compiles what the other need not
+        os.environ.setdefault(name, str(options.folder / "compiled"))
     write_rows(options)
 
     with ThreadPoolExecutor(4) as pool:

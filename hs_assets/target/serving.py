@@ -32,6 +32,8 @@ def vllm_adapter_options(target: Target) -> dict[str, Any]:
         "tokenizer_revision": target.pin.commit if adapter.has_tokenizer else None,
         "enable_lora": True,
         "max_lora_rank": next(rank for rank in VLLM_RANKS if rank >= adapter.rank),
+        # vLLM 0.33 would otherwise wrap the embedding too, and crash in the draft that shares it.
+        "lora_target_modules": adapter.modules,
         "lora_modules": json.dumps({"name": target.model, "path": target.model}),
     }
 

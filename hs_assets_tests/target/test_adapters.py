@@ -40,6 +40,7 @@ def edit_config(adapter, **keys):
     file.write_text(json.dumps(json.loads(file.read_text()) | keys))
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("config", [{}, {"use_dora": True}, {"target_modules": ["lm_head", "up_proj"]}])
 def test_an_adapter_computes_what_peft_does(target, tmp_path, store, config):
     expected = save_adapter(tmp_path, target, **config)(IDS, output_hidden_states=True)
@@ -47,7 +48,8 @@ def test_an_adapter_computes_what_peft_does(target, tmp_path, store, config):
     torch.testing.assert_close(load_model(adapted, "float32")(IDS).logits, expected.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(read_parts(adapted).head(expected.hidden_states[-1]), expected.logits, atol=1e-4, rtol=0)
     assert not torch.allclose(load_model(adapted.base, "float32")(IDS).logits, expected.logits, atol=0.01)
-    assert adapted.pin.adapter.unservable == ("use_dora" if "use_dora" in config else None)
+    assert adapted.pin.adapter.unservable == next(iter(config), None)
+    assert adapted.pin.adapter.modules == config.get("target_modules", ["down_proj", "q_proj", "v_proj"])
     merged = Path(adapted.loadable()[0])
     assert (merged / "generation_config.json").read_bytes() == (target / "generation_config.json").read_bytes()
 
