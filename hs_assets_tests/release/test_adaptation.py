@@ -1,0 +1,125 @@
+"""How a released draft follows new weights of its target."""
+
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.pipeline.rows import LEFT_OUT
+from hs_assets.registry import adaptation
+from hs_assets.registry.versions import DraftSpec, PinnedChunk
+from hs_assets.release import gate
+from hs_assets.training.dataset import DraftDataset
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.adapters import save_adapter
+from hs_assets_tests.support.nights import finish, night, planned, write_recipe
+from hs_assets_tests.support.project import project_in
+from hs_assets_tests.support.tiny import sums
+
+SECTIONS = {"dataset": {"chunk_rows": 8, "max_lost": 1}, "evaluation": {"samples": 8}, "release": {"samples": 16}}
+
+
+@pytest.fixture(scope="module")
+def before_fine_tune(tmp_path_factory, summing_target):
+    with pytest.MonkeyPatch.context() as patch:
+        project = project_in(tmp_path_factory.mktemp("before"), summing_target, patch)
+        project.data(sums(0, 64))
+        write_recipe(project, **SECTIONS)
+        night(project)
+        save_adapter(project.folder / "adapter", summing_target)
+        tiny.make_tokenizer().save_pretrained(project.folder / "adapter")  # as trainers do
+    return project.folder
+
+
+@pytest.fixture
+def tuned(project, before_fine_tune):
+    """A project whose v0001, of 8 chunks, is released, and whose target has since become an adapter."""
+    shutil.copytree(before_fine_tune, project.folder, dirs_exist_ok=True)
+    project.target = project.folder / "adapter"
+    write_recipe(project, **SECTIONS)
+    project.pipeline().pin_specs()
+    return project
+
+
+def test_a_fine_tune_adapts_the_released_draft_on_part_of_the_data(tuned, monkeypatch):
+    monkeypatch.setattr(adaptation, "SHORTFALL", 1)
+    version = planned(tuned)
+    assert (version.parent, len(version.inputs.chunks), tuned.count("states")) == ("v0001", 1, 8 + 1)
+    decision = finish(tuned, version)
+    assert (decision.released, decision.against) == ("v0002", "v0001")
+    assert decision.comparisons[0].prompts > 8  # the gate's prompts come from all the chunks
+    store = tuned.pipeline().store
+    dataset = DraftDataset(store, version.inputs)
+    assert version.inputs.draft(store).manifest().facts["tokens"] == 4 * dataset.lengths[dataset.training].sum()
+    status = tuned.status()
+    assert (status["rows"]["dropped"], status["stages"]["draft"]["total"]) == ({LEFT_OUT: 56}, 2)
+    assert planned(tuned) == version
+
+    tuned.data(sums(0, 72))
+    refresh = planned(tuned).inputs
+    assert (refresh.adaptation, refresh.refresh.new_rows, refresh.left_out) == (None, 8, version.inputs.left_out)
+    assert tuned.count("states") == 8 + 2
+    assert not Pipeline(tuned.pipeline().recipe, from_scratch=True).left_out()
+
+
+@pytest.mark.slow
+def test_one_run_adds_data_while_the_draft_needs_it_and_regenerates_only_that(tuned, monkeypatch):
+    monkeypatch.setattr(adaptation, "SHORTFALL", -9)
+    monkeypatch.setattr(adaptation, "MIN_GAIN", -1)
+    write_recipe(tuned, answers={"regenerate": True, "max_tokens": 12}, refresh={"adapt_share": 0.5}, **SECTIONS)
+    tuned.run(until="states")
+    assert (tuned.count("answers"), tuned.count("states")) == (4, 8 + 4)
+    tuned.run()
+    versions = tuned.pipeline().versions()[1:]
+    assert [(one.parent, len(one.inputs.chunks)) for one in versions] == [("v0001", 4), ("v0002", 8)]
+    assert tuned.run() == 0
+
+
+def test_no_data_is_added_after_a_round_that_gains_little_or_is_rolled_back(tuned, monkeypatch):
+    monkeypatch.setattr(adaptation, "SHORTFALL", -9)
+    night(tuned)
+    for min_gain, left_out in ((9, 7), (-1, 6)):
+        monkeypatch.setattr(adaptation, "MIN_GAIN", min_gain)
+        assert len(tuned.pipeline().left_out()) == left_out
+    gate.set_release(tuned.pipeline(), None)
+    assert tuned.pipeline().current_version().name == "v0002"
+
+
+def test_new_chunks_are_never_left_out(tuned):
+    tuned.data(sums(0, 80))
+    assert {"000008", "000009"} < {chunk.key for chunk in planned(tuned).inputs.chunks}
+
+
+@pytest.mark.parametrize("change", ["settings", "switched off", "shape", "back again"])
+def test_what_cannot_or_need_not_be_adapted_takes_all_the_data(tuned, summing_target, change):
+    sections = {"settings": {"draft": {"seed": 1}}, "switched off": {"refresh": {"enabled": False}}}.get(change, {})
+    if change == "shape":
+        config = tiny.LlamaConfig(**tiny.SIZES | {"vocab_size": 576})
+        tuned.target = tiny.save_target(tuned.folder / "padded", config)
+    if change == "back again":
+        night(tuned)
+        tuned.target = summing_target
+    write_recipe(tuned, **SECTIONS, **sections)
+    tuned.pipeline().pin_specs()
+    inputs = tuned.pipeline().version().inputs
+    assert (inputs.refresh, len(inputs.chunks), tuned.pipeline().left_out()) == (None, 8, set())
+    assert bool(inputs.draft(tuned.pipeline().store).committed()) == (change == "back again")
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 50)), min_size=1), st.floats(0.01, 1), st.floats(0, 1))
+def test_each_dataset_keeps_its_share_and_a_larger_share_keeps_the_smaller(sizes, share, more):
+    chunks = [
+        PinnedChunk(key=str(number), digest=str(number), rows=rows, absent=[], dataset=dataset)
+        for number, (dataset, rows) in enumerate(sizes)
+    ]
+    spec = DraftSpec.model_construct(chunks=chunks)
+    every = {chunk.digest for chunk in chunks}
+    left_out = adaptation.chunks_to_leave_out(spec, every, share)
+    assert adaptation.chunks_to_leave_out(spec, every, share + more) <= left_out
+    for dataset in {chunk.dataset for chunk in chunks}:
+        kept = [chunk.rows for chunk in chunks if chunk.dataset == dataset and chunk.digest not in left_out]
+        wanted = share * sum(chunk.rows for chunk in chunks if chunk.dataset == dataset)
+        assert sum(kept) - max(kept) < wanted + 1e-9
+        assert sum(kept) >= wanted - 1e-9
