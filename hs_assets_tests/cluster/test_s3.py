@@ -7,6 +7,7 @@ import threading
 import pytest
 import s3fs
 import torch
+from botocore.exceptions import ClientError
 
 from hs_assets.store import transfers
 from hs_assets.store.artifacts import Artifact, Writer
@@ -95,11 +96,13 @@ def test_parts_travel_together_and_never_more_than_the_limit(store, monkeypatch)
 
 
 def test_a_part_that_is_refused_fails_the_write_and_leaves_no_object_and_no_upload(store, s3, monkeypatch):
-    def lose_second_part(fs, send=transfers.s3.upload_part, **arguments):
-        return send(fs, **arguments | ({"UploadId": "unknown"} if arguments["PartNumber"] == 2 else {}))
+    def refuse_second_part(fs, send=transfers.s3.upload_part, **arguments):
+        if arguments["PartNumber"] == 2:
+            raise ClientError({"Error": {"Code": "AccessDenied"}}, "UploadPart")
+        return send(fs, **arguments)
 
-    monkeypatch.setattr(transfers.s3, "upload_part", lose_second_part)
-    with pytest.raises(UserError, match=r"Cannot write .*NoSuchUpload"), store.create("file") as stream:
+    monkeypatch.setattr(transfers.s3, "upload_part", refuse_second_part)
+    with pytest.raises(UserError, match=r"Cannot write .*AccessDenied"), store.create("file") as stream:
         stream.write(bytes(3 * transfers.PART_BYTES))
     assert store.names("") == [] and s3.fs.list_multipart_uploads(BUCKET) == []
     assert transfers._part_slots._value == transfers.MAX_PARTS
