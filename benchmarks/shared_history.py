@@ -2,9 +2,9 @@
 
     python -m benchmarks.shared_history [--engine torch|vllm] [--conversations 600] [--only ROW ...]
 
-Every row goes through ingest, tokenization, capture and one epoch of the training loader, with default settings and a
-tiny random target. These are counts, which do not depend on the hardware. The baseline, "plain", is the length of all
-samples: that many tokens are stored, computed and read if each sample stands by itself.
+Every row goes through ingest, tokenization, capture and one epoch of the training loader, with a tiny random target.
+These are counts, which do not depend on the hardware. The baseline, "plain", is the length of all samples: that many
+tokens are stored and read if each sample stands by itself.
 """
 
 import argparse
@@ -37,6 +37,8 @@ from hs_assets.utils.progress import Progress
 
 CPU = torch.device("cpu")
 CONFIG = Qwen3Config(**SHAPES["tiny"].to_dict() | {"num_hidden_layers": 3, "layer_types": None})
+CHUNK_ROWS = 1024  # an eighth of the default, so that many more conversations lie at the end of a chunk
+GPU_BATCH_TOKENS = 16384  # the torch engine shares prefixes within a batch, and on a CPU its batches are small
 REQUESTS = (4, 19)  # the fewest and the most in a conversation
 PROMPT_WORDS = 30
 ANSWER_WORDS = 60
@@ -104,7 +106,7 @@ def tokenize(folder: Path, target: Path, workload: Workload, count: int, engine:
         states["engine_args"] = {"disable_log_stats": False}  # for its count of cached tokens
     recipe = {
         "target": {"model": str(target), "chat_template": "template.jinja"},
-        "datasets": {"main": {"path": "rows.jsonl"}},
+        "datasets": {"main": {"path": "rows.jsonl", "chunk_rows": CHUNK_ROWS}},
         "states": states,
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -122,6 +124,8 @@ def computed_tokens(pipeline: Pipeline) -> int:
     engine: Any = load_capture_engine(
         pipeline.target, pipeline.states, pipeline.recipe.states, pipeline.tokens.max_length
     )
+    if engine.name == "torch":
+        engine.batch_tokens = GPU_BATCH_TOKENS
     stream = engine.stream
     counts = []
 

@@ -1,5 +1,6 @@
 """Groups the sequences that wait to be captured into batches, and takes batches back after memory runs out."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -17,9 +18,13 @@ class BatchQueue:
     A batch stays in the queue until that loop pops it. No batch holds sequences of two chunks.
     """
 
-    def __init__(self, chunks: Iterable[PendingChunk], batch_tokens: int) -> None:
-        """`chunks` is read only as far as batches are needed."""
+    def __init__(self, chunks: Iterable[PendingChunk], batch_tokens: int, max_repetition: int) -> None:
+        """`chunks` is read only as far as batches are needed.
+
+        A batch has at most `batch_tokens` distinct tokens, and `max_repetition` times as many with their repeats.
+        """
         self.batch_tokens = batch_tokens
+        self._max_repetition = max_repetition
         self._unread = _items(chunks)
         self._requeued: deque[Item] = deque()
         self._batches: deque[PendingBatch] = deque()
@@ -52,6 +57,10 @@ class BatchQueue:
         self._batches.clear()
         self._sent = 0
 
+    def halve(self, batch: PendingBatch) -> None:
+        """Limit the batches to half the size of this one."""
+        self.batch_tokens = self._size(batch.tokens, batch.distinct_tokens) // 2
+
     def drop_first_sequence(self, replacement: TokenSequence | None) -> bool:
         """After `requeue`, remove or replace the first sequence. Return whether none is left of its chunk."""
         chunk, _ = self._requeued.popleft()
@@ -69,24 +78,32 @@ class BatchQueue:
         """Append one batch, and return False if there were no sequences left for it."""
         sequences: list[TokenSequence] = []
         tokens = 0
+        distinct_tokens = 0
         while item := self._next_item():
             chunk, sequence = item
             if sequence is None:
-                self._append(chunk, sequences, last=True)
+                self._append(chunk, sequences, distinct_tokens, last=True)
                 return True
-            if sequences and tokens + len(sequence.input_ids) > self.batch_tokens:
+            length = len(sequence.input_ids)
+            unshared = length - chunk.plan.shared_length(sequences[-1], sequence) if sequences else length
+            if sequences and self._size(tokens + length, distinct_tokens + unshared) > self.batch_tokens:
                 self._requeued.appendleft(item)
-                self._append(chunk, sequences, last=False)
+                self._append(chunk, sequences, distinct_tokens, last=False)
                 return True
             sequences.append(sequence)
-            tokens += len(sequence.input_ids)
+            tokens += length
+            distinct_tokens += unshared
         return False
 
-    def _append(self, chunk: PendingChunk, sequences: list[TokenSequence], last: bool) -> None:
+    def _size(self, tokens: int, distinct_tokens: int) -> int:
+        """Return the least `batch_tokens` that allows such a batch."""
+        return max(distinct_tokens, math.ceil(tokens / self._max_repetition))
+
+    def _append(self, chunk: PendingChunk, sequences: list[TokenSequence], distinct_tokens: int, last: bool) -> None:
         # The capture check looks at a chunk's first batch, so that a fault shows at once.
         probed = [] if chunk.probed else rows_to_probe(len(sequences))
         chunk.probed = True
-        self._batches.append(PendingBatch(chunk, sequences, probed, last))
+        self._batches.append(PendingBatch(chunk, sequences, distinct_tokens, probed, last))
 
 
 def _items(chunks: Iterable[PendingChunk]) -> Iterator[Item]:

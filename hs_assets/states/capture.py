@@ -36,6 +36,8 @@ from hs_assets.utils.progress import Progress
 
 STAGING_BYTES = 2 << 30  # the most that states may take between leaving the model and reaching the store
 WRITER_THREADS = 4
+# The torch engine computes a shared prefix once in each batch, so such a batch may be this many times as long.
+MAX_REPETITION = 4
 MAX_DROPPED_SHARE = 0.05  # of a chunk's rows. If more run out of memory, the fault is not in the rows
 PROBE_TOKENS = 8  # in the batch that tests whether the device has any room left
 
@@ -81,13 +83,15 @@ class Capture:
         self._progress = progress
         self._held_tokens = 0
         self._full_batch_tokens = engine.batch_tokens
+        max_repetition = MAX_REPETITION
         if engine.token_bytes:  # it computes ahead, so it gets half of the staging memory, for two batches or more
             self._held_tokens = staging_bytes // 2 // engine.token_bytes
             self._full_batch_tokens = min(engine.batch_tokens, self._held_tokens // 2)
+            max_repetition = 1  # it holds every repeat of a state
         self._output_bytes = staging_bytes - self._held_tokens * engine.token_bytes
         # A chunk is begun when the engine first reads from it, which may be before the last one has ended.
         begun = (output.begin(tokens, out, engine.name) for tokens, out in chunks)
-        self._queue = BatchQueue(begun, self._full_batch_tokens)
+        self._queue = BatchQueue(begun, self._full_batch_tokens, max_repetition)
         self._retried: TokenSequence | None = None  # the last sequence that ran out of memory alone
 
     def run(self) -> Iterator[Manifest]:
@@ -101,7 +105,7 @@ class Capture:
         """Compute batches until none is left, or until one runs out of memory. Return that one."""
         with closing(self._engine.stream(self._queue.requests(), self._held_tokens)) as results:
             while batch := self._queue.peek():
-                size = batch.tokens * self._codec.bytes_per_token
+                size = batch.distinct_tokens * self._codec.bytes_per_token
                 self._output.wait_until_staged_at_most(self._output_bytes - size)
                 yield from self._output.finished_manifests()
                 batch.chunk.raise_if_check_failed()
@@ -133,7 +137,7 @@ class Capture:
         self._queue.requeue()
         sequence = batch.sequences[0]
         if len(batch.sequences) > 1:
-            self._queue.batch_tokens = batch.tokens // 2
+            self._queue.halve(batch)
             self._progress.say(f"Out of memory. Retrying with batches of {self._queue.batch_tokens:,} tokens.")
         elif sequence is not self._retried:  # it gets a second try, with nothing else on the device
             self._retried = sequence

@@ -61,6 +61,7 @@ class PendingBatch:
 
     chunk: PendingChunk
     sequences: list[TokenSequence]
+    distinct_tokens: int  # with a segment that several of them share counted once
     probed: list[int]  # the indices of the sequences that the capture check looks at
     last: bool  # whether it ends its chunk
 

@@ -49,6 +49,11 @@ class CapturePlan:
                 return None if number in self._captured else self._sequence(number)
         return None
 
+    def shared_length(self, first: TokenSequence, second: TokenSequence) -> int:
+        """Return the number of tokens in the segments that two sequences share."""
+        shared = set(path_to(first.last_segment, self._parents)) & set(path_to(second.last_segment, self._parents))
+        return sum(map(self.length, shared))
+
     def new_segments(self, sequences: Iterable[TokenSequence]) -> list[list[int]]:
         """Return, for each sequence of a batch, the segments at its end that no sequence before it contains."""
         in_batch: set[int] = set()

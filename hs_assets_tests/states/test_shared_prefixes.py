@@ -9,26 +9,33 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoModelForCausalLM
 
+from hs_assets.api import Samples
 from hs_assets.engines.capture import SynchronousEngine
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.refresh import rows_seen_by
 from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.stages.compaction import replace_without, rewrite_tokens
-from hs_assets.states.capture import capture
+from hs_assets.states.capture import MAX_REPETITION, capture
+from hs_assets.states.codec import ERROR_BOUNDS
 from hs_assets.states.compaction import rewrite_states
-from hs_assets.states.shards import EncodedBatch, Shard, codec_of
+from hs_assets.states.shards import Batch, EncodedBatch, Shard, codec_of
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.specs import StateSpec, TokenSpec, states_artifact, tokens_artifact
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.tokens.prefix_tree import MIN_SHARED_TOKENS, answer_bounds
+from hs_assets.tools.verify import verify
 from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.online import InProcessProvider, OnlineLoader
 from hs_assets.training.split import Split
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.support.stores import flip
+from hs_assets_tests.support.drafts import make_batch, make_draft
+from hs_assets_tests.support.request_log import request_log
+from hs_assets_tests.support.stores import captured, collect, flip, live_states, text_of
+from hs_assets_tests.support.torch_engine import one_at_a_time
 
 CPU = torch.device("cpu")
 TOKENS = TokenSpec(tokenizer="", chat_template=None, template_options={}, today=date.min, max_length=4096)
@@ -194,6 +201,13 @@ def test_an_epoch_reads_shared_history_once(tmp_path, monkeypatch, rewritten):
     assert sum(read) == (100 + 18 * tokens_of_conversation) * (codec_of(STATES).bytes_per_token + 4)
 
 
+def test_a_batch_counts_a_shared_prefix_once_and_its_repeats_are_bounded(tmp_path):
+    samples = [sample_of(row, [1] * 300 + [2 + row] * 10, 305) for row in range(20)]
+    *_, states = store_chunk(tmp_path, samples, Forward(room=MAX_REPETITION * Forward.batch_tokens))
+    assert np.bincount(Shard(states).segments["part"]).tolist() == [1 + 5, 5, 5, 5]
+    assert_stored(states, samples)
+
+
 def test_requests_that_fit_are_kept_when_a_longer_one_runs_out_of_memory(tmp_path):
     samples = requests(12, 4) + [sample_of(48 + row, [1] * 100 + [2] * (400 + 80 * row), 450) for row in range(2)]
     *_, states = store_chunk(tmp_path, samples, Forward(room=450))
@@ -212,3 +226,43 @@ def test_a_flipped_bit_in_a_shared_segment_is_found(tmp_path):
     ):
         next(batches)
     assert not states.committed()
+
+
+def test_a_merged_sample_has_the_loss_of_its_requests():
+    draft, _ = make_draft()
+    merged = make_batch(["00111100011111011"])
+    losses = []
+    for start, end in answer_bounds(merged.loss_mask).reshape(-1, 2):
+        request = Batch(np.array([end]), merged.input_ids[:end], np.arange(end) >= start, merged.states[:end])
+        losses.append(draft.loss(request, 0))
+    torch.testing.assert_close(draft.loss(merged, 0), sum(losses))
+
+
+def test_an_interleaved_log_is_stored_once_and_its_last_request_can_be_erased(project):
+    rows = request_log(conversations=4, turns=4)
+    project.data(rows)
+    recipe = project.recipe(states={"engine": "torch"}, dataset={"max_lost": 1})
+    pipeline = captured(project)
+    states = live_states(pipeline)
+    model = AutoModelForCausalLM.from_pretrained(project.target)
+    for input_ids, _, stored in states.values():
+        exact = one_at_a_time(model, [input_ids.long().numpy()])[:, [*pipeline.states.layers, -1]]
+        assert ((stored - exact).norm(dim=-1) / exact.norm(dim=-1)).mean() < ERROR_BOUNDS["int8"]
+
+    def stored_tokens():
+        parts = map(safetensors.torch.load_file, project.store.rglob("part-*"))
+        return sum(len(tensor) for part in parts for name, tensor in part.items() if name.endswith("input_ids"))
+
+    assert stored_tokens() == sum(len(states[f"<{n}-3>"][0]) for n in range(4))
+    samples = [*Samples(recipe), *Samples(recipe, "validation")]
+    assert sum(sample.loss_mask.sum() for sample in samples) == sum(mask.sum() for _, mask, _ in states.values())
+
+    gone = {"<0-3>", "<1-1>"}
+    project.data([row for row in rows if row["id"] not in gone])
+    captured(project)
+    collect()
+    assert not any(text in text_of(project) for text in (*gone, "Answer 0-3"))
+    assert stored_tokens() == sum(len(states[name][0]) for name in ("<0-2>", "<1-3>", "<2-3>", "<3-3>"))
+    kept = {name: sample for name, sample in states.items() if name not in gone}
+    torch.testing.assert_close(live_states(project.pipeline()), kept, rtol=0, atol=0)
+    assert verify(project.pipeline(), Progress())[0] == {}

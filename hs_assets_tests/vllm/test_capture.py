@@ -20,6 +20,8 @@ from hs_assets.states.shards import EncodedBatch, Shard, codec_of
 from hs_assets.utils.errors import CheckFailed, UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.capture import tokenized
+from hs_assets_tests.support.request_log import request_log
+from hs_assets_tests.support.stores import live_states
 from hs_assets_tests.support.targets import pinned, relative_error, spec_of
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.torch_engine import samples
@@ -78,6 +80,17 @@ def test_shards_of_the_two_engines_are_interchangeable(project, engine):
     assert relative_error(batch.states, expected) < 0.015
 
 
+def test_the_requests_of_a_log_share_the_states_of_their_history(project, engine):
+    pipeline, pairs, torch_engine = tokenized(project, request_log(4, 4), states={"layers": LAYERS})
+    manifests = list(capture(pairs, pipeline.states, lambda: engine, Progress()))
+    assert all(manifest.facts["capture_check"]["logprob_error"] < 0.02 for manifest in manifests)
+    stored = live_states(pipeline)
+    for input_ids, _, states in stored.values():
+        assert relative_error(states, torch_engine([input_ids.numpy()])) < 0.015
+    last_requests = sum(len(stored[f"<{number}-3>"][0]) for number in range(4))
+    assert sum(manifest.facts["distinct_tokens"] for manifest in manifests) == last_requests
+
+
 def test_vllm_never_runs_dry_between_batches_or_chunks(job, monkeypatch):
     steps, build = [], StatesConnector.build_connector_meta
 
@@ -115,7 +128,7 @@ def test_a_capture_many_times_the_staging_bound_stays_under_it(job, engine, monk
     def slow_write(writer, part, samples, encoded):
         time.sleep(0.4)
         entries = write(writer, part, samples, encoded)
-        count(-sum(tensor.nbytes for tensor in encoded.values()))
+        count(-encoded["scales"].nbytes - encoded["codes"].nbytes)
         return entries
 
     monkeypatch.setattr(StatesConnector, "_gather", counted_gather)
