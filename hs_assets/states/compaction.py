@@ -22,7 +22,7 @@ def rewrite_states(writer: Writer, old: Manifest, rows: set[int]) -> dict[str, A
     needed = {number for entry in index for number in path_to(entry["segment"], shard.segments["parent"])}
     # In format 1, a row that ran out of memory may have left its earlier samples in any part, outside the index.
     rewrite_every_part = any(drop["row"] in rows for drop in old.facts.get("drops", ()))
-    segments = {}
+    segments: dict[int, dict[str, Any]] = {}
     for part, group in groupby(range(len(shard.segments)), lambda number: int(shard.segments["part"][number])):
         held = list(group)
         kept = [number for number in held if number in needed]

@@ -47,7 +47,7 @@ def part_name(part: int) -> str:
 
 def write_part(writer: Writer, part: int, lengths: list[int], fields: dict[str, Tensor]) -> list[dict[str, Any]]:
     """Store segments of these lengths, whose tensors are concatenated in `fields`. Return each one's PLACE_COLUMNS."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     checksums = []
     for number, pieces in enumerate(zip(*(tensor.split(lengths) for tensor in fields.values()), strict=True)):
         tensors |= {f"{number}.{field}": piece for field, piece in zip(fields, pieces, strict=True)}

@@ -73,11 +73,11 @@ class PrefixTree:
         segments: list[Segment] = []
         roots = _next_segments(self._root)
         roots.sort(key=lambda pair: pair[0].first_sample)
-        stack = [(ROOT, *pair) for pair in reversed(roots)]
+        stack = [(ROOT, pair) for pair in reversed(roots)]
         while stack:
-            parent, node, input_ids = stack.pop()
+            parent, (node, input_ids) = stack.pop()
             children = sorted(_next_segments(node), key=lambda pair: pair[0].longest)
-            stack += [(len(segments), *pair) for pair in children]
+            stack += [(len(segments), pair) for pair in children]
             segments.append(Segment(parent, input_ids, node.samples))
         return segments
 
