@@ -99,13 +99,13 @@ class DraftDataset:
             columns.append(self._groups)
         return xxhash.xxh3_64_hexdigest(np.stack(columns).astype(np.int64).tobytes())
 
+    def origin(self, sample: int) -> dict[str, str | int]:
+        """Return the digest of a sample's chunk, and its row there."""
+        return {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
+
     def origins(self, samples: list[int]) -> list[dict[str, str | int]]:
-        """Return the chunk's digest and the row for each of these samples, and for those that are merged into them."""
-        return [
-            {"chunk": self._inputs.chunks[self._chunk_of[sample]].digest, "row": int(self._index["row"][sample])}
-            for longest in samples
-            for sample in [*self._merged_in(longest), longest]
-        ]
+        """Return the origin of each of these samples, and of those that are merged into them."""
+        return [self.origin(sample) for longest in samples for sample in [*self._merged_in(longest), longest]]
 
     def write_seen_rows(self, writer: Writer) -> None:
         """Write the record of the rows that a draft has seen once it is trained on this dataset."""

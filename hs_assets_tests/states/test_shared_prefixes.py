@@ -35,6 +35,7 @@ from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.drafts import make_batch, make_draft
 from hs_assets_tests.support.request_log import request_log
 from hs_assets_tests.support.stores import captured, collect, flip, live_states, text_of
+from hs_assets_tests.support.tiny import ROOT
 from hs_assets_tests.support.torch_engine import one_at_a_time
 
 CPU = torch.device("cpu")
@@ -266,3 +267,15 @@ def test_an_interleaved_log_is_stored_once_and_its_last_request_can_be_erased(pr
     kept = {name: sample for name, sample in states.items() if name not in gone}
     torch.testing.assert_close(live_states(project.pipeline()), kept, rtol=0, atol=0)
     assert verify(project.pipeline(), Progress())[0] == {}
+
+
+def test_the_decoder_in_the_docs_reads_shared_prefixes(project):
+    project.data(request_log(conversations=2, turns=3))
+    project.recipe(states={"engine": "torch"})
+    pipeline, namespace = project.capture(), {}
+    for block in (ROOT / "docs/storage.md").read_text().split("```python")[1:]:
+        exec(block.split("```")[0], namespace)
+    folder = pipeline.store.url(Shard(pipeline.artifact("states", pipeline.inputs().chunks[0].digest)).folder)
+    for number, (_, _, states) in enumerate(live_states(pipeline).values()):
+        theirs = torch.from_numpy(namespace["decode_sample"](folder, number)).float()
+        torch.testing.assert_close(theirs, states, rtol=1e-4, atol=1e-4)
