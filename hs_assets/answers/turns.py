@@ -9,7 +9,7 @@ from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import AnswerSpec
 from hs_assets.tokens.tokenizer import ChatTokenizer
 
-GENERATION_MARKS = ("token_ids", "tokenizer", "cut")
+GENERATION_MARKS = ("token_ids", "prompt_token_ids", "tokenizer", "cut", "prefill")
 
 
 @dataclass

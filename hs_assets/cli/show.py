@@ -14,13 +14,14 @@ from rich.text import Text
 from hs_assets.answers.regenerate import read_answers
 from hs_assets.cli.text import printable
 from hs_assets.conversations.catalog import Chunk
-from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
+from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow, template_options_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 
 OPTIONAL_FIELDS = ("tools", "input_ids", "loss_mask", "category")  # of a row, printed in JSON only if set
-HIDDEN_KEYS = ("role", "content", "token_ids", "tokenizer")  # of a message, not listed after its text
+# The keys of a message that are not listed after its text.
+HIDDEN_KEYS = ("role", "content", "token_ids", "prompt_token_ids", "tokenizer")
 
 
 def show_conversations(pipeline: Pipeline, limit: int | None, as_json: bool) -> None:
@@ -52,7 +53,10 @@ def _show_rows(rows: Iterable[Conversation], as_json: bool) -> None:
     for row in rows:
         if as_json:
             optional = {name: value for name in OPTIONAL_FIELDS if (value := getattr(row, name))}
-            print(json.dumps({"id": row.id, "messages": row.messages} | optional))
+            if options := template_options_of(row.messages):  # under the name by which they are read again
+                optional["chat_template_kwargs"] = options
+            messages = [{key: turn[key] for key in turn if key != "template_options"} for turn in row.messages]
+            print(json.dumps({"id": row.id, "messages": messages} | optional))
             continue
         console.print(Text(printable(f"── {row.id}"), "bold"))
         if row.input_ids is not None:

@@ -1,11 +1,17 @@
 """Column names and tables of columns, as both the readers and the formats meet them."""
 
+from functools import lru_cache
 from typing import Any
 
 
 def plain_name(key: Any) -> str:
     """Return a column's name in lower case, with underscores for spaces and hyphens."""
-    return str(key).strip().lower().replace(" ", "_").replace("-", "_")
+    return _plain_text(str(key))
+
+
+@lru_cache(maxsize=1024)
+def _plain_text(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def columns_to_rows(table: Any) -> list[dict[str, Any]] | None:

@@ -26,6 +26,8 @@ MALFORMED = "malformed message"
 NOT_TEXT = "content that is not text"
 NOT_A_CALL = "not a model call"  # a span or a line that every log has, and which is therefore no sign of bad data
 
+SERVED = "served"  # an answer's `tokenizer`, where a log gives its token ids and does not say whose they are
+
 to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 

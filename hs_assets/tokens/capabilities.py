@@ -15,7 +15,8 @@ Tools = list[dict[str, Any]] | None
 
 # Probe texts that no template holds or changes.
 SYSTEM, QUESTION, THOUGHT, ANSWER, VALUE, RESULT = (f"7c1e9a0b{n}x" for n in range(6))
-INTERNAL_KEYS = ("token_ids", "tokenizer", "cut", "train")  # keys of a message that no template is shown
+# Keys of a message that no template is shown.
+INTERNAL_KEYS = ("token_ids", "prompt_token_ids", "tokenizer", "cut", "train", "prefill", "template_options")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 NO_TOOLS = "template cannot show tool calls"
 

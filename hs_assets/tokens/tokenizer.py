@@ -3,22 +3,32 @@
 import inspect
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
-from hs_assets.conversations.conversation import Conversation, InvalidRow, Message, has_answer
+from hs_assets.conversations.conversation import (
+    SERVED,
+    Conversation,
+    InvalidRow,
+    Message,
+    has_answer,
+    template_options_of,
+)
 from hs_assets.store.specs import TokenSpec
 from hs_assets.target.pin import Target
 from hs_assets.tokens.capabilities import TemplateCapabilities, Tools
 from hs_assets.tokens.encoder import Encoder
-from hs_assets.tokens.template import ChatTemplate, Context
+from hs_assets.tokens.template import ChatTemplate
 from hs_assets.utils.errors import UserError, first_line
 
 MAX_ROW_TOKENS = 1 << 22  # over all of a conversation's samples, each of which may repeat its history
 TOO_LONG = "prompt over tokens.max_length"
 NO_ANSWER = "no answer"
+CACHED_TEMPLATES = 32  # each set of options that rows give has a template of its own
+COMPARED_CHARACTERS = 24  # of a text, to tell whether logged token ids spell it
 
 
 @dataclass
@@ -50,6 +60,11 @@ class ChatTokenizer:
         self._vocab_size = max(tokenizer.get_vocab().values()) + 1
         known_stops = {token for token in (*stop_ids, tokenizer.eos_token_id) if token in range(self._vocab_size)}
         self._template = _load_template(tokenizer, spec, known_stops)
+        self._row_variables = _variables_of(spec, tokenizer) - _reserved_names(tokenizer)
+        self._recipe_options = spec.template_options
+        self._template_with = lru_cache(CACHED_TEMPLATES)(
+            lambda options: _probe_template(tokenizer, spec, json.loads(options), known_stops)
+        )
         self._encoder = Encoder(tokenizer, self._template.markers)
         self._turn_end = self._encoder.encode_mid_text(self._template.ending.marker)
         self._call_end = self._encoder.encode_mid_text(self._template.call_ending.marker)
@@ -76,7 +91,7 @@ class ChatTokenizer:
 
     def prompt_ids(self, history: list[Message], tools: Tools = None) -> list[int]:
         """Return the tokens that ask the model for its next answer. Raises InvalidRow if the template refuses."""
-        capabilities = self._template.capabilities
+        capabilities = self._template_for(history).capabilities
         return self._encoder.encode_prompt(capabilities.render(capabilities.adapt(history), tools, prompt=True))
 
     def samples(self, conversation: Conversation) -> list[TokenizedSample]:
@@ -88,18 +103,18 @@ class ChatTokenizer:
         """
         if conversation.input_ids is not None:
             return [self._pretokenized_sample(conversation.input_ids, conversation.loss_mask)]
-        messages, is_truncated = self._messages_to_render(conversation.messages)
+        template = self._template_for(conversation.messages)
+        messages, is_truncated = self._messages_to_render(conversation.messages, template)
         turns = _trained_turns(messages)
         samples: list[TokenizedSample] = []
         prompt_tokens = 0
-        prompts = self._template.prompts(messages, turns, conversation.tools)
-        for turn, (prompt, context) in zip(turns, prompts, strict=True):
-            prompt_ids = self._encoder.encode_prompt(prompt, self._max_length)
+        exchanges = self._exchanges(messages, turns, conversation.tools, template)
+        for turn, (prompt_ids, completion) in zip(turns, exchanges, strict=True):
             room = self._max_length - len(prompt_ids)
             if room <= 0 or prompt_tokens > MAX_ROW_TOKENS:
                 is_truncated = True
                 break
-            answer_ids = self._answer_ids(messages[turn], context, room)
+            answer_ids = self._answer_ids(messages[turn], completion, room)
             if not answer_ids:
                 continue
             if not samples or not samples[-1].is_start_of(prompt_ids):
@@ -112,9 +127,36 @@ class ChatTokenizer:
         samples[-1].truncated |= is_truncated
         return samples
 
-    def _messages_to_render(self, messages: list[Message]) -> tuple[list[Message], bool]:
+    def _template_for(self, messages: list[Message]) -> ChatTemplate:
+        """Return the template with the row's options over the recipe's. As a server does, it ignores unknown ones."""
+        given = template_options_of(messages)
+        options = self._recipe_options | {name: given[name] for name in given.keys() & self._row_variables}
+        if options == self._recipe_options:
+            return self._template
+        return self._template_with(json.dumps(options, sort_keys=True))
+
+    def _exchanges(
+        self, messages: list[Message], turns: list[int], tools: Tools, template: ChatTemplate
+    ) -> Iterator[tuple[list[int], list[str]]]:
+        """Yield the ids of each turn's prompt, and the text that the model wrote after it unless the turn has ids."""
+        if _has_served_prompts(messages, turns):
+            for turn in turns:
+                self._check_vocabulary(messages[turn]["prompt_token_ids"])
+                yield messages[turn]["prompt_token_ids"], []
+            return
+        for turn, (prompt, context) in zip(turns, template.prompts(messages, turns, tools), strict=True):
+            answer = messages[turn]
+            prompt_ids = self._encoder.encode_prompt(prompt, self._max_length)
+            is_needed = len(prompt_ids) < self._max_length and not answer.get("token_ids")
+            completion = template.completion(context, answer) if is_needed else []
+            if completion and (prefill := _prefilled(completion[0], answer)):
+                prompt_ids = self._encoder.encode_prompt(prompt + prefill, self._max_length)
+                completion[0] = completion[0].removeprefix(prefill)
+            yield prompt_ids, completion
+
+    def _messages_to_render(self, messages: list[Message], template: ChatTemplate) -> tuple[list[Message], bool]:
         """Return the messages up to the last answer that may fit, adapted to the template, and whether any was cut."""
-        messages = [self._without_foreign_ids(message) for message in messages]
+        messages = [self._without_foreign_ids(message, messages) for message in messages]
         turns = _trained_turns(messages)
         if not turns:
             raise InvalidRow(NO_ANSWER)
@@ -122,23 +164,44 @@ class ChatTokenizer:
         if not fitting:
             raise InvalidRow(TOO_LONG)
         last = fitting[-1]
-        adapt = self._template.capabilities.adapt
-        if messages[last].get("token_ids"):  # it is never rendered, so the template need not be able to show it
+        adapt = template.capabilities.adapt
+        if _has_served_prompts(messages, fitting):
+            adapted = messages[: last + 1]
+        elif messages[last].get("token_ids"):  # it is never rendered, so the template need not be able to show it
             adapted = [*adapt(messages[:last]), messages[last]]
         else:
             adapted = adapt(messages[: last + 1])
         return adapted, len(fitting) < len(turns)
 
-    def _without_foreign_ids(self, message: Message) -> Message:
+    def _without_foreign_ids(self, message: Message, messages: list[Message]) -> Message:
         """Return the message without token ids that another tokenizer or template gave, so that its text is used."""
-        if message.get("tokenizer", self._tokenization) == self._tokenization:
+        owner = message.get("tokenizer", self._tokenization)
+        if owner == self._tokenization or (owner == SERVED and self._spells_its_text(message, messages)):
             return message
-        return {key: value for key, value in message.items() if key != "token_ids"}
+        return {key: value for key, value in message.items() if key not in ("token_ids", "prompt_token_ids")}
 
-    def _answer_ids(self, answer: Message, context: Context, room: int) -> list[int]:
+    def _spells_its_text(self, answer: Message, messages: list[Message]) -> bool:
+        """Return whether the ids that a log gives for an answer and its prompt are this tokenizer's."""
+        written = answer["content"].removeprefix(answer.get("prefill", "")).strip()
+        written = written or next((call["function"]["name"] for call in answer.get("tool_calls", ())), "")
+        if not self._spells(answer.get("token_ids", []), written or answer.get("reasoning_content", "")):
+            return False
+        if "prompt_token_ids" not in answer:
+            return "prefill" not in answer  # the ids would lack it
+        question = next(message["content"] for message in messages if message["role"] == "user")
+        return self._spells(answer["prompt_token_ids"], question)
+
+    def _spells(self, ids: list[int], text: str) -> bool:
+        """Return whether the ids hold the start of the text, apart from white space."""
+        if not ids or max(ids) >= self._vocab_size:
+            return False
+        start = "".join(text.split())[:COMPARED_CHARACTERS]
+        return start in "".join(self.tokenizer.decode(ids).split())
+
+    def _answer_ids(self, answer: Message, completion: list[str], room: int) -> list[int]:
         if answer.get("token_ids"):
             return self._generated_ids(answer)
-        return self._encoder.encode_continuation(self._template.completion(context, answer), room)
+        return self._encoder.encode_continuation(completion, room)
 
     def _generated_ids(self, answer: Message) -> list[int]:
         """Return the tokens that the target generated, with exactly one end of turn unless the answer was cut off."""
@@ -169,16 +232,14 @@ class ChatTokenizer:
 
 def _load_template(tokenizer: Any, spec: TokenSpec, stop_ids: set[int]) -> ChatTemplate:
     """Return the recipe's chat template or else the target's, or raise UserError if it cannot be used."""
-    source = spec.chat_template or tokenizer.chat_template
-    if not source:
+    if not (spec.chat_template or tokenizer.chat_template):
         raise UserError(
             f"{tokenizer.name_or_path} has no chat template. Use its instruction-tuned version, "
             "or name a Jinja file in target.chat_template."
         )
-    _refuse_unknown_options(spec.template_options, source, tokenizer)
+    _refuse_unknown_options(spec, tokenizer)
     try:
-        capabilities = TemplateCapabilities(tokenizer, spec.chat_template, spec.template_options, spec.today)
-        return ChatTemplate(capabilities, str(source), tokenizer, tokenizer.convert_ids_to_tokens(list(stop_ids)))
+        return _probe_template(tokenizer, spec, spec.template_options, stop_ids)
     except InvalidRow as problem:
         raise UserError(
             f"The chat template of {tokenizer.name_or_path} fails on a plain exchange: {problem.detail}. "
@@ -186,14 +247,44 @@ def _load_template(tokenizer: Any, spec: TokenSpec, stop_ids: set[int]) -> ChatT
         ) from None
 
 
-def _refuse_unknown_options(options: dict[str, Any], source: str | dict[str, str], tokenizer: Any) -> None:
+def _probe_template(tokenizer: Any, spec: TokenSpec, options: dict[str, Any], stop_ids: set[int]) -> ChatTemplate:
+    """Return the chat template with these options, or raise InvalidRow if it fails on a plain exchange."""
+    capabilities = TemplateCapabilities(tokenizer, spec.chat_template, options, spec.today)
+    source = str(spec.chat_template or tokenizer.chat_template)
+    return ChatTemplate(capabilities, source, tokenizer, tokenizer.convert_ids_to_tokens(list(stop_ids)))
+
+
+def _variables_of(spec: TokenSpec, tokenizer: Any) -> set[str]:
+    """Return the words of the template, among which are all the variables that it reads."""
+    source = spec.chat_template or tokenizer.chat_template
+    text = " ".join(source.values()) if isinstance(source, dict) else source  # there may be a second one for tools
+    return set(re.findall(r"\w+", text))
+
+
+def _reserved_names(tokenizer: Any) -> set[str]:
+    """Return the names that a row may not set. Through one of them it could bring a template of its own."""
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+    return {*parameters, *tokenizer.special_tokens_map, "self", "messages", "strftime_now", "raise_exception"}
+
+
+def _has_served_prompts(messages: list[Message], turns: list[int]) -> bool:
+    return all("prompt_token_ids" in messages[turn] for turn in turns)
+
+
+def _prefilled(completion: str, answer: Message) -> str:
+    """Return the start of a rendered answer that the request gave, and that the model therefore did not write."""
+    prefill = answer.get("prefill", "").lstrip()
+    start = completion.find(answer["content"].strip()[: len(prefill) + COMPARED_CHARACTERS]) if prefill else -1
+    return completion[: start + len(prefill)] if start >= 0 else ""
+
+
+def _refuse_unknown_options(spec: TokenSpec, tokenizer: Any) -> None:
     """Raise UserError for an option that the template never reads.
 
     transformers would ignore it, and the draft would learn a different mode from the one that was asked for.
     """
-    text = " ".join(source.values()) if isinstance(source, dict) else source  # there may be a second one for tools
-    words = {*re.findall(r"\w+", text), *inspect.signature(tokenizer.apply_chat_template).parameters}
-    if unknown := options.keys() - words:
+    words = {*_variables_of(spec, tokenizer), *inspect.signature(tokenizer.apply_chat_template).parameters}
+    if unknown := spec.template_options.keys() - words:
         key = min(unknown)
         nearest = get_close_matches(key, sorted(words), n=1)
         fix = f"Did you mean '{nearest[0]}'? Otherwise remove it" if nearest else "Remove it"

@@ -1,4 +1,5 @@
 import json
+import random
 from contextlib import suppress
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hs_assets.conversations.conversation import InvalidRow
-from hs_assets.conversations.formats import columns
+from hs_assets.conversations.formats import columns, detect
 from hs_assets.conversations.formats.detect import FormatDetector
 from hs_assets.recipe.data import Columns
 from hs_assets_tests.support.reading import assistant, user
@@ -303,3 +304,26 @@ def test_any_row_is_either_dropped_or_plain(row, turn):
             made = convert(candidate)
             assert 0 <= made.split < 1
             assert all(isinstance(message["content"], str) for message in made.messages)
+
+
+def test_the_shortcut_for_plain_rows_changes_no_result(monkeypatch):
+    names = ["prompt", "instruction", "input", "context", "output", "answer", "system", "messages", "conversations"]
+    names += ["type", "metadata", "request", "user", "text", "final_answer", "finish_reason", "image", "tools", "id"]
+    values = ["Q", "Q2", "A", " ", "TOOL", "length", "[REDACTED]", "A<|im_end|>", "<image>", 7, ["A", "B"], {"a": 1}]
+    values += [PAIR, PAIR, [SYSTEM, *TWICE], PAIR[:1], REQUEST, json.dumps(reply()), {"finish_reason": "length"}]
+    rng = random.Random(0)
+    rows = [
+        {name: rng.choice(values[: rng.choice([3, 99])]) for name in rng.sample(names, rng.randint(1, 4))}
+        for _ in range(4000)
+    ]
+
+    def outcome(row):
+        try:
+            return convert(row)
+        except InvalidRow as problem:
+            return problem.reason
+
+    with_shortcut = list(map(outcome, rows))
+    monkeypatch.setattr(detect, "plain_messages", lambda fields: None)
+    for row, expected in zip(rows, with_shortcut, strict=True):
+        assert outcome(row) == expected, row

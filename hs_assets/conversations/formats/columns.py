@@ -1,13 +1,12 @@
 """Find the columns of a row that hold the prompt and the answer. Where two could, the recipe must name one."""
 
-import json
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import InvalidRow
-from hs_assets.conversations.formats.fields import Fields, decoded, fields_of
+from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, unflattened
 
 UNKNOWN = "unknown columns"
 AMBIGUOUS = "ambiguous columns"
@@ -35,45 +34,27 @@ ANSWER_OBJECT_KEYS = {"answer_start", "aliases", "role", "type"}  # beside the t
 KNOWN = {*IDS, *SYSTEMS, *MESSAGES, *CONTEXTS, *PROMPTS, *ANSWERS, *FALLBACK_PROMPTS, *FALLBACK_ANSWERS}
 
 ANSWER_LIKE_NAME = re.compile(r"answer|response|output|completion|reply|solution")
+REFERENCE_NAME = re.compile(r"(expected|reference|gold|ground_truth)_answer")  # for grading, so no model wrote it
 METADATA_SUFFIX = re.compile(r"_(id|type|format|len|length|tokens|time|ms|count|model)$")
 
 
 class AmbiguousColumns(InvalidRow):
     """Raised for a row whose columns are unknown or ambiguous, so that the recipe has to name them."""
 
+    advice: Callable[[], str]  # set by the detector. It returns a sentence that says how to make such rows usable.
+
     def __init__(self, reason: str, row: dict[Any, Any]) -> None:
         super().__init__(reason, ", ".join(map(str, row))[:300])
-        self.row = row
-
-    def advice(self) -> str:
-        """Return a sentence that says how to make rows like this one usable."""
-        names = set(map(plain_name, self.row))
-        if names & {"role", "from", "speaker"} and names & {"content", "value", "text", "message"}:
-            return "It holds one message in a row. Group each conversation into one row, with a `messages` list."
-        if {"chosen", "rejected"} <= names and not names & PROMPTS:
-            return "Its conversations are single texts. Split each into a `messages` list."
-        return f"Name them beside its path, for example `{self._guess_columns()}`."
-
-    def _guess_columns(self) -> str:
-        """Return a guess at the `columns` key, in the recipe's syntax."""
-        values = {str(key): decoded(value) for key, value in self.row.items()}
-        for key, value in values.items():
-            if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
-                return f"columns: {{messages: {_quoted(key)}}}"
-        texts = [key for key, value in values.items() if _has_words(value) and plain_name(key) not in (*IDS, *SYSTEMS)]
-        user = min(texts, key=lambda key: plain_name(key) not in PROMPTS, default="...")
-        others = [key for key in texts if key != user]
-        assistant = min(others, key=lambda key: not ANSWER_LIKE_NAME.search(plain_name(key)), default="...")
-        return f"columns: {{user: {_quoted(user)}, assistant: {_quoted(assistant)}}}"
 
 
 def column_value(fields: Fields, column: str) -> Any:
     """Return the value of a column that the recipe names, or None. Dots in the name lead into nested objects."""
+    if plain_name(column) in fields:
+        return fields[plain_name(column)]
     value: Any = fields
-    steps = [column] if plain_name(column) in fields else column.split(".")
-    for step in steps:
+    for step in column.split("."):
         value = decoded(value)
-        value = fields_of(value).get(plain_name(step)) if isinstance(value, dict) else None
+        value = fields_of(unflattened(value)).get(plain_name(step)) if isinstance(value, dict) else None
     return value
 
 
@@ -98,11 +79,15 @@ def answer_columns(fields: Fields) -> list[str]:
 
 
 def may_hide_an_answer(fields: Fields) -> bool:
-    """Return whether a column of text has a name that is not known, but sounds like that of an answer."""
-    return any(
-        ANSWER_LIKE_NAME.search(name) and not METADATA_SUFFIX.search(name) and _has_words(value)
-        for name, value in fields.items()
-    )
+    """Return whether a column has a name that is not known, but sounds like that of an answer."""
+    for name, value in fields.items():
+        found = ANSWER_LIKE_NAME.search(name)
+        if not found or METADATA_SUFFIX.search(name) or REFERENCE_NAME.fullmatch(name):
+            continue
+        # A number under `final_answer` is an answer like any other, and one under `response_code` is not.
+        if _has_words(value) or (name.endswith(found[0]) and not isinstance(value, bool)):
+            return True
+    return False
 
 
 def _distinct(fields: Fields, names: Container[str]) -> list[str]:
@@ -113,7 +98,3 @@ def _distinct(fields: Fields, names: Container[str]) -> list[str]:
 
 def _has_words(value: Any) -> bool:
     return isinstance(value, list | dict) or (isinstance(value, str) and bool(re.search(r"[^\d\s.]", value)))
-
-
-def _quoted(key: str) -> str:
-    return key if re.fullmatch(r"[^\W\d][\w ]*|\.\.\.", key) else json.dumps(key[:80])

@@ -10,6 +10,7 @@ from hs_assets.conversations.columnar import plain_name
 Fields = dict[str, Any]
 
 MAX_LITERAL = 1 << 20  # a syntax tree takes far more memory than its text
+MAX_KEY_STEPS = 16
 
 
 def fields_of(row: dict[Any, Any]) -> Fields:
@@ -43,6 +44,27 @@ def decoded(value: Any) -> Any:
             if repr(literal) == text:  # only what Python itself printed: NumPy's ['a' 'b'] would become one string
                 return literal
     return value
+
+
+def unflattened(row: dict[Any, Any]) -> dict[Any, Any]:
+    """Return an object with its dotted keys made into nested objects, or into lists where the steps are numbers."""
+    if not any(isinstance(key, str) and "." in key for key in row):
+        return row
+    plain: dict[Any, Any] = {}
+    groups: dict[str, dict[Any, Any]] = {}
+    for key, value in row.items():
+        head, _, rest = str(key).partition(".")
+        if rest and rest.count(".") < MAX_KEY_STEPS:
+            groups.setdefault(head, {})[rest] = value
+        else:
+            plain[key] = value
+    for head, group in groups.items():
+        nested = unflattened(group)
+        if all(step.isdecimal() and len(step) < 9 for step in nested):
+            plain[head] = [nested[step] for step in sorted(nested, key=int)]
+        elif isinstance(plain.get(head) or {}, dict):
+            plain[head] = (plain.get(head) or {}) | nested
+    return plain
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:

@@ -1,111 +1,202 @@
-"""Convert requests and responses as an OpenAI-compatible server, or a proxy in front of it, logs them."""
+"""Find a logged request and its response by their shapes, wherever a gateway, a tracer or a trainer has put them."""
 
+import re
+from dataclasses import dataclass
 from typing import Any
 
-from hs_assets.conversations.conversation import MALFORMED, InvalidRow
+from hs_assets.conversations.columnar import plain_name
+from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow
+from hs_assets.conversations.formats import columns, sglang, spans
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
-from hs_assets.conversations.formats.messages import is_turn
+from hs_assets.conversations.formats.media import refuse_media_columns
+from hs_assets.conversations.formats.messages import is_turns
+from hs_assets.conversations.formats.nesting import Node, nodes_of
+from hs_assets.conversations.formats.responses import FAILED, Response, first_object, refuse_failure
+from hs_assets.recipe.data import Columns
 
 REQUESTS = ("request", "request_body", "req", "body", "payload", "input")
-RESPONSES = ("response_body", "res", "resp", "result")
-FAILED = "failed request"
+RESPONSES = ("response_body", "res", "resp", "result", "modeloutput", "output_messages", "completions")
+REQUEST_LIKE_NAME = re.compile(r"request|^req$|input|params$|^obj$|^kwargs$")
+BODY_NAME = re.compile(r"request|body|modelinput|create_params")
+TURN_LISTS = (*columns.MESSAGES, "input", "inputs", "prompt", "input_messages")
+TRAJECTORIES = ("trajectory", "traj", "rollout", "transcript", "history", "chat_history", "steps", "items")
+PROMPTS = ("prompt", "input", "contents", "prompt_token_ids")
+PROMPT_COLUMNS = {*columns.PROMPTS, *columns.FALLBACK_PROMPTS, *columns.CONTEXTS}
+CONTENT_COLUMNS = {*PROMPT_COLUMNS, *columns.ANSWERS, *columns.FALLBACK_ANSWERS}
+# What lies under such a name is about another call than the row's own.
+OTHER_CALL = re.compile(r"reject|judg|grade|reward|critic|verif|expected|reference|previous|parent|^eval")
+FAILED_STATUSES = {"error", "errored", "failure", "failed", "expired", "canceled", "cancelled", "status_code_error"}
 
 
-def unwrap_request(row: Fields) -> Fields | None:
-    """Return the row with its request's fields as columns, or None if it holds no request."""
-    for name in REQUESTS:
-        request = _body(row[name]) if name in row else None
-        if not isinstance(request, dict):
-            continue
-        if "messages" in request or (request.keys() & {"prompt", "input"} and (name != "input" or "model" in request)):
-            _refuse_failure(row)
-            renamed = {"system": request.get("instructions"), "response": first_of(row, *RESPONSES)}
-            wanted = {key: request.get(key) for key in ("messages", "prompt", "input", "tools", "functions", "system")}
-            outer = {key: value for key, value in row.items() if key not in (name, "user", "prompt", "messages")}
-            return fields_of(renamed) | outer | fields_of(wanted)
-    return None
+@dataclass
+class Call:
+    """A row, and what is nested in it of a call to a model. A plain row has neither a request nor a response."""
+
+    fields: Fields  # the row's columns, with those of its request in place of the request
+    settings: list[Fields]  # the objects that may say how it was served, the most direct first
+    request: Node | None = None
+    response: Node | None = None
+    is_span: bool = False  # whether the row says that it is a call to a model
+
+    @property
+    def is_logged(self) -> bool:
+        return bool(self.request or self.response or self.is_span)
+
+    @property
+    def is_request(self) -> bool:
+        """Return whether the turns were sent to a model. If not, they may be a whole conversation."""
+        request = self.request
+        return bool(request and (REQUEST_LIKE_NAME.search(request.name) or _is_body(request)))
+
+    def read_response(self) -> Response | None:
+        """Return the response, or None if there is none in a wire format. Raises InvalidRow if the call failed."""
+        for node in (self.request, self.response):
+            for outer in node.lineage() if node else ():
+                if outer is not self.request:
+                    refuse_failure(outer.fields)
+        if self.response and self.response.read_response:
+            return self.response.read_response()
+        if (self.is_span or self.is_request) and any(map(_has_failed_status, self.settings)):
+            raise InvalidRow(FAILED)
+        return None
 
 
-def answer_turns(response: Any) -> list[Any] | None:
-    """Return the turns in a whole or streamed response, or None if the value is not a response."""
-    if isinstance(response, str) and response.startswith("data: {"):  # server-sent events
-        response = [decoded(line.removeprefix("data:")) for line in response.split("\n") if line.startswith("data: {")]
-    body = _body(response)
-    if isinstance(body, list) and body and all(isinstance(item, dict) for item in body):
-        if "choices" in body[0]:
-            return [_join_stream(body)]
-        if body[0].keys() & {"message", "finish_reason"} and not is_turn(body[0]):
-            body = {"choices": body}
-    if not isinstance(body, dict):
-        return body if isinstance(body, list) and body and is_turn(body[0]) else None
-    if isinstance(response, dict):
-        _refuse_failure(response)
-        _refuse_failure(body)
-    elif isinstance(body.get("error"), dict) and len(body) == 1:  # other JSON text may be an answer about an error
-        _refuse_failure(body)
-    return _turns_in_body(body)
+def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
+    """Return the call in a row, within the columns that the recipe names. Raises InvalidRow for any other span."""
+    nodes = nodes_of(row, fields)
+    kind = spans.kind_of(nodes)
+    if len(nodes) == 1 and not kind and not nodes[0].read_response:
+        return Call(fields, [fields])
+    nodes = [node for node in nodes if not any(map(OTHER_CALL.search, node.path))]
+    responses = [node for node in _within(nodes, named.assistant) if node.read_response]
+    response = min(responses, key=lambda node: not _is_in_answer_column(node), default=None)
+    if kind in spans.OTHER_KINDS and not (kind == "span" and response):
+        raise InvalidRow(NOT_A_CALL, f"a span of the kind '{kind}'")
+
+    prompt_column = named.messages or named.user
+    request = None
+    if prompt_column or not named.assistant or not _has_prompt(fields):
+        request = _find_request(row, _within(nodes, prompt_column), is_traced=bool(kind or response))
+    if response and not request and not named.assistant and not _answers_the_row(response, fields):
+        response = None
+    # A prompt or an answer may itself be JSON, and what that holds is not about the row.
+    envelopes = {outer.path for node in (request, response) if node for outer in node.lineage()}
+    about = [node for node in nodes if not _is_content(node, envelopes)]
+    settings = [node.fields for node in ([request] if request else []) + about]
+    if request:
+        fields = _with_request(nodes[0].fields, request)
+    return Call(fields, settings, request, response, is_span=kind in spans.MODEL_KINDS)
 
 
-def _turns_in_body(body: Fields) -> list[Any] | None:
-    if choice := _first_choice(body):
-        return [{"role": "assistant", **_require_object(choice.get("message") or {"content": choice.get("text")})}]
-    _refuse_cut(body)
-    if isinstance(body.get("output"), list) and body["output"] and is_turn(body["output"][0]):
-        return list(body["output"])
-    return next(([turn] for turn in (body, body.get("message")) if is_turn(turn)), None)
+def turn_list(fields: Fields, names: tuple[str, ...] = (*TURN_LISTS, *TRAJECTORIES)) -> str | None:
+    """Return the first of these names under which an object has a list of turns."""
+    return next((name for name in names if name in fields and is_turns(fields[name])), None)
 
 
-def _body(value: Any) -> Any:
-    """Return the decoded body of a request or response, which may be logged with an envelope around it."""
-    value = decoded(value)
-    return decoded(value["body"]) if isinstance(value, dict) and value.get("body") else value
+def _is_content(node: Node, envelopes: set[tuple[str, ...]]) -> bool:
+    return any(outer.name in CONTENT_COLUMNS and outer.path not in envelopes for outer in node.lineage())
 
 
-def _first_choice(body: Fields) -> Fields:
-    choices = body.get("choices")
-    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
-    _refuse_cut(choice)
-    return choice
+def _within(nodes: list[Node], column: str | None) -> list[Node]:
+    path = tuple(map(plain_name, column.split("."))) if column else ()
+    return [node for node in nodes if node.path[: len(path)] == path]
 
 
-def _join_stream(events: list[Fields]) -> Fields:
-    """Return the assistant's turn that the events of a streamed response add up to."""
-    texts: dict[str, list[str]] = {}
-    calls: dict[str, Fields] = {}
-    finished = False
-    for event in events:
-        _refuse_failure(event)
-        choice = _first_choice(event)
-        if choice.get("index"):  # only the first of several choices is kept
-            continue
-        finished |= bool(choice.get("finish_reason"))
-        delta = _require_object(choice.get("delta") or {"content": choice.get("text")})
-        for key in ("content", "reasoning_content", "reasoning"):
-            texts.setdefault(key, []).append(str(delta.get(key) or ""))
-        pieces = delta.get("tool_calls") or []
-        for piece in map(_require_object, pieces if isinstance(pieces, list) else [pieces]):
-            call = calls.setdefault(str(piece.get("index")), {"id": piece.get("id"), "name": "", "arguments": ""})
-            for key in ("name", "arguments"):
-                call[key] += str(_require_object(piece.get("function") or {}).get(key) or "")
-    if not finished:
-        raise InvalidRow("answer cut off", "its stream has no finish_reason")
-    return {"role": "assistant", "tool_calls": list(calls.values())} | {key: "".join(texts[key]) for key in texts}
+def _find_request(row: Fields, nodes: list[Node], is_traced: bool) -> Node | None:
+    """Return the outermost object that holds a prompt. Raises AmbiguousColumns if several are alike in rank."""
+    root = nodes[0].fields if nodes and not nodes[0].path else {}
+    if "instruction" in root:
+        return None
+    found = [node for node in nodes if node.path and not node.read_response and _is_request(node, is_traced)]
+    if _has_prompt(root, besides={node.path[0] for node in found}):
+        has_list = turn_list(root, columns.MESSAGES)
+        found = [node for node in found if _is_named_request(node) or (not has_list and "request" in node.path[0])]
+    if not found:
+        return None
+
+    def rank(node: Node) -> tuple[bool, bool, int, bool]:
+        is_answer = any(name in columns.ANSWERS for name in node.path)
+        return not _is_named_request(node), is_answer, len(node.path), not REQUEST_LIKE_NAME.search(node.name)
+
+    first, *others = sorted(found, key=rank)
+    for other in others:
+        is_peer = other.name == first.name or not (REQUEST_LIKE_NAME.search(first.name) or first.name in REQUESTS)
+        if rank(other) == rank(first) and is_peer and other.fields != first.fields:
+            raise columns.AmbiguousColumns(columns.UNKNOWN, row)
+    return first
 
 
-def _require_object(value: Any) -> Fields:
-    if not isinstance(value, dict):
-        raise InvalidRow(MALFORMED, "the response is not in OpenAI's form")
-    return value
+def _is_request(node: Node, is_traced: bool) -> bool:
+    fields = node.fields
+    if turn_list(fields) or ("messages" in fields and node.name in REQUESTS):
+        return True
+    if fields.keys() & {"text", "input_ids"} and (node.name == "obj" or "sampling_params" in fields):
+        return True
+    is_named = node.name not in ("input", "inputs") and bool(node.name in REQUESTS or BODY_NAME.search(node.name))
+    prompt = first_of(fields, *PROMPTS)
+    has_prompt = isinstance(prompt, list) or (isinstance(prompt, str) and not isinstance(decoded(prompt), dict))
+    if is_named and len(node.path) == 1 and "model" in fields and isinstance(prompt, str):
+        return True
+    return has_prompt and (is_named or is_traced or "model" in fields or "parts" in first_object(prompt))
 
 
-def _refuse_failure(record: Fields) -> None:
-    status = str(record.get("status_code") or record.get("status"))
-    if record.get("error") or record.get("object") == "error" or (len(status) == 3 and status[0] in "45"):
-        raise InvalidRow(FAILED)
+def _is_named_request(node: Node) -> bool:
+    return node.path[0] in REQUESTS and node.path[1:] in ((), ("body",))
 
 
-def _refuse_cut(record: Fields) -> None:
-    """Raise InvalidRow for an answer that was cut off. A template would add an end of turn that was never written."""
-    for name in ("finish_reason", "stop_reason", "done_reason", "status"):
-        if record.get(name) in ("length", "max_tokens", "incomplete", "content_filter", "abort"):
-            raise InvalidRow("answer cut off", f"{name}: {record[name]}")
+def _is_body(node: Node) -> bool:
+    return "model" in node.fields and node.name in REQUESTS
+
+
+def _has_prompt(fields: Fields, besides: frozenset[str] | set[str] = frozenset()) -> bool:
+    """Return whether the row has a prompt in a column of its own."""
+    names = (fields.keys() & {*columns.PROMPTS, "input", "inputs"}) - besides
+    return bool(turn_list(fields, columns.MESSAGES)) or any(isinstance(fields[name], str | list) for name in names)
+
+
+def _is_in_answer_column(node: Node) -> bool:
+    return not node.path or any(name in columns.ANSWERS or name in RESPONSES for name in node.path)
+
+
+def _answers_the_row(response: Node, fields: Fields) -> bool:
+    """Return whether a response is the answer to the row's own prompt, and not a copy or the prompt itself."""
+    if not response.path or response.path[0] in (*columns.ANSWERS, *columns.FALLBACK_ANSWERS):
+        return True
+    return response.path[0] not in PROMPT_COLUMNS and not fields.keys() & columns.ANSWERS
+
+
+def _with_request(row: Fields, request: Node) -> Fields:
+    """Return the row's columns with the request's prompt among them, and the answer that lies nearest to it."""
+    body = request.fields
+    refuse_media_columns(body)
+    name = turn_list(body) or ("messages" if "messages" in body else None)
+    if name:
+        prompt = {"messages": body[name]}
+    else:
+        body = sglang.to_request(body) or body
+        prompt = {"prompt": first_of(body, "prompt", "input", "contents")}
+    prompt["system"] = first_of(body, *columns.SYSTEMS, "instructions")
+    prompt["prompt_token_ids"] = first_of(body, "prompt_token_ids", "input_ids")
+    left_out = {request.path[0], *PROMPT_COLUMNS, *columns.MESSAGES}
+    outer = {key: value for key, value in row.items() if key not in left_out}
+    for node in request.lineage():
+        answers = {
+            key: value for key, value in node.fields.items() if key in columns.ANSWERS and key not in request.path
+        }
+        if "response" not in answers:
+            answers |= fields_of(
+                {"response": first_of(node.fields, *(key for key in RESPONSES if key not in request.path))}
+            )
+        if answers:
+            outer = {key: value for key, value in outer.items() if key not in columns.ANSWERS} | answers
+            break
+    return outer | fields_of(prompt)
+
+
+def _has_failed_status(fields: Fields) -> bool:
+    """Return whether a record says in words that its call failed. With a response there, it means the task."""
+    words: list[Any] = [fields.get(name) for name in ("status", "status_code", "level", "type", "code")]
+    status = fields.get("status")
+    return (isinstance(status, dict) and status.get("code") == 2) or any(
+        isinstance(word, str) and word.lower() in FAILED_STATUSES for word in words
+    )

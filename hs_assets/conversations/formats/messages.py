@@ -1,5 +1,6 @@
 """Convert a list of turns in any chat format to OpenAI's messages, with plain text as their content."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -7,15 +8,22 @@ from typing import Any
 
 from hs_assets.conversations.columnar import columns_to_rows, plain_name
 from hs_assets.conversations.conversation import MALFORMED, NOT_TEXT, InvalidRow, Message, to_json
+from hs_assets.conversations.formats import bedrock, gemini, harmony, langchain, otel
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_media_columns, refuse_media_part, refuse_placeholders
-from hs_assets.conversations.formats.tokenized import to_ids
+from hs_assets.conversations.formats.options import is_switch
+from hs_assets.conversations.formats.responses import CUT_OFF, MISSING_HISTORY, SERVER_TOOL, first_object, refuse_cut
+from hs_assets.conversations.formats.tokenized import ANSWER_IDS, served_ids, to_ids
 from hs_assets.conversations.formats.tools import to_calls
 
-SPEAKER = ("role", "from", "speaker", "author", "sender", "type")
+SPEAKER = ("role", "from", "speaker", "author", "sender", "type", "source")
 CONTENT = ("content", "value", "text", "parts", "message", "output", "refusal")
 REASONING = ("reasoning_content", "reasoning", "thinking")
-TRAINED = ("weight", "loss", "train", "trainable", "loss_mask")
+TRAINED = {
+    *("weight", "loss", "train", "trainable", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
+}
+UNTRAINED = (0, "0", "0.0", "false", "False")
+PREFILLS = ("prefix", "partial")  # these mark an answer that the model was asked to continue
 EXCHANGE = {
     "system": ("system",),
     "user": ("user", "human", "prompt", "question", "query", "input"),
@@ -27,28 +35,43 @@ RESULTS = ("tool", "function", "observation", "ipython", "tool_result", "tool_re
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "agent"), "assistant"),
     **dict.fromkeys((*CALLS, "reasoning"), "assistant"),
     **dict.fromkeys((*RESULTS, "function_call_output"), "tool"),
 }
+PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_PARTS = (*REASONING, "reasoning_text", "summary_text")
+OPAQUE_PARTS = ("redacted_thinking", "redacted_reasoning", "step_start")  # they hold nothing that can be read
+SERVER_TOOL_ITEM = re.compile(r"server_tool_\w+|mcp_\w+|\w+_tool_result|(?!function_|tool_|custom_)\w+_call(_output)?")
+LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.S)
+PART_READERS = (gemini.to_part, bedrock.to_part)  # for parts that name no type
+TYPED_PART_READERS = (harmony.to_part, otel.to_part)
 
 
 def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -> list[Message]:
-    """Return the turns as messages. Turns that name no role get those in `speakers`, in rotation."""
-    turns = decoded(turns)
+    """Return the turns as messages. Turns that name no role get those in `speakers`, in rotation.
+
+    A message has `settings` if its turn says something of the whole conversation, such as its tools.
+    """
+    turns = _unbatched(turns)
     turns = columns_to_rows(turns) or turns
     if not isinstance(turns, list):
         raise InvalidRow(MALFORMED, "the messages are not a list")
     messages: list[Message] = []
     previous = ""
     for turn, default in zip(turns, cycle(speakers)):
+        if previous != "reasoning" and (plain := plain_turn(turn)):
+            messages.append(plain)
+            previous = plain["role"]
+            continue
         for speaker, fields in _turns_in(turn, default):
             *results, message = _turn_messages(speaker, fields)
             messages += results
             # Some formats write one answer's reasoning, text and calls as turns of their own.
-            if (speaker in CALLS or previous == "reasoning") and ROLES.get(previous) == message["role"] == "assistant":
+            is_piece = speaker in (*CALLS, "reasoning") or previous == "reasoning" or "channel" in fields
+            is_piece = is_piece or (previous in CALLS and fields.get("type") == "message")
+            if is_piece and ROLES.get(previous) == message["role"] == "assistant":
                 _merge(messages[-1], message)
             elif message["content"] or not results:
                 messages.append(message)
@@ -63,7 +86,21 @@ def plain_message(role: str, content: Any) -> Message:
 
 def is_turn(value: Any) -> bool:
     """Return whether the value is an object that names a known role."""
-    return isinstance(value, dict) and _speaker(fields_of(value)) in ROLES
+    return isinstance(value, dict) and role_of(value) is not None
+
+
+def role_of(turn: Fields) -> str | None:
+    """Return the role that an object names, or None if it names none that is known."""
+    return ROLES.get(_speaker(langchain.to_turn(fields_of(turn))))
+
+
+def is_turns(value: Any) -> bool:
+    """Return whether the value is a list of turns, or holds one as text."""
+    turns = _unbatched(value)
+    first = first_object(turns)
+    if not first:
+        return False
+    return is_turn(first) or first.keys() == {"parts"} or bool(SERVER_TOOL_ITEM.fullmatch(str(first.get("type"))))
 
 
 def text_of(content: Any) -> str:
@@ -78,10 +115,28 @@ def text_of(content: Any) -> str:
         return content.decode(errors="surrogateescape")
     texts = []
     for kind, part in _parts(content):
+        if SERVER_TOOL_ITEM.fullmatch(kind):
+            raise InvalidRow(SERVER_TOOL, str(part.get("name", kind))[:40])
         if kind not in (*TEXT_PARTS, *REASONING_PARTS):
             raise InvalidRow(NOT_TEXT, f"a part of type '{kind:.40}'")
         texts.append(_part_text(part))
     return _joined(texts)
+
+
+def _unbatched(turns: Any) -> Any:
+    """Return the turns decoded, and out of the batch of one conversation in which LangChain puts them."""
+    turns = decoded(turns)
+    return turns[0] if isinstance(turns, list) and len(turns) == 1 and is_turn(first_object(turns[0])) else turns
+
+
+def plain_turn(turn: Any) -> Message | None:
+    """Return the message for a turn that is only a role and a text, as most are. This saves time and nothing else."""
+    if type(turn) is not dict or len(turn) != 2:
+        return None
+    speaker, text = (turn["from"], turn.get("value")) if "from" in turn else (turn.get("role"), turn.get("content"))
+    if speaker in PLAIN_SPEAKERS and type(text) is str and not text.startswith(harmony.ANSWER_STARTS):
+        return _refuse_media({"role": ROLES[speaker], "content": text})
+    return None
 
 
 def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
@@ -94,21 +149,41 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
         turn = dict(zip(("role", "content") if has_role else ("user", "assistant"), turn, strict=True))
     if not isinstance(turn, dict):
         raise InvalidRow(MALFORMED, "a turn is not an object")
-    fields = fields_of(turn)
+    fields = langchain.to_turn(fields_of(turn))
     refuse_media_columns(fields)
     if speaker := _speaker(fields):
-        yield speaker, fields
+        yield from _spoken_turns(speaker, fields)
     elif first_of(fields, *EXCHANGE["user"]) is not None:
         contents = {role: first_of(fields, *names) for role, names in EXCHANGE.items()}
         yield from ((role, {"content": content}) for role, content in contents.items() if content is not None)
     elif fields.keys() == {"content"}:
         yield default, fields
+    elif fields.keys() == {"parts"}:  # Gemini's default
+        yield "user", fields
     else:
         raise InvalidRow(MALFORMED, "a turn has no role")
 
 
+def _spoken_turns(speaker: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
+    """Yield a turn that names its speaker, or the several turns that it stands for."""
+    text = first_of(fields, *CONTENT)
+    is_answer = ROLES.get(speaker) == "assistant"
+    is_raw = is_answer and isinstance(text, str) and text.startswith(harmony.ANSWER_STARTS)
+    if is_raw and (turns := harmony.turns_in_answer(text)):
+        shared = {key: value for key, value in fields.items() if key not in (*CONTENT, *SPEAKER)}
+        yield from (harmony.to_turn(turn["role"], shared | fields_of(turn)) for turn in turns)
+        return
+    yield harmony.to_turn(speaker, fields)
+    observation = fields.get("observation")  # an agent's trajectory may keep a step's results with the step
+    for result in observation.get("results") or () if is_answer and isinstance(observation, dict) else ():
+        if isinstance(result, dict):
+            yield "tool", fields_of({"content": result.get("content"), "call_id": result.get("source_call_id")})
+
+
 def _speaker(fields: Fields) -> str:
     speaker = first_of(fields, *SPEAKER)
+    if "source" in fields and speaker is fields["source"] and "message" not in fields:  # elsewhere it names a dataset
+        return ""
     return plain_name(speaker.get("role") if isinstance(speaker, dict) else speaker or "")
 
 
@@ -120,10 +195,15 @@ class _Content:
     calls: list[Fields]
     texts: list[str] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # tool results that the turn carries as parts
+    settings: Fields = field(default_factory=dict)
 
 
 def _turn_messages(speaker: str, fields: Fields) -> list[Message]:
     """Return a message for each tool result that the turn carries as a part, and then one for the turn itself."""
+    if speaker == "item_reference":
+        raise InvalidRow(MISSING_HISTORY, speaker)
+    if SERVER_TOOL_ITEM.fullmatch(speaker):
+        raise InvalidRow(SERVER_TOOL, speaker[:40])
     if speaker not in ROLES:
         raise InvalidRow("unknown role", speaker[:40])
     role = ROLES[speaker]
@@ -139,19 +219,27 @@ def _turn_messages(speaker: str, fields: Fields) -> list[Message]:
     if role == "tool" and call_id is not None:
         message["tool_call_id"] = text_of(call_id)
     if role == "assistant":
-        if any(fields.get(name) in (0, "0", "false", "False") for name in TRAINED):
+        if any(fields[name] in UNTRAINED for name in TRAINED & fields.keys()):
             message["train"] = False
-        message |= _generation_fields(fields)
+        message |= _generation_fields(fields, message)
+    elif role != "tool" and (settings := content.settings | _settings_of(fields)):
+        message["settings"] = settings
     return [*content.results, _refuse_media(message)]
 
 
 def _sort_content(speaker: str, fields: Fields) -> _Content:
     value = first_of(fields, *CONTENT)
+    reasoning = first_of(fields, *REASONING)
     content = _Content(
-        reasoning=[text_of(first_of(fields, *REASONING))],
+        reasoning=[] if is_switch(reasoning) else [text_of(reasoning)],
         calls=to_calls(first_of(fields, "tool_calls", "function_call")),
     )
     if speaker in CALLS:
+        if isinstance(value, str) and (found := LEADING_REASONING.match(value)):
+            content.reasoning.append(found[1].strip("\n"))
+            value = found[2]
+        if isinstance(value, str) and value.lstrip().startswith("<tool_call>"):
+            value = re.findall(r"<tool_call>(.*?)</tool_call>", value, re.S) or value
         content.calls = content.calls or to_calls(fields if value is None else value)
     elif speaker == "reasoning":
         content.reasoning.append(text_of(value or fields.get("summary")))
@@ -162,24 +250,47 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
     else:
         for kind, part in _parts(value):
             if kind in CALLS:
-                content.calls += to_calls(first_of(part, "value", kind) or part)
+                known_ids = {call.get("id") for call in content.calls} - {None}  # a framework may list a call twice
+                calls = to_calls(first_of(part, "value", kind) or part)
+                content.calls += [
+                    call for call in calls if call.get("id") not in known_ids or "tool_calls" not in fields
+                ]
             elif kind in RESULTS:
                 content.results += _turn_messages("tool", part)
             elif kind in REASONING_PARTS:
                 content.reasoning.append(_part_text(part))
-            else:
+            elif kind not in OPAQUE_PARTS:
                 content.texts.append(text_of([part]))
+                content.settings |= _settings_of(part)
     return content
 
 
-def _generation_fields(fields: Fields) -> Message:
-    """Return what `show answers --json` notes of an answer: that it was cut off, and the tokens as generated.
+def _settings_of(fields: Fields) -> Fields:
+    """Return what a system or user turn says of the whole conversation."""
+    given = fields.get("settings")
+    settings: Fields = {name: fields[name] for name in ("tools", "functions") if name in fields}
+    return settings | fields_of(given) if isinstance(given, dict) else settings
 
-    Ids that do not name their tokenizer may be any model's, so such an answer is read from its text alone.
+
+def _generation_fields(fields: Fields, message: Message) -> Message:
+    """Return what a turn notes of how its answer was generated: where it starts and stops, and its tokens.
+
+    Ids that name no tokenizer and come without their prompt's may be any model's, so the text is read instead.
     """
     found: Message = {}
     if fields.get("cut") in (True, "1", "true", "True"):
         found["cut"] = True
+    elif message.get("train", True):
+        metadata = fields.get("response_metadata")
+        refuse_cut(fields_of(metadata) | fields if isinstance(metadata, dict) else fields)
+        if fields.get("status") == "incomplete":
+            raise InvalidRow(CUT_OFF, "status: incomplete")
+    if any(fields.get(name) is True for name in PREFILLS):
+        found["prefill"] = message["content"]
+    elif isinstance(fields.get("prefill"), str) and message["content"].startswith(fields["prefill"]):
+        found["prefill"] = fields["prefill"]
+    if "prompt_token_ids" in fields:
+        return found | served_ids(fields["prompt_token_ids"], first_of(fields, *ANSWER_IDS, "token_ids"))
     if "token_ids" in fields and isinstance(fields.get("tokenizer"), str):
         found |= {"token_ids": to_ids(fields["token_ids"], "token_ids"), "tokenizer": fields["tokenizer"]}
     return found
@@ -203,8 +314,12 @@ def _merge(answer: Message, more: Message) -> None:
 
 def _is_parts(content: Any) -> bool:
     """Return whether the content is a list of parts, and not a tool's result that happens to be a list of objects."""
-    kinds = (*TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "video")
-    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    media = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+    kinds = (*TEXT_PARTS, *media, "tool_call_response", "tool_result", "tool-result")
+    results = {"functionResponse", "function_response", "toolResult"}
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and (part.get("type") in kinds or part.keys() & results) for part in content
+    )
 
 
 def _parts(content: Any) -> Iterator[tuple[str, Fields]]:
@@ -215,13 +330,17 @@ def _parts(content: Any) -> Iterator[tuple[str, Fields]]:
             raise InvalidRow(MALFORMED, "its content is not text")
         fields = fields_of({"type": "text", "text": part} if isinstance(part, str) else part)
         refuse_media_columns(fields)
+        for read in TYPED_PART_READERS if "type" in fields else PART_READERS:
+            if converted := read(fields):
+                fields = fields_of(converted)
+                break
         kind = plain_name(fields.get("type") or ("text" if "text" in fields else next(iter(fields), "text")))
         refuse_media_part(kind)
         yield kind, fields
 
 
 def _part_text(part: Fields) -> str:
-    return text_of(first_of(part, *CONTENT, *REASONING))
+    return text_of(first_of(part, *CONTENT, *REASONING, "summary"))
 
 
 def _joined(texts: list[str]) -> str:

@@ -3,12 +3,15 @@
 from itertools import compress
 from typing import Any
 
-from hs_assets.conversations.conversation import InvalidRow
+from hs_assets.conversations.conversation import SERVED, InvalidRow
 from hs_assets.conversations.formats.fields import Fields, decoded, first_of
 
 IDS = ("input_ids", "token_ids")
 PROMPT_IDS = ("prompt_ids", "prompt_token_ids", "prompt_input_ids")
-ANSWER_IDS = ("completion_ids", "completion_token_ids", "completion_input_ids", "response_ids", "output_token_ids")
+ANSWER_IDS = (
+    *("completion_ids", "completion_token_ids", "completion_input_ids", "response_ids", "response_token_ids"),
+    *("output_ids", "output_token_ids", "generation_token_ids"),
+)
 MASKS = ("loss_mask", "loss_masks", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask")
 COLUMNS = (*IDS, *PROMPT_IDS)
 IGNORED = -100
@@ -37,6 +40,15 @@ def to_ids(value: Any, name: str) -> list[int]:
     ids = _numbers(value, name)
     _check_range(ids)
     return ids
+
+
+def served_ids(prompt_ids: Any, answer_ids: Any) -> Fields:
+    """Return the keys of an answer that hold its ids as a server logged them. They are checked when it is tokenized."""
+    try:
+        found = {"token_ids": to_ids(answer_ids, "the answer"), "tokenizer": SERVED}
+        return found | ({"prompt_token_ids": to_ids(prompt_ids, "the prompt")} if prompt_ids else {})
+    except InvalidRow:  # the text will do
+        return {}
 
 
 def _ids_and_masks(row: Fields) -> tuple[list[int], list[list[int]]]:

@@ -1,0 +1,162 @@
+"""Read a value in an answer column that is in no wire format: a message, text in a wrapper, or an answer in JSON."""
+
+import json
+import re
+from typing import Any
+
+from hs_assets.conversations.columnar import plain_name
+from hs_assets.conversations.conversation import InvalidRow
+from hs_assets.conversations.formats import columns
+from hs_assets.conversations.formats.envelopes import STRUCTURED, opened
+from hs_assets.conversations.formats.fields import Fields, fields_of, first_of
+from hs_assets.conversations.formats.messages import is_turn, is_turns, role_of
+from hs_assets.conversations.formats.responses import (
+    CUT_OFF,
+    FAILED,
+    FINISH_NAMES,
+    NOT_LOGGED,
+    TRUNCATED,
+    UNKNOWN_RESPONSE,
+    first_object,
+    refuse_cut,
+    refuse_failure,
+)
+
+# Keys that an API puts beside an answer, and that a model would hardly write.
+API_KEYS = {"tool_calls", "function_call", "refusal", "additional_kwargs", "reasoning_content", *FINISH_NAMES}
+API_KEYS |= {"usage_metadata", "usagemetadata", "response_metadata", "eval_count", "generated_text"}
+TEXT_KEYS = ("content", "text", "completion", "output_text", "generated_text", "generation", "response", "output")
+TRANSPORT_KEY = re.compile(r"token_?count|_tokens$|content_?type|latency")
+_KEY = r"""\\?["']"""
+ENVELOPE_START = re.compile(
+    rf"""{_KEY}(?:choices|candidates){_KEY}: ?\[\s*\{{\s*{_KEY}(?:index|message|finish_reason|delta|content){_KEY}"""
+    rf"""|{_KEY}object{_KEY}: ?{_KEY}(?:chat\.completion|response|text_completion)|{_KEY}(?:chatcmpl-|msg_0|resp_)\w"""
+)
+TURN_START = re.compile(rf"{_KEY}role{_KEY}: ?{_KEY}(?:system|user|assistant|model){_KEY}")
+
+
+def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | None:
+    """Return the turns that the value wraps, or None if the value is itself the answer.
+
+    A text that holds JSON is what the model wrote, unless the JSON has an API's keys, or the prompt was structured too.
+    """
+    if isinstance(answer, str) and not STRUCTURED.match(answer):
+        return None
+    value = opened(answer)
+    if isinstance(value, str):
+        refuse_broken_envelope(value, is_logged)
+        return None
+    is_text = isinstance(answer, str)
+    if isinstance(value, list):
+        if is_turns(value):
+            return value if is_structured or not is_text else None
+        if is_logged and is_text and not answer.lstrip().startswith(("[", '"')):
+            raise InvalidRow(UNKNOWN_RESPONSE, "a stream of events that no known API sends")
+        if not first_object(value).keys() & {"finish_reason", "generated_text"} and not _has_message(value):
+            return None
+        value = value[0]  # a list of choices
+    if not isinstance(value, dict):
+        return None
+    fields = fields_of(value)
+    has_api_keys = not API_KEYS.isdisjoint(fields) or _has_usage(fields)
+    if is_text and not is_structured and not ((has_api_keys or _has_parts(fields)) and _is_answer(value)):
+        return None
+    is_sent = is_logged and (not is_text or _is_http(fields))  # as opposed to JSON that the model may have written
+    if is_logged or not is_text:
+        _refuse_error(fields, is_text)
+    if turns := _turns_in_object(value, fields, has_api_keys):
+        return turns
+    if _has_usage(fields) or (is_sent and (has_api_keys or _is_http(fields) or any(map(TRANSPORT_KEY.search, fields)))):
+        return _turns_in_wrapper(fields)
+    return turns_in(fields["body"], is_structured, is_logged) if "body" in fields and not is_text else None
+
+
+def refuse_broken_envelope(text: str, is_logged: bool) -> None:
+    """Raise InvalidRow for text that starts like a request or a response, but cannot be parsed."""
+    head = text[:1000]
+    if STRUCTURED.match(head) and (ENVELOPE_START.search(head) or (is_logged and TURN_START.search(head))):
+        raise InvalidRow(TRUNCATED, "it starts like a request or a response, but cannot be parsed")
+
+
+def single_answer(answer: Any, column: str) -> Any:
+    """Return the answer as text or as a list of content parts. An answer that is itself a structure becomes JSON."""
+    if isinstance(answer, dict) and (len(answer) == 1 or answer.keys() & columns.ANSWER_OBJECT_KEYS):
+        answer = first_of(fields_of(answer), "text", "value", "content") or answer
+    if isinstance(answer, list) and answer:
+        if all(isinstance(part, dict) and "type" in part for part in answer):
+            return answer
+        is_choice = len(answer) == 1 or plain_name(column) not in columns.LIST_IS_THE_ANSWER
+        if is_choice and all(isinstance(text, str) for text in answer):
+            return answer[0]  # any one of them is right
+    if answer and isinstance(answer, list | dict):
+        return json.dumps(answer, ensure_ascii=False, default=str)
+    return answer
+
+
+def _turns_in_object(value: Fields, fields: Fields, has_api_keys: bool) -> list[Any] | None:
+    choice = first_object(value.get("choices"))
+    if "text" in choice and "label" not in choice:
+        return [{"role": "assistant", "content": choice["text"]}]
+    turns = next((fields[name] for name in ("output", "messages") if is_turns(fields.get(name))), None)
+    turns = turns or next(([turn] for turn in (value, fields.get("message")) if _is_answer(turn)), None)
+    if turns or has_api_keys:
+        refuse_cut(fields)
+        if fields.get("status") == "incomplete" or fields.get("done") is False:
+            raise InvalidRow(CUT_OFF, "it is marked as incomplete")
+    if turns:
+        return turns
+    if has_api_keys:
+        text = first_of(fields, *TEXT_KEYS)
+        if isinstance(text, str | list) or fields.keys() & {"tool_calls", "function_call"}:
+            return [value | {"role": "assistant", "content": text}]
+    return None
+
+
+def _turns_in_wrapper(fields: Fields) -> list[Any]:
+    """Return the turns in one of the values of an object that is clearly no answer itself, or raise InvalidRow."""
+    for name, value in fields.items():
+        inner = opened(value)
+        is_body = name in TEXT_KEYS or name.endswith(("body", "json", "data", "result", "results"))
+        if is_body and isinstance(inner, dict | list) and (turns := turns_in(inner, True, is_logged=True)):
+            return turns
+        if is_body and isinstance(inner, str):
+            refuse_broken_envelope(inner, is_logged=True)
+    if _is_http(fields) and "body" not in fields:
+        raise InvalidRow(NOT_LOGGED, "the response has no body")
+    raise InvalidRow(UNKNOWN_RESPONSE, ", ".join(fields)[:80])
+
+
+def _is_answer(value: Any) -> bool:
+    """Return whether the value is an assistant's message, and not a record that happens to have a role or a type."""
+    if not is_turn(value) or role_of(value) != "assistant":
+        return False
+    return bool(value.keys() & {"content", "parts", "value", "text", "kwargs", "data", "arguments", *API_KEYS})
+
+
+def _has_message(choices: list[Any]) -> bool:
+    return is_turn(first_object(choices).get("message"))
+
+
+def _has_parts(fields: Fields) -> bool:
+    return bool(first_object(first_of(fields, "content", "parts")).keys() & {"type", "text"})
+
+
+def _has_usage(fields: Fields) -> bool:
+    usage = fields.get("usage")
+    return isinstance(usage, dict) and any("token" in str(key).lower() for key in usage)
+
+
+def _is_http(fields: Fields) -> bool:
+    has_status = str(first_of(fields, "status", "status_code", "statuscode")).isdecimal()
+    is_headers = "content_type" in fields and bool(fields.keys() & {"date", "server", "content_length", "x_request_id"})
+    return is_headers or fields.keys() == {"headers"} or (has_status and ("headers" in fields or len(fields) == 1))
+
+
+def _refuse_error(fields: Fields, is_text: bool) -> None:
+    """Raise InvalidRow for an API's error. Other JSON text may be an answer about an error."""
+    if not is_text or _is_http(fields):
+        refuse_failure(fields)
+    elif fields.get("object") == "error" or (
+        isinstance(fields.get("error"), dict) and fields.keys() <= {"error", "type", "request_id"}
+    ):
+        raise InvalidRow(FAILED)

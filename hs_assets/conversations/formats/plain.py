@@ -1,0 +1,133 @@
+"""A shortcut for plain rows, which are most rows. It gives what `row` would give, in half the time."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from hs_assets.conversations.conversation import Message
+from hs_assets.conversations.formats import columns, harmony, logs, media, options, rendered, spans, tokenized, tools
+from hs_assets.conversations.formats.envelopes import STRUCTURED
+from hs_assets.conversations.formats.fields import Fields
+from hs_assets.conversations.formats.messages import REASONING, plain_message, plain_turn
+from hs_assets.conversations.formats.nesting import RESPONSE_KEYS
+from hs_assets.conversations.formats.placeholders import refuse_blanked
+from hs_assets.conversations.formats.responses import FINISH_NAMES
+from hs_assets.conversations.formats.row import TURN_WEIGHTS
+
+TURN_LISTS = ("messages", "conversations", "conversation")
+# A row with any of these names needs more than the shortcut does.
+TELLING_NAMES = {
+    *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *FINISH_NAMES, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
+    *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
+    *("call_type", "options", "option_a", "c"),
+} - set(TURN_LISTS)
+PLAIN_KEY = re.compile(r"[a-z0-9_]+")
+SUSPECT_STARTS = (*rendered.MAY_START, *harmony.ANSWER_STARTS)
+
+
+class _Layout(NamedTuple):
+    """Which of a row's columns hold what."""
+
+    turns: str | None
+    system: str | None
+    prompts: list[str]  # the prompt, and its context
+    answer: str | None
+    others: list[str]
+
+
+def plain_messages(fields: Fields) -> list[Message] | None:
+    """Return the messages of a row that holds only a list of simple turns, or a prompt and an answer. Else None."""
+    layout = _layout(tuple(fields))
+    if not layout:
+        return None
+    for name in layout.others:
+        if not _is_inert(fields[name]) or (name in spans.MARKS and spans.named_kind(fields[name])):
+            return None
+    messages = _listed_turns(fields[layout.turns]) if layout.turns else _exchange(fields, layout)
+    if not messages:
+        return None
+    if layout.system:
+        if not _is_plain_text(fields[layout.system]) or any(turn["role"] == "system" for turn in messages):
+            return None
+        messages.insert(0, {"role": "system", "content": fields[layout.system]})
+    refuse_blanked(messages, is_logged=False)
+    return messages
+
+
+@lru_cache(maxsize=256)
+def _layout(names: tuple[str, ...]) -> _Layout | None:
+    if not TELLING_NAMES.isdisjoint(names) or any("." in name for name in names):
+        return None
+    fields = {name: name for name in names}
+    system = next((name for name in columns.SYSTEMS if name in fields), None)
+    if turns := next((name for name in TURN_LISTS if name in fields), None):
+        return _Layout(turns, system, [], None, [name for name in names if name != turns])
+    answers = columns.answer_columns(fields)
+    prompts = columns.prompt_columns(fields, answered=bool(answers))
+    if len(prompts) != 1 or len(answers) > 1 or (not answers and any(map(columns.ANSWER_LIKE_NAME.search, names))):
+        return None
+    prompts += [name for name in columns.CONTEXTS if name in fields and name not in prompts]
+    others = [name for name in names if name not in (*prompts, *answers)]
+    return _Layout(None, system, prompts, answers[0] if answers else None, others)
+
+
+def _listed_turns(turns: Any) -> list[Message] | None:
+    if type(turns) is not list:
+        return None
+    messages = []
+    has_prompt = False
+    for turn in turns:
+        message = plain_turn(turn)
+        if not message or not message["content"].strip():
+            return None
+        has_prompt |= message["role"] == "user"
+        messages.append(message)
+    return messages if has_prompt and messages[-1]["role"] == "assistant" else None
+
+
+def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:
+    texts = [fields[name] for name in layout.prompts]
+    if not all(map(_is_plain_text, texts)) or texts[0] in texts[1:]:
+        return None
+    messages = [plain_message("user", "\n\n".join(texts))]
+    if layout.answer:
+        answer = fields[layout.answer]
+        if (
+            type(answer) is list
+            and layout.answer not in columns.LIST_IS_THE_ANSWER
+            and all(map(_is_plain_text, answer))
+        ):
+            answer = answer[0]
+        if not _is_plain_text(answer) or answer.rstrip().endswith(">"):
+            return None
+        messages.append({"role": "assistant", "content": answer})
+    return messages
+
+
+def _is_plain_text(value: Any) -> bool:
+    return type(value) is str and not (value.startswith(SUSPECT_STARTS) or STRUCTURED.match(value) or value.isspace())
+
+
+def _is_inert(value: Any) -> bool:
+    """Return whether the value can say nothing about the row's conversation."""
+    if type(value) is str:
+        return not STRUCTURED.match(value)
+    if type(value) is dict:
+        return _are_inert_names(tuple(value)) and all(map(_is_inert, value.values()))
+    if type(value) is list:
+        return all(type(item) is not dict and _is_inert(item) for item in value)
+    return value is None or type(value) in (int, float, bool)
+
+
+@lru_cache(maxsize=256)
+def _are_inert_names(names: tuple[Any, ...]) -> bool:
+    telling = {
+        *TELLING_NAMES,
+        *columns.KNOWN - set(columns.IDS),
+        *logs.TURN_LISTS,
+        *spans.MARKS,
+        *media.AUDIO_KEYS,
+        "text",
+        "name",
+    }
+    return all(type(name) is str and PLAIN_KEY.fullmatch(name) for name in names) and telling.isdisjoint(names)

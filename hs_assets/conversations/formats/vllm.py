@@ -1,0 +1,62 @@
+"""The lines that vLLM logs with `--enable-log-requests` and `--enable-log-outputs`, several for each request."""
+
+import re
+from typing import Any
+
+from hs_assets.conversations.conversation import InvalidRow
+from hs_assets.conversations.formats.fields import Fields
+from hs_assets.conversations.formats.literals import STRING, from_repr
+from hs_assets.conversations.formats.responses import NOT_LOGGED, TRUNCATED
+
+START = re.compile(
+    r"\b(?:Received request|Request|Generated response) (?P<id>\S+?)(?: \(streaming (?P<stream>delta|complete)\))?"
+    r"(?: details)?: (?=(?:prompt|params|output|output_token_ids): )"
+)
+# Strings are matched whole, so that nothing inside one is taken for a field.
+FIELD = re.compile(
+    rf"\b(prompt|prompt_token_ids|output|output_token_ids|finish_reason): ({STRING}|\[[\d, ]*+\]|\w+)|{STRING}"
+)
+STAND_INS = ("[tool_calls: ", "<streaming_complete: ")  # what vLLM logs in place of an answer's text
+MIN_CUT_LENGTH = 16
+
+
+def parse_line(line: str) -> tuple[str, Fields] | None:
+    """Return a request's id and what the line says of it, or None if the line is about no request."""
+    start = START.search(line, 0, 400)
+    if not start:
+        return None
+    fields = {name: _value(text) for name, text in FIELD.findall(line, start.end()) if name and text != "None"}
+    if start["stream"] == "delta":  # deltas without text are not logged, so their ids do not add up to the answer
+        fields = {name: value for name, value in fields.items() if name == "finish_reason"}
+    elif start["stream"] and "output" in fields:
+        fields.pop("finish_reason", None)  # it is always "streaming_complete"
+    return start["id"], fields
+
+
+def is_complete(fields: Fields) -> bool:
+    return "output" in fields
+
+
+def to_row(request_id: str, fields: Fields) -> Fields | InvalidRow:
+    """Return what the lines of one request add up to, as a call to OpenAI's Completions. Either half may be missing."""
+    for text, ids in (("prompt", "prompt_token_ids"), ("output", "output_token_ids")):
+        if len(fields.get(text) or "") == len(fields.get(ids) or "") >= MIN_CUT_LENGTH:
+            return InvalidRow(TRUNCATED, "start vLLM without --max-log-len")
+    row: Fields = {"request_id": request_id, "timestamp": fields.get("timestamp")}
+    if "prompt" in fields or "prompt_token_ids" in fields:
+        row["request"] = {"prompt": fields.get("prompt"), "prompt_token_ids": fields.get("prompt_token_ids")}
+    elif fields.get("output_token_ids") is None:
+        return InvalidRow(NOT_LOGGED, "vLLM logs prompts only with VLLM_LOGGING_LEVEL=DEBUG")
+    if is_complete(fields):
+        if str(fields["output"]).startswith(STAND_INS) and "output_token_ids" not in fields:
+            return InvalidRow(NOT_LOGGED, "vLLM logged a summary of the answer")
+        choice = {"text": fields["output"], "token_ids": fields.get("output_token_ids")}
+        choice["finish_reason"] = fields.get("finish_reason")
+        row["response"] = {"object": "text_completion", "choices": [choice]}
+    return row
+
+
+def _value(text: str) -> Any:
+    if text.startswith("["):
+        return [int(number) for number in re.findall(r"\d{1,18}", text)]
+    return from_repr(text) if text[0] in "'\"" else text
