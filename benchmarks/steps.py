@@ -1,4 +1,4 @@
-"""One training step of each method at Qwen3-8B's shape, beside speculators 0.9.0's DFlash, on one GPU.
+"""One training step of each method at Qwen3-8B's shape, beside speculators 0.9.0's, on one GPU.
 
     pip install --no-deps speculators==0.9.0
     python -m benchmarks.steps
@@ -11,6 +11,7 @@ import argparse
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,17 @@ from hs_assets.utils.device import default_device
 
 TOKENS, CONVERSATIONS, ANCHORS = 8192, 8, 512
 SHARE = ANCHORS / TOKENS / ANSWER_SHARE
-ROWS: dict[str, dict[str, Any] | None] = {
-    "speculators dflash, blocks of 16": None,
-    "dflash, blocks of 16": {"type": "dflash", "steps": 15, "loss": "dpace", "anchor_share": SHARE},
+DFLASH = {"type": "dflash", "steps": 15, "loss": "dpace", "anchor_share": SHARE}
+PEER_ROWS = {
+    "speculators dflash, blocks of 16": partial(baselines.speculators_dflash, anchors=ANCHORS),
+    "speculators eagle3": baselines.speculators_eagle3,
+}
+ROWS: dict[str, dict[str, Any]] = {
+    "dflash, blocks of 16": DFLASH,
+    "dflash, blocks of 16, float8": DFLASH | {"float8": True},
     "dspark, blocks of 7": {"type": "dspark", "anchor_share": SHARE},
     "eagle3, kl": {"loss": "kl"},
+    "eagle3, kl, float8": {"loss": "kl", "float8": True},
     "eagle3, lk": {"loss": "lk"},
 }
 OPTIMIZERS = ("adamw", "muon")
@@ -69,8 +76,8 @@ def our_step(config: Any, keys: dict[str, Any]) -> Callable[[str], Callable[[], 
 
 
 def _build(shape: str, row: str) -> float:
-    keys, config = ROWS[row], SHAPES[shape]
-    _steps.append(our_step(config, keys) if keys else baselines.speculators_dflash(config, ANCHORS))
+    config = SHAPES[shape]
+    _steps.append(PEER_ROWS[row](config) if row in PEER_ROWS else our_step(config, ROWS[row]))
     seconds = baselines.timed(_steps[0]("adamw"))
     torch.cuda.empty_cache()
     return seconds
@@ -87,11 +94,11 @@ def _time(kind: str) -> str:
 
 
 def start(shape: str) -> dict[str, tuple[Executor, Any]]:
-    """The peer compiles while ours do, one after another."""
+    """The peer's rows compile while ours do, one after another."""
     started = {}
-    for row, keys in ROWS.items():
+    for row in (*PEER_ROWS, *ROWS):
         started[row] = (process := pool()), process.submit(_build, shape, row)
-        if keys:
+        if row in ROWS:
             started[row][1].exception()
     return started
 
