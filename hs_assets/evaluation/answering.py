@@ -1,7 +1,7 @@
 """Have the target answer prompts, in vLLM or in transformers, and capture the states of its answers for scoring."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 
@@ -10,10 +10,13 @@ import torch
 from hs_assets.drafts.base import Config
 from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationEngine, GenerationRequest, Reply, generate
-from hs_assets.engines.table import load_capture_engine, open_evaluation_engine
+from hs_assets.engines.table import load_capture_engine
+from hs_assets.engines.torch.engine import load_generation
+from hs_assets.engines.vllm.serving import Speculation, load_serving
 from hs_assets.evaluation.acceptance import Predictor
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
+from hs_assets.evaluation.sampling import Sampling
 from hs_assets.recipe import Recipe
 from hs_assets.registry.serving_lines import serving_arguments
 from hs_assets.registry.versions import DraftSpec
@@ -24,6 +27,8 @@ from hs_assets.utils.device import default_device, draft_dtype
 from hs_assets.utils.progress import Progress
 
 MAX_SAMPLED_TOKENS = 32  # at the start of a further answer to a prompt
+UNSERVED_BATCH_TOKENS = 32_768  # that transformers generates on at once, in 4 to 64 requests
+GREEDY = Sampling()
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,19 @@ class EvaluationBudget:
     max_tokens: int
     concurrency: list[int]
     draft_lengths: list[int]
-    rounds: int  # requests that one repeat of a timing sends, for each one in flight
+    timed_tokens: int  # the most tokens of an answer that is timed
+    min_timed_requests: int  # in one repeat of a timing
 
     @classmethod
     def of(cls, recipe: Recipe, steps: int) -> "EvaluationBudget":
         """Return the recipe's settings, over defaults that suit the device."""
-        defaults = cls(samples=16, max_tokens=64, concurrency=[1, 4], draft_lengths=[steps], rounds=1)
+        settings = recipe.evaluation
+        defaults = cls(16, 64, concurrency=[1, 4], draft_lengths=[steps], timed_tokens=64, min_timed_requests=1)
         if torch.accelerator.is_available():
-            lengths = sorted({max(1, steps - 1), steps, steps + 2})
-            defaults = cls(samples=256, max_tokens=512, concurrency=[1, 8, 32], draft_lengths=lengths, rounds=2)
-        return replace(defaults, **recipe.evaluation.model_dump(include=set(vars(defaults)), exclude_none=True))
+            lengths = sorted({max(1, steps // 2), steps, steps + 2})
+            defaults = cls(256, 512, [1, 8, 64], lengths, timed_tokens=128, min_timed_requests=2)
+        stated = settings.model_dump(include=set(vars(defaults)), exclude_none=True)
+        return replace(defaults, **stated, timed_tokens=settings.max_tokens or defaults.timed_tokens)
 
 
 class Answerer:
@@ -63,20 +71,37 @@ class Answerer:
         self._context = target.context_length(inputs.tokens.max_length + self._margin) - self._margin
         self.longest_prompt = self._context - steps - 1  # that leaves room for a draft
 
-    def request(self, prompt: Prompt, max_tokens: int) -> GenerationRequest:
-        """Return the request for a greedy answer of `max_tokens`, or of as many as there is room for."""
-        room = self._context - len(prompt.ids)
-        return GenerationRequest(prompt.ids, min(room, max_tokens), self.chat_tokenizer.stop_ids, row_id=prompt.row_id)
+    def request(self, prompt: Prompt, max_tokens: int, sampling: Sampling = GREEDY) -> GenerationRequest:
+        """Return the request for an answer of `max_tokens`, or of as many as there is room for."""
+        return GenerationRequest(
+            prompt.ids,
+            min(self._context - len(prompt.ids), max_tokens),
+            self.chat_tokenizer.stop_ids,
+            sampling.temperature,
+            sampling.top_p,
+            seed=int(fingerprint(prompt.ids), 16) % 2**31,
+            row_id=prompt.row_id,
+        )
 
+    @contextmanager
     def generation_engine(
-        self, requests: list[GenerationRequest], speculation: Config | None = None, overrides: Config | None = None
-    ) -> AbstractContextManager[GenerationEngine]:
-        """Load the target with room for these requests. `speculation` is vLLM's `speculative_config`."""
-        longest = max(len(request.prompt_ids) + request.max_tokens for request in requests) + self._margin
+        self, longest: int, speculation: Speculation | None = None, overrides: Config | None = None
+    ) -> Iterator[GenerationEngine]:
+        """Yield the target with room for sequences of `longest` tokens. If vLLM serves, it is a `VllmServingEngine`."""
+        longest = min(longest, self._context) + self._margin
         arguments, key = serving_arguments(self.recipe, overrides)
         setup = EngineSetup(self.target, self.recipe.target.dtype, longest, arguments, key)
-        concurrency = max(self.budget.concurrency, default=1)
-        return open_evaluation_engine(setup, self.progress, self.serve, speculation, concurrency)
+        engine: GenerationEngine
+        if self.serve:
+            drafting = f", with {speculation.length} tokens drafted" if speculation else ""
+            self.progress.say(f"Loading the target in the vllm engine to write answers{drafting}")
+            engine = load_serving(setup, speculation, max(self.budget.concurrency, default=1))
+        else:
+            self.progress.say("Loading the target in the torch engine to write answers")
+            engine = load_generation(setup, min(max(UNSERVED_BATCH_TOKENS // longest, 4), 64))
+        with closing(engine):
+            self.progress.loaded()
+            yield engine
 
     def replies(self, engine: GenerationEngine, requests: list[GenerationRequest], label: str) -> list[Reply]:
         """Return the reply to each request, in order."""
@@ -96,7 +121,7 @@ class Answerer:
         requests = [self.request(prompt, max_tokens) for prompt, _ in wanted]
         variants = {number: variant for number, (_, variant) in enumerate(wanted) if variant}
         generations = [Generation(request.prompt_ids, []) for request in requests]
-        with self.generation_engine(requests) as engine:
+        with self.generation_engine(longest_sequence(requests)) as engine:
             unfinished = _with_sampled_beginnings(engine, requests, variants)
             replies = self.replies(engine, list(unfinished.values()), label)
         for (number, request), reply in zip(unfinished.items(), replies, strict=True):
@@ -114,6 +139,11 @@ class Answerer:
             with closing(load_capture_engine(self.target, spec, self.recipe.states, length, self.progress)) as engine:
                 predictor = Predictor(generations, engine, layers, folder, dtype)
             yield predictor
+
+
+def longest_sequence(requests: list[GenerationRequest]) -> int:
+    """Return the most tokens that any of the requests can come to."""
+    return max((len(request.prompt_ids) + request.max_tokens for request in requests), default=0)
 
 
 def _with_sampled_beginnings(

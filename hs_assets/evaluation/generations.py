@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from hs_assets.engines.capture import CaptureEngine, capture_batch
+from hs_assets.engines.generation import Reply
+from hs_assets.evaluation.statistics import served_counts
 from hs_assets.states.shards import Batch
 from hs_assets.training.dataset import pack
 from hs_assets.utils.device import default_device
@@ -23,6 +25,11 @@ class Generation:
 
     prompt: list[int]
     answer: list[int]
+
+
+def served_acceptance(replies: list[Reply], steps: int) -> np.ndarray:
+    """Return the acceptance counts of each of vLLM's replies."""
+    return np.array([served_counts(reply.accepted or [], len(reply.token_ids or []), steps) for reply in replies])
 
 
 def capture_generations(

@@ -20,13 +20,19 @@ class EvaluationSettings(Section):
     samples: int | None = Field(default=None, ge=1, le=100_000)
     """The number of prompts that are measured. Default: 16 on a CPU, 256 on an accelerator."""
     max_tokens: int | None = Field(default=None, ge=2)
-    """The most tokens that are generated for each prompt. Default: 64 on a CPU, 512 on an accelerator."""
+    """The most tokens that are generated for each prompt. Default: 64 on a CPU, and on an accelerator 512, or 128 in
+    a timing."""
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    """The sampling temperature at which acceptance is predicted, served and timed. 0 is greedy decoding. Default: that
+    of the target's generation config, or 0 if that does not sample."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """The probability mass that nucleus sampling keeps. Default: that of the target's generation config, or 1."""
     concurrency: Annotated[list[Concurrency], OneOrMore] | None = None
     """The numbers of concurrent requests at which serving is timed. `[]` skips the timing. Default: `[1, 4]` on a CPU,
-    `[1, 8, 32]` on an accelerator."""
+    `[1, 8, 64]` on an accelerator."""
     draft_lengths: Annotated[list[DraftLength], Field(min_length=1), OneOrMore] | None = None
     """The values of `num_speculative_tokens` at which serving is timed. Default: `draft.steps`, and on an accelerator
-    also one fewer and two more."""
+    also half as many and two more."""
     engine_args: dict[str, JsonValue] | None = None
     """Arguments for `vllm.LLM` when it serves the draft. Default: `states.engine_args`."""
 

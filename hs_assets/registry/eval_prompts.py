@@ -14,17 +14,19 @@ from hs_assets.utils.errors import UserError
 
 KEY = "evaluation.prompts"
 MAX_PROMPT_CHARACTERS = 32 << 20
+MAX_LATER_CHARACTERS = 8 << 20  # the later turns of further rows are left out
 NO_CATEGORY = "other"
 
 T = TypeVar("T")
 
 
 class Prompts(Record):
-    """`evaluation.prompts` as it was last read, each row cut after its first user turn."""
+    """`evaluation.prompts` as it was last read."""
 
     signature: str
     digest: str
-    rows: list[Conversation]
+    rows: list[Conversation]  # each cut after its first user turn
+    later: list[Conversation] | None = None  # those that go on, cut after a later one. None if they were not looked for
 
 
 def pinned_prompts(source: Source, store: Store) -> Prompts | None:
@@ -37,24 +39,56 @@ def pin_prompts(source: Source, store: Store) -> Prompts:
     source = replace(source, key=KEY)
     signature = source.signature()
     last = pinned_prompts(source, store)
-    if last and last.signature == signature:
+    if last and last.signature == signature and last.later is not None:
         return last
-    rows = _read_prompts(source)
-    rows.sort(key=lambda row: (row.key, row.category or ""))  # so a sample of them is fair, and ignores their order
-    prompts = Prompts(signature=signature, digest=fingerprint([(row.key, row.category) for row in rows]), rows=rows)
+    rows, later = _read_prompts(source)
+    digest = fingerprint(_identities(rows + later))
+    # A record without later turns keeps its digest when it gains them, so that nothing is evaluated again.
+    if last and _identities(last.rows + (later if last.later is None else last.later)) == _identities(rows + later):
+        digest = last.digest
+    prompts = Prompts(signature=signature, digest=digest, rows=rows, later=later)
     store.replace(prompts_path(source), prompts)
     return prompts
 
 
-def _read_prompts(source: Source) -> list[Conversation]:
+def _read_prompts(source: Source) -> tuple[list[Conversation], list[Conversation]]:
+    """Return the first and the later prompts. They are sorted, so that a sample is fair and ignores their order."""
     rows = []
+    later = []
     characters = 0
-    for row in map(first_prompt, source.conversations(DropStats())):
-        rows.append(row)
-        characters += len(repr(row))
+    later_characters = 0
+    for row in source.conversations(DropStats()):
+        rows.append(first_prompt(row))
+        characters += len(repr(rows[-1]))
         if characters > MAX_PROMPT_CHARACTERS:
             raise UserError(f"{KEY}: they are over 32 MiB. Keep fewer, as `prompts: {{path: ..., limit: 1000}}`.")
-    return rows
+        if later_characters < MAX_LATER_CHARACTERS and (prompt := _later_prompt(row)):
+            later.append(prompt)
+            later_characters += len(repr(prompt))
+    return sorted(rows, key=_sort_key), sorted(later, key=_sort_key)
+
+
+def _sort_key(row: Conversation) -> tuple[str, str]:
+    return row.key, row.category or ""
+
+
+def _identities(rows: list[Conversation]) -> list[tuple[str, str | None]]:
+    return [(row.key, row.category) for row in rows]
+
+
+def _questions(row: Conversation) -> list[int]:
+    """Return the positions of the row's user turns."""
+    messages = enumerate(row.messages)
+    return [position for position, message in messages if message["role"] == "user" and message["content"].strip()]
+
+
+def _later_prompt(row: Conversation) -> Conversation | None:
+    """Return the row up to its last user turn or, if it records no answer to the first, up to the second."""
+    questions = _questions(row)
+    if len(questions) < 2:
+        return None
+    last = questions[1] if questions[1] == questions[0] + 1 else questions[-1]
+    return replace(row, messages=row.messages[: last + 1])
 
 
 def first_prompt(row: Conversation) -> Conversation:
@@ -63,9 +97,7 @@ def first_prompt(row: Conversation) -> Conversation:
         mask = row.loss_mask or []
         end = mask.index(1) if 1 in mask else None
         return replace(row, input_ids=row.input_ids[:end], loss_mask=None)
-    is_question = [message["role"] == "user" and bool(message["content"].strip()) for message in row.messages]
-    first = is_question.index(True)
-    return replace(row, messages=row.messages[: first + 1])
+    return replace(row, messages=row.messages[: _questions(row)[0] + 1])
 
 
 def plain_prompt(text: str) -> Conversation:

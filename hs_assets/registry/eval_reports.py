@@ -29,9 +29,14 @@ class EvaluationReport(Record):
     method: str = ""
     tokens: int = 0
     measured_on: str | None = None  # in words. Format 1 did not record it
+    temperature: float = 0.0
+    top_p: float = 1.0
     predicted: dict[str, Any] | None = None
     served: dict[str, Any] | None = None
+    probabilistic: dict[str, Any] | None = None  # as `served`, but with probabilistic drafts and block verification
     speeds: list[Speed] = Field(default_factory=list)
+    serving_options: dict[str, Any] | None = None  # for vLLM's `speculative_config`, as the timings chose them
+    timing_failures: list[str] = Field(default_factory=list)
     same_text: float | None = None  # the share of greedy answers that the draft left as they were
     problems: list[str] = Field(default_factory=list)
     vllm: str | None = None
@@ -54,13 +59,15 @@ class EvaluationReport(Record):
         return "the dataset's own held-out answers, which can overstate what is served"
 
     def describe(self, recipe: Recipe, target: Target | None, folder: str) -> dict[str, Any]:
-        """Return the report with each speed-up, and the commands that serve the draft at its best length."""
+        """Return the report with each speed-up, and the commands that serve the draft as fast as was measured."""
         speeds = speedups(self.speeds)
         lines = NO_LINES
         if target and self.predicted and not self.problems:
             best = fastest(speeds)
             length = best["draft_length"] if best else len(self.predicted["per_position"])
-            lines = serving_lines(recipe, target, self.method, folder, length, self.hf_overrides)
+            lines = serving_lines(
+                recipe, target, self.method, folder, length, self.hf_overrides, None, self.serving_options
+            )
         return self.model_dump(exclude={"format", "sample"}) | {"speeds": speeds, "measured_on": self.basis} | lines
 
 

@@ -23,22 +23,30 @@ def serving_lines(
     length: int,
     overrides: dict[str, Any] | None,
     served_from: str | None = None,
+    vllm_options: dict[str, Any] | None = None,
 ) -> dict[str, str | None]:
     """Return vLLM's `command` or the `vllm_problem` that rules it out, and `sglang_command` or `sglang_problem`.
 
     The commands leave out the recipe's credentials, which a server takes from its environment. They name the draft
-    as `served_from`, such as a copy on the hub, if that is given.
+    as `served_from`, such as a copy on the hub, if that is given. `vllm_options` go into vLLM's
+    `speculative_config`, and may replace the draft `length` there. For a `folder` in a bucket, they first copy the
+    released draft.
     """
     draft = served_from or folder
+    download = ""
+    if "://" in draft:  # neither server reads a draft from a bucket
+        draft = f"./drafts/{recipe.name}"
+        download = f"{shlex.join(['hs-assets', 'release', recipe.name, '--out', draft])} && "
     lines = dict(NO_LINES)
     if problem := _vllm_problem(recipe, target, method):
         lines["vllm_problem"] = f"This draft has no line for vLLM, because {problem}."
     else:
-        lines["command"] = _vllm_line(recipe, target, method, draft, length, overrides)
+        speculation = {"method": method, "model": draft, "num_speculative_tokens": length, **(vllm_options or {})}
+        lines["command"] = download + _vllm_line(recipe, target, speculation, overrides)
     if problem := sglang_problem(method, folder, target) or _template_problem(recipe):
         lines["sglang_problem"] = f"This draft has no line for SGLang. {problem}"
     else:
-        lines["sglang_command"] = _sglang_line(recipe, target, method, draft, length)
+        lines["sglang_command"] = download + _sglang_line(recipe, target, method, draft, length)
     return lines
 
 
@@ -59,13 +67,11 @@ def _vllm_problem(recipe: Recipe, target: Target, method: str) -> str | None:
         return None
 
 
-def _vllm_line(
-    recipe: Recipe, target: Target, method: str, folder: str, length: int, overrides: dict[str, Any] | None
-) -> str:
+def _vllm_line(recipe: Recipe, target: Target, speculation: dict[str, Any], overrides: dict[str, Any] | None) -> str:
     options = {
         **_target_options(recipe, target),
         **without_secrets(serving_arguments(recipe, overrides)[0]),
-        "speculative_config": {"method": method, "model": folder, "num_speculative_tokens": length},
+        "speculative_config": speculation,
     }
     return _command(["vllm", "serve", target.model], options)
 

@@ -14,14 +14,16 @@ from contextlib import contextmanager, suppress
 import pytest
 import requests
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from hs_assets.evaluation.held_out import held_out_prompts
-from hs_assets.registry.speeds import fastest
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support.default_runs import released_draft
 
 MODEL = os.environ.get("HS_ASSETS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")  # or a folder that holds it
 START_SECONDS = 600
+# Other tests share the GPU, and a server would take all of it. Fewer sequences need fewer CUDA graphs.
+SHARED_GPU = ["--kv-cache-memory-bytes", "4000000000", "--gpu-memory-utilization", "0.1", "--max-num-seqs", "64"]
 
 
 @contextmanager
@@ -30,9 +32,10 @@ def serving(line, log):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
-    variables = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    variables = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "INFO"}
+    variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which hs-assets sets for the engines in its own process
     with open(log, "w") as output:
-        command = [*shlex.split(line), "--port", str(port)]
+        command = [*shlex.split(line), "--port", str(port), *SHARED_GPU]
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
     try:
         while not is_up(address):
@@ -58,37 +61,47 @@ def ask(address, route, **body):
     return response.json()["choices"][0]
 
 
-def acceptance_length(address):
-    from prometheus_client.parser import text_string_to_metric_families  # vLLM brings it
-
+def first_position_acceptance(address):
+    """Return the share of steps that accepted their first drafted token, which hardly depends on the draft length."""
     families = text_string_to_metric_families(requests.get(f"{address}/metrics", timeout=30).text)
-    counts = {sample.name: sample.value for family in families for sample in family.samples}
-    return 1 + counts["vllm:spec_decode_num_accepted_tokens_total"] / counts["vllm:spec_decode_num_drafts_total"]
+    samples = [sample for family in families for sample in family.samples]
+    counts = {sample.name: sample.value for sample in samples if sample.labels.get("position", "0") == "0"}
+    drafts = counts["vllm:spec_decode_num_drafts_total"]
+    return counts["vllm:spec_decode_num_accepted_tokens_per_pos_total"] / drafts
+
+
+def highest_drafting_concurrency(draft):
+    """Return the highest timed concurrency at which the serving line drafts."""
+    schedule = draft["serving_options"].get("num_speculative_tokens_per_batch_size", [])
+    idle = {size for low, high, length in schedule if not length for size in range(low, high + 1)}
+    return max({speed["concurrency"] for speed in draft["speeds"]} - idle)
 
 
 @pytest.mark.usefixtures("gpu")
-def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project, shared, wait_for_whole_gpu):
+def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project, shared):
     with gzip.open(shared / "data/generated/smollm2_135m_answers.jsonl.gz", "rt") as lines:
         project.data({"messages": json.loads(line)["messages"][:1]} for line in list(lines)[::4])
     recipe = {"target": {"model": MODEL}, "datasets": {"chat": {"path": "data.jsonl"}}, "answers": {"regenerate": True}}
     (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
-    draft = released_draft(project)
+    draft = released_draft(project, may_be_slower=True)
     print(json.dumps({key: draft[key] for key in ("served", "speeds", "same_text", "command")}))
+    print(f"The run started vLLM {draft['vllm_starts']} times.")
 
     pipeline = project.pipeline()
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
-    wait_for_whole_gpu()  # a server takes all of it
-    with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(32) as pool:
+    threads = highest_drafting_concurrency(draft) if draft["serving_options"] else 64
+    with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))
-        counted = acceptance_length(address)
+        counted = first_position_acceptance(address)
         reply = ask(address, "chat/completions", messages=[{"role": "user", "content": "What is France's capital?"}])
     assert "Paris" in reply["message"]["content"]
 
-    # The line drafts as many tokens as was fastest. Its timing at the highest concurrency used all these prompts.
-    length = fastest(draft["speeds"])["draft_length"]
-    reported = [speed["acceptance_length"] for speed in draft["speeds"] if speed["draft_length"] == length][-1]
-    print(f"With {length} drafted, /metrics give {counted:.3f} and the evaluation {reported:.3f}.")
-    low, high = draft["served"]["interval"]
-    assert counted == pytest.approx(reported, abs=(high - low) / 2)  # rounding changes many of the answers
+    reported = draft["served"]["per_position"][0]
+    print(
+        f"The first drafted token is accepted {counted:.3f} of the time in /metrics, and {reported:.3f} was reported."
+    )
+    # Rounding changes many of the answers, and the draft length moves the places at which steps begin.
+    assert counted == pytest.approx(reported, rel=0.15)
+    assert draft["vllm_starts"] <= 2
     assert draft["foreign_lines"] == []

@@ -10,11 +10,13 @@ from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from hs_assets.engines.vllm import engine as vllm_engine
+from hs_assets.engines.vllm import serving as vllm_serving
+from hs_assets.engines.vllm.serving import PROBABILISTIC
 from hs_assets.evaluation import held_out
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.endpoint import questions
 from hs_assets_tests.support.fitted import altered, write_recipes
+from hs_assets_tests.support.newest_vllm import ON_NEWEST, allow_interpreted_sampling
 from hs_assets_tests.support.project import project_in
 
 
@@ -36,12 +38,12 @@ def draft(project, finished):
 
 def serve_instead(monkeypatch, folder):
     """Plant a fault between the trainer and the server: vLLM is given another folder than the one predicted."""
-    real = vllm_engine.start_vllm
+    real = vllm_serving.start_vllm
 
     def start_vllm(*arguments, speculative_config, **fixed):
         return real(*arguments, speculative_config=speculative_config | {"model": str(folder)}, **fixed)
 
-    monkeypatch.setattr(vllm_engine, "start_vllm", start_vllm)
+    monkeypatch.setattr(vllm_serving, "start_vllm", start_vllm)
 
 
 def learnt_rows(split, inputs, drafts):
@@ -60,8 +62,34 @@ def test_one_run_ends_in_a_served_draft_that_does_as_predicted(project, cli, dra
     parser = FlexibleArgumentParser()
     ServeSubcommand().subparser_init(parser.add_subparsers())
     arguments = EngineArgs.from_cli_args(parser.parse_args(shlex.split(draft["command"])[1:]))
-    best = max((s for s in draft["speeds"] if s["draft_length"]), key=lambda s: s["speedup"])["draft_length"]
-    assert arguments.speculative_config == {"method": "eagle3", "model": draft["path"], "num_speculative_tokens": best}
+    assert arguments.speculative_config == {"method": "eagle3", "model": draft["path"], **draft["serving_options"]}
+
+
+def test_one_start_serves_samples_and_times_every_length(project, cli, draft, monkeypatch):
+    allow_interpreted_sampling(monkeypatch)
+    starts = []
+    real = vllm_serving.start_vllm
+    monkeypatch.setattr(vllm_serving, "start_vllm", lambda *given, **fixed: starts.append(1) or real(*given, **fixed))
+    write_recipes(project, "torch", samples=4, max_tokens=12, temperature=0.1, concurrency=[1], draft_lengths=[1, 4])
+    status, output, error = cli("evaluate", "seen.yaml", "--draft", draft["path"], "--json")
+    assert status == 0, error
+    found = json.loads(output)
+    assert len(starts) == 1
+    assert found["served"] == found["predicted"] and found["served"]["length"] > 1.2
+    alone, short, long = found["speeds"]
+    assert alone["acceptance_length"] is None and 1 < short["acceptance_length"] <= 2 and long["acceptance_length"] > 1
+    assert bool(found["probabilistic"]) == ON_NEWEST
+    is_better = ON_NEWEST and found["probabilistic"]["length"] > found["served"]["length"]
+    assert (PROBABILISTIC.items() <= found["serving_options"].items()) == is_better
+
+
+def test_an_engine_that_cannot_change_is_started_for_each_length(project, cli, draft, monkeypatch):
+    monkeypatch.setattr(vllm_serving, "_attach_draft", lambda worker, attached: attached or worker.no_such_name)
+    write_recipes(project, "torch", samples=2, max_tokens=8, concurrency=[1])
+    status, output, error = cli("evaluate", "seen.yaml", "--draft", draft["path"], "--json")
+    assert status == 0 and "no_such_name" in error, error
+    found = json.loads(output)
+    assert [speed["draft_length"] for speed in found["speeds"]] == [0, 3] and found["same_text"] == 1
 
 
 @pytest.mark.parametrize("speculators", [False, True])

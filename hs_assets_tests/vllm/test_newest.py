@@ -31,6 +31,7 @@ OLDER = Path(sysconfig.get_path("platlib"))
 USERS = [file for file in (ROOT / "hs_assets").rglob("*.py") if re.search(r"\bvllm[._]|_vllm\(", file.read_text())]
 FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
 TARGETS_KEYS = {"rope_scaling", "dual_chunk_attention_config"}  # read from a target's config, never given to vLLM
+RUNNER_V1_NAMES = {"expand_batch_to_tokens"}
 SGLANGS_KEYS = {"num_target_layers"}
 RUNS = {
     "names and capture": [
@@ -43,6 +44,7 @@ RUNS = {
     ],
     "a served draft": [
         "test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]",
+        "test_evaluation.py::test_one_start_serves_samples_and_times_every_length",
         "test_blocks.py::test_vllms_counters_equal_the_prediction[dspark-384]",
     ],
     "candidates": [
@@ -85,7 +87,7 @@ if not ON_NEWEST:
             if isinstance(name, str) and name.isidentifier():
                 ours.add(name)
         newest = source(NEWEST)
-        shared = ours & words(source(OLDER)) - TARGETS_KEYS
+        shared = ours & words(source(OLDER)) - TARGETS_KEYS - RUNNER_V1_NAMES
         assert {"kv_connector_worker_meta", "per_step_accepted", "VLLM_NO_USAGE_STATS"} <= shared
         assert shared - words(newest) == set()
 
