@@ -15,11 +15,12 @@ def finishes_first(setup: EngineSetup) -> bool:
     from hs_assets.target.weights import stored_bytes
     from hs_assets.utils.device import default_device, has_flash_attention
 
-    if setup.engine_args or setup.target.trust_remote_code:
-        return False
-    if not has_flash_attention(default_device(), getattr(torch, setup.dtype)):
+    if setup.engine_args or setup.target.trust_remote_code or not torch.cuda.is_available():
         return False
     config = setup.target.load(AutoConfig)
+    dtype = config.dtype if setup.dtype == "auto" else getattr(torch, setup.dtype)
+    if not has_flash_attention(default_device(), dtype or torch.float32):
+        return False
     if config.model_type not in FAST_FAMILIES or getattr(config, "quantization_config", None):
         return False
     if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):  # transformers scales these by each row
