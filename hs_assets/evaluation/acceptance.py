@@ -11,7 +11,8 @@ import torch
 from transformers import LlamaConfig
 
 from hs_assets.drafts.base import Draft, Proposals
-from hs_assets.drafts.checkpoint_io import CONFIG, WEIGHTS, load_draft
+from hs_assets.drafts.checkpoint_io import load_draft
+from hs_assets.drafts.files import CONFIG, files_in
 from hs_assets.engines.capture import CaptureEngine
 from hs_assets.evaluation.generations import Generation, capture_generations, offload
 from hs_assets.evaluation.statistics import acceptance_length, clearly_better, disagreement, predicted_counts
@@ -81,7 +82,8 @@ def rope_fault(
     predicted = predicted[:PROBED_GENERATIONS]
     tried = []
     with TemporaryDirectory() as copy:
-        Path(copy, WEIGHTS).symlink_to(folder / WEIGHTS)
+        for name in files_in(str(folder))[1:]:
+            Path(copy, name).symlink_to(folder.absolute() / name)
         for rope in _other_ropes(dict(stated or {}), target.config):
             layer.update(rope_parameters=rope, rope_theta=rope["rope_theta"], rope_scaling=None)
             Path(copy, CONFIG).write_text(json.dumps(config))

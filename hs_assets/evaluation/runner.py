@@ -21,6 +21,7 @@ from hs_assets.evaluation.later_turns import later_prompts
 from hs_assets.evaluation.sample import SAMPLE_PROMPT, SAMPLE_TOKENS
 from hs_assets.evaluation.sampling import Sampling
 from hs_assets.evaluation.tuning import Tuner, Tuning
+from hs_assets.recipe.methods import served_method
 from hs_assets.registry.eval_prompts import plain_prompt
 from hs_assets.utils.errors import first_line
 
@@ -50,7 +51,7 @@ class PromptRunner:
         self._answerer = answerer
         self._later_rows = later_rows
         self._overrides = draft.target_overrides
-        self._speculation = Speculation(draft.method, str(folder), draft.steps)
+        self._speculation = Speculation(served_method(draft.method), str(folder), draft.steps)
         self._block_length = None if isinstance(draft, AutoregressiveDraft) and not draft.max_steps else draft.steps
         self._requests = self._requests_for(prompts)
         self._sample_requests = _sample_request(answerer)

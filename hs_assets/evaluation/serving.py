@@ -47,6 +47,10 @@ def measure(
     runner = PromptRunner(answerer, draft, folder, prompts, later_rows)
     sampling = runner.sampling
     report = EvaluationReport(method=draft.method, hf_overrides=draft.target_overrides, **vars(sampling))
+    if draft.vllm_problem and answerer.serve:
+        raise UserError(draft.vllm_problem)
+    if draft.vllm_problem:
+        report.problems.append(draft.vllm_problem)
 
     answers = runner.answer()
     generations, served, samples = answers.generations, answers.served, answers.samples

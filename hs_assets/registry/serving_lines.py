@@ -7,8 +7,9 @@ from typing import Any
 from hs_assets.drafts.sglang import sglang_length_options, sglang_problem
 from hs_assets.engines.vllm.support import listed_support
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.methods import METHODS
+from hs_assets.recipe.methods import METHODS, served_method
 from hs_assets.target.pin import Target
+from hs_assets.target.serving import adapter_problem, sglang_adapter_options, vllm_adapter_options
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.secrets import without_secrets
 
@@ -38,12 +39,14 @@ def serving_lines(
         draft = f"./drafts/{recipe.name}"
         download = f"{shlex.join(['hs-assets', 'release', recipe.name, '--out', draft])} && "
     lines = dict(NO_LINES)
-    if problem := _vllm_problem(recipe, target, method):
+    if problem := adapter_problem(target) or _vllm_problem(recipe, target, method):
         lines["vllm_problem"] = f"This draft has no line for vLLM, because {problem}."
     else:
-        speculation = {"method": method, "model": draft, "num_speculative_tokens": length, **(vllm_options or {})}
-        lines["command"] = download + _vllm_line(recipe, target, speculation, overrides)
-    if problem := sglang_problem(method, folder, target) or _template_problem(recipe):
+        speculation = {"method": served_method(method), "model": draft, "num_speculative_tokens": length}
+        lines["command"] = download + _vllm_line(recipe, target, speculation | (vllm_options or {}), overrides)
+    if adapter_problem(target):
+        lines["sglang_problem"] = "This draft has no line for SGLang either."
+    elif problem := sglang_problem(method, folder, target) or _template_problem(recipe):
         lines["sglang_problem"] = f"This draft has no line for SGLang. {problem}"
     else:
         lines["sglang_command"] = download + _sglang_line(recipe, target, method, draft, length)
@@ -70,19 +73,21 @@ def _vllm_problem(recipe: Recipe, target: Target, method: str) -> str | None:
 def _vllm_line(recipe: Recipe, target: Target, speculation: dict[str, Any], overrides: dict[str, Any] | None) -> str:
     options = {
         **_target_options(recipe, target),
+        **vllm_adapter_options(target),
         **without_secrets(serving_arguments(recipe, overrides)[0]),
         "speculative_config": speculation,
     }
-    return _command(["vllm", "serve", target.model], options)
+    return _command(["vllm", "serve", (target.base or target).model], options)
 
 
 def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, length: int) -> str:
     """Return SGLang's command. Of the recipe's arguments for vLLM, it takes over only the number of GPUs."""
     options = {
-        "model_path": target.model,
+        "model_path": (target.base or target).model,
         **_target_options(recipe, target),
+        **sglang_adapter_options(target),
         "tp_size": recipe.engine_args("evaluation")[0].get("tensor_parallel_size"),
-        "speculative_algorithm": method.upper(),
+        "speculative_algorithm": served_method(method).upper(),
         "speculative_draft_model_path": folder,
         **sglang_length_options(method, length),
     }
@@ -101,7 +106,7 @@ def _target_options(recipe: Recipe, target: Target) -> dict[str, Any]:
     settings = recipe.target
     return {
         "host": "127.0.0.1",
-        "revision": target.pin.commit,
+        "revision": (target.base or target).pin.commit,
         "dtype": None if settings.dtype == "auto" else settings.dtype,
         "trust_remote_code": settings.trust_remote_code or None,
         "chat_template": settings.chat_template and recipe.locate(settings.chat_template),
