@@ -92,6 +92,16 @@ def print_evaluation(metrics: dict[str, Any]) -> None:
     if len(categories) > 1:
         for name, acceptance in categories.items():
             print(printable(f"    {name:.40}: {_acceptance(acceptance)}"))
+    figures = metrics["served"] or metrics["predicted"] or {}
+    if "later_turns" in figures:
+        print(f"  on later turns: {_acceptance(figures['later_turns'])}")
+    if len(figures.get("context_lengths", ())) > 1:
+        for group in figures["context_lengths"]:
+            print(f"    prompts from {group['from']:,} tokens: {_acceptance(group)}")
+    if metrics.get("probabilistic"):
+        print(f"  served with probabilistic drafts: {_acceptance(metrics['probabilistic'])}")
+    for failure in metrics.get("timing_failures", ()):
+        print(printable(f"  {failure}"))
     if metrics["speeds"]:
         _print_speeds(metrics["speeds"])
 

@@ -82,7 +82,8 @@ def template_context(
     if same_target and not refused:
         method = draft["method"] or inputs.settings.type
         overrides = draft["hf_overrides"]
-        lines = serving_lines(pipeline.recipe, target, method, draft["path"], length, overrides, served_from)
+        options = draft["serving_options"]
+        lines = serving_lines(pipeline.recipe, target, method, draft["path"], length, overrides, served_from, options)
     return {
         "recipe": pipeline.recipe.name,
         "method": inputs.settings.type,
