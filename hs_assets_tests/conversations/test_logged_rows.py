@@ -157,6 +157,18 @@ PAIRS = {
         "output": {"content": {"role": "model", "parts": [{"text": "A"}]}, "finishReason": "STOP"},
     },
     "texts that a tracer has encoded": {"type": "GENERATION", "input": '"Q"', "output": '"A"'},
+    "a printed message": {"prompt": "Q", "response": "content='A' additional_kwargs={} id='run 1'"},
+    "parts as text": {"type": "GENERATION", "input": [user("Q")], "output": json.dumps(BLOCKS["content"])},
+    "turns beside the right answer": {"prompt": [user("Q")], "completion": [assistant("A")], "answer": "7"},
+    "a message under any name": {"llm_in": REQUEST, "llm_out": assistant("A")},
+    "Ollama's stream": {
+        "request": REQUEST,
+        "response": [{"model": "m", "message": assistant(text), "done": not text} for text in ("A", "")],
+    },
+    "a rendered prompt as a turn": {"messages": [user(CHATML), assistant("A<|im_end|>")]},
+    "a rendered prompt without its markers": {"input": "user\nQ\nassistant\n", "output": "A"},
+    "an echoed prompt": {"prompt": CHATML, "generation": CHATML + "A"},
+    "no reasoning": {"question": "Q", "reasoning": "N/A", "answer": "A"},
     "a graded rollout": {"responses_create_params": {"input": "Q"}, "response": REPLY, "answer": "7", "reward": 1},
     "a judge's call": {"messages": [user("Q")], "response": REPLY, "judge": {"finish_reason": "length"}},
     "a nested conversation": {"rollout": {"messages": PAIR}, "answer": "7"},
@@ -257,6 +269,11 @@ DROPS = [
     ({"call_type": "acompletion", "messages": "{}", "response": "{}"}, "content not logged"),
     (finished({"text": "<|image_pad|>", "input_ids": [1]}, output_ids=[3, 4]), "image, audio or video"),
     ({"request": REQUEST, "response": {"candidates": [{"finish_reason": 2}]}}, "answer cut off"),
+    ({"request": REQUEST, "response": "<html><head><title>502 Bad Gateway</title>"}, "failed request"),
+    ({"request": {"model": "m", "input": "Q"}, "response": {"object": "list", "data": [1]}}, "not a model call"),
+    ({"type": "tool", "name": "f", "startTime": 1, "input": "x", "output": "y"}, "not a model call"),
+    ({"prompt": "Q", "response": "A", "status": "truncated"}, "answer cut off"),
+    ({"input": [user("Q")], "output": "A", "previous_response_id": "r"}, "history not in the log"),
     ({"prompt": "[REDACTED]", "response": "A"}, "content not logged"),
     ({"name": "chat", "attributes": {"gen_ai.operation.name": "chat"}}, "content not logged"),
     ({"request": REQUEST, "response": {"said": "A", "usage": {"tokens": 1}}}, "unknown response format"),
@@ -319,6 +336,16 @@ def test_a_trace_gives_its_calls_and_not_its_own_output(tmp_path):
     for text in (json.dumps(trace), json.dumps(trace, indent=1), json.dumps({"data": [trace]}, indent=1)):
         rows, stats = read(jsonl(tmp_path, [text]))
         assert ([row.messages for row in rows], stats.dropped) == ([PAIR], {"not a model call": 1})
+
+
+def test_messages_that_are_log_records_of_their_own_are_joined_by_span(tmp_path):
+    def record(span, name, body):
+        return {"spanId": span, "attributes": {"event.name": f"gen_ai.{name}"}, "body": body}
+
+    asked = [record(span, "user.message", {"content": f"Q{span}"}) for span in "12"]
+    answered = [record(span, "choice", {"finish_reason": "stop", "message": {"content": span}}) for span in "21"]
+    rows = read(jsonl(tmp_path, [{"logRecords": asked}, *answered]))[0]
+    assert [row.messages for row in rows] == [[user(f"Q{span}"), assistant(span)] for span in "21"]
 
 
 def test_vllm_logs_give_the_served_ids_and_name_what_they_lack(tmp_path):

@@ -209,3 +209,27 @@ def as_text(message):
     reasoning = f"<think>{message['reasoning_content']}</think>" if "reasoning_content" in message else ""
     calls = "".join(f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
     return reasoning + message["content"] + calls
+
+
+def damaged(value, rng):
+    """Return a copy in which one value, at any depth, is of another kind or missing."""
+    if not value or not isinstance(value, dict | list) or rng.random() < 0.12:
+        junk = [None, 0, True, 1.5, "", "x", "{", [], {}, [None], [[1]], ["x"], [{}], {"a": {}}, [value], {"a": value}]
+        return rng.choice(junk)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    copy = value.copy()
+    copy[key] = damaged(value[key], rng)
+    return copy
+
+
+def test_a_damaged_call_is_read_or_dropped(tmp_path):
+    rng = random.Random(0)
+    rows = [{"prompt": "Q"}]
+    for number in range(600):
+        call = random_call(rng, number)
+        request, response = rng.choice(wire.WRITERS)(call, rng, rng.random() < 0.5)
+        row = rng.choice([{"request": request, "response": response}] * 5 + [wire.otlp(wire.otel_attributes(call))])
+        rows.append(json.dumps(damaged(row, rng)))
+    kept, stats = read(jsonl(tmp_path, rows), max_dropped=1)
+    assert stats.read >= len(rows)
+    assert all(isinstance(message["content"], str) for row in kept for message in row.messages)

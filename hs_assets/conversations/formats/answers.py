@@ -17,9 +17,14 @@ from hs_assets.conversations.formats.responses import (
     NOT_LOGGED,
     TRUNCATED,
     UNKNOWN_RESPONSE,
+    append_text,
+    checked,
     first_object,
+    object_of,
+    objects_of,
     refuse_cut,
     refuse_failure,
+    unfinished_stream,
 )
 
 # Keys that an API puts beside an answer, and that a model would hardly write.
@@ -32,6 +37,11 @@ ENVELOPE_START = re.compile(
     rf"""{_KEY}(?:choices|candidates){_KEY}: ?\[\s*\{{\s*{_KEY}(?:index|message|finish_reason|delta|content){_KEY}"""
     rf"""|{_KEY}object{_KEY}: ?{_KEY}(?:chat\.completion|response|text_completion)|{_KEY}(?:chatcmpl-|msg_0|resp_)\w"""
 )
+ERROR_TEXT = re.compile(
+    r"Error code: [45]\d\d - |(?:litellm|openai|anthropic|httpx)\.[\w.]*(?:Error|Timeout): "
+    r"|(?is:\s*<(?:!doctype )?html.{0,500}<title>[45]\d\d )|upstream connect error"
+    r"|(?:[45]\d\d )?(?:Internal Server Error|Bad Gateway|Service Unavailable|Gateway Time-?out)\s*\Z"
+)
 TURN_START = re.compile(rf"{_KEY}role{_KEY}: ?{_KEY}(?:system|user|assistant|model){_KEY}")
 
 
@@ -40,6 +50,8 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
 
     A text that holds JSON is what the model wrote, unless the JSON has an API's keys, or the prompt was structured too.
     """
+    if is_logged and isinstance(answer, str) and ERROR_TEXT.match(answer):
+        raise InvalidRow(FAILED)
     if isinstance(answer, str) and not STRUCTURED.match(answer):
         return None
     value = opened(answer)
@@ -48,6 +60,8 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
         return None
     is_text = isinstance(answer, str)
     if isinstance(value, list):
+        if (is_logged or not is_text) and (turn := _turn_of_pieces(value)):
+            return [turn]
         if is_turns(value):
             return value if is_structured or not is_text else None
         if is_logged and is_text and not answer.lstrip().startswith(("[", '"')):
@@ -58,7 +72,7 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
     if not isinstance(value, dict):
         return None
     fields = fields_of(value)
-    has_api_keys = not API_KEYS.isdisjoint(fields) or _has_usage(fields)
+    has_api_keys = not API_KEYS.isdisjoint(map(plain_name, value)) or _has_usage(fields)
     if is_text and not is_structured and not ((has_api_keys or _has_parts(fields)) and _is_answer(value)):
         return None
     is_sent = is_logged and (not is_text or _is_http(fields))  # as opposed to JSON that the model may have written
@@ -91,6 +105,33 @@ def single_answer(answer: Any, column: str) -> Any:
     if answer and isinstance(answer, list | dict):
         return json.dumps(answer, ensure_ascii=False, default=str)
     return answer
+
+
+def _turn_of_pieces(items: list[Any]) -> Fields | None:
+    """Return the turn that a list of tool calls, of content parts or of Ollama's chunks adds up to, or None."""
+    if not items or not all(isinstance(item, dict) for item in items):
+        return None
+    if all(isinstance(item.get("function"), dict) and "arguments" in item["function"] for item in items):
+        return {"role": "assistant", "tool_calls": items}
+    if all(item.get("type") in ("text", "output_text", "thinking", "tool_use") for item in items):
+        is_parts = all(item.keys() & {"text", "thinking", "input"} for item in items)
+        return {"role": "assistant", "content": items} if is_parts else None
+    if not all("done" in item and "model" in item for item in items):
+        return None
+    if not checked(items[-1])["done"]:
+        raise unfinished_stream("last chunk")
+    turn: Fields = {"role": "assistant", "tool_calls": []}
+    for item in items:
+        message = object_of(item.get("message")) or {"content": item.get("response"), "thinking": item.get("thinking")}
+        append_text(turn, "content", message.get("content"))
+        append_text(turn, "thinking", message.get("thinking"))
+        turn["tool_calls"] += objects_of(message.get("tool_calls"))
+    return turn
+
+
+def is_said_by_model(value: Any) -> bool:
+    """Return whether the value is an assistant's message, or a list of turns that starts with one."""
+    return _is_answer(first_object(value) or value)
 
 
 def _turns_in_object(value: Fields, fields: Fields, has_api_keys: bool) -> list[Any] | None:

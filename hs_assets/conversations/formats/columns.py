@@ -6,7 +6,7 @@ from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import InvalidRow
-from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, unflattened
+from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of, unflattened
 
 UNKNOWN = "unknown columns"
 AMBIGUOUS = "ambiguous columns"
@@ -56,6 +56,39 @@ def column_value(fields: Fields, column: str) -> Any:
         value = decoded(value)
         value = fields_of(unflattened(value)).get(plain_name(step)) if isinstance(value, dict) else None
     return value
+
+
+def has_column(row: Row, fields: Fields, column: str) -> bool:
+    """Return whether the row has a column that the recipe names, even an empty one."""
+    return column_value(fields, column) is not None or plain_name(column) in map(plain_name, row)
+
+
+def named_or_usual(fields: Fields, named: str | None, usual: tuple[str, ...]) -> Any:
+    """Return the value of the column that the recipe names or, if it names none, of the first usual one."""
+    return column_value(fields, named) if named else first_of(fields, *usual)
+
+
+def list_column(fields: Fields) -> str | None:
+    """Return the column that holds a list of turns, if there is one."""
+    for name in MESSAGES:
+        if name not in fields or not isinstance(value := decoded(fields[name]), list | dict):
+            continue
+        is_vague = name in ("data", "contents")  # these hold turns only where nothing else could be the prompt
+        if not is_vague or (isinstance(value, list) and not prompt_columns(fields, answered=False)):
+            return name
+    return None
+
+
+def has_options(fields: Fields) -> bool:
+    """Return whether the row is a multiple-choice question, whose prompt is incomplete without its options."""
+    options = decoded(first_of(fields, "choices", "options"))
+    listed = isinstance(options, list) and all(not isinstance(option, dict) or "label" in option for option in options)
+    return (
+        listed
+        or (isinstance(options, dict) and "model" not in fields)
+        or {"a", "b", "c"} <= fields.keys()
+        or {"option_a", "option_b"} <= fields.keys()
+    )
 
 
 def prompt_columns(fields: Fields, answered: bool) -> list[str]:

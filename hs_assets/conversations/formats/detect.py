@@ -15,12 +15,12 @@ from hs_assets.conversations.conversation import (
 )
 from hs_assets.conversations.formats import columns, logs, spans, tokenized
 from hs_assets.conversations.formats.advice import advise
-from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns
-from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of, without_nulls
+from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns, has_column, named_or_usual
+from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of, without_nulls
 from hs_assets.conversations.formats.media import refuse_media_columns
 from hs_assets.conversations.formats.plain import plain_messages
 from hs_assets.conversations.formats.responses import NO_REQUEST, NOT_LOGGED
-from hs_assets.conversations.formats.row import Row, RowReader, has_column, named_or_usual
+from hs_assets.conversations.formats.row import RowConverter
 from hs_assets.conversations.formats.tools import is_padded
 from hs_assets.conversations.formats.traces import split_record
 from hs_assets.conversations.labels import clean_label
@@ -95,7 +95,7 @@ class FormatDetector:
             return Conversation(row_id, messages, category=category)
         refuse_media_columns(fields)
         call = logs.find_call(row, fields, self._settings)
-        reader = RowReader(row, fields, call, self._settings, self._named_columns, self._prompts_only)
+        reader = RowConverter(row, fields, call, self._settings, self._named_columns, self._prompts_only)
         try:
             return reader.conversation(row_id, category)
         except AmbiguousColumns as problem:
@@ -116,7 +116,7 @@ def _refuse_log_without_prompt(call: logs.Call, fields: Fields) -> None:
         raise InvalidRow(NOT_LOGGED, "the request has neither a text nor, with its answer, token ids") from None
     if call.response or ("custom_id" in fields and fields.keys() & {"response", "result", "error"}):
         raise InvalidRow(NO_REQUEST, "put the file with the requests in the same dataset") from None
-    if spans.is_telemetry(fields):
+    if spans.is_telemetry(fields) or spans.is_other_request(call.settings):
         raise InvalidRow(NOT_A_CALL) from None
 
 

@@ -7,16 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from hs_assets.conversations.formats.fields import Fields, decoded
-from hs_assets.conversations.formats.literals import from_repr
+from hs_assets.conversations.formats.literals import STRING, from_repr
 
-HTTP_MESSAGE = r"HTTP/[\d.]+ (?P<status>\d{3})\b|POST \S+ HTTP/"
-EVENT_STREAM = r"(?:(?:event|id|retry|):[^\n]*\s+){0,8}data: ?[{\[]"
-REPR = r"\[?[A-Z]\w+\(\w+=|b['\"](?:[{\[]|data:|event:)"
+HTTP_MESSAGE = r"HTTP/[\d.]+ (?P<status>\d{3})\b|POST \S+ HTTP/|(?i:content-type|date|server): .*\r\n"
+EVENT_STREAM = r"(?:(?:event|id|retry|):[^\n]*+\s++){0,8}data: ?[{\[]"
+REPR = r"content=['\"]|\[?[A-Z]\w+\(\w+=|b['\"](?:[{\[]|data:|event:)"
 BASE64_JSON = r"eyJ[\w+/]{40,}=*\Z"
 JSON = r'"?[{\[]|"(?:data|event):'
 STRUCTURED = re.compile(
-    rf"\s*(?:(?P<http>{HTTP_MESSAGE})|(?P<events>{EVENT_STREAM})|(?P<repr>{REPR})|(?P<base64>{BASE64_JSON})|{JSON})"
+    rf"\s*+(?:(?P<http>{HTTP_MESSAGE})|(?P<events>{EVENT_STREAM})|(?P<repr>{REPR})|(?P<base64>{BASE64_JSON})|{JSON})"
 )
+FIELD_GAP = re.compile(rf"{STRING}|(?<!,) (?=\w+=)")
 GAP = {"finish_reason": "incomplete"}  # stands for an event that cannot be parsed
 
 
@@ -36,6 +37,8 @@ def opened(value: Any) -> Any:
         with suppress(ValueError):
             return _structure(base64.b64decode(value), value)
     if found["repr"]:
+        if value.startswith("content="):  # how `str` prints a LangChain message
+            return _structure(from_repr(f"AIMessage({FIELD_GAP.sub(_comma, value)})"), value)
         return _structure(from_repr(value), value)
     if value.startswith('"'):  # it was encoded twice
         with suppress(ValueError):
@@ -60,6 +63,10 @@ def events_in(items: list[Any]) -> list[Fields]:
         if isinstance(item, dict):
             events.append(item)
     return events
+
+
+def _comma(found: re.Match[str]) -> str:
+    return ", " if found[0] == " " else found[0]
 
 
 def _structure(parsed: Any, text: str) -> Any:

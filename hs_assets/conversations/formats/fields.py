@@ -7,7 +7,8 @@ from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 
-Fields = dict[str, Any]
+Row = dict[Any, Any]  # as it was read
+Fields = dict[str, Any]  # an object's values by their plain names, without the empty ones
 
 MAX_LITERAL = 1 << 20  # a syntax tree takes far more memory than its text
 MAX_KEY_STEPS = 16

@@ -1,12 +1,14 @@
 """Find a logged request and its response by their shapes, wherever a gateway, a tracer or a trainer has put them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow
 from hs_assets.conversations.formats import columns, sglang, spans
+from hs_assets.conversations.formats.answers import is_said_by_model
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_media_columns
 from hs_assets.conversations.formats.messages import is_turns
@@ -20,11 +22,11 @@ REQUEST_LIKE_NAME = re.compile(r"request|^req$|input|params$|^obj$|^kwargs$")
 BODY_NAME = re.compile(r"request|body|modelinput|create_params")
 TURN_LISTS = (*columns.MESSAGES, "input", "inputs", "prompt", "input_messages")
 TRAJECTORIES = ("trajectory", "traj", "rollout", "transcript", "history", "chat_history", "steps", "items")
-PROMPTS = ("prompt", "input", "contents", "prompt_token_ids")
+PROMPTS = ("prompt", "input", "inputs", "contents", "prompt_token_ids")
 PROMPT_COLUMNS = {*columns.PROMPTS, *columns.FALLBACK_PROMPTS, *columns.CONTEXTS}
 CONTENT_COLUMNS = {*PROMPT_COLUMNS, *columns.ANSWERS, *columns.FALLBACK_ANSWERS}
 # What lies under such a name is about another call than the row's own.
-OTHER_CALL = re.compile(r"reject|judg|grade|reward|critic|verif|expected|reference|previous|parent|^eval")
+OTHER_CALL = re.compile(r"reject|judg|grade|reward|critic|verif|expected|reference|truth|gold|previous|parent|^eval")
 FAILED_STATUSES = {"error", "errored", "failure", "failed", "expired", "canceled", "cancelled", "status_code_error"}
 
 
@@ -36,6 +38,7 @@ class Call:
     settings: list[Fields]  # the objects that may say how it was served, the most direct first
     request: Node | None = None
     response: Node | None = None
+    nodes: Sequence[Node] = ()
     is_span: bool = False  # whether the row says that it is a call to a model
 
     @property
@@ -56,6 +59,8 @@ class Call:
                     refuse_failure(outer.fields)
         if self.response and self.response.read_response:
             return self.response.read_response()
+        if self.request and spans.is_other_request([node.fields for node in self.nodes]):
+            raise InvalidRow(NOT_A_CALL)
         if (self.is_span or self.is_request) and any(map(_has_failed_status, self.settings)):
             raise InvalidRow(FAILED)
         return None
@@ -85,7 +90,7 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
     settings = [node.fields for node in ([request] if request else []) + about]
     if request:
         fields = _with_request(nodes[0].fields, request)
-    return Call(fields, settings, request, response, is_span=kind in spans.MODEL_KINDS)
+    return Call(fields, settings, request, response, nodes, is_span=kind in spans.MODEL_KINDS)
 
 
 def turn_list(fields: Fields, names: tuple[str, ...] = (*TURN_LISTS, *TRAJECTORIES)) -> str | None:
@@ -174,7 +179,7 @@ def _with_request(row: Fields, request: Node) -> Fields:
         prompt = {"messages": body[name]}
     else:
         body = sglang.to_request(body) or body
-        prompt = {"prompt": first_of(body, "prompt", "input", "contents")}
+        prompt = {"prompt": first_of(body, "prompt", "input", "inputs", "contents")}
     prompt["system"] = first_of(body, *columns.SYSTEMS, "instructions")
     prompt["prompt_token_ids"] = first_of(body, "prompt_token_ids", "input_ids")
     left_out = {request.path[0], *PROMPT_COLUMNS, *columns.MESSAGES}
@@ -187,6 +192,11 @@ def _with_request(row: Fields, request: Node) -> Fields:
             answers |= fields_of(
                 {"response": first_of(node.fields, *(key for key in RESPONSES if key not in request.path))}
             )
+        if not answers and node is not request:  # a message under any name
+            said = (
+                value for key, value in node.fields.items() if is_said_by_model(value) and not OTHER_CALL.search(key)
+            )
+            answers = fields_of({"response": next(said, None)})
         if answers:
             outer = {key: value for key, value in outer.items() if key not in columns.ANSWERS} | answers
             break

@@ -30,14 +30,14 @@ EXCHANGE = {
     "assistant": ("assistant", "gpt", "bot", "response", "answer", "output"),
 }
 
-CALLS = ("function_call", "tool_call", "tool_calls", "tool_use")
+CALLS = ("function_call", "tool_call", "tool_calls", "tool_use", "custom_tool_call")
 RESULTS = ("tool", "function", "observation", "ipython", "tool_result", "tool_response", "function_response")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "agent"), "assistant"),
     **dict.fromkeys((*CALLS, "reasoning"), "assistant"),
-    **dict.fromkeys((*RESULTS, "function_call_output"), "tool"),
+    **dict.fromkeys((*RESULTS, "function_call_output", "custom_tool_call_output"), "tool"),
 }
 PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -156,6 +156,8 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
     elif first_of(fields, *EXCHANGE["user"]) is not None:
         contents = {role: first_of(fields, *names) for role, names in EXCHANGE.items()}
         yield from ((role, {"content": content}) for role, content in contents.items() if content is not None)
+    elif is_turn(fields.get("message")):  # a choice of a response
+        yield from _turns_in(fields["message"] | {"finish_reason": fields.get("finish_reason")}, default)
     elif fields.keys() == {"content"}:
         yield default, fields
     elif fields.keys() == {"parts"}:  # Gemini's default
@@ -219,7 +221,7 @@ def _turn_messages(speaker: str, fields: Fields) -> list[Message]:
     if role == "tool" and call_id is not None:
         message["tool_call_id"] = text_of(call_id)
     if role == "assistant":
-        if any(fields[name] in UNTRAINED for name in TRAINED & fields.keys()):
+        if _is_untrained(fields):
             message["train"] = False
         message |= _generation_fields(fields, message)
     elif role != "tool" and (settings := content.settings | _settings_of(fields)):
@@ -238,7 +240,7 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
         if isinstance(value, str) and (found := LEADING_REASONING.match(value)):
             content.reasoning.append(found[1].strip("\n"))
             value = found[2]
-        if isinstance(value, str) and value.lstrip().startswith("<tool_call>"):
+        if isinstance(value, str) and value.rstrip().endswith("</tool_call>"):
             value = re.findall(r"<tool_call>(.*?)</tool_call>", value, re.S) or value
         content.calls = content.calls or to_calls(fields if value is None else value)
     elif speaker == "reasoning":
@@ -263,6 +265,12 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
                 content.texts.append(text_of([part]))
                 content.settings |= _settings_of(part)
     return content
+
+
+def _is_untrained(fields: Fields) -> bool:
+    if isinstance(fields.get("metadata"), dict):
+        fields = fields["metadata"] | fields
+    return fields.get("masked") is True or any(fields[name] in UNTRAINED for name in TRAINED & fields.keys())
 
 
 def _settings_of(fields: Fields) -> Fields:
@@ -335,7 +343,7 @@ def _parts(content: Any) -> Iterator[tuple[str, Fields]]:
                 fields = fields_of(converted)
                 break
         kind = plain_name(fields.get("type") or ("text" if "text" in fields else next(iter(fields), "text")))
-        refuse_media_part(kind)
+        refuse_media_part(str(fields.get("modality", kind)) if kind in ("blob", "uri", "file") else kind)
         yield kind, fields
 
 

@@ -14,6 +14,7 @@ from hs_assets.conversations.formats import (
     openai_responses,
     otel,
     sglang,
+    vllm,
 )
 from hs_assets.conversations.formats.envelopes import STRUCTURED, events_in, opened
 from hs_assets.conversations.formats.fields import Fields, fields_of, unflattened
@@ -22,14 +23,14 @@ from hs_assets.conversations.formats.responses import Response
 
 # Each format has `is_response` and `read_response`. One that streams also has `is_event` and `join_events`.
 STREAMED_FORMATS: tuple[ModuleType, ...] = (openai_chat, openai_responses, anthropic, gemini, bedrock)
-FORMATS = (*STREAMED_FORMATS, sglang, langchain)
+FORMATS = (*STREAMED_FORMATS, sglang, vllm, langchain)
 
 # What lies under these names is the content of a conversation, or a list of numbers, and is not searched.
 CONTENT_NAMES = {
     *("messages", "conversations", "contents", "tools", "functions", "tool_calls", "response_format", "usage"),
-    *("input_ids", "labels", "loss_mask", "attention_mask", "logprobs", "headers"),
+    *("input_ids", "labels", "loss_mask", "attention_mask", "logprobs", "headers", "arguments"),
 }
-RESPONSE_KEYS = ("choices", "candidates", "object", "stop_reason", "stopreason", "meta_info", "generations")
+RESPONSE_KEYS = ("choices", "candidates", "object", "stop_reason", "stopreason", "meta_info", "generations", "outputs")
 MAX_DEPTH = 12
 MAX_NODES = 1000
 MAX_SEARCHED_ITEMS = 3  # a longer list holds data. A list of calls has been split into rows before this.

@@ -7,8 +7,10 @@ from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, f
 from hs_assets.conversations.formats.responses import MISSING_HISTORY
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-OFF = ("off", "false", "no", "none", "disabled")
-ON = ("on", "true", "yes", "enabled", "auto", "adaptive")
+OFF = ("off", "false", "no", "none", "disabled", "0")
+ON = ("on", "true", "yes", "enabled", "auto", "adaptive", "1")
+NO_REASONING = ("n/a", "na", "null", "nan", "-", "default", "[redacted]", "<redacted>", "redacted")
+WORDS = {*EFFORTS, *OFF, *ON, *NO_REASONING}
 SWITCHES = ("reasoning", "thinking", "think", "reasoning_mode", "thinking_mode", "thinking_config", "thinkingconfig")
 EFFORT_NAMES = ("reasoning_effort", "reasoningeffort")
 NAMES = {"chat_template_kwargs", "enable_thinking", *SWITCHES, *EFFORT_NAMES}
@@ -17,7 +19,7 @@ HISTORY_NAMES = ("previous_response_id", "previous_interaction_id", "cachedconte
 
 def is_switch(value: Any) -> bool:
     """Return whether a value under the name `reasoning` says whether or how hard to reason, and is no reasoning."""
-    return isinstance(value, bool) or (isinstance(value, str) and value[:20].strip().lower() in (*EFFORTS, *OFF, *ON))
+    return isinstance(value, str | int) and str(value).strip().lower() in WORDS
 
 
 def template_options(sources: list[Fields]) -> Fields:
@@ -35,9 +37,9 @@ def refuse_missing_history(sources: list[Fields]) -> None:
         for name in HISTORY_NAMES:
             if name in fields:
                 raise InvalidRow(MISSING_HISTORY, name)
-        conversation = fields.get("conversation")
-        conversation = conversation.get("id") if isinstance(conversation, dict) else conversation
-        if isinstance(conversation, str) and conversation.startswith("conv_"):
+        stored = fields.get("conversation")
+        is_named = isinstance(stored, str) and stored.startswith("conv_") and "input" in fields
+        if is_named or (isinstance(stored, dict) and stored.keys() == {"id"} and "messages" not in fields):
             raise InvalidRow(MISSING_HISTORY, "conversation")
 
 

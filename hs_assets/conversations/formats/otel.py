@@ -14,6 +14,7 @@ PLACES = {
     "answer": ("output.messages", "output_messages", "completion", "completions"),
 }
 MESSAGE_EVENTS = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+CHOICE_EVENT = "gen_ai.choice"
 WRAPPERS = ("message", "message_content", "tool_call", "tool", "json_schema")  # OpenInference puts these around items
 SCALARS = ("stringValue", "boolValue", "doubleValue", "intValue", "bytesValue")
 
@@ -38,6 +39,20 @@ def from_otlp(value: Any) -> Any:
     return inner if kind in SCALARS else value
 
 
+def message_event(record: Any) -> tuple[str, Fields] | None:
+    """Return a span's id and its event, if the record is a log record that holds one message of that span's call."""
+    if not isinstance(record, dict) or "body" not in record:
+        return None
+    attributes = record.get("attributes")
+    name = first_of(fields_of(record), "eventname", "event_name") or (
+        attributes.get("event.name") if isinstance(attributes, dict) else None
+    )
+    span_id = record.get("spanId") or record.get("span_id")
+    if not span_id or name not in (*MESSAGE_EVENTS, CHOICE_EVENT):
+        return None
+    return str(span_id), {"name": name, "attributes": decoded(from_otlp(record["body"]))}
+
+
 def event_attributes(events: Any) -> Fields:
     """Return what a span's events say of its call, as the attributes that the newest convention has for it."""
     attributes: Fields = {}
@@ -55,7 +70,7 @@ def event_attributes(events: Any) -> Fields:
             turn = {"content": parts if is_parts else body.get("content"), "tool_calls": body.get("tool_calls")}
             turn["tool_call_id"] = body.get("id")
             attributes.setdefault("gen_ai.prompt.messages", []).append(turn | {"role": MESSAGE_EVENTS[name]})
-        elif name == "gen_ai.choice" and isinstance(body, dict):
+        elif name == CHOICE_EVENT and isinstance(body, dict):
             message = decoded(body.get("message"))
             turn = message if isinstance(message, dict) else {"content": message}
             choice = turn | {"role": "assistant", "finish_reason": body.get("finish_reason")}

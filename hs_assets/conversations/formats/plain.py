@@ -19,7 +19,7 @@ TURN_LISTS = ("messages", "conversations", "conversation")
 TELLING_NAMES = {
     *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *FINISH_NAMES, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
-    *("call_type", "options", "option_a", "c"),
+    *("call_type", "options", "option_a", "c", "status", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
 PLAIN_KEY = re.compile(r"[a-z0-9_]+")
 SUSPECT_STARTS = (*rendered.MAY_START, *harmony.ANSWER_STARTS)
@@ -82,7 +82,8 @@ def _listed_turns(turns: Any) -> list[Message] | None:
             return None
         has_prompt |= message["role"] == "user"
         messages.append(message)
-    return messages if has_prompt and messages[-1]["role"] == "assistant" else None
+    is_whole = has_prompt and messages[-1]["role"] == "assistant"
+    return messages if is_whole and not messages[0]["content"].startswith(rendered.MAY_START) else None
 
 
 def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:

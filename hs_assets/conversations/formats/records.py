@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow, Rows, TextLine
-from hs_assets.conversations.formats import bedrock, columns, sglang, vllm
+from hs_assets.conversations.formats import bedrock, columns, otel, sglang, vllm
 from hs_assets.conversations.formats.batch import CALL_IDS
 from hs_assets.conversations.formats.envelopes import GAP, opened
 from hs_assets.conversations.formats.fields import Fields, decoded
@@ -29,7 +29,10 @@ def assemble(records: Rows) -> Rows:
             yield from waiting.add(place, record)
         else:
             for row in split_record(record):
-                yield place, row
+                if "body" in row:
+                    yield from waiting.add_row(place, row)
+                else:
+                    yield place, row
     yield from waiting.finish_all()
 
 
@@ -37,7 +40,7 @@ def assemble(records: Rows) -> Rows:
 class _PartialCall:
     place: str
     fields: Fields = field(default_factory=dict)
-    events: list[Fields] | None = None  # None for a call in vLLM's log
+    events: list[Fields] | None = None  # those of a stream
     size: int = SIZE_OF_A_CALL
 
 
@@ -70,7 +73,22 @@ class _WaitingCalls:
                 call.fields = record
                 call.events = []
             else:
-                yield from ((place, row) for row in split_record(record))
+                for row in split_record(record):
+                    yield from self.add_row(place, row)
+        yield from self._make_room()
+
+    def add_row(self, place: str, row: Any) -> Rows:
+        """Yield the row, unless it is one message of a span. Those are gathered until the span's answer comes."""
+        found = otel.message_event(row)
+        if not found:
+            yield place, row
+            return
+        span_id, event = found
+        call = self._call(span_id, place, len(str(event)))
+        call.fields = call.fields or {key: value for key, value in row.items() if key != "body"}
+        call.fields.setdefault("events", []).append(event)
+        if event["name"] == otel.CHOICE_EVENT:
+            yield from self._finish(span_id)
         yield from self._make_room()
 
     def finish_all(self) -> Rows:
@@ -118,7 +136,9 @@ class _WaitingCalls:
         if not call:
             return
         self._size -= call.size
-        if call.events is None:
+        if "events" in call.fields:
+            yield call.place, call.fields
+        elif call.events is None:
             yield call.place, vllm.to_row(call_id, call.fields)
         else:
             row = call.fields if call_id == NO_ID else {"request_id": call_id}

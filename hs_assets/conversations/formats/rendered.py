@@ -24,9 +24,10 @@ HEADERS = [
         r"\n\n(Human|Assistant): ?",
     )
 ]
+BARE_HEADER = re.compile(r"(?:\A|\n)(system|user|assistant)\n")  # ChatML, decoded without its special tokens
 SPEAKERS = {"begin▁of▁sentence": "system", "SYSTEM_PROMPT": "system", "INST": "user", "/INST": "assistant"}
 START = re.compile(r"(?:<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|\[gMASK\]|<sop>)* ?")
-MAY_START = ("<", "[", "]~", "\n\nHuman:", " [INST]")
+MAY_START = ("<", "[", "]~", "\n\nHuman:", " [INST]", "system\n", "user\n")
 _END = r"<[|\uff5c](?:im_end|eot_id|eom_id|eot|end|endoftext|end_of_text|return|end▁of▁sentence)[|\uff5c]>"
 _END += "|<end_of_turn>|<eos>"
 END = re.compile(rf"(?:(?:{_END}|</s>|<s>|\[/SYSTEM_PROMPT\])\s*){{1,4}}\Z")
@@ -49,6 +50,8 @@ def turns_of(text: str) -> list[Fields] | None:
         return None
     if text.startswith("<|start|>") and (turns := harmony.turns_in_text(text)):
         return turns
+    if text.startswith(("system\n", "user\n")):
+        return _split(text, list(BARE_HEADER.finditer(text))) if text.endswith("\nassistant\n") else None
     start = START.match(text)
     body = text[start.end() :] if start else text
     for header in HEADERS:

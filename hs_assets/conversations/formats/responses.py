@@ -39,7 +39,9 @@ class Response:
 
 def refuse_cut(fields: Fields) -> None:
     """Raise InvalidRow if a finish reason says that the answer was cut off. Its end of turn was never written."""
-    for name in fields.keys() & FINISH_NAMES:
+    if fields.get("status") in ("truncated", "aborted"):  # as trainers mark a rollout
+        raise InvalidRow(CUT_OFF, f"status: {fields['status']}")
+    for name in filter(fields.__contains__, FINISH_NAMES):
         reason = fields[name][0] if isinstance(fields[name], list) else fields[name]
         if isinstance(reason, dict):
             reason = reason.get("type") or reason.get("reason")

@@ -10,7 +10,7 @@ from hs_assets.conversations.conversation import MALFORMED, Conversation, Invali
 from hs_assets.conversations.formats import answers, columns, logs, options, rendered, tokenized, tools
 from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns, column_value
 from hs_assets.conversations.formats.envelopes import opened
-from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
+from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_placeholders
 from hs_assets.conversations.formats.messages import (
     REASONING,
@@ -28,11 +28,9 @@ from hs_assets.recipe.data import Columns
 NO_PROMPT = "no user turn"
 TURN_WEIGHTS = ("turn_weights", "message_weights", "loss_weights", "weights", "message_loss_mask", "turn_loss_mask")
 
-Row = dict[Any, Any]  # as it was read. Its `Fields` have plain names, and no empty values.
-
 
 @dataclass
-class RowReader:
+class RowConverter:
     """Converts one row. `named` holds the columns that the recipe names, and `named_columns` their plain names."""
 
     row: Row
@@ -48,8 +46,7 @@ class RowReader:
         call = self.call
         response = call.read_response() if call.is_logged else None
         settings = [*call.settings, response.settings] if response else call.settings
-        if call.is_logged:
-            options.refuse_missing_history(settings)
+        options.refuse_missing_history(settings)
         if tokens := self._token_columns(response):
             input_ids, loss_mask = tokenized.to_tokens(tokens)
             return Conversation(row_id, [], input_ids=input_ids, loss_mask=loss_mask, category=category)
@@ -71,7 +68,9 @@ class RowReader:
         refuse_blanked(messages, call.is_logged)
 
         offered = tools.find_tools(settings)
-        if not call.is_logged:  # a log holds what was really sent, even if the template then repeated it
+        if (
+            self._is_rendered or not call.is_logged
+        ):  # a log holds what was really sent, even if the template then repeated it
             if offered and tools.are_listed_in(messages[0], offered):
                 offered = None
             messages = tools.without_result_tags(messages)
@@ -102,20 +101,25 @@ class RowReader:
         if prompts and first_of(fields, *tokenized.ANSWER_IDS) and str(fields[prompts[0]]).startswith("<|"):
             return fields  # the text is only these ids, decoded
         has_text = prompts and (columns.answer_columns(fields) or self.call.request)
-        return None if has_text or self.call.request or _list_column(fields) else fields
+        return None if has_text or self.call.request or columns.list_column(fields) else fields
 
     def _system_prompt(self, response: Response | None) -> str:
-        system = named_or_usual(
+        system = columns.named_or_usual(
             self.row_fields if self.named.system else self.call.fields, self.named.system, columns.SYSTEMS
         )
+        if system is None and self._has_instructions_beside_input():
+            system = self.row_fields["instructions"]
         if system is None and self.call.is_logged and not self.named.system:
             system = self._logged_system_prompt(response)
         return text_of(system.get("parts", system) if isinstance(system, dict) else system)
 
+    def _has_instructions_beside_input(self) -> bool:
+        """Return whether `instructions` is the system prompt, as in the Responses API, and not the user's."""
+        fields = self.call.fields
+        return "instructions" in fields and "input" in fields and bool(self.call.response or is_turns(fields["input"]))
+
     def _logged_system_prompt(self, response: Response | None) -> Any:
-        """Return the instructions that lie beside a request's input, in its configuration, or in its response."""
-        if self.call.response and is_turns(self.row_fields.get("input")) and "instructions" in self.row_fields:
-            return self.row_fields["instructions"]
+        """Return the instructions that lie in a request's configuration, or in its response."""
         for fields in self.call.settings:
             if found := first_of(fields, "system_instruction", "systeminstruction"):
                 return found
@@ -127,11 +131,12 @@ class RowReader:
         call = self.call
         named = self.named
         for column in (named.messages, named.user, named.assistant):
-            if column and not has_column(self.row, self.row_fields, column):
+            if column and not columns.has_column(self.row, self.row_fields, column):
                 raise AmbiguousColumns(UNKNOWN, self.row)
         messages, is_list = self._prompt()
         if is_list:
             _apply_turn_weights(messages, call.fields)
+            messages = self._without_rendering(messages)
         last = messages[-1] if messages else {"role": "", "content": ""}
         is_whole = is_list and has_answer(last) and not (call.is_request or named.assistant)
         if is_whole and not response and not (self._is_prefill(last, None) and columns.answer_columns(call.fields)):
@@ -141,15 +146,29 @@ class RowReader:
         answer = self._answer(response, is_structured=is_list or call.is_logged)
         if is_whole and (not answer or _is_same_answer(last, answer[-1])):
             return messages
-        if any(message["role"] == "user" for message in answer):  # a preference set's `chosen` repeats the prompt
-            repeats = not response or answer[0]["role"] in ("system", "user")
-            if repeats:
-                return answer
+        if answer and answer[0]["role"] in ("system", "user"):  # a preference set's `chosen` repeats the prompt
+            return answer
         if answer and answer[0]["role"] == "assistant" and self._is_prefill(last, response):
             _continue(messages.pop(), answer[0])
         if call.is_request or (is_list and answer):  # earlier answers are trained in another row, or are made up
-            messages = [_as_context(message) if has_answer(message) else message for message in messages]
+            messages = [message | {"train": False} if has_answer(message) else message for message in messages]
         return messages + answer
+
+    def _without_rendering(self, messages: list[Message]) -> list[Message]:
+        """Return the turns with a rendered prompt taken apart, where a tracer or a script has made it the user's."""
+        roles = [message["role"] for message in messages]
+        was_served_so = self.call.request and self.call.response
+        if roles not in (["user"], ["user", "assistant"]) or was_served_so or self._is_rendered:
+            return messages
+        turns = rendered.turns_of(messages[0]["content"])
+        if not turns:
+            return messages
+        self._is_rendered = True
+        answer = [turn | {"content": rendered.without_end(turn["content"], is_raw=True)} for turn in messages[1:]]
+        prompt = to_messages(turns)
+        if answer and self._is_prefill(prompt[-1], None):
+            _continue(prompt.pop(), answer[0])
+        return prompt + answer
 
     def _is_prefill(self, last: Message, response: Response | None) -> bool:
         """Return whether the model was asked to continue the prompt's last turn."""
@@ -162,13 +181,13 @@ class RowReader:
         """Return the turns before the answer column, and whether the row holds them as a list."""
         fields = self.call.fields
         named_list, named_user = (None, None) if self.call.request else (self.named.messages, self.named.user)
-        list_column = named_list or (None if named_user else _list_column(fields))
+        list_column = named_list or (None if named_user else columns.list_column(fields))
         if list_column:
             speakers = ("user",) if plain_name(list_column) == "turns" else ("user", "assistant")
             return to_messages(decoded(column_value(fields, list_column)) or [], speakers), True
         answered = bool(self.named.assistant or self.call.response or columns.answer_columns(fields))
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
-        if self.call.response and found == ["instructions"] and "input" in fields:  # as in the Responses API
+        if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
             found = ["input"]
         if not found and isinstance(fields.get("chosen"), list):
             return [], True
@@ -205,7 +224,7 @@ class RowReader:
         if isinstance(value, str):
             turns = rendered.turns_of(value)
             self._is_rendered = bool(turns)
-            if not turns and self.call.is_logged and not self.call.request:
+            if not turns and self.call.is_logged and (not self.call.request or value.startswith("[{")):
                 answers.refuse_broken_envelope(value, is_logged=True)
             return turns
         if is_turn(value) and value.keys() & {"content", "parts", "kwargs"} and value.keys() & {"role", "lc"}:
@@ -219,7 +238,7 @@ class RowReader:
             return prompt
         names = [name for name in columns.CONTEXTS if name in fields and name not in (column, *self.named_columns)]
         texts = [text_of(fields[name]) for name in names]
-        if not self.named.user and _has_options(fields):
+        if not self.named.user and columns.has_options(fields):
             raise AmbiguousColumns(AMBIGUOUS, self.row)
         contexts = [text for text in texts if text.strip() and text != prompt]
         return "\n\n".join(filter(None, [prompt, *contexts]))
@@ -238,7 +257,10 @@ class RowReader:
         if prompt_ids and not answer_ids:
             answer_ids = first_of(fields, *tokenized.ANSWER_IDS, "token_ids")
         if len(messages) == 1 and messages[0]["role"] == "assistant":
-            messages[0]["content"] = rendered.without_end(messages[0]["content"], self._is_rendered)
+            text = messages[0]["content"]
+            if self._is_rendered or any(source.get("echo") is True for source in self.call.settings):
+                text = text.removeprefix(str(first_of(fields, "prompt", "input", "inputs") or ""))
+            messages[0]["content"] = rendered.without_end(text, self._is_rendered)
             if answer_ids:
                 messages[0] |= tokenized.served_ids(prompt_ids, answer_ids)
         return messages
@@ -254,6 +276,9 @@ class RowReader:
         else:
             return []
         answer = self._unquoted(answer)
+        is_streamed = any(source.get("stream") is True for source in self.call.settings)
+        if is_streamed and isinstance(answer, list) and all(isinstance(piece, str) for piece in answer):
+            answer = "".join(answer)
         if turns := answers.turns_in(answer, is_structured, self.call.is_logged):
             return to_messages(turns)
         answer = answers.single_answer(answer, column)
@@ -268,22 +293,16 @@ class RowReader:
         """Return the one column that holds the answer, or None. Raise where leaving it out might lose an answer."""
         fields = self.call.fields
         found = [name for name in columns.answer_columns(fields) if name not in self.named_columns]
+        if len(found) != 1 and is_structured:  # a rollout has the model's turns beside the right answer
+            names = found or [name for name in fields if name.startswith(("output", "response", "completion"))]
+            said = [name for name in names if answers.is_said_by_model(fields[name])]
+            found = said if len(said) == 1 else found
         if len(found) == 1:
             return found[0]
         may_go_without = self.prompts_only or self.named.user or self.named.messages
         if not may_go_without and (found or (not is_structured and columns.may_hide_an_answer(fields))):
             raise AmbiguousColumns(AMBIGUOUS, self.row)
         return None
-
-
-def has_column(row: Row, fields: Fields, column: str) -> bool:
-    """Return whether the row has a column that the recipe names, even an empty one."""
-    return column_value(fields, column) is not None or plain_name(column) in map(plain_name, row)
-
-
-def named_or_usual(fields: Fields, named: str | None, usual: tuple[str, ...]) -> Any:
-    """Return the value of the column that the recipe names or, if it names none, of the first usual one."""
-    return column_value(fields, named) if named else first_of(fields, *usual)
 
 
 def _take_settings(messages: list[Message], settings: list[Fields]) -> tuple[list[Message], list[Fields]]:
@@ -326,38 +345,11 @@ def _continue(prefill: Message, answer: Message) -> None:
         answer["prefill"] = text
 
 
-def _as_context(answer: Message) -> Message:
-    return answer | {"train": False}
-
-
-def _list_column(fields: Fields) -> str | None:
-    """Return the column that holds a list of turns, if there is one."""
-    for name in columns.MESSAGES:
-        if name not in fields or not isinstance(value := decoded(fields[name]), list | dict):
-            continue
-        is_vague = name in ("data", "contents")  # these hold turns only where nothing else could be the prompt
-        if not is_vague or (isinstance(value, list) and not columns.prompt_columns(fields, answered=False)):
-            return name
-    return None
-
-
 def _other_prompt_columns(fields: Fields) -> list[str]:
     """Return the columns that hold a trajectory or a rendered conversation, for a row with no usual prompt column."""
     if name := logs.turn_list(fields):
         return [name]
     return [name for name, value in fields.items() if isinstance(value, str) and rendered.turns_of(value)]
-
-
-def _has_options(fields: Fields) -> bool:
-    """Return whether the row is a multiple-choice question, whose prompt is incomplete without its options."""
-    options = decoded(first_of(fields, "choices", "options"))
-    listed = isinstance(options, list) and all(not isinstance(option, dict) or "label" in option for option in options)
-    return (
-        listed
-        or (isinstance(options, dict) and "model" not in fields)
-        or {"a", "b", "c"} <= fields.keys()
-        or {"option_a", "option_b"} <= fields.keys()
-    )
 
 
 def _prompt_problem(row: Row, fields: Fields, prompt_columns: list[str]) -> InvalidRow:

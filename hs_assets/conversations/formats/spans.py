@@ -1,5 +1,6 @@
 """Tell the spans of a trace that are calls to a model from those of tools, chains and other steps."""
 
+import re
 from typing import Any
 
 from hs_assets.conversations.formats import columns
@@ -19,6 +20,10 @@ KIND_NAMES = ("run_type", "span_type", "spantype", "span_kind", "spankind", "obs
 KIND_HOLDERS = {"span": "kind", "operation": "name", "span_data": "type", "span_attributes": "type"}
 KIND_HOLDERS |= {"observation": "type"}
 SPAN_IDS = {"span_id", "spanid", "trace_id", "traceid", "parent_run_id", "parentobservationid", "parent_observation_id"}
+START_TIMES = {"starttime", "start_time", "started_at"}
+OTHER_ROUTE = re.compile(
+    r"/(embeddings|models|health|metrics|ping|version|moderations|rerank|score|count_tokens|(de)?tokenize)/?(\?.*)?$"
+)
 PAYLOADS = {"input", "inputs", "output", "outputs"}
 LOG_LEVELS = {"level", "levelname", "severity", "severitytext", "severity_text"}
 MARKS = {*KIND_NAMES, "type", "kind", "call_type"}
@@ -32,7 +37,7 @@ def kind_of(nodes: list[Node]) -> str | None:
         is_content = node.read_response or not TURN_NAMES.isdisjoint(node.path)
         if is_content if node.parent else MARKS.isdisjoint(fields):
             continue
-        is_traced = not SPAN_IDS.isdisjoint(fields)
+        is_traced = not SPAN_IDS.isdisjoint(fields) or ("name" in fields and not START_TIMES.isdisjoint(fields))
         has_payload = not PAYLOADS.isdisjoint(fields)
         names = [KIND_HOLDERS[node.name]] if node.name in KIND_HOLDERS else []
         if is_traced or has_payload or node.parent:
@@ -53,6 +58,13 @@ def named_kind(value: Any) -> str | None:
     """Return the kind of span that the value names, or None."""
     kind = str(value).strip('"').lower().replace("-", "_")
     return kind if kind in MODEL_KINDS or kind in OTHER_KINDS else None
+
+
+def is_other_request(sources: list[Fields]) -> bool:
+    """Return whether these objects say that a request was for something other than an answer, such as embeddings."""
+    routes = (fields.get(name) for fields in sources for name in ("path", "url", "endpoint", "route", "uri"))
+    is_listing = any(fields.get("object") == "list" for fields in sources)
+    return is_listing or any(isinstance(route, str) and OTHER_ROUTE.search(route[-200:]) for route in routes)
 
 
 def is_telemetry(fields: Fields) -> bool:

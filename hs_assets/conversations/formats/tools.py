@@ -9,7 +9,7 @@ from hs_assets.conversations.conversation import InvalidRow, Message
 from hs_assets.conversations.formats.fields import Fields, decoded, first_of, without_nulls
 
 SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
-TOOL_NAMES = ("tools", "functions", "available_tools", "tool_definitions", "tool_schemas", "tool_specs")
+TOOL_NAMES = ("tools", "functions", "available_tools", "tool_definitions", "tool_schemas", "tool_specs", "oai_tools")
 GROUP_NAMES = ("functionDeclarations", "function_declarations", "tools")
 # Tools that the server runs and describes to the model itself. They have no name and no schema.
 HOSTED_TOOL = re.compile(
@@ -17,7 +17,7 @@ HOSTED_TOOL = re.compile(
     r"|url_?context|retrieval|google_?maps|apply_patch|cachepoint|systemtool",
     re.IGNORECASE,
 )
-RESULT_TAGS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.S)
+RESULT_TAGS = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.S)
 NULLABLE_KEYS = ("default", "const")  # a null in these is a value, and not padding
 
 
@@ -65,8 +65,8 @@ def without_result_tags(messages: list[Message]) -> list[Message]:
     """Return the messages without the tags around tool results, which the template adds itself."""
     plain = []
     for message in messages:
-        content = message["content"]
-        if message["role"] == "tool" and RESULT_TAGS.match(content) and content.rstrip().endswith("</tool_response>"):
+        content = message["content"].strip() if message["role"] == "tool" else ""
+        if content.startswith("<tool_response>") and content.endswith("</tool_response>"):
             plain += [message | {"content": result} for result in RESULT_TAGS.findall(content)]
         else:
             plain.append(message)

@@ -6,7 +6,7 @@ from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats import columns, logs, otel, spans
 from hs_assets.conversations.formats.batch import ANY_COLUMNS
 from hs_assets.conversations.formats.fields import Fields, fields_of
-from hs_assets.conversations.formats.nesting import CONTENT_NAMES, MAX_DEPTH, nodes_of
+from hs_assets.conversations.formats.nesting import CONTENT_NAMES, MAX_DEPTH, nodes_of, stream_format
 
 NOT_SPLIT = {*CONTENT_NAMES, "choices", "candidates", "content", "input", "output", "attributes", "events", "links"}
 
@@ -64,12 +64,16 @@ def _take_steps(record: Fields, depth: int) -> tuple[Fields, list[Any]]:
         if isinstance(value, dict):
             rest[name], inner = _take_steps(value, depth + 1)
             rows += inner
-        elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        elif isinstance(value, list) and _may_hold_steps(value):
             inner = [row for item in value for row in _rows(item, depth + 1)]
             if any(_is_step(row, needs_kind=False) for row in inner):
                 rows += inner
                 del rest[name]
     return rest, rows
+
+
+def _may_hold_steps(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, dict) for item in items) and not stream_format(items[0])
 
 
 def _is_step(record: Fields, needs_kind: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The lines that vLLM logs with `--enable-log-requests` and `--enable-log-outputs`, several for each request."""
+"""vLLM's `RequestOutput`, and the lines that `--enable-log-requests` and `--enable-log-outputs` log of a request."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.literals import STRING, from_repr
-from hs_assets.conversations.formats.responses import NOT_LOGGED, TRUNCATED
+from hs_assets.conversations.formats.responses import NOT_LOGGED, TRUNCATED, Response, checked, first_object
 
 START = re.compile(
     r"\b(?:Received request|Request|Generated response) (?P<id>\S+?)(?: \(streaming (?P<stream>delta|complete)\))?"
@@ -18,6 +18,16 @@ FIELD = re.compile(
 )
 STAND_INS = ("[tool_calls: ", "<streaming_complete: ")  # what vLLM logs in place of an answer's text
 MIN_CUT_LENGTH = 16
+
+
+def is_response(body: Fields) -> bool:
+    return {"text", "token_ids", "finish_reason"} <= first_object(body.get("outputs")).keys()
+
+
+def read_response(body: Fields) -> Response:
+    output = checked(body["outputs"][0])
+    turn = {"role": "assistant", "content": output["text"]}
+    return Response([turn], prompt_ids=body.get("prompt_token_ids"), answer_ids=output["token_ids"])
 
 
 def parse_line(line: str) -> tuple[str, Fields] | None:
