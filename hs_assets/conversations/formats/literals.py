@@ -7,7 +7,8 @@ from typing import Any
 
 from hs_assets.conversations.formats.fields import MAX_LITERAL
 
-STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# An unclosed string matches too. Otherwise it would be scanned again from each of its escaped quotes.
+STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
 ELIDED = "..."
 # Outside its strings, a repr may have two things that are not Python: <Enum.member: 1>, and a gap in a long value.
 NOT_PYTHON = re.compile(rf"{STRING}|<[^<>]{{1,200}}>| \.\.\. ")
