@@ -16,10 +16,12 @@ from hs_assets.conversations.redaction import Redactor
 from hs_assets.conversations.where import NOT_WANTED
 from hs_assets.conversations.window import TOO_OLD, record_time
 from hs_assets.store.store import Store
+from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.containers import save
 from hs_assets_tests.support.reading import assistant, ids, jsonl, lines, read, source, user
+from hs_assets_tests.support.stores import collect, text_of
 
 START = 1_750_000_000
 DAY = 86_400
@@ -284,6 +286,24 @@ def test_what_is_redacted_is_in_no_file_of_the_store(logs):
     records = "".join(file.read_text() for file in logs.path.parent.glob("store/**/*.json"))
     for text in ("ada@", "example.org", "12345678", "token_ids"):
         assert text not in repr(stored) + records
+
+
+def test_gc_erases_what_rotation_the_window_and_a_new_pattern_have_removed(project):
+    def store_text(**settings):
+        project.recipe(dataset={"path": "logs", "window": "1d", **settings})
+        record_gc_root(project.tokenize())
+        collect()
+        return text_of(project)
+
+    project.data([call(0, day=0), {"messages": "a bad row"}], "logs/0.jsonl")
+    project.data([call(1, day=0), call(2, day=1), {"messages": SECRET}, {"prompt": SECRET}], "logs/1.jsonl")
+    project.data([call(3, day=0.5)], "logs/2.jsonl")
+    assert all(text in store_text() for text in ("a bad row", "Question 3", SECRET))
+    (project.folder / "logs/0.jsonl").unlink()
+    project.data([call(4, day=1.75)], "logs/3.jsonl")
+    text = store_text()
+    assert "Question 2" in text and "a bad row" not in text and "Question 3" not in text
+    assert SECRET not in store_text(redact=EMAIL)
 
 
 def test_a_redacted_dataset_takes_over_no_chunk_that_holds_the_text(logs):
