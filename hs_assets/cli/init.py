@@ -3,18 +3,23 @@
 import os
 import re
 import shlex
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hs_assets.cli.text import printable
 from hs_assets.utils.errors import UserError, has_secret
 
+if TYPE_CHECKING:
+    from hs_assets.conversations.conversation import Conversation
+
 SCHEMA = "recipe.schema.json"
-INSPECTED_ROWS = 50  # read to see whether the data has answers
+INSPECTED_ROWS = 200  # read to see who wrote the answers
+SYNTHESIZED_PROMPTS = 20_000
+MODEL_FIELDS = ("model", "model_name", "generator", "gen_ai.request.model")
 TEMPLATE = """\
 # yaml-language-server: $schema={schema}
 # Paths are relative to this file. An editor that reads the line above completes and explains every key.
@@ -24,9 +29,7 @@ target:
   # trust_remote_code: true  # only for a model whose code you have read
 datasets:
   main:
-    path: {data}
-    # limit: 10000  # read only the first rows; if you raise it later, only the new rows are computed
-    # columns: {{user: Question, assistant: Answer}}  # if the columns are not recognised
+{dataset}
 answers:
   regenerate: {regenerate}  # true lets the target write the answers, which gives a better draft and takes longer
 tokens:
@@ -40,11 +43,24 @@ draft:
 evaluation:
   # prompts: eval.jsonl  # the default is a held-out part of the data
 """
+FROM_FILES = """\
+    path: {data}
+    # limit: 10000  # read only the first rows; if you raise it later, only the new rows are computed
+    # columns: {{user: Question, assistant: Answer}}  # if the columns are not recognised"""
+WITHOUT_DATA = f"""\
+    synthesize: {SYNTHESIZED_PROMPTS}  # prompts that the target writes; raise it later to add more"""
 
 
 def init(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="The target model: a hub id or a folder.")],
-    data: Annotated[str, typer.Argument(metavar="DATA", help="The conversations: a file, folder, glob or URL.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="The target model: a hub id, a folder or a bucket's URL.")
+    ],
+    data: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[DATA]", help="The conversations: a file, folder, glob or URL. Default: the target writes them."
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The recipe file to write. Default: recipes/MODEL.yaml.")
     ] = None,
@@ -55,17 +71,24 @@ def init(
     if os.path.lexists(file):
         raise UserError(f"{file} exists already. Edit it, or choose another --out.")
     model = _model_in_recipe(file, os.path.expanduser(model))
-    regenerate = False
-    note = ""
-    if "://" not in data:
-        data = os.path.expanduser(data)
-        regenerate, note = _inspect_data(data)
-    _write_recipe(file, model, _relative_to(file, data), regenerate)
+    regenerate = True
+    note = "The target will write the answers. If it wrote those in the data, set answers.regenerate to false."
+    if data is None:
+        dataset = WITHOUT_DATA
+        note = f"The target will write {SYNTHESIZED_PROMPTS:,} prompts, and their answers."
+    else:
+        if "://" not in data:
+            data = os.path.expanduser(data)
+            regenerate, finding = _inspect_data(data, model)
+            note = finding or note
+        dataset = FROM_FILES.format(data=_quoted(_relative_to(file, data)))
+    _write_recipe(file, model, dataset, regenerate)
 
     path = shlex.quote(str(file))
-    print(printable(f"Wrote {file}. {note}".strip()))
+    steps = [f"show {path} {'conversations' if regenerate else 'tokens'}" if data else f"plan {path}"]
+    print(printable(f"Wrote {file}. {note}"))
     print("Next:")
-    for step in (f"show {path} {'conversations' if regenerate else 'tokens'}", f"run {path} --trial", f"run {path}"):
+    for step in (*steps, f"run {path} --trial", f"run {path}"):
         print(printable(f"  hs-assets {step}"))
 
 
@@ -76,15 +99,13 @@ def schema() -> None:
     print(recipe_schema(), end="")
 
 
-def _check_arguments(model: str, data: str) -> None:
-    from hs_assets.recipe.data import MODEL_IS_A_URL
-
-    if not (model.strip() and data.strip()):
+def _check_arguments(model: str, data: str | None) -> None:
+    if not model.strip() or (data is not None and not data.strip()):
         raise UserError("MODEL and DATA cannot be empty. For example: hs-assets init Qwen/Qwen3-8B chats.jsonl")
-    if has_secret(data) or has_secret(model):
+    if has_secret(data or "") or has_secret(model):
         raise UserError("That URL holds a password or a signature. Give credentials in the environment instead.")
-    if "://" in model:
-        raise UserError(f"MODEL {MODEL_IS_A_URL}")
+    if model.startswith(("hf://", "http://", "https://")):
+        raise UserError("MODEL is a web address. Give a hub id such as Qwen/Qwen3-8B, a folder or a bucket's URL.")
 
 
 def _default_file(model: str) -> Path:
@@ -95,7 +116,7 @@ def _default_file(model: str) -> Path:
 
 
 def _model_in_recipe(file: Path, model: str) -> str:
-    """Return the value of `target.model`: a hub id, or a folder's path from the recipe."""
+    """Return the value of `target.model`: a hub id, a URL, or a folder's path from the recipe."""
     if os.path.isdir(model):
         return _relative_to(file, model)
     if os.path.isfile(model):
@@ -105,34 +126,48 @@ def _model_in_recipe(file: Path, model: str) -> str:
     return model
 
 
-def _inspect_data(data: str) -> tuple[bool, str]:
-    """Return whether the target has to write the answers, and a note for the user. Raises if the data is missing."""
-    from hs_assets.conversations.conversation import DropStats, has_answer
+def _inspect_data(data: str, model: str) -> tuple[bool, str]:
+    """Return whether the target should write the answers, and any note for the user. Raises if the data is missing."""
+    from hs_assets.conversations.conversation import has_answer
     from hs_assets.conversations.readers.files import MissingDataset
-    from hs_assets.conversations.source import Source
-    from hs_assets.recipe.data import DatasetSettings
 
-    source = Source("main", DatasetSettings(path=data), os.path.abspath(data))
     try:
-        with closing(source.conversations(DropStats())) as rows:
-            first = list(islice(rows, INSPECTED_ROWS))
+        rows = _first_rows(data)
     except MissingDataset:
         raise UserError(f"There is no {data}. Give a file, a folder, a glob or hf://datasets/OWNER/NAME.") from None
     except UserError as error:
-        return False, f"It needs an edit before it runs. {error}"
-    if any(row.input_ids or any(map(has_answer, row.messages)) for row in first):
-        return False, ""
-    return True, "The first rows hold no answers, so the target will write them."
+        return True, f"It needs an edit before it runs. {error}"
+    if all(row.input_ids for row in rows):
+        return False, "The first rows are tokenized, so their answers are kept."
+    if not any(row.input_ids or any(map(has_answer, row.messages)) for row in rows):
+        return True, "The first rows hold no answers, so the target will write them."
+    name = os.path.basename(model.rstrip("/"))
+    names = [name, name.lower(), f"*/{name}", f"*/{name.lower()}"]
+    for field in MODEL_FIELDS:
+        with suppress(UserError):  # no row names the target in this field
+            if _first_rows(data, {field: names}, INSPECTED_ROWS) == _first_rows(data, None, INSPECTED_ROWS):
+                return False, f"The first rows name {name} as their {field}, so their answers are kept."
+    return True, ""
 
 
-def _write_recipe(file: Path, model: str, data: str, regenerate: bool) -> None:
+def _first_rows(data: str, where: dict[str, Any] | None = None, limit: int | None = None) -> "list[Conversation]":
+    from hs_assets.conversations.conversation import DropStats
+    from hs_assets.conversations.source import Source
+    from hs_assets.recipe.data import DatasetSettings
+
+    source = Source("main", DatasetSettings(path=data, where=where, limit=limit), os.path.abspath(data))
+    with closing(source.conversations(DropStats())) as rows:
+        return list(islice(rows, INSPECTED_ROWS))
+
+
+def _write_recipe(file: Path, model: str, dataset: str, regenerate: bool) -> None:
     from hs_assets.recipe.methods import DEFAULT_METHOD, METHODS
     from hs_assets.recipe.schema import recipe_schema
 
     text = TEMPLATE.format(
         schema=SCHEMA,
         model=_quoted(model),
-        data=_quoted(data),
+        dataset=dataset,
         regenerate=str(regenerate).lower(),
         method=DEFAULT_METHOD,
         other_methods=", ".join(method for method in METHODS if method != DEFAULT_METHOD),

@@ -54,7 +54,7 @@ class FolderRows:
         self.files = [self._reused.get(name) or self._rows_read_from(name) for name in files.infos]
         self.references = np.concatenate([file.references for file in self.files])
         self.times = np.concatenate([file.times for file in self.files])
-        self.is_inside = in_window(self.times, source.settings.window)
+        self.is_inside = in_window(self.times, source.window)
 
     def checked_stats(self) -> DropStats:
         """Return the statistics of all the files together. Raises UserError if too few rows are usable."""

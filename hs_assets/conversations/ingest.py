@@ -59,7 +59,8 @@ def current_snapshot(source: Source, store: Store, signature: str | None = None)
 def _ingest_files(
     source: Source, files: DatasetFiles, signature: str, store: Store, progress: Progress, may_reuse: bool
 ) -> Snapshot:
-    progress.start(f"reading {source.label}", source.settings.limit, "rows")
+    limit = source.settings.limit
+    progress.start(f"reading {source.label}", limit and limit * source.samples, "rows")
     index_path = file_index_path(snapshot_path(source))
     with scratch_database() as database:
         index = RowIndex(source, store, database)
@@ -128,7 +129,7 @@ def _concatenated(positions: list[np.ndarray]) -> np.ndarray:
 
 
 def _refuse_large_loss(source: Source, stats: DropStats, last: Snapshot, lost: int) -> None:
-    if stats.read == source.settings.limit:  # a limit that is reached is all that the recipe asked for
+    if stats.read // source.samples == source.settings.limit:  # the recipe asked for no more rows
         return
     if lost > source.settings.max_lost * last.account.kept:
         rotation = "" if source.settings.window else f" For logs that are rotated, set datasets.{source.label}.window."

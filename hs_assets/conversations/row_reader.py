@@ -6,11 +6,12 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
-from hs_assets.conversations.conversation import NOT_A_CALL, TOO_DEEP, DropStats, InvalidRow
+from hs_assets.conversations.conversation import NOT_A_CALL, TOO_DEEP, Conversation, DropStats, InvalidRow
 from hs_assets.conversations.formats.batch import half_of
 from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns
 from hs_assets.conversations.formats.detect import FormatDetector
@@ -20,7 +21,8 @@ from hs_assets.conversations.readers.hints import RowHints
 from hs_assets.conversations.readers.records import is_log
 from hs_assets.conversations.reading import read_file
 from hs_assets.conversations.redaction import ONLY_TOKENS, Redactor
-from hs_assets.conversations.where import RowFilter
+from hs_assets.conversations.synthesized import placeholder
+from hs_assets.conversations.where import NOT_WANTED, RowFilter
 from hs_assets.conversations.window import Row, record_time
 from hs_assets.recipe.data import DatasetSettings
 
@@ -33,12 +35,14 @@ class RowReader:
     def __init__(
         self,
         settings: DatasetSettings,
+        samples: int,
         files: DatasetFiles,
         detector: FormatDetector,
         database: sqlite3.Connection,
         stats_of: Callable[[str], DropStats],
     ) -> None:
         self._settings = settings
+        self._samples = samples
         self._files = files
         self._detector = detector
         self._stats_of = stats_of
@@ -74,11 +78,16 @@ class RowReader:
         if not self._rows_left:
             return
         stats = self._stats_of(name)
+        if self._settings.synthesize:
+            for number in range(self._settings.limit or 0):
+                stats.read += 1
+                yield Row(name, f"prompt {number}", placeholder(number), math.nan)
+            return
         folder = posixpath.dirname(name)
         with read_file(self._files, name, self._hints, lambda file: stats.skip_file(self.redacted(file))) as records:
             for place, record in records:
-                if not self._hold_half(name, place, record) and (row := self._row(name, folder, place, record, stats)):
-                    yield row
+                if not self._hold_half(name, place, record):
+                    yield from self._rows(name, folder, self.redacted(place), record, stats)
                 if not self._rows_left:
                     break
 
@@ -87,8 +96,7 @@ class RowReader:
         for name, place, record in self._joiner.records():
             if not self._rows_left:
                 return
-            if row := self._row(name, posixpath.dirname(name), place, record, self._stats_of(name)):
-                yield row
+            yield from self._rows(name, posixpath.dirname(name), self.redacted(place), record, self._stats_of(name))
 
     def redacted(self, text: str) -> str:
         """Return a path or a place without what `redact` matches in it."""
@@ -103,10 +111,10 @@ class RowReader:
                 return True
         return False
 
-    def _row(self, name: str, folder: str, place: str, record: Any, stats: DropStats) -> Row | None:
-        """Count the record as read, and return it as a row. If it is unusable, count it as dropped."""
+    def _rows(self, name: str, folder: str, place: str, record: Any, stats: DropStats) -> list[Row]:
+        """Return a row for each sample of the record, and count them as read. If it is unusable, drop them all."""
         settings = self._settings
-        stats.read += 1
+        stats.read += self._samples
         self._rows_left -= 1
         try:
             if settings.where and not isinstance(record, InvalidRow):
@@ -116,26 +124,38 @@ class RowReader:
                 conversation = self._redactor.conversation(conversation)
             time = record_time(record) if settings.window else math.nan
         except InvalidRow as problem:
-            self._drop(problem, name, self.redacted(place), stats)
+            self._drop(problem, name, place, stats)
+            return []
         except RecursionError:
-            self._drop(InvalidRow(TOO_DEEP), name, self.redacted(place), stats)
-        else:
-            self._has_kept_a_row = True
-            return Row(name, self.redacted(place), conversation, time)
-        return None
+            self._drop(InvalidRow(TOO_DEEP), name, place, stats)
+            return []
+        self._has_kept_a_row = True
+        return [Row(name, place, _sample_of(conversation, number), time) for number in range(self._samples)]
 
     def _drop(self, problem: InvalidRow, name: str, place: str, stats: DropStats) -> None:
+        reason = problem.reason
+        if isinstance(problem, AmbiguousColumns):
+            self.first_ambiguous = self.first_ambiguous or problem
+            if reason == UNKNOWN and is_log(name):  # a log has records of every kind
+                reason = NOT_A_CALL
+            else:
+                self._unrecognised += 1
+            if self._unrecognised >= MAX_UNRECOGNISED_ROWS and not self._has_kept_a_row:
+                self._rows_left = 0
         # A detail may quote the row, and may cut a secret so short that its pattern no longer matches.
-        may_quote = self._settings.redact and problem.reason != ONLY_TOKENS
-        example = place if may_quote else problem.at(place)
-        if not isinstance(problem, AmbiguousColumns):
-            stats.drop(problem.reason, example)
-            return
-        self.first_ambiguous = self.first_ambiguous or problem
-        if problem.reason == UNKNOWN and is_log(name):  # a log has records of every kind
-            stats.drop(NOT_A_CALL, example)
-            return
-        stats.drop(problem.reason, example)
-        self._unrecognised += 1
-        if self._unrecognised >= MAX_UNRECOGNISED_ROWS and not self._has_kept_a_row:
-            self._rows_left = 0
+        may_leak = self._settings.redact and reason not in (ONLY_TOKENS, NOT_WANTED)
+        stats.drop(reason, place if may_leak else problem.at(place))
+        stats.dropped[reason] += self._samples - 1
+
+
+def _sample_of(row: Conversation, number: int) -> Conversation:
+    """Return the row as the prompt of another answer.
+
+    The mark gives it a key, and thus a seed, of its own. Its text is the same, and so is its side of the split.
+    """
+    if not number or not row.messages:  # a tokenized row cannot be answered again, and its copies are duplicates
+        return row
+    first = next(turn for turn, message in enumerate(row.messages) if message["role"] == "user")
+    messages = list(row.messages)
+    messages[first] = messages[first] | {"sample": number}
+    return replace(row, messages=messages)

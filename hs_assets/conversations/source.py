@@ -17,7 +17,7 @@ from hs_assets.conversations.row_reader import RowReader
 from hs_assets.conversations.scratch import scratch_database
 from hs_assets.conversations.where import NOT_WANTED
 from hs_assets.conversations.window import TOO_OLD, rows_in_window
-from hs_assets.recipe.data import DatasetSettings
+from hs_assets.recipe.data import SYNTHESIZED, DatasetSettings
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.utils.errors import UserError
 
@@ -34,6 +34,7 @@ class Source:
     prompts_only: bool = False  # for evaluation, where an unclear answer column is no reason to stop
     place: str = ""  # what its records are filed under, which says whose they are: see `Identity.place`
     key: str = ""  # the recipe key that messages name, for a source that is not under `datasets`
+    samples: int = 1  # how many rows each record makes, so that the target answers it so many times
 
     @property
     def id(self) -> str:
@@ -41,7 +42,13 @@ class Source:
         path = self.settings.path
         written = path.rstrip("/") if "://" in path else os.path.normpath(path)
         chosen = self.settings.model_dump(include=CHOOSING_KEYS, exclude_none=True)
-        return fingerprint(written, chosen)
+        return fingerprint(written, chosen | ({"samples": self.samples} if self.samples > 1 else {}))
+
+    @property
+    def window(self) -> int | str | None:
+        """Return `window`, with room for every sample of the rows that it counts."""
+        window = self.settings.window
+        return window * self.samples if isinstance(window, int) else window
 
     def signature(self) -> str:
         """Return a hash that changes with the files, or with a hub dataset's commit. It reads no rows."""
@@ -74,7 +81,7 @@ class Source:
             ):
                 reader.count_unread(stats)
                 database.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
-                window = self.settings.window
+                window = self.window
                 for row in rows_in_window(usable, window, files.infos, database, stats) if window else usable:
                     key = bytes.fromhex(row.conversation.key)
                     if database.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount:
@@ -87,6 +94,8 @@ class Source:
 
     def list_files(self) -> DatasetFiles:
         """Return the files that the source has now."""
+        if self.settings.synthesize:
+            return DatasetFiles(None, "", {SYNTHESIZED: {}})
         with self._named_errors():
             return list_files(self.location, self.settings)
 
@@ -97,7 +106,7 @@ class Source:
         """Yield a reader of these files, whose errors name the dataset."""
         detector = FormatDetector(self.settings.columns, self.prompts_only)
         with self._named_errors():
-            yield RowReader(self.settings, files, detector, database, stats_of)
+            yield RowReader(self.settings, self.samples, files, detector, database, stats_of)
 
     def require_usable(self, stats: DropStats, reader: RowReader, has_read_all: bool = True) -> None:
         """Raise UserError if too many rows were dropped, or if no row has a column that the recipe names."""

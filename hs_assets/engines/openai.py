@@ -169,10 +169,14 @@ class OpenAIEngine:
     def close(self) -> None:
         self._closed.set()
 
+    def _is_chat(self, request: GenerationRequest) -> bool:
+        """Return whether the chat API is used. It cannot write a user's turn, for which a request has no history."""
+        return self._chat and bool(request.history)
+
     def _body(self, request: GenerationRequest) -> dict[str, Any]:
         body = {name: getattr(request, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
         body |= {"model": self._model, "return_token_ids": True}
-        if self._chat:
+        if self._is_chat(request):
             body["messages"] = chat_messages(request.history)
             if request.tools:
                 body["tools"] = request.tools
@@ -204,14 +208,14 @@ class OpenAIEngine:
             )
         cut = choice.finish_reason in ("length", "content_filter")
         token_ids = choice.token_ids or choice.response_token_ids or None
-        return Reply(cut, token_ids, _message(choice) if self._chat or not token_ids else None)
+        return Reply(cut, token_ids, _message(choice) if self._is_chat(request) or not token_ids else None)
 
     def _complete(self, body: dict[str, Any]) -> _Completion:
         """Return the server's completion. While it refuses the request, optional fields are given up one by one.
 
         Later requests go without those fields, but only once that has helped: a prompt may simply be too long.
         """
-        path = "chat/completions" if self._chat else "completions"
+        path = "chat/completions" if "messages" in body else "completions"
         refused = self._refused_fields
         first_refusal = None
         while True:

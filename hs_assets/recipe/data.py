@@ -9,9 +9,7 @@ from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validat
 from hs_assets.recipe.section import AnyCase, Concurrency, EngineName, OneOrMore, Section, Text
 from hs_assets.utils.errors import has_secret
 
-MODEL_IS_A_URL = (
-    "is a URL, and models are not read from one. Give a hub id such as Qwen/Qwen3-8B, or copy it to a folder."
-)
+SYNTHESIZED = "<synthesized>"  # the path of a dataset with `synthesize`
 SECONDS_IN = {"h": 3600, "d": 86_400, "w": 604_800}  # the units of a window's age
 
 
@@ -49,9 +47,12 @@ class Columns(Section):
 
 
 class DatasetSettings(Section):
-    path: Text
+    path: Text = SYNTHESIZED
     """Where the rows are: a file, a folder, a glob, `hf://datasets/...` or another fsspec URL. A folder may also be a
-    ModelOpt dump."""
+    ModelOpt dump. Default: required, unless `synthesize` is set."""
+    synthesize: PositiveInt | None = None
+    """The number of prompts that [the target writes itself](more-data.md#prompts-that-the-target-writes), in place of
+    `path`. It needs `answers.regenerate`. Default: none."""
     chunk_rows: PositiveInt = 8192
     """The most rows in a chunk, which also ends at 32 MB of text. Each chunk is one Dagster partition."""
     limit: PositiveInt | None = None
@@ -129,9 +130,19 @@ class DatasetSettings(Section):
                 raise ValueError(f"it holds an invalid regular expression: {error}") from None
         return patterns or None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_placeholders(cls, keys: Any) -> Any:
+        """Make `synthesize` the default of `limit`, so that raising it adds rows to the same dataset."""
+        if isinstance(keys, dict) and keys.get("synthesize") and not keys.get("limit"):
+            return keys | {"limit": keys["synthesize"]}
+        return keys
+
     @model_validator(mode="after")
-    def _refuse_limit_with_window(self) -> Self:
-        if self.limit and self.window:
+    def _check_combination(self) -> Self:
+        if (self.path == SYNTHESIZED) != bool(self.synthesize):
+            raise ValueError("give either `path`, or `synthesize` with a number of prompts")
+        if self.limit and self.window and not self.synthesize:
             raise ValueError("`limit` reads the first rows, and `window` keeps the newest. Remove one")
         return self
 
@@ -140,6 +151,8 @@ class AnswerSettings(Section):
     regenerate: bool = False
     """`true` lets the target write the answers, in place of those in the dataset. The other keys of this section apply
     only then."""
+    samples: int = Field(default=1, ge=1, le=64)
+    """The number of [answers to each prompt](more-data.md#several-answers-to-each-prompt), at most 64."""
     temperature: float = Field(default=0.7, ge=0, le=2)
     """The sampling temperature. 0 is greedy decoding."""
     top_p: float = Field(default=0.95, gt=0, le=1)
@@ -178,6 +191,12 @@ class AnswerSettings(Section):
             raise ValueError("write it with no password or query, and put its key in HS_ASSETS_API_KEY")
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+
+    @model_validator(mode="after")
+    def _refuse_greedy_samples(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("every sample would be the same at `temperature: 0`. Raise that, or remove `samples`")
+        return self
 
 
 class TokenSettings(Section):

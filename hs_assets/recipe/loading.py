@@ -36,6 +36,9 @@ def load_recipe(file: str | Path) -> Recipe:
         # A misspelt key is also a missing one, and the misspelling is the better message.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise UserError(f"{file}: {_explain(dict(problem))}") from None
+    for label, dataset in settings.datasets.items():
+        if dataset.synthesize and not settings.answers.regenerate:
+            raise UserError(f"{file}: 'datasets.{label}.synthesize' needs `answers: {{regenerate: true}}`. Add it.")
     if unused := list(unused_keys(settings, document)):
         sentences = [f"'{key}' has no effect {reason}." for key, reason in unused]
         raise UserError(f"{file}: {' '.join(sentences)} Remove {'the key' if len(unused) == 1 else 'these keys'}.")

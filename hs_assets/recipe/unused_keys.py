@@ -16,16 +16,26 @@ from hs_assets.recipe.settings import Settings
 
 Unused = Iterator[tuple[str, str]]  # each key, and the rest of the sentence "It has no effect ..."
 
-TRAINING_ONLY_KEYS = ("weight", "chunk_rows", "skip_chunks", "max_lost")
+TRAINING_ONLY_KEYS = ("weight", "chunk_rows", "skip_chunks", "max_lost", "synthesize")
+FILE_KEYS = ("columns", "config", "split", "revision", "where", "window", "redact")
 
 
 def unused_keys(settings: Settings, document: dict[str, Any]) -> Unused:
     """Yield each key that has no effect, with the reason. `document` is the YAML that `settings` was parsed from."""
+    yield from _in_datasets(settings)
     yield from _in_answers(settings.answers)
     yield from _in_states(settings, document.get("states") or {})
     yield from _in_evaluation(settings)
     if not settings.release.push:
         yield from _changed(settings.release, "release", ("private",), "without release.push")
+
+
+def _in_datasets(settings: Settings) -> Unused:
+    synthesized = {label: dataset for label, dataset in settings.datasets.items() if dataset.synthesize}
+    for label, dataset in synthesized.items():
+        yield from _changed(dataset, f"datasets.{label}", FILE_KEYS, "with `synthesize`, which reads no file")
+    if len(synthesized) == len(settings.datasets):
+        yield from _changed(settings.answers, "answers", ("samples",), "on synthesized prompts, which get one answer")
 
 
 def _in_answers(answers: AnswerSettings) -> Unused:

@@ -14,7 +14,7 @@ def test_the_recipe_finds_its_files_and_the_first_step_works(project, cli):
     status, output, _ = cli("init", "My Model", "my: #data/é {x}.jsonl")
     assert status == 0
     recipe = load_recipe("recipes/my-model.yaml")
-    assert (recipe.target.model, recipe.answers.regenerate) == ("../My Model", False)
+    assert (recipe.target.model, recipe.answers.regenerate) == ("../My Model", True)
     assert "sum-2" in cli(*shlex.split(output.split("hs-assets ")[1]))[1]
     schema = re.match(r"# yaml-language-server: \$schema=(.*)", recipe.file.read_text())[1]
     assert json.loads(recipe.file.with_name(schema).read_text()) == json.loads(cli("schema")[1])
@@ -32,6 +32,23 @@ def test_prompts_alone_are_answered_by_the_target(project, cli):
     project.data([{"prompt": "Why?"}])
     assert "the target will write them" in cli("init", "a/b", "*.jsonl")[1]
     assert load_recipe("recipes/b.yaml").answers.regenerate
+
+
+@pytest.mark.parametrize(
+    ("models", "regenerates"),
+    [(["Org/Big", "big"], False), (["Org/Big", "Org/Big-2"], True), (["Big", None], True)],
+)
+def test_answers_are_kept_only_if_the_target_wrote_them_all(project, cli, models, regenerates):
+    project.data([row | {"model": model} for row, model in zip(sums(0, 2), models, strict=True)])
+    cli("init", "Org/Big", "data.jsonl")
+    assert load_recipe("recipes/big.yaml").answers.regenerate == regenerates
+
+
+def test_without_data_the_target_writes_the_prompts(project, cli):
+    assert cli("init", "s3://bucket/models/big")[0] == 0
+    recipe = load_recipe("recipes/big.yaml")
+    assert (recipe.target.model, recipe.answers.regenerate) == ("s3://bucket/models/big", True)
+    assert recipe.datasets["main"].synthesize == 20_000
 
 
 def test_unknown_columns_are_named_at_once(project, cli):
