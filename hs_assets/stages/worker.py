@@ -13,10 +13,12 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hs_assets.answers.regenerate import read_answers, regenerate
-from hs_assets.answers.turns import Rewriter
+from hs_assets.answers.synthesize import Synthesizer
+from hs_assets.answers.turns import Rewriter, Turns
 from hs_assets.conversations.chunks import read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.conversations.source import Source
+from hs_assets.conversations.synthesized import opening_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_prompts import interleave
@@ -75,8 +77,17 @@ class Worker:
         pairs = [
             (pipeline.artifact("conversations", digest), pipeline.artifact("answers", digest)) for digest in digests
         ]
+        synthesizer = cache(
+            lambda: Synthesizer(
+                self.chat_tokenizer(pipeline), rewriter(), pipeline.answers.seed, context_length, _taken(pipeline)
+            )
+        )
+
+        def rewrite(row: Conversation) -> Turns:
+            return (rewriter() if opening_of(row) is None else synthesizer()).rewrite(row)
+
         try:
-            yield from regenerate(pairs, lambda row: rewriter().rewrite(row), load_engine, self.progress)
+            yield from regenerate(pairs, rewrite, load_engine, self.progress)
         except BaseException:
             self.close()  # or the engine's unfinished requests would be taken for those of the next call
             raise
@@ -199,6 +210,16 @@ def _rows(pipeline: Pipeline, digest: str) -> Iterator[Conversation | None]:
     if pipeline.recipe.answers.regenerate:
         return read_answers(pipeline.artifact("answers", digest))
     return read_conversations(pipeline.artifact("conversations", digest))
+
+
+def _taken(pipeline: Pipeline) -> Iterator[Conversation]:
+    """Yield the rows whose prompts the target must not synthesize: those that it has, and the evaluation's."""
+    pipeline.read_prompts()
+    yield from pipeline.prompts.rows if pipeline.prompts else ()
+    for source in pipeline.sources:
+        for chunk in pipeline.chunks(source) if source.settings.synthesize else ():
+            answers = pipeline.artifact("answers", chunk.digest)
+            yield from filter(None, read_answers(answers) if answers.committed() else ())
 
 
 @contextmanager

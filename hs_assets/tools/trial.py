@@ -29,7 +29,11 @@ from hs_assets.utils.errors import UserError
 TOTAL_ROWS = 48
 MIN_DATASET_ROWS = 12
 MAX_SCANNED_ROWS = 10_000  # of a dataset, in the search for rows that give samples
-CAPS = {"answers": {"max_tokens": 256}, "draft": {"epochs": 3}, "evaluation": {"samples": 8, "max_tokens": 64}}
+CAPS = {
+    "answers": {"max_tokens": 256, "samples": 1},
+    "draft": {"epochs": 3},
+    "evaluation": {"samples": 8, "max_tokens": 64},
+}
 
 
 @dataclass(frozen=True)
