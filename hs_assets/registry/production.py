@@ -1,5 +1,6 @@
 """What the monitor has read of production's acceptance, and whether that has dropped below the evaluation's."""
 
+import operator
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from itertools import groupby, takewhile, zip_longest
@@ -16,16 +17,28 @@ KEPT_IN_FULL = timedelta(days=7)  # older readings are added up by day
 
 
 class Counts(BaseModel):
-    """A number of decoding steps, and how many of them accepted the drafted token at each position."""
+    """A number of decoding steps and, at each position, how many of them verified and accepted a drafted token."""
 
     steps: int = 0
+    verified: list[int] = Field(default=[])  # fewer than the steps where a server drafts less under load
     accepted: list[int] = Field(default=[])
 
     @classmethod
     def total(cls, parts: Iterable["Counts"]) -> "Counts":
         parts = list(parts)
-        by_position = zip_longest(*(part.accepted for part in parts), fillvalue=0)
-        return Counts(steps=sum(part.steps for part in parts), accepted=list(map(sum, by_position)))
+        verified = zip_longest(*(part.verified for part in parts), fillvalue=0)
+        accepted = zip_longest(*(part.accepted for part in parts), fillvalue=0)
+        steps = sum(part.steps for part in parts)
+        return Counts(steps=steps, verified=list(map(sum, verified)), accepted=list(map(sum, accepted)))
+
+    def since(self, earlier: "Counts") -> "Counts | None":
+        """Return how far these counters have risen, or None if one has fallen, as it does at a restart."""
+        if len(self.accepted) != len(earlier.accepted):
+            return None
+        steps = self.steps - earlier.steps
+        verified = list(map(operator.sub, self.verified, earlier.verified))
+        accepted = list(map(operator.sub, self.accepted, earlier.accepted))
+        return Counts(steps=steps, verified=verified, accepted=accepted) if min(steps, *accepted) >= 0 else None
 
     @property
     def per_position(self) -> list[float]:
@@ -66,9 +79,11 @@ class Production(Record):
     drop: Drop | None = None
 
     def lengths(self, counts: Counts, version: str) -> tuple[float, float]:
-        """Return the served and the expected acceptance length, over the positions that both have."""
-        pairs = list(zip(counts.per_position, self.expected[version], strict=False))
-        return 1 + sum(served for served, _ in pairs), 1 + sum(expected for _, expected in pairs)
+        """Return the served acceptance length, and the one that the evaluation predicts for the verified tokens."""
+        positions = list(zip(counts.accepted, counts.verified, self.expected[version], strict=False))
+        served = sum(accepted for accepted, _, _ in positions)
+        expected = sum(verified * share for _, verified, share in positions)
+        return 1 + served / counts.steps, 1 + expected / counts.steps
 
     def windows(self, version: str, min_steps: int) -> list[Counts]:
         """Return the readings since the version was last released, added up into windows of at least `min_steps`."""

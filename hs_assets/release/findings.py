@@ -74,7 +74,7 @@ def template_context(
 
     best = fastest(draft["speeds"])
     length = best["draft_length"] if best else inputs.settings.steps
-    loads = served_speeds(draft["speeds"], draft.get("serving_options"))
+    loads = served_speeds(draft["speeds"], draft["serving_options"])
     state = state_of(drafts.releases, version.name)
     refused = bool(draft["gate"]) and not draft["gate"]["passed"] and not draft["released"]
     same_target = target.pin.weights == inputs.states.weights

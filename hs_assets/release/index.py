@@ -21,8 +21,7 @@ def render_index(releases: Releases, with_links: bool) -> str:
 
     def row(version: Version) -> dict[str, Any]:
         evaluation = last_report(releases.store, version.inputs)
-        options = evaluation and evaluation.model_dump().get("serving_options")
-        loads = served_speeds(speedups(evaluation.speeds), options) if evaluation else []
+        loads = served_speeds(speedups(evaluation.speeds), evaluation.serving_options) if evaluation else []
         served = Counts.total(reading for reading in production.readings if reading.version == version.name)
         return {
             "name": version.name,

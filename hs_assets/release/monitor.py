@@ -7,6 +7,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe.monitor import MonitorSettings
 from hs_assets.registry.production import Baseline, Counts, Drop, Production, Reading, read_production
 from hs_assets.registry.releases import Releases
+from hs_assets.registry.versions import Version
 from hs_assets.release.scrape import Engine, scrape
 from hs_assets.store import paths
 
@@ -18,10 +19,7 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     version = releases.require_released()
     settings = pipeline.recipe.monitor
     production = read_production(pipeline.store, pipeline.recipe.name)
-    figures = evaluation_of(pipeline, version.inputs)[1].figures
-    production.expected[version.name] = (
-        figures["per_position"] if figures else production.expected.get(version.name, [])
-    )
+    production.expected[version.name] = _expected(pipeline, version) or production.expected.get(version.name, [])
 
     now = datetime.now(UTC)
     engines, problems = scrape(settings.metrics_url)
@@ -46,6 +44,14 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     return production, len(increases)
 
 
+def _expected(pipeline: Pipeline, version: Version) -> list[float]:
+    """Return the evaluation's acceptance by position, for the options of the serving command."""
+    _, report = evaluation_of(pipeline, version.inputs)
+    is_probabilistic = "draft_sample_method" in (report.serving_options or {})
+    figures = report.probabilistic if is_probabilistic else report.figures
+    return figures["per_position"] if figures else []
+
+
 def _served_draft(engine: Engine, releases: Releases) -> str | None:
     """Return the store path of an engine's draft: the one that it names, or else the release in force at its start."""
     if engine.version:
@@ -62,11 +68,7 @@ def _increase(before: Baseline | None, now: Baseline, is_new: bool) -> Counts:
         return now if is_new else Counts()
     if before.draft != now.draft:
         return Counts()
-    if len(before.accepted) == len(now.accepted):
-        accepted = [count - earlier for count, earlier in zip(now.accepted, before.accepted, strict=True)]
-        if min(now.steps - before.steps, *accepted) >= 0:
-            return Counts(steps=now.steps - before.steps, accepted=accepted)
-    return now  # it was restarted, and its counters began again
+    return now.since(before) or now  # after a restart, the counters begin again
 
 
 def _lasting_drop(production: Production, releases: Releases, settings: MonitorSettings) -> Drop | None:

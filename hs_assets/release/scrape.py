@@ -19,6 +19,8 @@ from hs_assets.utils.errors import UserError
 STEPS = "vllm:spec_decode_num_drafts_total"
 STARTED = "vllm:spec_decode_num_drafts_created"  # missing where vLLM runs several API servers
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+VERIFIED = "vllm:spec_decode_num_verified_tokens_per_pos_total"  # missing in vLLM 0.33
+DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
 TIMEOUT_SECONDS = 10
 MAX_BYTES = 32 << 20
 THREADS = 32
@@ -41,7 +43,7 @@ def scrape(written_urls: list[str]) -> tuple[list[Engine], list[str]]:
     replicas = [(replica, host_of(url)) for url in urls for replica in _replica_urls(url)]
     with ThreadPoolExecutor(THREADS) as pool:
         futures = [pool.submit(_read_engines, *replica) for replica in replicas]
-    engines = {}
+    engines: dict[str, Engine] = {}
     problems = []
     for (url, _), future in zip(replicas, futures, strict=True):
         try:
@@ -69,27 +71,43 @@ def _replica_urls(url: str) -> list[str]:
 def _read_engines(url: str, host_header: str) -> list[Engine]:
     """Return the engines at one address. An error's message continues a sentence that names the address."""
     text, version = _download(url, host_header)
-    lines = "\n".join(line for line in text.splitlines() if line.startswith((STEPS, STARTED, ACCEPTED)))
-    values: dict[tuple[tuple[str, str], ...], dict[tuple[str, int], float]] = defaultdict(dict)
+    engines = []
     try:
-        for family in text_string_to_metric_families(lines):
-            for sample in family.samples:
-                position = int(sample.labels.pop("position", 0))
-                values[tuple(sorted(sample.labels.items()))][sample.name, position] = sample.value
-        engines = []
-        for labels, samples in values.items():
-            accepted = [int(value) for (name, _), value in sorted(samples.items()) if name == ACCEPTED]
-            started = samples.get((STARTED, 0))
-            if accepted and (STEPS, 0) in samples:
+        for labels, samples in _samples_by_engine(text).items():
+            if samples[STEPS] and samples[ACCEPTED]:
+                started = samples[STARTED][0] if samples[STARTED] else None
                 # Its start tells an engine from the others behind a load balancer, and from itself before a restart.
                 identity = fingerprint(labels, started or host_of(url))
-                counts = Counts(steps=int(samples[STEPS, 0]), accepted=accepted)
-                engines.append(Engine(identity, host_of(url), counts, started, version))
+                engines.append(Engine(identity, host_of(url), _counts(samples), started, version))
     except (ValueError, OverflowError):
         raise UserError("sent counters that cannot be read.") from None
     if not engines:
         raise UserError("has no counters of speculative decoding. Is it the /metrics of a vLLM with a draft?")
     return engines
+
+
+def _samples_by_engine(text: str) -> dict[str, dict[str, list[float]]]:
+    """Return, by an engine's labels and then by a counter's name, its values in the order of their positions."""
+    lines = "\n".join(line for line in text.splitlines() if line.startswith("vllm:spec_decode_"))
+    samples = [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
+    engines: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for sample in sorted(samples, key=lambda sample: int(sample.labels.get("position", 0))):
+        labels = sorted(label for label in sample.labels.items() if label[0] != "position")
+        engines[str(labels)][sample.name].append(sample.value)
+    return engines
+
+
+def _counts(samples: dict[str, list[float]]) -> Counts:
+    steps = int(samples[STEPS][0])
+    accepted = list(map(int, samples[ACCEPTED]))
+    verified = list(map(int, samples[VERIFIED]))
+    if not verified:
+        # Spread the drafted tokens evenly after the first. That is exact for drafts of the full length. Otherwise it
+        # expects a little too few accepted tokens, and so reports no false drop.
+        drafted = int(samples[DRAFTED][0]) if samples[DRAFTED] else steps * len(accepted)
+        later = len(accepted) - 1
+        verified = [steps, *((drafted - steps) // later for _ in range(later))]
+    return Counts(steps=steps, verified=verified, accepted=accepted)
 
 
 def _download(url: str, host_header: str) -> tuple[str, str | None]:

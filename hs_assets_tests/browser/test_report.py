@@ -88,7 +88,11 @@ def test_the_first_screen_has_every_load_and_the_index_has_productions_chart(pro
     for hour in range(48):
         accepted = [80 - hour % 3 - 30 * (20 < hour < 30), 62 - hour % 5]
         time = datetime(2027, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
-        production.add(Reading(steps=100, accepted=accepted, time=time, version="v0001" if hour < 30 else "v0002"))
+        production.add(
+            Reading(
+                steps=100, verified=[100, 100], accepted=accepted, time=time, version="v0001" if hour < 30 else "v0002"
+            )
+        )
     pipeline.store.replace(paths.production("demo"), production)
 
     with sync_playwright() as playwright:

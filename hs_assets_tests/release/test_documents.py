@@ -68,6 +68,12 @@ def test_a_draft_for_other_weights_gets_no_line_that_serves_it_with_the_present_
     assert "vllm serve" not in output + page
 
 
+def test_status_counts_the_version_that_new_settings_call_for(released):
+    write_recipe(released, {"epochs": 5})
+    stage = released.status()["stages"]["draft"]
+    assert (stage["done"], stage["total"]) == (1, 2)
+
+
 def test_status_says_when_a_source_has_changed(released, cli):
     released.tokenize()
     assert released.status()["changed"] == {"main": False}

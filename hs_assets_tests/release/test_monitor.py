@@ -148,6 +148,24 @@ def test_only_a_lasting_drop_counts_and_it_ends_with_a_good_window(released, wat
     assert f"length of 3.00 in production, against {promised:.2f}" in cli("status", "demo.yaml")[1]
 
 
+@pytest.mark.parametrize("by_position", [True, False])
+def test_a_server_that_drafts_less_under_load_has_not_dropped(released, watch, by_position):
+    server = Server()
+    if by_position:
+        verified = Counter(scrape.VERIFIED, "", ["engine", "position"], registry=server.registry)
+        first, _ = verified.labels("0", 0), verified.labels("0", 1)
+    else:
+        first = Counter(scrape.DRAFTED, "", ["engine"], registry=server.registry).labels("0")
+    watch(server)
+    share = read(released).expected["v0001"][0]
+    for _ in range(2):
+        server.decode(1000, round(1000 * share))
+        first.inc(1000)
+        assert not read(released).drop
+    production = released.status()["production"]
+    assert production["acceptance_length"] == pytest.approx(production["expected_length"], abs=0.001)
+
+
 @given(st.lists(st.tuples(st.integers(0, 100), st.integers(0, 50), st.sampled_from(["v1", "v2"]))))
 def test_adding_up_old_readings_loses_no_step(readings):
     production, now = Production(), datetime(2027, 1, 1, tzinfo=UTC)

@@ -133,6 +133,6 @@ def _version_of(copy: Path) -> str:
 
 
 def _is_older_than_this_process(link: Path) -> bool:
-    import psutil
+    import psutil  # type: ignore[import-untyped]
 
     return link.lstat().st_mtime < psutil.Process().create_time()
