@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
 
+import s3fs
 import torch
 from fsspec.asyn import sync
 
@@ -83,6 +84,9 @@ ROWS = {"capture": capture, "save": save, "resume": resume}
 def serial_transfers() -> Iterator[None]:
     """Move each file through s3fs's own stream, and a checkpoint's files one after another."""
 
+    def upload(fs: Any, path: str) -> IO[bytes]:
+        return fs.open(path, "wb")
+
     def download(fs: Any, path: str) -> IO[bytes]:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with fs.open(path, "rb") as stream:
@@ -91,7 +95,7 @@ def serial_transfers() -> Iterator[None]:
         return copy
 
     with (
-        patch.multiple(transfers, upload=lambda fs, path: fs.open(path, "wb"), download=download),
+        patch.multiple(transfers, upload=upload, download=download),
         patch.object(checkpoints, "WRITER_THREADS", 1),
     ):
         yield
@@ -121,6 +125,9 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, seaweed(Path(folder, "s3")) as server:
         os.environ.update(server.settings | server.credentials, HS_ASSETS_HOME=folder)
+        s3fs.S3FileSystem.read_timeout *= options.slowdown  # or the slowdown would make it send parts again
+        warm_up, _ = capture(Store(f"s3://{BUCKET}/warm-up"))
+        warm_up()  # a new server stalls on its first large uploads
         for row in options.only:
             for way, transfer in {"serial": serial_transfers, "concurrent": ExitStack}.items():
                 store = Store(f"s3://{BUCKET}/{row}-{way}")
