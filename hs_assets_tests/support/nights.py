@@ -12,9 +12,9 @@ DRAFT = {"epochs": 4, "batch_tokens": 256, "learning_rate": 0.005, "vocab_size":
 STRICT = {"tolerance": 0.01, "min_length": 1.2}  # the defaults, which other tests lift
 
 
-def fitted_target(folder, rows):
+def fitted_target(folder, rows, config=None):
     """One that would write these answers itself."""
-    model, tokenizer = make_model(), make_tokenizer()
+    model, tokenizer = make_model(config), make_tokenizer()
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     for row in rows[:80]:
         turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]

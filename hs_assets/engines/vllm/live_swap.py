@@ -19,6 +19,8 @@ CURRENT_LINK = ".current"  # in the folder, to the copy that is in force
 RELEASE_FILE = "release.json"
 VERSION_HEADER = "x-draft-version"  # on the replies of /metrics
 POLL_SECONDS = 1
+# The first vLLM that can reload each method's drafts. In 0.33, a block draft's fused buffers crash the next step.
+SWAPPABLE_FROM = {"eagle3": (0, 33), "dflash": (0, 36), "dspark": (0, 36)}
 
 log = logging.getLogger("vllm.hs_assets")  # under vLLM's logger, so that it shows in the server's log
 
@@ -53,7 +55,7 @@ class FollowReleases:
         handled = None
         if _is_older_than_this_process(link):  # or else the workers may have loaded the copy before it
             handled = link.readlink()
-            self._version = _version_of(link)
+            self._version = _release_in(link)["version"]
         while True:
             try:
                 if link.readlink() != handled:
@@ -67,9 +69,9 @@ class FollowReleases:
 
     async def _swap(self, engine: Any, copy: Path, served_config: bytes) -> None:
         """Load a copy's weights between two steps. Running requests wait, and then continue."""
-        version = _version_of(copy)
-        if json.loads((copy / "config.json").read_bytes()) != json.loads(served_config):
-            log.warning("Draft %s has another config than the served one. Restart the server to serve it.", version)
+        version = _release_in(copy)["version"]
+        if obstacle := _obstacle(copy, served_config):
+            log.warning("Draft %s is not swapped in: %s. Restart the server to serve it.", version, obstacle)
             return
         # The cache holds the old draft's keys and values, with which the new one would be accepted less.
         await engine.pause_generation(mode="keep", clear_cache=True)
@@ -128,8 +130,20 @@ def _without_shared_modules(draft: Any, target: Any) -> Iterator[set[str]]:
             setattr(parent, name, child)
 
 
-def _version_of(copy: Path) -> str:
-    return json.loads((copy / RELEASE_FILE).read_bytes())["version"]
+def _obstacle(copy: Path, served_config: bytes) -> str | None:
+    """Return why a copy's weights cannot replace the served ones, or None if they can."""
+    import vllm
+
+    method = _release_in(copy)["method"]
+    if method not in SWAPPABLE_FROM or vllm.__version_tuple__[:2] < SWAPPABLE_FROM[method]:
+        return f"{method} drafts cannot be swapped in vLLM {vllm.__version__}"
+    if json.loads((copy / "config.json").read_bytes()) != json.loads(served_config):
+        return "its config differs from the served one"
+    return None
+
+
+def _release_in(copy: Path) -> dict[str, Any]:
+    return json.loads((copy / RELEASE_FILE).read_bytes())
 
 
 def _is_older_than_this_process(link: Path) -> bool:
