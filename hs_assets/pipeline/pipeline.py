@@ -39,7 +39,8 @@ def sources_of(recipe: Recipe) -> list[Source]:
     """Return a source for each of the recipe's datasets. Two datasets that read the same rows are refused."""
     sources: dict[str, Source] = {}
     for label, settings in recipe.datasets.items():
-        source = Source(label, settings, recipe.locate(settings.path))
+        samples = recipe.answers.samples if recipe.answers.regenerate and not settings.synthesize else 1
+        source = Source(label, settings, recipe.locate(settings.path), samples=samples)
         if source.id in sources:
             other = sources[source.id].label
             raise UserError(f"{recipe.file}: datasets '{other}' and '{label}' read the same rows. Remove one.")
