@@ -53,6 +53,8 @@ class Drafts:
         folder = self._store.url(draft.folder())
         damage = draft.damage_errors()
         target = self.target if self.target and self.target.pin.weights == spec.states.weights else None
+        if "://" in folder and self.releases.pointer.released != version.name:
+            target = None  # a command for a draft in a bucket copies the released one, so no other gets a command
         _, evaluation = evaluation_of(self._pipeline, spec)
         metrics = evaluation.describe(self._pipeline.recipe, target, folder)
         if damage:

@@ -7,10 +7,12 @@ from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.utils.secrets import without_secrets
 
+ANSWER_KEYS = {"samples", "max_tokens", "temperature", "top_p"}  # of `evaluation`, which decide what is answered
+
 
 def served_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
     """Return a draft's evaluation in vLLM. Its settings are the recipe's, so changing them trains nothing."""
-    keys = {"samples", "max_tokens", "concurrency", "draft_lengths"}
+    keys = {*ANSWER_KEYS, "concurrency", "draft_lengths"}
     settings = pipeline.recipe.evaluation.model_dump(include=keys, exclude_none=True)
     arguments, _ = pipeline.recipe.engine_args("evaluation")
     # Credentials are left out, so that a new access token evaluates nothing again.
@@ -21,7 +23,7 @@ def served_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
 def predicted_evaluation(pipeline: Pipeline, spec: DraftSpec) -> Artifact:
     """Return a draft's evaluation without vLLM. One that scored the dataset's answers, as in format 1, still counts."""
     plain = spec.evaluation(pipeline.store)
-    settings = pipeline.recipe.evaluation.model_dump(include={"samples", "max_tokens"}, exclude_none=True)
+    settings = pipeline.recipe.evaluation.model_dump(include=ANSWER_KEYS, exclude_none=True)
     if not settings and not pipeline.prompts:
         return plain
     manifest = plain.committed()
