@@ -125,15 +125,15 @@ class FolderRows:
 
     def _rows_read_from(self, name: str) -> FileRows:
         files = self._files
-        was_read = name in self._readings  # a limit may have been reached before it
         reading = self._readings.pop(name, None) or _Reading()
-        # If it has been rotated since the listing, what was read may be another file.
-        is_reusable = was_read and not self._source.settings.limit and is_as_listed(files, name)
+        is_reusable = not self._source.settings.limit  # a limit may have been reached in the file, or before it
+        inode = inode_of(files, name) if is_reusable else ""
         entry = FileEntry(
             path=self._path_of(name),
             folder=fingerprint(posixpath.dirname(name)),
             markers=markers_of(files, name) if is_reusable else "",
-            inode=inode_of(files, name) if is_reusable else "",
+            # If the files have been rotated since the listing, what was read under this name may be another one.
+            inode=inode if inode and is_as_listed(files, name) else "",
             stats=reading.stats,
             repeats=reading.repeats,
             joined_ids=pack(np.array(self._reader.joined_ids.get(name, ()), np.int64)),

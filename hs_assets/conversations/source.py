@@ -36,6 +36,9 @@ class Source:
     key: str = ""  # the recipe key that messages name, for a source that is not under `datasets`
     samples: int = 1  # how many rows each record makes, so that the target answers it so many times
 
+    def __hash__(self) -> int:
+        return hash((self.label, self.location))  # the settings cannot be hashed, since `where` is a dict
+
     @property
     def id(self) -> str:
         """Return the id under which the dataset's chunks are numbered. It depends only on the recipe's text."""

@@ -76,7 +76,7 @@ def test_a_chunk_closes_early_at_the_cap_on_its_text(tmp_path, monkeypatch):
 
 def test_an_unchanged_source_is_not_read_again(tmp_path, monkeypatch):
     before = ingest(tmp_path, sums(0, 6))
-    monkeypatch.delattr(Source, "conversations")
+    monkeypatch.delattr(Source, "reader")
     assert ingest(tmp_path, None) == before
 
 

@@ -199,6 +199,18 @@ def test_rows_that_another_release_read_differently_are_no_loss(logs, monkeypatc
     assert logs.ids() == [4, 5, 6, 7]
 
 
+def test_a_file_that_is_rotated_while_the_folder_is_read_is_not_mistaken_for_another(logs, monkeypatch):
+    def rotate(*_):
+        monkeypatch.setattr(Progress, "start", lambda *_: None)
+        file.rename(logs.path / "chat.log.1")
+        logs.write("chat.log", [call(2)])
+
+    file = logs.write("chat.log", [call(1)])
+    monkeypatch.setattr(Progress, "start", rotate)  # it is called after the listing
+    assert logs.ids() == [2]
+    assert logs.ids() == [1, 2]
+
+
 def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_read(logs):
     file = logs.write("a.jsonl", [call(1)])
     logs.ingest()
@@ -304,6 +316,13 @@ def test_gc_erases_what_rotation_the_window_and_a_new_pattern_have_removed(proje
     text = store_text()
     assert "Question 2" in text and "a bad row" not in text and "Question 3" not in text
     assert SECRET not in store_text(redact=EMAIL)
+
+
+def test_a_run_takes_all_the_keys(project):
+    project.data([call(0, day=0), call(1, day=2), call(2, day=2, model="small")])
+    project.recipe(dataset={"where": {"model": ["big"]}, "window": "1d", "redact": [EMAIL]})
+    project.run(until="conversations")
+    assert project.status()["rows"]["dropped"] == {NOT_WANTED: 1, TOO_OLD: 1}
 
 
 def test_a_redacted_dataset_takes_over_no_chunk_that_holds_the_text(logs):
