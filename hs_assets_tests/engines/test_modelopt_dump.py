@@ -1,6 +1,7 @@
 """A ModelOpt dump as a dataset, written as each of its engines writes it."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -40,6 +41,8 @@ def dump(project, engines, layers=LAYERS, model=None):
 
 
 def captured(project, **states):
+    if "layers" in states:  # or the wider states that are stored would serve, and no file would be read
+        shutil.rmtree(project.store / "states", ignore_errors=True)
     project.recipe(dataset={"path": "dump"}, states={"codec": "bf16", **states}, tokens={"max_length": 40})
     pipeline = project.capture()
     [chunk] = pipeline.inputs().chunks

@@ -69,6 +69,7 @@ class Recipe:
             "states": {"layers": [0, 1, 2], "engine": "torch"},
             "draft": {"epochs": 1, "batch_tokens": 512},
             "evaluation": {"validation_share": 0.25, "max_tokens": 4, "serve": False},
+            "refresh": {"adapt_share": 1},  # so that a recipe always reads all its rows
             "release": {"tolerance": 1, "min_length": 3.9 if self.request.strict else 1},
         }
         self.file.write_text(yaml.safe_dump(document | ({"name": self.name} if self.name != self.file.stem else {})))
