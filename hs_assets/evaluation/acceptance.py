@@ -33,7 +33,7 @@ class Predictor:
         self, generations: list[Generation], engine: CaptureEngine, layers: list[int], folder: str, dtype: torch.dtype
     ) -> None:
         self._generations = generations
-        self._layers = layers
+        self.layers = layers
         self._dtype = dtype
         batches = capture_generations(generations, engine, engine.batch_tokens)
         self._batches = [(group, offload(batch, folder, dtype)) for group, batch in batches]
@@ -47,8 +47,8 @@ class Predictor:
             if count is not None and group[0] >= count:
                 continue
             batch = load()
-            if draft.layers != self._layers:
-                batch = replace(batch, states=batch.states[:, [*map(self._layers.index, draft.layers), -1]])
+            if draft.layers != self.layers:
+                batch = replace(batch, states=batch.states[:, [*map(self.layers.index, draft.layers), -1]])
             accepted = accepted_lengths(draft.propose(batch), np.roll(batch.input_ids, -1)).clip(0)
             for number, sample in zip(group, np.split(accepted, np.cumsum(batch.lengths)[:-1]), strict=True):
                 lengths[number] = sample[len(self._generations[number].prompt) :]

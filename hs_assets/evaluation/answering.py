@@ -1,7 +1,8 @@
 """Have the target answer prompts, in vLLM or in transformers, and capture the states of its answers for scoring."""
 
+import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 
@@ -14,6 +15,7 @@ from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.torch.engine import load_generation
 from hs_assets.engines.vllm.serving import Speculation, load_serving
 from hs_assets.evaluation.acceptance import Predictor
+from hs_assets.evaluation.gate_answers import HANDOVER, GateAnswers
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
 from hs_assets.evaluation.sampling import Sampling
@@ -88,6 +90,8 @@ class Answerer:
         self, longest: int, speculation: Speculation | None = None, overrides: Config | None = None
     ) -> Iterator[GenerationEngine]:
         """Yield the target with room for sequences of `longest` tokens. If vLLM serves, it is a `VllmServingEngine`."""
+        if self.serve:  # vLLM compiles anew for each length, so it gets one that lasts from night to night
+            longest = 2 ** math.ceil(math.log2(longest))
         longest = min(longest, self._context) + self._margin
         arguments, key = serving_arguments(self.recipe, overrides)
         setup = EngineSetup(self.target, self.recipe.target.dtype, longest, arguments, key)
@@ -112,25 +116,45 @@ class Answerer:
             self.progress.advance(1)
         return [replies[number] for number in range(len(requests))]
 
-    def varied_answers(self, wanted: list[tuple[Prompt, int]], max_tokens: int, label: str) -> list[Generation]:
-        """Return an answer for each prompt and variant. Variant 0 is the prompt's greedy answer.
+    def varied_answers(
+        self, wanted: list[tuple[Prompt, int]], max_tokens: int, label: str, engine: GenerationEngine | None = None
+    ) -> list[Generation]:
+        """Return an answer for each prompt and variant. Without an `engine`, it loads one for as long as that takes.
 
-        Any other begins with a few sampled tokens, which count as part of its prompt, and continues greedily. So every
-        variant measures what the evaluation does, and its seed makes it the same from night to night.
+        Variant 0 is the prompt's greedy answer. Any other begins with a few sampled tokens, which count as part of its
+        prompt, and continues greedily. Its seed makes it the same from night to night.
         """
         requests = [self.request(prompt, max_tokens) for prompt, _ in wanted]
         variants = {number: variant for number, (_, variant) in enumerate(wanted) if variant}
         generations = [Generation(request.prompt_ids, []) for request in requests]
-        with self.generation_engine(longest_sequence(requests)) as engine:
-            unfinished = _with_sampled_beginnings(engine, requests, variants)
-            replies = self.replies(engine, list(unfinished.values()), label)
+        with nullcontext(engine) if engine else self.generation_engine(longest_sequence(requests)) as loaded:
+            unfinished = _with_sampled_beginnings(loaded, requests, variants)
+            replies = self.replies(loaded, list(unfinished.values()), label)
         for (number, request), reply in zip(unfinished.items(), replies, strict=True):
             generations[number] = Generation(request.prompt_ids, reply.token_ids or [])
         return generations
 
     @contextmanager
-    def predictor(self, generations: list[Generation], layers: list[int]) -> Iterator[Predictor]:
-        """Capture the states of these layers to a temporary folder, and free the device for the drafts."""
+    def varied_predictor(
+        self, wanted: list[tuple[Prompt, int]], max_tokens: int, layers: list[int], label: str
+    ) -> Iterator[Predictor]:
+        """Yield a predictor on `varied_answers`. The target is not loaded if the evaluation has left the same ones."""
+        with HANDOVER.take(self.inputs.fingerprint) as held:
+            predictor = held.predictor if held and (held.wanted, held.max_tokens) == (wanted, max_tokens) else None
+            if predictor and set(layers) <= set(predictor.layers):
+                yield predictor
+                return
+        with self.predictor(self.varied_answers(wanted, max_tokens, label), layers) as predictor:
+            yield predictor
+
+    @contextmanager
+    def predictor(
+        self, generations: list[Generation], layers: list[int], gate: GateAnswers | None = None
+    ) -> Iterator[Predictor]:
+        """Capture the states of these layers to a temporary folder, and free the device for the drafts.
+
+        The same engine also captures the `gate`'s answers.
+        """
         spec = self.inputs.states.model_copy(update={"layers": layers})
         dtype = draft_dtype(self.recipe.target.dtype, default_device())
         with TemporaryDirectory() as folder:
@@ -138,6 +162,8 @@ class Answerer:
             length = self.inputs.tokens.max_length
             with closing(load_capture_engine(self.target, spec, self.recipe.states, length, self.progress)) as engine:
                 predictor = Predictor(generations, engine, layers, folder, dtype)
+                if gate:
+                    gate.predictor = Predictor(gate.generations, engine, layers, gate.folder.name, dtype)
             yield predictor
 
 

@@ -15,6 +15,7 @@ from hs_assets.drafts.base import Draft
 from hs_assets.engines.generation import GenerationRequest, Reply
 from hs_assets.engines.vllm.serving import Speculation, VllmServingEngine
 from hs_assets.evaluation.answering import Answerer, longest_sequence
+from hs_assets.evaluation.gate_answers import GateAnswers
 from hs_assets.evaluation.generations import Generation, served_acceptance
 from hs_assets.evaluation.held_out import Prompt, given_prompts
 from hs_assets.evaluation.later_turns import later_prompts
@@ -40,8 +41,15 @@ class PromptRunner:
     """Has the target answer an evaluation's prompts with a draft, and times it."""
 
     def __init__(
-        self, answerer: Answerer, draft: Draft, folder: Path, prompts: list[Prompt], later_rows: Sequence[Conversation]
+        self,
+        answerer: Answerer,
+        draft: Draft,
+        folder: Path,
+        prompts: list[Prompt],
+        later_rows: Sequence[Conversation],
+        gate: GateAnswers | None,
     ) -> None:
+        """The same start also writes the `gate`'s answers, if that is given."""
         budget = answerer.budget
         self.sampling = Sampling.of(answerer.recipe.evaluation, answerer.target)
         self.timed_lengths = []
@@ -50,6 +58,7 @@ class PromptRunner:
             self.timed_lengths = sorted({0, *lengths})
         self._answerer = answerer
         self._later_rows = later_rows
+        self._gate = gate
         self._overrides = draft.target_overrides
         self._speculation = Speculation(served_method(draft.method), str(folder), draft.steps)
         self._block_length = None if isinstance(draft, AutoregressiveDraft) and not draft.max_steps else draft.steps
@@ -59,6 +68,8 @@ class PromptRunner:
         self._longest = longest_sequence(self._requests + self._sample_requests)
         if later := self._requests_for(later_prompts(answerer, later_rows, None)):
             self._longest = max(self._longest, longest_sequence(later) + budget.max_tokens)  # with a first answer
+        if gate:
+            self._longest = max(self._longest, *(len(prompt.ids) + gate.max_tokens for prompt, _ in gate.wanted))
 
     def answer(self) -> RunResult:
         """Return the answers, with the timings if one engine can give both."""
@@ -87,6 +98,8 @@ class PromptRunner:
             generations = _generations(self._requests, replies)
             later = self._later_requests(generations)
             later_replies = answerer.replies(engine, later, "later turns") if later else []
+            if gate := self._gate:
+                gate.generations = answerer.varied_answers(gate.wanted, gate.max_tokens, "release", engine)
             tuning = None
             if speculation.other_lengths:
                 tuning = self._tuner.in_one_engine(engine, replies, steps, self._block_length)

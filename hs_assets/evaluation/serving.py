@@ -13,6 +13,7 @@ from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.evaluation.acceptance import rope_fault
 from hs_assets.evaluation.answering import Answerer
+from hs_assets.evaluation.gate_answers import GateAnswers
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
 from hs_assets.evaluation.runner import PromptRunner
@@ -32,10 +33,11 @@ def measure(
     prompts: list[Prompt],
     check_rope: bool = True,
     later_rows: Sequence[Conversation] = (),
+    gate: GateAnswers | None = None,
 ) -> EvaluationReport:
     """Return the report on the draft in a local folder. Where transformers answers, there is only the prediction.
 
-    `later_rows` are the later turns of `evaluation.prompts`.
+    `later_rows` are the later turns of `evaluation.prompts`. The `gate`'s answers are made along the way.
     """
     _require_prompts(answerer, prompts)
     parts = read_parts(answerer.target)
@@ -44,7 +46,7 @@ def measure(
     hint = draft.mismatch_hint
     steps = int(min(answerer.inputs.settings.steps, draft.max_steps or math.inf))
     draft.steps = steps
-    runner = PromptRunner(answerer, draft, folder, prompts, later_rows)
+    runner = PromptRunner(answerer, draft, folder, prompts, later_rows, gate)
     sampling = runner.sampling
     report = EvaluationReport(method=draft.method, hf_overrides=draft.target_overrides, **vars(sampling))
     if draft.vllm_problem and answerer.serve:
@@ -57,7 +59,7 @@ def measure(
     _require_long_answer([generation.answer for generation in generations[: len(prompts)]], steps)
 
     # Predict acceptance on the same answers, and check vLLM against it.
-    with answerer.predictor(generations + samples, draft.layers) as predictor:
+    with answerer.predictor(generations + samples, draft.layers, gate) as predictor:
         accepted = predictor.accepted_lengths(draft)
         del draft  # to free the device
         predicted = np.array([predicted_counts(lengths, steps) for lengths in accepted[: len(generations)]])

@@ -19,6 +19,7 @@ from hs_assets.engines.vllm.memory import Workload
 from hs_assets.engines.vllm.runtime import start_vllm
 
 SEQUENCES = 256  # that vLLM runs at once. More would need more CUDA graphs, and so a longer start
+CACHE_TOKENS = 2**18  # enough for that many requests of a usual length. Longer ones wait their turn
 GRAPH_TOKENS = 512  # the largest batch for which vLLM records a CUDA graph by default, on every GPU
 PREFILL_GRAPH_TOKENS = [16, 32, 64, 96, 128, 192, 256, 384, GRAPH_TOKENS]
 # vLLM's lossless options for requests with a temperature.
@@ -112,7 +113,7 @@ def _start(setup: EngineSetup, speculation: Speculation | None, concurrency: int
         setup.max_length,
         arguments,
         setup.key,
-        Workload(tokens=sequences * setup.max_length),
+        Workload(tokens=max(concurrency * setup.max_length, min(sequences * setup.max_length, CACHE_TOKENS))),
         speculative_config=config,
         per_request_spec_decode_metrics="detailed" if speculation else "none",
     )
