@@ -2,10 +2,11 @@
 
     python -m benchmarks.lab train --folder lab --data answers.jsonl.gz --prompts mt_bench.jsonl
     python -m benchmarks.lab time --folder lab
+    python -m benchmarks.lab lines --folder lab --draft FOLDER --prompts mt_bench.jsonl
 
 `train` runs the methods side by side through `hs-assets run`. `time` loads an engine for each draft and one without,
 and times one while the others wait. It also counts the greedy answers that a draft, another batch size or float32
-leaves unchanged.
+leaves unchanged. `lines` compares the plain serving line with the tuned one: see `serving_lines.py`.
 """
 
 import argparse
@@ -15,20 +16,21 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from benchmarks.serving_lines import compare_lines, show
+from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationRequest, generate
-from hs_assets.engines.vllm.generate import VllmGenerationEngine
-from hs_assets.engines.vllm.memory import Workload
-from hs_assets.engines.vllm.runtime import running_vllm
+from hs_assets.engines.vllm.serving import Speculation, VllmServingEngine
 from hs_assets.evaluation.held_out import given_prompts
-from hs_assets.evaluation.timing import time_generation
+from hs_assets.evaluation.timing import Timer
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
+from hs_assets.recipe.methods import served_method
 from hs_assets.registry.speeds import Speed, speedups
 from hs_assets.store.store import Store
 from hs_assets.tokens.tokenizer import ChatTokenizer
@@ -105,7 +107,7 @@ def run_engine(
         try:
             with turn:
                 if answers and dtype == "auto":
-                    speeds, _ = time_generation(backend, requests, options.concurrency, 2, length, Progress())
+                    speeds, _ = Timer(requests, 2, Progress()).time(backend, [length], options.concurrency)
         finally:
             everyone.wait()
     return answers, speeds
@@ -113,7 +115,7 @@ def run_engine(
 
 def open_engine(
     options: argparse.Namespace, recipe: str, draft: dict[str, Any] | None, dtype: str, cleanup: ExitStack
-) -> tuple[VllmGenerationEngine, list[GenerationRequest], int]:
+) -> tuple[VllmServingEngine, list[GenerationRequest], int]:
     """Return a back end with this draft, the evaluation's requests, and the number of tokens drafted."""
     os.environ["HS_ASSETS_HOME"] = str(options.folder / recipe)
     pipeline = Pipeline(load_recipe(options.folder / recipe / f"{recipe}.yaml"), Store(store(options)))
@@ -121,41 +123,37 @@ def open_engine(
     assert pipeline.prompts
     prompts = given_prompts(pipeline.prompts.rows, sampler, 1024, options.samples)
     requests = [GenerationRequest(prompt.ids, options.max_tokens, sampler.stop_ids) for prompt in prompts]
-    arguments: dict[str, Any] = {"enable_prefix_caching": False, "max_num_seqs": max(BATCH_SIZES)}
     length = len(draft["served"]["per_position"]) if draft else 0
-    if draft:
-        speculation = {"method": draft["method"], "model": draft["path"], "num_speculative_tokens": length}
-        arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "detailed"}
-        arguments |= {"hf_overrides": draft["hf_overrides"] or {}}
-    longest = pipeline.target.context_length(1536)
-    workload = Workload(len(requests) * longest)
-    engine = running_vllm(pipeline.target, dtype, longest, arguments, "the benchmark", workload)
-    return VllmGenerationEngine(cleanup.enter_context(engine)), requests, length
+    speculation = Speculation(served_method(draft["method"]), draft["path"], length) if draft else None
+    arguments = {"max_num_seqs": max(BATCH_SIZES), "hf_overrides": (draft and draft["hf_overrides"]) or {}}
+    setup = EngineSetup(pipeline.target, dtype, pipeline.target.context_length(1536), arguments, "the benchmark")
+    engine = VllmServingEngine(setup, speculation, max(options.concurrency))
+    return cleanup.enter_context(closing(engine)), requests, length
 
 
 def store(options: argparse.Namespace) -> str:
     return str(options.folder / "store")
 
 
-def show(**row: Any) -> None:
-    print(json.dumps(row), flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("step", choices=["train", "time"])
+    parser.add_argument("step", choices=["train", "time", "lines"])
     parser.add_argument("--folder", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, help="conversations with the target's own answers")
     parser.add_argument("--prompts", type=Path, help="to evaluate on")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--concurrency", nargs="+", type=int, default=[1, 8, 32])
+    parser.add_argument("--concurrency", nargs="+", type=int, default=[1, 8, 64])
     parser.add_argument("--samples", type=int, default=80, help="prompts to time")
     parser.add_argument("--max-tokens", type=int, default=MAX_TOKENS, help="of each timed answer")
+    parser.add_argument("--draft", type=lambda text: Path(text).resolve(), help="the draft's folder, for `lines`")
+    parser.add_argument("--temperature", type=float, default=0.7, help="for `lines`")
     options = parser.parse_args()
+    if options.step == "lines" and not (options.draft and options.prompts):
+        parser.error("lines needs --draft and --prompts")
     if options.step == "train" and not (options.data and options.prompts):
         parser.error("train needs --data and --prompts")
-    (train if options.step == "train" else time_drafts)(options)
+    {"train": train, "time": time_drafts, "lines": compare_lines}[options.step](options)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Speculation:
     length: int  # the draft length that the engine starts with
     other_lengths: frozenset[int] = frozenset()  # to change to later. 0 is the target alone
     probabilistic: bool = False  # whether to allow for `use_probabilistic_drafts`
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # further keys of vLLM's `speculative_config`
 
     def fixed(self, length: int) -> "Speculation":
         """Return the same draft at this one length."""
@@ -130,6 +131,7 @@ def _speculative_config(speculation: Speculation, concurrency: int) -> dict[str,
         "method": speculation.method,
         "model": speculation.folder,
         "num_speculative_tokens": max([length, *speculation.other_lengths]),
+        **speculation.options,
     }
     if speculation.other_lengths:
         tiers = enumerate([*sorted(speculation.other_lengths), length], concurrency)
