@@ -12,15 +12,12 @@ from hs_assets.registry.eval_prompts import first_prompt, interleave_categories
 Answers = Mapping[tuple[int, ...], list[int]]  # the target's answer to each first turn, as token ids
 
 
-def later_prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers | None) -> list[Prompt]:
-    """Return a prompt for each of up to `evaluation.samples` rows that fit.
-
-    Without `answers`, a missing answer is left empty, which gives the prompts' lengths before the target has run.
-    """
+def later_prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers) -> list[Prompt]:
+    """Return a prompt for each of up to `evaluation.samples` rows that fit."""
     return list(islice(_prompts(answerer, rows, answers), answerer.budget.samples))
 
 
-def _prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers | None) -> Iterator[Prompt]:
+def _prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers) -> Iterator[Prompt]:
     def encode(row: Conversation) -> list[Prompt]:
         return given_prompts([row], answerer.chat_tokenizer, answerer.longest_prompt, 1)
 
@@ -30,8 +27,7 @@ def _prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers 
             yield from encode(row)
             continue
         for prompt in encode(first):
-            answer = [] if answers is None else answers.get(tuple(prompt.ids))
-            if answer is not None:
+            if answer := answers.get(tuple(prompt.ids)):
                 text = answerer.chat_tokenizer.tokenizer.decode(answer, skip_special_tokens=True)
                 messages = [*first.messages, {"role": "assistant", "content": text}, row.messages[-1]]
                 yield from encode(replace(row, messages=messages))

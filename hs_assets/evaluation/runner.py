@@ -61,13 +61,13 @@ class PromptRunner:
         self._gate = gate
         self._overrides = draft.target_overrides
         self._speculation = Speculation(served_method(draft.method), str(folder), draft.steps)
-        self._block_length = None if isinstance(draft, AutoregressiveDraft) and not draft.max_steps else draft.steps
+        self._block_length = block_length(draft)
         self._requests = self._requests_for(prompts)
         self._sample_requests = _sample_request(answerer)
         self._tuner = Tuner(answerer, self._requests, self.timed_lengths)
         self._longest = longest_sequence(self._requests + self._sample_requests)
-        if later := self._requests_for(later_prompts(answerer, later_rows, None)):
-            self._longest = max(self._longest, longest_sequence(later) + budget.max_tokens)  # with a first answer
+        if later_rows:  # their lengths depend on the first answers. Only vLLM needs a true limit
+            self._longest = answerer.longest_prompt + budget.max_tokens if answerer.serve else 2 * self._longest
         if gate:
             self._longest = max(self._longest, *(len(prompt.ids) + gate.max_tokens for prompt, _ in gate.wanted))
 
@@ -108,8 +108,7 @@ class PromptRunner:
 
     def _later_requests(self, generations: list[Generation]) -> list[GenerationRequest]:
         answers = {tuple(generation.prompt): generation.answer for generation in generations}
-        requests = self._requests_for(later_prompts(self._answerer, self._later_rows, answers))
-        return [request for request in requests if longest_sequence([request]) <= self._longest]
+        return self._requests_for(later_prompts(self._answerer, self._later_rows, answers))
 
     def _requests_for(self, prompts: list[Prompt]) -> list[GenerationRequest]:
         return [self._answerer.request(prompt, self._answerer.budget.max_tokens, self.sampling) for prompt in prompts]
@@ -117,6 +116,11 @@ class PromptRunner:
     def _load(self, speculation: Speculation | None) -> AbstractContextManager[VllmServingEngine]:
         loading = self._answerer.generation_engine(self._longest, speculation, self._overrides)
         return cast(AbstractContextManager[VllmServingEngine], loading)
+
+
+def block_length(draft: Draft) -> int | None:
+    """Return the length that the draft always drafts, or None if a shorter draft is just the start of a longer one."""
+    return None if isinstance(draft, AutoregressiveDraft) and not draft.max_steps else draft.steps
 
 
 def _generations(requests: list[GenerationRequest], replies: list[Reply]) -> list[Generation]:

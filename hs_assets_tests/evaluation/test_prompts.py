@@ -73,3 +73,21 @@ def test_evaluation_settings_train_nothing_and_a_weight_does(project):
     plain, longer = identity(), identity(evaluation={"max_tokens": 9})
     assert plain[0] == longer[0] != identity(dataset={"weight": 3})[0]
     assert plain[1] != longer[1]
+
+
+def test_later_turns_count_in_the_digest_but_an_older_record_keeps_its_own(project):
+    def read(second):
+        project.data([{"turns": ["One?", second]}, {"turns": ["Alone?"]}], "eval.jsonl")
+        pipeline = project.pipeline()
+        pipeline.read_prompts()
+        return pipeline.prompts
+
+    project.data(sums(0, 4))
+    project.recipe(evaluation={"prompts": "eval.jsonl"})
+    prompts = read("Two?")
+    assert [[message["content"] for message in row.messages] for row in prompts.later] == [["One?", "Two?"]]
+    older = prompts.model_copy(update={"later": None, "digest": "of the first turns"})
+    [file] = (project.store / "prompts").glob("*.json")
+    project.pipeline().store.replace(f"prompts/{file.name}", older)
+    assert (read("Two?").digest, read("Two?").later) == (older.digest, prompts.later)
+    assert read("Another?").digest != older.digest
