@@ -154,6 +154,7 @@ FORMATS = {
         [user('{"a":1}'), assistant('{"error":{"b":2}}')],
     ),
     "turns": ({"turns": ["Q", "Q2"], "reference": ["A", "A2"]}, [user("Q"), user("Q2")]),
+    "turns beside their origin": ({"turns": ["Q"], "origin": {"model": "m", "prompt": "P"}}, [user("Q")]),
     "prompt alone": ({"prompt": "Q", "max_output_tokens": "20"}, [user("Q")]),
     "bare text": ("Q", [user("Q")]),
     "blank answer": ({"question": "Q", "answer": None}, [user("Q")]),
@@ -309,7 +310,21 @@ def test_any_row_is_either_dropped_or_plain(row, turn):
 def test_the_shortcut_for_plain_rows_changes_no_result(monkeypatch):
     names = ["prompt", "instruction", "input", "context", "output", "answer", "system", "messages", "conversations"]
     names += ["type", "metadata", "request", "user", "text", "final_answer", "finish_reason", "image", "tools", "id"]
-    values = ["Q", "Q2", "A", " ", "TOOL", "length", "[REDACTED]", "A<|im_end|>", "<image>", 7, ["A", "B"], {"a": 1}]
+    values = [
+        "Q",
+        "Q2",
+        "A",
+        " ",
+        "TOOL",
+        "stop",
+        "length",
+        "[REDACTED]",
+        "A<|im_end|>",
+        "<image>",
+        7,
+        ["A", "B"],
+        {"a": 1},
+    ]
     values += [PAIR, PAIR, [SYSTEM, *TWICE], PAIR[:1], REQUEST, json.dumps(reply()), {"finish_reason": "length"}]
     rng = random.Random(0)
     rows = [
@@ -319,11 +334,11 @@ def test_the_shortcut_for_plain_rows_changes_no_result(monkeypatch):
 
     def outcome(row):
         try:
-            return convert(row)
+            return convert(row, **({"user": "text", "assistant": "output"} if "text" in row else {}))
         except InvalidRow as problem:
             return problem.reason
 
     with_shortcut = list(map(outcome, rows))
-    monkeypatch.setattr(detect, "plain_messages", lambda fields: None)
+    monkeypatch.setattr(detect, "plain_messages", lambda fields, named: None)
     for row, expected in zip(rows, with_shortcut, strict=True):
         assert outcome(row) == expected, row

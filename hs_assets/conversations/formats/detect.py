@@ -39,7 +39,8 @@ class FormatDetector:
         self._settings = settings
         self._prompts_only = prompts_only
         self._named_columns = {plain_name(name) for name in settings.model_dump(exclude_none=True).values()}
-        self._names_turns = any((settings.messages, settings.system, settings.user, settings.assistant))
+        self._named_pair = tuple(plain_name(name) for name in (settings.user, settings.assistant) if name)
+        self._may_be_plain = not (settings.messages or settings.system or len(self._named_pair) == 1)
         self._unclear_rows: list[Row] = []
         # Optional columns that the recipe names, and that no row has had so far.
         self.unseen_columns = {name for name in (settings.system, settings.id) if name}
@@ -91,7 +92,7 @@ class FormatDetector:
             self.unseen_columns = {name for name in self.unseen_columns if not has_column(row, fields, name)}
         row_id = _label(named_or_usual(fields, self._settings.id, columns.IDS))
         category = (_label(first_of(fields, *columns.CATEGORIES)) or "").strip() or folder or None
-        if not self._names_turns and (messages := plain_messages(fields)):
+        if self._may_be_plain and (messages := plain_messages(fields, self._named_pair)):
             return Conversation(row_id, messages, category=category)
         refuse_media_columns(fields)
         call = logs.find_call(row, fields, self._settings)

@@ -9,6 +9,7 @@ from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow
 from hs_assets.conversations.formats import columns, sglang, spans
 from hs_assets.conversations.formats.answers import is_said_by_model
+from hs_assets.conversations.formats.envelopes import opened
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_media_columns
 from hs_assets.conversations.formats.messages import is_turns
@@ -55,7 +56,7 @@ class Call:
         """Return the response, or None if there is none in a wire format. Raises InvalidRow if the call failed."""
         for node in (self.request, self.response):
             for outer in node.lineage() if node else ():
-                if outer is not self.request:
+                if outer is not self.request and (outer.parent or self.request):
                     refuse_failure(outer.fields)
         if self.response and self.response.read_response:
             return self.response.read_response()
@@ -114,7 +115,7 @@ def _find_request(row: Fields, nodes: list[Node], is_traced: bool) -> Node | Non
         return None
     found = [node for node in nodes if node.path and not node.read_response and _is_request(node, is_traced)]
     if _has_prompt(root, besides={node.path[0] for node in found}):
-        has_list = turn_list(root, columns.MESSAGES)
+        has_list = _has_list(root)
         found = [node for node in found if _is_named_request(node) or (not has_list and "request" in node.path[0])]
     if not found:
         return None
@@ -155,8 +156,16 @@ def _is_body(node: Node) -> bool:
 
 def _has_prompt(fields: Fields, besides: frozenset[str] | set[str] = frozenset()) -> bool:
     """Return whether the row has a prompt in a column of its own."""
-    names = (fields.keys() & {*columns.PROMPTS, "input", "inputs"}) - besides
-    return bool(turn_list(fields, columns.MESSAGES)) or any(isinstance(fields[name], str | list) for name in names)
+    names = {*columns.PROMPTS, "input", "inputs", "chosen"}
+    if any(isinstance(opened(fields[name]), str) for name in columns.answer_columns(fields)):
+        names |= {name for name in ("user", "human", "q") if " " in str(fields.get(name))}  # one word may be an id
+    has_text = any(isinstance(fields[name], str | list) for name in fields.keys() & names - besides)
+    return has_text or _has_list(fields, besides)
+
+
+def _has_list(fields: Fields, besides: frozenset[str] | set[str] = frozenset()) -> bool:
+    name = columns.list_column(fields)
+    return bool(name and name not in besides and decoded(fields[name]))
 
 
 def _is_in_answer_column(node: Node) -> bool:

@@ -87,7 +87,7 @@ def to_call(namespace: Fields) -> Fields | None:
         return None
     request = found["messages"]
     if not isinstance(request, dict):
-        is_text = isinstance(request, str) or not first_object(request)
+        is_text = '"role"' not in request if isinstance(request, str) else not first_object(request)
         request = {"prompt": request} if is_text else {"messages": _items(request)}
     request = fields_of({"system": found["system"], "tools": _items(found["tools"])}) | request
     answer = _items(found["answer"])

@@ -17,10 +17,12 @@ from hs_assets.conversations.formats.row import TURN_WEIGHTS
 TURN_LISTS = ("messages", "conversations", "conversation")
 # A row with any of these names needs more than the shortcut does.
 TELLING_NAMES = {
-    *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *FINISH_NAMES, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
+    *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
-    *("call_type", "options", "option_a", "c", "status", *options.HISTORY_NAMES),
+    *("call_type", "options", "option_a", "c", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
+OUTCOMES = {*FINISH_NAMES, "status", "status_code", "statuscode"}
+FINISHED = ("stop", "end_turn", "completed", "success", 200)
 PLAIN_KEY = re.compile(r"[a-z0-9_]+")
 SUSPECT_STARTS = (*rendered.MAY_START, *harmony.ANSWER_STARTS)
 
@@ -35,15 +37,20 @@ class _Layout(NamedTuple):
     others: list[str]
 
 
-def plain_messages(fields: Fields) -> list[Message] | None:
-    """Return the messages of a row that holds only a list of simple turns, or a prompt and an answer. Else None."""
-    layout = _layout(tuple(fields))
+def plain_messages(fields: Fields, named: tuple[str, ...]) -> list[Message] | None:
+    """Return the messages of a row that holds only a list of simple turns, or a prompt and an answer. Else None.
+
+    `named` holds the columns that the recipe names for the prompt and the answer: both, or neither.
+    """
+    layout = _layout(tuple(fields), named)
     if not layout:
         return None
     for name in layout.others:
         if not _is_inert(fields[name]) or (name in spans.MARKS and spans.named_kind(fields[name])):
             return None
-    messages = _listed_turns(fields[layout.turns]) if layout.turns else _exchange(fields, layout)
+        if name in OUTCOMES and fields[name] not in FINISHED:
+            return None
+    messages = _listed_turns(fields[layout.turns], layout.answer) if layout.turns else _exchange(fields, layout)
     if not messages:
         return None
     if layout.system:
@@ -55,23 +62,29 @@ def plain_messages(fields: Fields) -> list[Message] | None:
 
 
 @lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...]) -> _Layout | None:
+def _layout(names: tuple[str, ...], named: tuple[str, ...]) -> _Layout | None:
     if not TELLING_NAMES.isdisjoint(names) or any("." in name for name in names):
         return None
     fields = {name: name for name in names}
     system = next((name for name in columns.SYSTEMS if name in fields), None)
-    if turns := next((name for name in TURN_LISTS if name in fields), None):
-        return _Layout(turns, system, [], None, [name for name in names if name != turns])
     answers = columns.answer_columns(fields)
     prompts = columns.prompt_columns(fields, answered=bool(answers))
-    if len(prompts) != 1 or len(answers) > 1 or (not answers and any(map(columns.ANSWER_LIKE_NAME.search, names))):
+    answer_like = answers or [name for name in names if columns.ANSWER_LIKE_NAME.search(name)]
+    if named:
+        prompts, answers = [named[0]], [named[1]]
+        if not fields.keys() >= set(named) or not fields.keys().isdisjoint(set(columns.CONTEXTS) - set(named)):
+            return None
+    elif turns := next((name for name in TURN_LISTS if name in fields), None):
+        return _Layout(turns, system, [], next(iter(answer_like), None), [name for name in names if name != turns])
+    elif len(prompts) != 1 or len(answers) > 1 or (answer_like and not answers):
         return None
-    prompts += [name for name in columns.CONTEXTS if name in fields and name not in prompts]
+    else:
+        prompts += [name for name in columns.CONTEXTS if name in fields and name not in prompts]
     others = [name for name in names if name not in (*prompts, *answers)]
-    return _Layout(None, system, prompts, answers[0] if answers else None, others)
+    return _Layout(None, system, prompts, next(iter(answers), None), others)
 
 
-def _listed_turns(turns: Any) -> list[Message] | None:
+def _listed_turns(turns: Any, answer_column: str | None) -> list[Message] | None:
     if type(turns) is not list:
         return None
     messages = []
@@ -82,7 +95,7 @@ def _listed_turns(turns: Any) -> list[Message] | None:
             return None
         has_prompt |= message["role"] == "user"
         messages.append(message)
-    is_whole = has_prompt and messages[-1]["role"] == "assistant"
+    is_whole = has_prompt and (messages[-1]["role"] == "assistant" or not answer_column)
     return messages if is_whole and not messages[0]["content"].startswith(rendered.MAY_START) else None
 
 
@@ -122,13 +135,6 @@ def _is_inert(value: Any) -> bool:
 
 @lru_cache(maxsize=256)
 def _are_inert_names(names: tuple[Any, ...]) -> bool:
-    telling = {
-        *TELLING_NAMES,
-        *columns.KNOWN - set(columns.IDS),
-        *logs.TURN_LISTS,
-        *spans.MARKS,
-        *media.AUDIO_KEYS,
-        "text",
-        "name",
-    }
+    telling = {*TELLING_NAMES, *OUTCOMES, *columns.KNOWN, *logs.TURN_LISTS, *spans.MARKS, *media.AUDIO_KEYS}
+    telling = (telling - set(columns.IDS)) | {"text", "name"}
     return all(type(name) is str and PLAIN_KEY.fullmatch(name) for name in names) and telling.isdisjoint(names)

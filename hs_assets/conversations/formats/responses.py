@@ -51,8 +51,14 @@ def refuse_cut(fields: Fields) -> None:
 
 def refuse_failure(fields: Fields) -> None:
     """Raise InvalidRow if the record holds an error, or an HTTP status that stands for one."""
+    if fields.get("error") or fields.get("object") == "error":
+        raise InvalidRow(FAILED)
+    refuse_error_status(fields)
+
+
+def refuse_error_status(fields: Fields) -> None:
     status = str(fields.get("status_code") or fields.get("statuscode") or fields.get("status"))
-    if fields.get("error") or fields.get("object") == "error" or (len(status) == 3 and status[0] in "45"):
+    if len(status) == 3 and status[0] in "45":
         raise InvalidRow(FAILED)
 
 

@@ -22,7 +22,13 @@ from hs_assets.conversations.formats.messages import (
     to_messages,
 )
 from hs_assets.conversations.formats.placeholders import refuse_blanked
-from hs_assets.conversations.formats.responses import MISSING_HISTORY, NOT_LOGGED, Response, refuse_cut
+from hs_assets.conversations.formats.responses import (
+    MISSING_HISTORY,
+    NOT_LOGGED,
+    Response,
+    refuse_cut,
+    refuse_error_status,
+)
 from hs_assets.recipe.data import Columns
 
 NO_PROMPT = "no user turn"
@@ -185,7 +191,7 @@ class RowConverter:
         if list_column:
             speakers = ("user",) if plain_name(list_column) == "turns" else ("user", "assistant")
             return to_messages(decoded(column_value(fields, list_column)) or [], speakers), True
-        answered = bool(self.named.assistant or self.call.response or columns.answer_columns(fields))
+        answered = bool(self.named.assistant or columns.answer_columns(fields))
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
         if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
             found = ["input"]
@@ -193,7 +199,7 @@ class RowConverter:
             return [], True
         found = found or _other_prompt_columns(fields)
         if len(found) != 1:
-            raise _prompt_problem(self.row, fields, found)
+            raise _prompt_problem(self.row, fields, found, self.call.is_logged)
         prompt = column_value(fields, found[0]) if named_user else fields[found[0]]
         prompt = self._unquoted(prompt)
         if turns := self._turns_in_prompt(prompt):
@@ -275,6 +281,8 @@ class RowConverter:
             answer = fields[column]
         else:
             return []
+        if column == "response":
+            refuse_error_status(fields)
         answer = self._unquoted(answer)
         is_streamed = any(source.get("stream") is True for source in self.call.settings)
         if is_streamed and isinstance(answer, list) and all(isinstance(piece, str) for piece in answer):
@@ -352,13 +360,14 @@ def _other_prompt_columns(fields: Fields) -> list[str]:
     return [name for name, value in fields.items() if isinstance(value, str) and rendered.turns_of(value)]
 
 
-def _prompt_problem(row: Row, fields: Fields, prompt_columns: list[str]) -> InvalidRow:
+def _prompt_problem(row: Row, fields: Fields, prompt_columns: list[str], is_logged: bool) -> InvalidRow:
     """Return the error for a row that has no prompt column, or several."""
     if prompt_columns:
         return AmbiguousColumns(AMBIGUOUS, row)
     if broken := first_of(fields, "messages", "conversations", "conversation"):
         if isinstance(broken, str):
-            refuse_blanked([{"role": "user", "content": broken}], is_logged=True)
+            refuse_blanked([{"role": "user", "content": broken}], is_logged)
+            answers.refuse_broken_envelope(broken, is_logged)
         return InvalidRow(MALFORMED, f"the messages are not a list, but {broken!r:.40}")
     empty_columns = {plain_name(key) for key in row} - fields.keys()
     if empty_columns & {*columns.PROMPTS, *columns.MESSAGES}:
