@@ -342,6 +342,17 @@ def test_a_trace_gives_its_calls_and_not_its_own_output(tmp_path):
         assert ([row.messages for row in rows], stats.dropped) == ([PAIR], {"not a model call": 1})
 
 
+def test_a_named_column_is_opened_whatever_its_name():
+    row = {"question": "Q", "reference_response": REPLY}
+    assert convert(row, user="question", assistant="reference_response").messages == PAIR
+    assert convert({"messages": [user("Q")], "reference_response": REPLY}).messages == [user("Q")]
+
+
+def test_halves_that_use_the_same_names_are_joined(tmp_path):
+    halves = [{"request_id": "r", "kind": kind, "body": body} for kind, body in (("in", REQUEST), ("out", REPLY))]
+    assert [row.messages for row in read(jsonl(tmp_path, halves))[0]] == [PAIR]
+
+
 def test_messages_that_are_log_records_of_their_own_are_joined_by_span(tmp_path):
     def record(span, name, body):
         return {"spanId": span, "attributes": {"event.name": f"gen_ai.{name}"}, "body": body}

@@ -17,7 +17,7 @@ Convert = Callable[[Columns, Any], Conversation]
 
 LABEL_NAME = re.compile(r"(^|_)(id|uuid|rid|event|type|kind|status|level|model|url|path|date|time|timestamp)$")
 PROMPT_LIKE_NAME = re.compile(r"prompt|question|query|problem|instruction|input|ask")
-PHRASE = re.compile(r"[^\W\d]\W*\s\W*\w|[^\x00-\u2e7f]")  # two words, or a script that has no spaces
+PHRASE = re.compile(r"[^\W\d]\W*\s\W*\w|\w[.?!]\Z|[^\x00-\u2e7f]")  # words, or a script that has no spaces
 MAX_GUESSES = 4  # for each of the two columns
 
 
@@ -51,8 +51,8 @@ def _guesses(rows: list[dict[Any, Any]]) -> Iterator[dict[str, str]]:
     phrases = [name for name in texts if _is_phrase(name, rows)]
     prompts = [name for name in texts if name in phrases or PROMPT_LIKE_NAME.search(name.lower())]
     prompts.sort(key=lambda name: (plain_name(name) not in columns.PROMPTS, not PROMPT_LIKE_NAME.search(name.lower())))
-    answers = [name for name in texts if name in phrases or columns.ANSWER_LIKE_NAME.search(name.lower())]
-    answers.sort(key=lambda name: not columns.ANSWER_LIKE_NAME.search(name.lower()))
+    answers = [name for name in texts if isinstance(values[name], str) or columns.ANSWER_LIKE_NAME.search(name.lower())]
+    answers.sort(key=lambda name: (not columns.ANSWER_LIKE_NAME.search(name.lower()), name not in phrases))
     for user in prompts[:MAX_GUESSES]:
         yield from ({"user": user, "assistant": name} for name in answers[:MAX_GUESSES] if name != user)
     yield from ({"user": user} for user in prompts[:MAX_GUESSES])

@@ -11,6 +11,7 @@ from hs_assets.recipe.data import Columns
 CALL_IDS = ("custom_id", "request_id", "requestId", "recordId", "correlation_id", "call_id", "key")
 ANY_CALL_ID = frozenset(CALL_IDS)
 OUTCOMES = {*columns.ANSWERS, *logs.RESPONSES, "error"}
+PROMPTS = {*columns.MESSAGES, *logs.PROMPT_COLUMNS, "modelinput"} - {"data", "user", "message"}
 ANY_COLUMNS = Columns()
 
 
@@ -28,9 +29,7 @@ def half_of(row: Any) -> Half | None:
     call_id = next((row[name] for name in CALL_IDS if isinstance(row.get(name), str | int)), None)
     fields = fields_of(row)
     has_outcome = not OUTCOMES.isdisjoint(fields)
-    has_prompt = bool(
-        fields.keys() & {*columns.MESSAGES, *logs.PROMPT_COLUMNS, "modelinput"} - {"data", "user", "message"}
-    )
+    has_prompt = not PROMPTS.isdisjoint(fields)
     if call_id is None or (has_outcome and has_prompt):
         return None
     try:
@@ -46,8 +45,7 @@ def half_of(row: Any) -> Half | None:
 
 def joined(request: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
     """Return the two halves of a call as one row. What the result has under one of the request's names moves aside."""
-    clashes = {key: value for key, value in result.items() if key in request and isinstance(value, dict | list | str)}
-    moved = {key: value for key, value in clashes.items() if value != request[key]}
+    moved = {key: value for key, value in result.items() if request.get(key) not in (None, value)}
     given = {key: value for key, value in request.items() if value is not None}
     statuses = {key: result[key] for key in ("status", "status_code", "error") if key in result}
     return result | given | statuses | ({"outcome": moved} if moved else {})

@@ -73,7 +73,6 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
     kind = spans.kind_of(nodes)
     if len(nodes) == 1 and not kind and not nodes[0].read_response:
         return Call(fields, [fields])
-    nodes = [node for node in nodes if not any(map(OTHER_CALL.search, node.path))]
     responses = [node for node in _within(nodes, named.assistant) if node.read_response]
     response = min(responses, key=lambda node: not _is_in_answer_column(node), default=None)
     if kind in spans.OTHER_KINDS and not (kind == "span" and response):
@@ -87,7 +86,7 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
         response = None
     # A prompt or an answer may itself be JSON, and what that holds is not about the row.
     envelopes = {outer.path for node in (request, response) if node for outer in node.lineage()}
-    about = [node for node in nodes if not _is_content(node, envelopes)]
+    about = [node for node in nodes if not (_is_content(node, envelopes) or _is_of_another_call(node))]
     settings = [node.fields for node in ([request] if request else []) + about]
     if request:
         fields = _with_request(nodes[0].fields, request)
@@ -99,12 +98,19 @@ def turn_list(fields: Fields, names: tuple[str, ...] = (*TURN_LISTS, *TRAJECTORI
     return next((name for name in names if name in fields and is_turns(fields[name])), None)
 
 
+def _is_of_another_call(node: Node) -> bool:
+    return any(map(OTHER_CALL.search, node.path))
+
+
 def _is_content(node: Node, envelopes: set[tuple[str, ...]]) -> bool:
     return any(outer.name in CONTENT_COLUMNS and outer.path not in envelopes for outer in node.lineage())
 
 
 def _within(nodes: list[Node], column: str | None) -> list[Node]:
-    path = tuple(map(plain_name, column.split("."))) if column else ()
+    """Return the nodes in the column that the recipe names or, if it names none, those of the row's own call."""
+    if not column:
+        return [node for node in nodes if not _is_of_another_call(node)]
+    path = tuple(map(plain_name, column.split(".")))
     return [node for node in nodes if node.path[: len(path)] == path]
 
 
@@ -193,23 +199,21 @@ def _with_request(row: Fields, request: Node) -> Fields:
     prompt["prompt_token_ids"] = first_of(body, "prompt_token_ids", "input_ids")
     left_out = {request.path[0], *PROMPT_COLUMNS, *columns.MESSAGES}
     outer = {key: value for key, value in row.items() if key not in left_out}
-    for node in request.lineage():
-        answers = {
-            key: value for key, value in node.fields.items() if key in columns.ANSWERS and key not in request.path
-        }
-        if "response" not in answers:
-            answers |= fields_of(
-                {"response": first_of(node.fields, *(key for key in RESPONSES if key not in request.path))}
-            )
-        if not answers and node is not request:  # a message under any name
-            said = (
-                value for key, value in node.fields.items() if is_said_by_model(value) and not OTHER_CALL.search(key)
-            )
-            answers = fields_of({"response": next(said, None)})
-        if answers:
-            outer = {key: value for key, value in outer.items() if key not in columns.ANSWERS} | answers
-            break
+    if answers := next(filter(None, (_answer_columns(node, request) for node in request.lineage())), None):
+        outer = {key: value for key, value in outer.items() if key not in columns.ANSWERS} | answers
     return outer | fields_of(prompt)
+
+
+def _answer_columns(node: Node, request: Node) -> Fields:
+    """Return the values that may be the answer in an object around a request, under the names of answer columns."""
+    beside = {key: value for key, value in node.fields.items() if key not in request.path}
+    answers = {key: value for key, value in beside.items() if key in columns.ANSWERS}
+    if "response" not in answers:
+        answers |= fields_of({"response": first_of(beside, *RESPONSES)})
+    if answers or node is request:
+        return answers
+    messages = (value for key, value in beside.items() if is_said_by_model(value) and not OTHER_CALL.search(key))
+    return fields_of({"response": next(messages, None)})
 
 
 def _has_failed_status(fields: Fields) -> bool:
