@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_assets.defs.local.instance import local_instance
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.rows import LEFT_OUT
 from hs_assets.registry import adaptation
@@ -14,6 +15,7 @@ from hs_assets.release import gate
 from hs_assets.training.dataset import DraftDataset
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.adapters import save_adapter
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.nights import finish, night, planned, write_recipe
 from hs_assets_tests.support.project import project_in
 from hs_assets_tests.support.tiny import sums
@@ -65,18 +67,32 @@ def test_a_fine_tune_adapts_the_released_draft_on_part_of_the_data(tuned, monkey
 
 
 @pytest.mark.slow
-def test_one_run_adds_data_while_the_draft_needs_it_and_regenerates_only_that(tuned, monkeypatch):
+@pytest.mark.parametrize("driver", ["run", "sensor"])
+def test_rounds_follow_while_the_draft_needs_data_and_each_regenerates_only_its_own(project, monkeypatch, driver):
     monkeypatch.setattr(adaptation, "SHORTFALL", -9)
     monkeypatch.setattr(adaptation, "MIN_GAIN", -1)
-    write_recipe(tuned, answers={"regenerate": True, "max_tokens": 12}, refresh={"adapt_share": 0.5}, **SECTIONS)
-    tuned.run(until="states")
-    assert (tuned.count("answers"), tuned.count("states")) == (4, 8 + 4)
-    tuned.run()
-    versions = tuned.pipeline().versions()[1:]
-    assert [(one.parent, len(one.inputs.chunks)) for one in versions] == [("v0001", 4), ("v0002", 8)]
-    assert tuned.run() == 0
+    project.data(sums(0, 16))
+    project.recipe(release={"samples": 4})
+    night(project)
+    save_adapter(project.folder / "adapter", project.target)
+    answers = {"regenerate": True, "max_tokens": 6}
+    project.recipe(target={"model": "adapter"}, answers=answers, release={"samples": 4}, automation=AT_ONCE)
+    if driver == "run":
+        project.run(until="answers")
+        assert project.count("answers") == 1
+        project.run()
+    else:
+        with local_instance() as instance:
+            daemon = Daemon(project, instance)
+            daemon.settle(until="draft")
+            assert (project.count("answers"), project.count("states")) == (1, 2 + 1)
+            assert daemon.settle()[-1] == "release v0003"
+    versions = project.pipeline().versions()[1:]
+    assert [(one.parent, len(one.inputs.chunks)) for one in versions] == [("v0001", 1), ("v0002", 2)]
+    assert project.status()["released"] == "v0003"
 
 
+@pytest.mark.slow
 def test_no_data_is_added_after_a_round_that_gains_little_or_is_rolled_back(tuned, monkeypatch):
     monkeypatch.setattr(adaptation, "SHORTFALL", -9)
     night(tuned)
