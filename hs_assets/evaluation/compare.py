@@ -10,6 +10,7 @@ from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.evaluation.answering import Answerer
 from hs_assets.evaluation.evidence import FIRST_ROUND, Answer, Check, compare, schedule
+from hs_assets.evaluation.gate_answers import GateAnswers
 from hs_assets.evaluation.held_out import Prompt, given_prompts, held_out_prompts
 from hs_assets.evaluation.statistics import steps_and_accepted
 from hs_assets.registry.eval_prompts import Prompts
@@ -44,13 +45,7 @@ def compare_drafts(
     if not baselines:
         return []
 
-    max_tokens = min(answerer.budget.max_tokens, MAX_ANSWER_TOKENS)
-    prompts: list[Prompt] = []
-    schedules = []
-    for source in _prompt_sources(answerer, store, given, [answerer.inputs, *specs.values()]):
-        numbers = range(len(prompts), len(prompts) + len(source))
-        schedules.append(schedule(numbers, _max_answers(source, max_tokens, settings.samples)))
-        prompts += source
+    prompts, schedules, max_tokens = _plan(answerer, store, given, [answerer.inputs, *specs.values()])
     if not prompts:
         return []
 
@@ -60,18 +55,39 @@ def compare_drafts(
     return compare(schedules, checks, score, settings.tolerance, in_rounds=not answerer.serve)
 
 
+def expected_answers(answerer: Answerer, store: Store, given: Prompts | None) -> GateAnswers | None:
+    """Return what `compare_drafts` will ask of vLLM, unless a baseline was trained on some of the held-out rows."""
+    prompts, schedules, max_tokens = _plan(answerer, store, given, [answerer.inputs])
+    wanted = [(prompts[number], variant) for answers in schedules for number, variant in answers]
+    return GateAnswers(wanted, max_tokens) if wanted else None
+
+
 def score_drafts(
     answerer: Answerer, drafts: list[Draft], wanted: list[tuple[Prompt, int]], max_tokens: int, label: str
 ) -> list[list[np.ndarray]]:
     """Return each draft's `Predictor.accepted_lengths` on the same answers. They have the device in turn."""
-    generations = answerer.varied_answers(wanted, max_tokens, label)
+    layers = sorted({layer for draft in drafts for layer in draft.layers})
     accepted = []
-    with answerer.predictor(generations, sorted({layer for draft in drafts for layer in draft.layers})) as predictor:
+    with answerer.varied_predictor(wanted, max_tokens, layers, label) as predictor:
         for draft in drafts:
             accepted.append(predictor.accepted_lengths(draft))
             draft.cpu()
             free_memory()
     return accepted
+
+
+def _plan(
+    answerer: Answerer, store: Store, given: Prompts | None, compared: list[DraftSpec]
+) -> tuple[list[Prompt], list[list[Answer]], int]:
+    """Return the prompts, the answers to ask of each source, and the most tokens of an answer."""
+    max_tokens = min(answerer.budget.max_tokens, MAX_ANSWER_TOKENS)
+    prompts: list[Prompt] = []
+    schedules = []
+    for source in _prompt_sources(answerer, store, given, compared):
+        numbers = range(len(prompts), len(prompts) + len(source))
+        schedules.append(schedule(numbers, _max_answers(source, max_tokens, answerer.recipe.release.samples)))
+        prompts += source
+    return prompts, schedules, max_tokens
 
 
 def _prompt_sources(
