@@ -40,12 +40,3 @@ class EngineModule(Protocol):
 
     def load_generation(self, setup: EngineSetup, concurrency: int | None) -> GenerationEngine:
         """Load the target to generate. If `concurrency` is None, the engine chooses how many requests it holds."""
-
-
-class ServingModule(EngineModule, Protocol):
-    """The module of an engine whose line in the table has `serves_drafts`."""
-
-    def load_serving(
-        self, setup: EngineSetup, speculation: Mapping[str, Any] | None, concurrency: int
-    ) -> GenerationEngine:
-        """Load the target for a benchmark of up to `concurrency` requests at once, with or without a draft."""

@@ -1,17 +1,17 @@
 """Chooses an engine from the table in `recipe/engines.py`, and loads it to capture states or to generate."""
 
 import importlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, cast
+from typing import cast
 
-from hs_assets.engines.base import EngineModule, EngineSetup, ServingModule, Task
+from hs_assets.engines.base import EngineModule, EngineSetup, Task
 from hs_assets.engines.capture import CaptureEngine
 from hs_assets.engines.generation import GenerationEngine
 from hs_assets.engines.openai import OpenAIEngine
 from hs_assets.engines.torch.suitability import finishes_first
 from hs_assets.recipe import Recipe
-from hs_assets.recipe.engines import AUTO, ENGINES, candidates, evaluation_engine
+from hs_assets.recipe.engines import AUTO, ENGINES, candidates
 from hs_assets.recipe.states import StateSettings
 from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
@@ -19,7 +19,6 @@ from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
 SECTIONS = {Task.CAPTURE: "states", Task.GENERATION: "answers"}  # of the recipe, whose `engine` key chooses
-UNSERVED_BATCH_TOKENS = 32_768  # that an evaluation without a server generates on at once, in 4 to 64 requests
 
 
 def choose_engine(
@@ -80,32 +79,6 @@ def open_generation_engine(
     name, reason = choose_engine(settings.engine, setup, Task.GENERATION, recipe.answer_model_changes)
     progress.say(_loading_message(name, Task.GENERATION, reason))
     with closing(_module(name).load_generation(setup, settings.concurrency)) as engine:
-        progress.loaded()
-        yield engine
-
-
-@contextmanager
-def open_evaluation_engine(
-    setup: EngineSetup,
-    progress: Progress,
-    serve: bool,
-    speculation: Mapping[str, Any] | None = None,
-    concurrency: int = 1,
-) -> Iterator[GenerationEngine]:
-    """Yield the engine in which an evaluation generates its answers.
-
-    With `serve`, it is one that can serve a draft: `speculation` is its `speculative_config`, or None for the target
-    alone, and `concurrency` is the highest that will be timed.
-    """
-    name = evaluation_engine(serve)
-    drafting = f", with {speculation['num_speculative_tokens']} tokens drafted" if serve and speculation else ""
-    progress.say(_loading_message(name, Task.GENERATION) + drafting)
-    if serve:
-        engine = cast(ServingModule, _module(name)).load_serving(setup, speculation, concurrency)
-    else:
-        batch_size = min(max(UNSERVED_BATCH_TOKENS // setup.max_length, 4), 64)
-        engine = _module(name).load_generation(setup, batch_size)
-    with closing(engine):
         progress.loaded()
         yield engine
 

@@ -38,8 +38,6 @@ ENGINES = {
     ),
     "torch": EngineInfo("hs_assets.engines.torch.engine", "transformers", "transformers"),
 }
-# It needs no optional package. An evaluation that does not serve its draft generates its answers with it.
-REFERENCE_ENGINE = "torch"
 
 
 def candidates(choice: str, changes_model: bool = False) -> list[str]:
@@ -63,13 +61,6 @@ def expected_engine(choice: str, changes_model: bool = False) -> EngineInfo:
     return next((engine for engine in engines if engine.installed), engines[0])
 
 
-def evaluation_engine(serve: bool) -> str:
-    """Return the name of the engine in which an evaluation generates, with its draft if it is to `serve` it."""
-    if not serve:
-        return REFERENCE_ENGINE
-    return next(name for name, engine in ENGINES.items() if engine.serves_drafts)
-
-
 def serving_engine() -> EngineInfo:
     """Return the engine that `evaluation.serve` needs."""
-    return ENGINES[evaluation_engine(serve=True)]
+    return next(engine for engine in ENGINES.values() if engine.serves_drafts)

@@ -19,6 +19,7 @@ from hs_assets.conversations.chunks import read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.conversations.source import Source
 from hs_assets.conversations.synthesized import opening_of
+from hs_assets.evaluation.gate_answers import HANDOVER
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_prompts import interleave
@@ -158,6 +159,7 @@ class Worker:
         In any case, `spec` gives the validation split and the draft length.
         """
         from hs_assets.evaluation.answering import Answerer
+        from hs_assets.evaluation.compare import expected_answers
         from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
         from hs_assets.evaluation.serving import measure
 
@@ -172,8 +174,15 @@ class Worker:
                 pipeline.store, spec, answerer.chat_tokenizer, answerer.longest_prompt, count, trained
             )
             prompts = list(interleave(datasets.values()))[:count]
+        later_rows = (pipeline.prompts.later if pipeline.prompts else None) or []
+        gate = None
+        has_baseline = pipeline.releases().pointer.draft not in (None, spec.draft(pipeline.store).path)
+        if ours and serve and has_baseline and HANDOVER.is_expected:
+            gate = expected_answers(answerer, pipeline.store, pipeline.prompts)
+        if gate:
+            HANDOVER.hold(spec.fingerprint, gate)
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
-        return measure(answerer, folder, prompts, check_rope=serve or not ours)
+        return measure(answerer, folder, prompts, serve or not ours, later_rows, gate)
 
     def generation_engine(self, pipeline: Pipeline) -> "GenerationEngine":
         """Return the engine that writes the recipe's answers, loaded if need be."""

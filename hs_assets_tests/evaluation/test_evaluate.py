@@ -24,6 +24,19 @@ def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_
     }
     assert project.status("seen")["drafts"] == []
 
+    answered = [("user", "One?"), ("assistant", "Yes."), ("user", "Two?")]
+    rows = [
+        {"turns": ["First?", "Second?"]},
+        {"messages": [{"role": role, "content": text} for role, text in answered]},
+    ]
+    project.data([*rows, {"turns": ["Alone?"]}], "turns.jsonl")
+    project.recipe("turns", evaluation={"prompts": "turns.jsonl", "max_tokens": 8, "temperature": 0.5, "serve": False})
+    found = json.loads(cli("evaluate", "turns.yaml", "--json", "--draft", folder)[1])
+    figures = found["predicted"]
+    assert "temperature 0.5" in found["measured_on"]
+    assert (figures["prompts"], figures["later_turns"]["prompts"]) == (3, 2)
+    assert [(group["from"], group["prompts"]) for group in figures["context_lengths"]] == [(0, 5)]
+
     status, _, error = evaluate("no-d2t", without="d2t")
     assert status == 1 and "lacks the tensor d2t" in error
     status, _, error = evaluate("rope", theta=1e6)

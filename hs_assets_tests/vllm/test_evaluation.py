@@ -36,6 +36,14 @@ def draft(project, finished):
     return project.status()["drafts"][0]
 
 
+@pytest.fixture
+def starts(monkeypatch):
+    """Grows whenever the evaluation or the gate starts vLLM to generate."""
+    found, real = [], vllm_serving.start_vllm
+    monkeypatch.setattr(vllm_serving, "start_vllm", lambda *given, **fixed: found.append(1) or real(*given, **fixed))
+    return found
+
+
 def serve_instead(monkeypatch, folder):
     """Plant a fault between the trainer and the server: vLLM is given another folder than the one predicted."""
     real = vllm_serving.start_vllm
@@ -65,11 +73,8 @@ def test_one_run_ends_in_a_served_draft_that_does_as_predicted(project, cli, dra
     assert arguments.speculative_config == {"method": "eagle3", "model": draft["path"], **draft["serving_options"]}
 
 
-def test_one_start_serves_samples_and_times_every_length(project, cli, draft, monkeypatch):
+def test_one_start_serves_samples_and_times_every_length(project, cli, draft, starts, monkeypatch):
     allow_interpreted_sampling(monkeypatch)
-    starts = []
-    real = vllm_serving.start_vllm
-    monkeypatch.setattr(vllm_serving, "start_vllm", lambda *given, **fixed: starts.append(1) or real(*given, **fixed))
     write_recipes(project, "torch", samples=4, max_tokens=12, temperature=0.1, concurrency=[1], draft_lengths=[1, 4])
     status, output, error = cli("evaluate", "seen.yaml", "--draft", draft["path"], "--json")
     assert status == 0, error
@@ -145,13 +150,14 @@ def test_only_a_draft_that_passes_in_vllm_stays_released(project, draft, tmp_pat
     assert project.run() == 0
 
 
-def test_the_gate_compares_on_answers_from_vllm(project, draft):
+def test_the_gate_compares_on_answers_from_the_evaluations_vllm(project, draft, starts):
     assert "2 drafted" in Path(draft["report"]).read_text() and "Served by vLLM" in Path(draft["card"]).read_text()
     project.data(questions(100, 108), "asked.jsonl")
     write_recipes(project, "torch", concurrency=[], prompts="asked.jsonl")
     recipe = project.folder / "demo.yaml"
     recipe.write_text(recipe.read_text().replace("epochs: 50", "epochs: 1"))
     project.run()
+    assert len(starts) == 1
     first, second = project.status()["drafts"]
     assert second["served"] == second["predicted"] and first["released"] == (not second["gate"]["passed"])
     assert [entry["prompts"] for entry in second["gate"]["comparisons"] if entry["on"] == "prompts"] == [8]
