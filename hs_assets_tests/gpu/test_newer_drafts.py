@@ -1,45 +1,20 @@
-"""DFlash 2, DSpine and EAGLE3's sliding window on a GPU."""
+"""The GPU's paths for DFlash 2, DSpine and EAGLE3's sliding window, against their plain references."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-import transformers
-import yaml
 
 from hs_assets.drafts.layers.rollout import find_rollouts
 from hs_assets.drafts.layers.rollout_attention import attend
-from hs_assets.engines.vllm.installation import vllm_installed
-from hs_assets_tests.gpu.test_pipeline import SIZES, save_target
-from hs_assets_tests.support import tiny
-from hs_assets_tests.support.default_runs import released_draft
 from hs_assets_tests.support.drafts import make_batch, make_draft
 
 pytestmark = pytest.mark.usefixtures("gpu")
-both = pytest.mark.parametrize("kind", ["dflash2", "dspine"])
 
 MASKS = ["0" * 40 + "1" * 150 + "0" * 30 + "1" * 90, "0" * 200 + "1" * 300, "0011"]
 
 
-@both
-@pytest.mark.skipif(not vllm_installed(), reason="needs vLLM")
-def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, kind):
-    save_target(project.folder / "model", transformers.Qwen3Config(**SIZES))
-    project.data({"prompt": row["question"]} for row in tiny.sums(0, 1200))
-    recipe = {
-        "target": {"model": "./model"},
-        "datasets": {"sums": {"path": "data.jsonl"}},
-        "answers": {"regenerate": True, "max_tokens": 128},  # a random model seldom ends its turn
-        "draft": {"type": kind, "depth": 2},
-        "evaluation": {"max_tokens": 128, "concurrency": []},  # no draft speeds up so small a target
-    }
-    (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
-    draft = released_draft(project)
-    print(draft["predicted"], draft["served"])
-    assert draft["served"]["length"] > 1.5
-
-
-@both
+@pytest.mark.parametrize("kind", ["dflash2", "dspine"])
 def test_the_compiled_pass_matches_the_plain_one_and_compiles_once(kind):
     torch.compiler.reset()
 

@@ -1,4 +1,4 @@
-"""From prompts to a released draft in compiled vLLM, for each way in which vLLM runs a target."""
+"""From prompts to a released draft in compiled vLLM, for each way in which vLLM runs a target or its draft."""
 
 import json
 
@@ -37,7 +37,10 @@ CASES = {  # the target's config, and the recipe's `states`
     "fp8": (lambda: transformers.Qwen3Config(**SIZES), {}),
     "hybrid": (hybrid, {"engine_args": SHARED_GPU}),
     "no stored states": (lambda: transformers.LlamaConfig(**SIZES), {"keep": False}),
+    "dflash2": (lambda: transformers.Qwen3Config(**SIZES), {}),
+    "dspine": (lambda: transformers.Qwen3Config(**SIZES), {}),
 }
+DRAFTS = {kind: {"type": kind, "depth": 2} for kind in ("dflash2", "dspine")}  # the other cases train the default
 
 
 def save_target(folder, config):
@@ -61,6 +64,7 @@ def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, c
         "datasets": {"sums": {"path": "data.jsonl"}},
         "answers": {"regenerate": True, "max_tokens": 128},  # a random model seldom ends its turn
         "states": states,
+        "draft": DRAFTS.get(case, {}),
         "evaluation": {"max_tokens": 128, "concurrency": []},  # no draft speeds up so small a target
     }
     (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
@@ -71,6 +75,6 @@ def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, c
     assert bool(chunks) == states.get("keep", True)
     for facts in chunks:
         print(facts["capture_check"])
-        assert facts["engine"] == ("torch" if case == "qwen3 in torch" else "vllm")
+        assert facts["engine"] == ("torch" if case in ("qwen3 in torch", *DRAFTS) else "vllm")
         assert {"layer_error", "norm_error", "logprob_error"} <= set(facts["capture_check"])
     assert draft["foreign_lines"] == []
