@@ -61,20 +61,20 @@ def ask(address, route, **body):
     return response.json()["choices"][0]
 
 
-def first_position_acceptance(address):
-    """Return the share of steps that accepted their first drafted token, which hardly depends on the draft length."""
+def acceptance_by_position(address):
     families = text_string_to_metric_families(requests.get(f"{address}/metrics", timeout=30).text)
     samples = [sample for family in families for sample in family.samples]
-    counts = {sample.name: sample.value for sample in samples if sample.labels.get("position", "0") == "0"}
-    drafts = counts["vllm:spec_decode_num_drafts_total"]
-    return counts["vllm:spec_decode_num_accepted_tokens_per_pos_total"] / drafts
+    drafts = next(sample.value for sample in samples if sample.name == "vllm:spec_decode_num_drafts_total")
+    accepted = (sample for sample in samples if sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total")
+    return [sample.value / drafts for sample in sorted(accepted, key=lambda sample: int(sample.labels["position"]))]
 
 
-def highest_drafting_concurrency(draft):
-    """Return the highest timed concurrency at which the serving line drafts."""
-    schedule = draft["serving_options"].get("num_speculative_tokens_per_batch_size", [])
-    idle = {size for low, high, length in schedule if not length for size in range(low, high + 1)}
-    return max({speed["concurrency"] for speed in draft["speeds"]} - idle)
+def load_and_draft_length(draft):
+    """Return the most requests at once at which the serving line drafts, and its least draft length up to there."""
+    options = json.loads(next(word for word in shlex.split(draft["command"]) if "num_speculative_tokens" in word))
+    schedule = options.get("num_speculative_tokens_per_batch_size", [[1, 64, options["num_speculative_tokens"]]])
+    drafting = [tier for tier in schedule if tier[2]]
+    return drafting[-1][1], min(length for _, _, length in drafting)
 
 
 @pytest.mark.usefixtures("gpu")
@@ -90,18 +90,17 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     pipeline = project.pipeline()
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
-    threads = highest_drafting_concurrency(draft) if draft["serving_options"] else 64
+    threads, length = load_and_draft_length(draft)
     with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))
-        counted = first_position_acceptance(address)
+        counted = acceptance_by_position(address)
         reply = ask(address, "chat/completions", messages=[{"role": "user", "content": "What is France's capital?"}])
     assert "Paris" in reply["message"]["content"]
 
-    reported = draft["served"]["per_position"][0]
-    print(
-        f"The first drafted token is accepted {counted:.3f} of the time in /metrics, and {reported:.3f} was reported."
-    )
-    # Rounding changes many of the answers, and the draft length moves the places at which steps begin.
-    assert counted == pytest.approx(reported, rel=0.15)
+    reported = draft["served"]["per_position"][:length]  # the positions that every step of the server drafted
+    print(f"With {threads} requests at once, /metrics give {counted} by position, and {reported} was reported.")
+    low, high = draft["served"]["interval"]
+    bound = (high - low) / 2  # rounding changes many of the answers
+    assert 1 + sum(counted[: len(reported)]) == pytest.approx(1 + sum(reported), abs=bound)
     assert draft["vllm_starts"] <= 2
     assert draft["foreign_lines"] == []
