@@ -10,6 +10,7 @@ from typing import Any
 from hs_assets.conversations.conversation import NOT_A_CALL, Conversation, DropStats
 from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns
 from hs_assets.conversations.formats.detect import FormatDetector
+from hs_assets.conversations.formats.row import NO_PROMPT
 from hs_assets.conversations.readers import hub
 from hs_assets.conversations.readers.files import DatasetFiles, MissingDataset, list_files
 from hs_assets.conversations.redaction import Redactor
@@ -161,11 +162,13 @@ class Source:
             example = (stats.examples.get(ambiguous.reason) or stats.examples[NOT_A_CALL])[0]
             return f"{self._title}: {problem} the columns of {example}. {ambiguous.advice()}"
         if not stats.kept:
-            fix = f"Check {self._key}.where." if NOT_WANTED in stats.dropped else "A row needs at least a user turn."
-            return (
-                f"{self._title} has no usable row in {self.location}: {stats.explain() or 'it is empty'}. "
-                f"{fix} {stats.explain_unread()}".strip()
-            )
+            sentences = [
+                f"{self._title} has no usable row in {self.location}: {stats.explain() or 'it is empty'}.",
+                f"Check {self._key}.where." if NOT_WANTED in stats.dropped else "",
+                "A row needs at least a user turn." if commonest == NO_PROMPT or not stats.read else "",
+                stats.explain_unread(),
+            ]
+            return " ".join(filter(None, sentences))
         return (
             f"{self._title}: {sum(bad.values())} of the {stats.read} rows read from {self.location} "
             f"cannot be used: {stats.explain()}. Fix or remove them or, to go on without them, "
