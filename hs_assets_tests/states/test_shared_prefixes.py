@@ -26,6 +26,7 @@ from hs_assets.store.specs import StateSpec, TokenSpec, states_artifact, tokens_
 from hs_assets.store.store import Store
 from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.tokens.prefix_tree import MIN_SHARED_TOKENS, answer_bounds
+from hs_assets.tools.stored_states import export_states
 from hs_assets.tools.verify import verify
 from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.online import InProcessProvider, OnlineLoader
@@ -37,6 +38,7 @@ from hs_assets_tests.support.request_log import request_log
 from hs_assets_tests.support.stores import captured, collect, flip, live_states, text_of
 from hs_assets_tests.support.tiny import ROOT
 from hs_assets_tests.support.torch_engine import one_at_a_time
+from hs_assets_tests.support.training import trained
 
 CPU = torch.device("cpu")
 TOKENS = TokenSpec(tokenizer="", chat_template=None, template_options={}, today=date.min, max_length=4096)
@@ -257,6 +259,11 @@ def test_an_interleaved_log_is_stored_once_and_its_last_request_can_be_erased(pr
     assert stored_tokens() == sum(len(states[f"<{n}-3>"][0]) for n in range(4))
     samples = [*Samples(recipe), *Samples(recipe, "validation")]
     assert sum(sample.loss_mask.sum() for sample in samples) == sum(mask.sum() for _, mask, _ in states.values())
+    assert trained(pipeline)[1]["samples"] == 3
+    export_states(pipeline, "modelopt", project.folder / "out", Progress())
+    exported = [torch.load(file, weights_only=True) for file in (project.folder / "out").iterdir()]
+    masks = {name: mask.tolist() for name, (_, mask, _) in states.items()}
+    assert {sample["conversation_id"]: sample["loss_mask"].tolist() for sample in exported} == masks
 
     gone = {"<0-3>", "<1-1>"}
     project.data([row for row in rows if row["id"] not in gone])
