@@ -54,7 +54,8 @@ def start_job(name, run_id="none", **spec):
     }
     job = {"metadata": {"name": name}, "spec": {"backoffLimit": 0, "template": pod, **spec}}
     client.BatchV1Api().create_namespaced_job(NAMESPACE, job)
-    return eventually(lambda: pods_with(f"job-name={name}"))[0].metadata.name
+    if not spec.get("suspend"):
+        return eventually(lambda: pods_with(f"job-name={name}"))[0].metadata.name
 
 
 def problem(name):
@@ -88,6 +89,25 @@ def test_a_dead_job_says_how_it_died(instance):
     assert "exit code 137 (OOMKilled). Raise cluster.memory." in eventually(lambda: problem("killed"))
     assert "cluster.max_hours" in eventually(lambda: problem("late"))
     assert problem("never-made") == "was deleted."
+
+
+def test_time_in_a_queue_does_not_count_as_pending_and_a_preempted_job_has_lost_its_pods(instance):
+    """Kueue holds a Job back, admits it and preempts it through `suspend`."""
+
+    def suspend(value):
+        client.BatchV1Api().patch_namespaced_job("queued", NAMESPACE, {"spec": {"suspend": value}})
+
+    start_job("queued", suspend=True, activeDeadlineSeconds=600)
+    start_job("forgotten", suspend=True, activeDeadlineSeconds=4)
+    assert "not admitted within cluster.max_hours" in eventually(lambda: problem("forgotten"))
+    assert pods.job_problem("queued", NAMESPACE, pending_seconds=3) is None
+    suspend(False)
+    assert pods.job_problem("queued", NAMESPACE, pending_seconds=3) is None
+    eventually(lambda: pods_with("job-name=queued"))
+    suspend(True)
+    assert pods.job_problem("queued", NAMESPACE, pending_seconds=3, has_started=True).lost_a_pod
+    suspend(False)
+    assert "did not start" in eventually(lambda: pods.job_problem("queued", NAMESPACE, pending_seconds=1)).text
 
 
 def test_only_the_pods_of_runs_that_are_over_are_reaped(instance):

@@ -1,8 +1,10 @@
 """The Jobs that a recipe asks for, as dagster-k8s builds them. The cluster suite runs them."""
 
 import pytest
+from dagster_k8s import K8sRunLauncher
 from dagster_k8s.job import DagsterK8sJobConfig, construct_dagster_k8s_job, get_user_defined_k8s_config
 
+from hs_assets.defs.k8s.one_off import one_off_job
 from hs_assets.defs.recipes import definitions_for
 from hs_assets.recipe import load_recipe
 from hs_assets.utils.errors import UserError
@@ -53,6 +55,39 @@ def test_each_stage_gets_its_own_pod_and_only_gpu_stages_get_gpus(project):
     assert job(runs["tokens"]).template.spec == pods["tokens"] and not runs["states"].tags  # its run has no GPU
 
 
+def test_queue_priority_affinity_and_extra_resources_reach_only_their_stages(project):
+    anti = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]}
+    cluster = {
+        "labels": {"kueue.x-k8s.io/queue-name": "gpus", "spot": True, "team": 7},
+        "annotations": {"tokens": {"example.com/note": "any text: é"}},
+        "priority_class": {"draft": "high"},
+        "affinity": {"podAntiAffinity": anti},
+        "extra_resources": {"draft": {"rdma/ib": 1, "hugepages-2Mi": "4Gi"}},
+    }
+    project.recipe(cluster=cluster)
+    templates = {stage: job(op).template for stage, op in ops(project.folder).items()}
+    draft, states, tokens = (templates[stage] for stage in ("draft", "states", "tokens"))
+    assert {"kueue.x-k8s.io/queue-name": "gpus", "spot": "true", "team": "7"}.items() <= states.metadata.labels.items()
+    assert "spot" not in tokens.metadata.labels and tokens.spec.affinity is None
+    assert (tokens.metadata.annotations, draft.metadata.annotations) == (cluster["annotations"]["tokens"], None)
+    assert (draft.spec.priority_class_name, states.spec.priority_class_name) == ("high", None)
+    (term,) = states.spec.affinity.pod_anti_affinity.required_during_scheduling_ignored_during_execution
+    assert term.topology_key == "zone"
+    resources = draft.spec.containers[0].resources
+    assert resources.limits == resources.requests == {"rdma/ib": "1", "hugepages-2Mi": "4Gi", "nvidia.com/gpu": "1"}
+
+
+def test_a_trial_gets_the_pod_of_the_stage_with_the_most_gpus(project, monkeypatch):
+    monkeypatch.setattr("kubernetes.config.load_incluster_config", lambda: None)
+    cluster = {"gpus": {"states": 2, "draft": 16}, "memory": {"draft": "1Ti"}}
+    launcher = K8sRunLauncher("runs", "instance", dagster_home="/home", job_image="image", job_namespace="drafts")
+    manifest = one_off_job("trial", load_recipe(project.recipe(cluster=cluster)), launcher)
+    (container,) = manifest["spec"]["template"]["spec"]["containers"]
+    assert container["command"] == ["hs-assets", "run", "--trial", str(project.folder / "demo.yaml")]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "8", "memory": "1Ti"}
+    assert manifest["metadata"]["namespace"] == "drafts" and "dagster/run-id" not in manifest["metadata"]["labels"]
+
+
 def test_gpus_follow_vllms_parallelism_and_a_server_needs_none(project):
     states = {"engine_args": {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}}
     recipe = load_recipe(project.recipe(states=states, answers={"regenerate": True, "url": "http://127.0.0.1:1/v1"}))
@@ -67,6 +102,13 @@ def test_gpus_follow_vllms_parallelism_and_a_server_needs_none(project):
         ({"cluster": {"memory": 64}}, "such as 64Gi"),
         ({"cluster": {"memory": {"draft": "64GB"}}}, "'cluster.memory.draft'"),
         ({"cluster": {"tolerations": [{"efect": "NoSchedule"}]}}, "only key, operator"),
+        ({"cluster": {"labels": {"dagster/run-id": "x"}}}, "set by hs-assets or by Dagster"),
+        ({"cluster": {"labels": {"team": "two words"}}}, "the label 'team' with at most 63"),
+        ({"cluster": {"annotations": {"a b": "c"}}}, "does not allow the key 'a b'"),
+        ({"cluster": {"affinity": {"draft": {"nodeAfinity": {}}}}}, "only nodeAffinity"),
+        ({"cluster": {"extra_resources": {"memory": "1Gi"}}}, "no extra resource"),
+        ({"cluster": {"extra_resources": {"rdma/ib": 0.5}}}, "whole number"),
+        ({"cluster": {"priority_class": "High"}}, "cluster.priority_class"),
         ({"cluster": {"chunks_per_op": 0}}, "cluster.chunks_per_op"),
         ({"cluster": {"chunk_per_op": 2}}, "Did you mean 'chunks_per_op'"),
         ({"automation": {"timezone": "Mars/Olympus"}}, "Europe/Berlin"),

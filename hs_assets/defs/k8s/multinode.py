@@ -6,13 +6,19 @@ import uuid
 from typing import Any
 
 import dagster as dg
-from dagster_k8s.container_context import K8sContainerContext
-from dagster_k8s.job import UserDefinedDagsterK8sConfig, construct_dagster_k8s_job
 from kubernetes import client
 
-from hs_assets.defs.k8s.config import node_gpus, pod_config
+from hs_assets.defs.k8s.config import pod_config
 from hs_assets.defs.k8s.node import ADDRESS_VARIABLE, NodeStatus, read_node_status
-from hs_assets.defs.k8s.pods import REQUEST_SECONDS, RUN_LABEL, JobProblem, delete_job, job_problem, pods_of_job
+from hs_assets.defs.k8s.pods import (
+    REQUEST_SECONDS,
+    RUN_LABEL,
+    JobProblem,
+    build_job,
+    delete_job,
+    job_problem,
+    pods_of_job,
+)
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.registry.versions import DraftSpec, checkpoint_steps
@@ -54,24 +60,16 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, spec: 
 def indexed_job(name: str, recipe: Recipe, version: str, run: dg.DagsterRun, launcher: Any) -> Any:
     """Return the Job to create. Its pods are like the run's pod, with the resources that the recipe gives the draft."""
     nodes = recipe.cluster.nodes
-    config = pod_config(recipe, "draft", node_gpus(recipe))
+    config = pod_config(recipe, "draft")
     config["job_spec_config"] |= {"completion_mode": "Indexed", "completions": nodes, "parallelism": nodes}
     config["pod_spec_config"]["automount_service_account_token"] = False
+    arguments = [str(recipe.file), version, name, str(nodes), str(recipe.cluster.ranks // nodes)]
     config["container_config"] |= {
         "command": [sys.executable, "-m", "hs_assets.defs.k8s.node"],
+        "args": [argument.replace("$", "$$") for argument in arguments],  # or Kubernetes would expand variables in them
         "env": [{"name": ADDRESS_VARIABLE, "value_from": {"field_ref": {"field_path": "status.podIP"}}}],
     }
-    of_run = K8sContainerContext.create_for_run(run, launcher, include_run_tags=False)
-    merged = of_run.merge(K8sContainerContext(run_k8s_config=UserDefinedDagsterK8sConfig.from_dict(config)))
-    arguments = [str(recipe.file), version, name, str(nodes), str(recipe.cluster.ranks // nodes)]
-    return construct_dagster_k8s_job(
-        merged.get_k8s_job_config(launcher.job_image, launcher),
-        [argument.replace("$", "$$") for argument in arguments],  # or Kubernetes would expand variables in them
-        name,
-        merged.run_k8s_config,
-        component="trainer",
-        labels={RUN_LABEL: run.run_id},
-    )
+    return build_job(name, config, run, launcher, component="trainer", labels={RUN_LABEL: run.run_id})
 
 
 class _Attempt:
@@ -104,14 +102,13 @@ class _Attempt:
             self._store.delete(paths.rendezvous.folder(self._name))
 
     def _wait(self) -> JobProblem | None:
-        pending_seconds: float = self._cluster.pending_seconds
+        has_started = False
         while True:
             time.sleep(POLL_SECONDS)
             try:
                 pods = pods_of_job(self._name, self._namespace)
-                if sum(pod.status.phase != "Pending" for pod in pods) >= self._cluster.nodes:
-                    pending_seconds = float("inf")  # all have started, so a pod that is missing from now on was lost
-                problem = job_problem(self._name, self._namespace, pending_seconds)
+                has_started |= sum(pod.status.phase != "Pending" for pod in pods) >= self._cluster.nodes
+                problem = job_problem(self._name, self._namespace, self._cluster.pending_seconds, has_started)
                 self._relay_statuses()
             except Exception as error:  # the pods keep training while the API server or the store is unreachable
                 self._progress.say(f"Cannot read the status of Job {self._name}: {type(error).__name__}")

@@ -1,6 +1,7 @@
 """Runs steps as pods, with a stricter health check than that of dagster-k8s, and deletes pods that outlive a run."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,11 @@ from dagster._core.execution.retries import RetryMode
 from dagster._core.executor.step_delegating import CheckStepHealthResult, StepDelegatingExecutor, StepHandlerContext
 from dagster_k8s.container_context import K8sContainerContext
 from dagster_k8s.executor import K8sStepHandler
+from dagster_k8s.job import UserDefinedDagsterK8sConfig, construct_dagster_k8s_job
 from kubernetes import client
 
-from hs_assets.defs.k8s.config import PENDING_SECONDS
+from hs_assets.defs.k8s.config import DEFAULT_MAX_HOURS, PENDING_SECONDS
+from hs_assets.defs.k8s.gpu_need import config_without_gpus
 from hs_assets.utils.secrets import redact
 
 HEALTH_SECONDS = 10  # between two health checks of a step
@@ -41,7 +44,37 @@ def pod_executor(instance: dg.DagsterInstance) -> dg.Executor:
     )
 
 
+def build_job(name: str, config: dict[str, Any], run: dg.DagsterRun, launcher: Any, **options: Any) -> Any:
+    """Return a Job whose pods are like a run's, with a `pod_config` added. `options` go to dagster-k8s."""
+    merged = _container_context(config, run, launcher)
+    job_config = merged.get_k8s_job_config(launcher.job_image, launcher)
+    return construct_dagster_k8s_job(job_config, None, name, merged.run_k8s_config, **options)
+
+
+def _container_context(config: dict[str, Any], run: dg.DagsterRun, launcher: Any) -> K8sContainerContext:
+    of_run = K8sContainerContext.create_for_run(run, launcher, include_run_tags=False)
+    return of_run.merge(K8sContainerContext(run_k8s_config=UserDefinedDagsterK8sConfig.from_dict(config)))
+
+
 class _StepHandler(K8sStepHandler):
+    _replacement: dict[str, Any] | None = None  # for the op's pod settings, while a step is being launched
+
+    def launch_step(self, step_handler_context: StepHandlerContext) -> Iterator[dg.DagsterEvent]:
+        """Create the step's Job, without GPUs if the step will not use them."""
+        context = step_handler_context
+        key = self._get_step_key(context)
+        self._replacement = config_without_gpus(key, context.step_tags[key], context.dagster_run, context.instance)
+        try:
+            yield from super().launch_step(context)
+        finally:
+            self._replacement = None
+
+    def _get_container_context(self, step_handler_context: StepHandlerContext) -> K8sContainerContext:
+        context = step_handler_context
+        if self._replacement:
+            return _container_context(self._replacement, context.dagster_run, context.instance.run_launcher)
+        return super()._get_container_context(context)
+
     def check_step_health(self, step_handler_context: StepHandlerContext) -> CheckStepHealthResult:
         context = step_handler_context
         name = self._get_k8s_step_job_name(context)
@@ -52,10 +85,11 @@ class _StepHandler(K8sStepHandler):
         return CheckStepHealthResult.healthy()
 
 
-def job_problem(name: str, namespace: str, pending_seconds: float) -> JobProblem | None:
+def job_problem(name: str, namespace: str, pending_seconds: float, has_started: bool = False) -> JobProblem | None:
     """Return why a Job that has not reported its result never will, or None if it still may.
 
-    A Job whose pods have not all started within `pending_seconds` is deleted.
+    A Job whose pods have not all started within `pending_seconds` of its admission is deleted.
+    `has_started` says that all its pods were seen running, so a pod that is missing now was lost.
     """
     try:
         job: Any = client.BatchV1Api().read_namespaced_job(name, namespace, _request_timeout=REQUEST_SECONDS)
@@ -69,7 +103,11 @@ def job_problem(name: str, namespace: str, pending_seconds: float) -> JobProblem
     if job.status.completion_time:  # the step's last event may still be on its way
         is_overdue = time.time() - job.status.completion_time.timestamp() > EXIT_SECONDS
         return JobProblem("ended without finishing its step.") if is_overdue else None
-    waited = time.time() - job.metadata.creation_timestamp.timestamp()
+    if has_started:
+        return JobProblem("was preempted by its queue.", lost_a_pod=True) if job.spec.suspend else None
+    if job.spec.suspend:
+        return _queue_problem(job)
+    waited = time.time() - _admission_time(job)
     pending = [pod for pod in pods if pod.status.phase == "Pending"]
     if waited > pending_seconds and len(pods) - len(pending) < (job.spec.parallelism or 1):
         reason = " ".join(dict.fromkeys(map(_why_pending, pending))) or _why_no_pod(name, namespace)
@@ -114,6 +152,23 @@ def delete_job(job: str, namespace: str) -> None:
     except client.ApiException as error:
         if error.status != 404:
             raise
+
+
+def _queue_problem(job: Any) -> JobProblem | None:
+    """Delete a suspended Job, and say why, once it has waited for as long as it may run. Its queue may not exist."""
+    waited = time.time() - job.metadata.creation_timestamp.timestamp()
+    if waited <= (job.spec.active_deadline_seconds or DEFAULT_MAX_HOURS * 3600):
+        return None
+    delete_job(job.metadata.name, job.metadata.namespace)
+    return JobProblem("was not admitted within cluster.max_hours. Check its queue's name and quota.")
+
+
+def _admission_time(job: Any) -> float:
+    """Return when a Job that is not suspended was created or resumed. Just after it is resumed, that is now."""
+    for condition in job.status.conditions or ():
+        if condition.type == "Suspended":
+            return time.time() if condition.status == "True" else condition.last_transition_time.timestamp()
+    return job.metadata.creation_timestamp.timestamp()
 
 
 def _has_outlived(pod: Any, run: dg.RunRecord) -> bool:
