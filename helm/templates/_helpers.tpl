@@ -45,6 +45,77 @@ fsGroupChangePolicy: OnRootMismatch
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/* The security context of a pod that runs the image. */}}
+{{- define "hs.imageSecurity" -}}
+{{ include "hs.podSecurity" .Values.user }}
+{{- with .Values.supplementalGroups }}
+supplementalGroups: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* The next two templates are for every pod that Helm manages. This one takes (list $ component). */}}
+{{- define "hs.podLabels" -}}
+{{ merge (include "hs.selector" . | fromYaml) (first .).Values.podLabels | toJson }}
+{{- end }}
+
+{{- define "hs.placement" -}}
+enableServiceLinks: false
+imagePullSecrets: {{ include "hs.pullSecrets" . }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+affinity: {{ toJson .Values.affinity }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* A container of the image, without its name and command. Takes (list $ surroundings resources). */}}
+{{- define "hs.container" -}}
+{{- $ := first . -}}
+image: {{ include "hs.image" $ | quote }}
+imagePullPolicy: {{ $.Values.image.pullPolicy }}
+resources: {{ toJson (last .) }}
+securityContext: {{- include "hs.containerSecurity" $ | nindent 2 }}
+{{ omit (index . 1) "volumes" | toYaml }}
+{{- end }}
+
+{{/*
+The spec of a Job that runs one command, with no access to Kubernetes. Takes a dict with `root`, `component`,
+`command`, `resources`, `surroundings` and, for a cloud role, `account`.
+*/}}
+{{- define "hs.jobSpec" -}}
+{{- $ := .root -}}
+backoffLimit: 0
+ttlSecondsAfterFinished: {{ int64 $.Values.runs.keepFinishedSeconds }}
+template:
+  metadata:
+    labels: {{ include "hs.podLabels" (list $ .component) }}
+    annotations: {{ toJson $.Values.podAnnotations }}
+  spec:
+    restartPolicy: Never
+    automountServiceAccountToken: false
+    {{- with .account }}
+    serviceAccountName: {{ $.Release.Name }}-{{ . }}
+    {{- end }}
+    {{- include "hs.placement" $ | nindent 4 }}
+    securityContext: {{- include "hs.imageSecurity" $ | nindent 6 }}
+    volumes: {{ toJson .surroundings.volumes }}
+    containers:
+      - name: {{ .component }}
+        command: {{ toJson .command }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        {{- include "hs.container" (list $ .surroundings .resources) | nindent 8 }}
+{{- end }}
+
+{{/* The data of a ConfigMap that holds the recipes. */}}
+{{- define "hs.recipes" -}}
+{{- range $name, $recipe := .Values.recipes }}
+{{- if $recipe }}
+{{ $name }}.yaml: {{ kindIs "string" $recipe | ternary $recipe (toYaml $recipe) | toJson }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "hs.containerSecurity" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
@@ -57,7 +128,7 @@ capabilities: {drop: [ALL]}
 
 {{/*
 What a pod of the image is given. Takes (list $ works): only the pods that work on recipes
-(the code server, runs and steps) see the data, the store and the credentials.
+(all but the daemon and the web server) see the data, the store and the credentials.
 */}}
 {{- define "hs.surroundings" -}}
 {{- $ := first . }}

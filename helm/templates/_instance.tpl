@@ -3,6 +3,9 @@
 {{- $database := .Values.postgresql }}
 {{- $runs := .Values.runs }}
 {{- $pod := include "hs.surroundings" (list . true) | fromYaml }}
+{{- if dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "" $runs.affinity }}
+{{- fail "A required node affinity in runs.affinity would become an alternative to a recipe's own. Use runs.nodeSelector." }}
+{{- end }}
 telemetry: {enabled: false}
 nux: {enabled: false}
 storage:
@@ -37,12 +40,20 @@ run_launcher:
     load_incluster_config: true
     fail_pod_on_run_failure: true
     labels: {hs-assets/release: {{ quote .Release.Name }}}
-    # Steps inherit all of this, so it holds no limit and no node selector.
+    # Steps inherit all of this, so it holds no limit.
     run_k8s_config:
+      {{- $metadata := dict "labels" $runs.labels "annotations" $runs.annotations }}
+      job_metadata: {{ toJson $metadata }}
+      pod_template_spec_metadata: {{ toJson $metadata }}
       job_spec_config: {ttlSecondsAfterFinished: {{ int64 $runs.keepFinishedSeconds }}}
       pod_spec_config:
         enableServiceLinks: false
-        securityContext: {{- include "hs.podSecurity" .Values.user | nindent 10 }}
+        {{- range $key, $value := pick $runs "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+        {{- if $value }}
+        {{ $key }}: {{ toJson $value }}
+        {{- end }}
+        {{- end }}
+        securityContext: {{- include "hs.imageSecurity" . | nindent 10 }}
         volumes: {{ toJson $pod.volumes }}
       container_config:
         securityContext: {{- include "hs.containerSecurity" . | nindent 10 }}

@@ -1,12 +1,9 @@
 {{- $workspace := printf "%s/home/workspace.yaml" .Values.mountPath }}
-{{- $parts := dict "webserver" .Values.webserver "daemon" .Values.daemon "code" .Values.codeServer }}
+{{- $parts := dict "webserver" .Values.webserver "daemon" .Values.daemon "code" .Values.codeServer "reports" .Values.reports }}
 {{- range $name, $part := $parts }}
-{{- $pod := include "hs.surroundings" (list $ (eq $name "code")) | fromYaml }}
-{{- $container := omit $pod "volumes" }}
-{{- $_ := set $container "image" (include "hs.image" $) }}
-{{- $_ := set $container "imagePullPolicy" $.Values.image.pullPolicy }}
-{{- $_ := set $container "resources" $part.resources }}
-{{- $_ := set $container "securityContext" (include "hs.containerSecurity" $ | fromYaml) }}
+{{- $hasStore := has $name (list "code" "reports") }}
+{{- $pod := include "hs.surroundings" (list $ $hasStore) | fromYaml }}
+{{- $container := include "hs.container" (list $ $pod $part.resources) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -18,18 +15,20 @@ spec:
     matchLabels: {{- include "hs.selector" (list $ $name) | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "hs.selector" (list $ $name) | nindent 8 }}
-      annotations:
-        checksum/settings: {{ include (print $.Template.BasePath "/settings.yaml") $ | sha256sum | quote }}
+      labels: {{ include "hs.podLabels" (list $ $name) }}
+      {{- $checksum := include (print $.Template.BasePath "/settings.yaml") $ | sha256sum }}
+      annotations: {{ merge (dict "checksum/settings" $checksum) $.Values.podAnnotations | toJson }}
     spec:
+      {{- if eq $name "reports" }}
+      serviceAccountName: {{ $.Release.Name }}-code  # for its cloud role
+      automountServiceAccountToken: false
+      {{- else }}
       serviceAccountName: {{ $.Release.Name }}-{{ $name }}
-      enableServiceLinks: false
-      imagePullSecrets: {{ include "hs.pullSecrets" $ }}
-      nodeSelector: {{ toJson $.Values.nodeSelector }}
-      tolerations: {{ toJson $.Values.tolerations }}
-      securityContext: {{- include "hs.podSecurity" $.Values.user | nindent 8 }}
+      {{- end }}
+      {{- include "hs.placement" $ | nindent 6 }}
+      securityContext: {{- include "hs.imageSecurity" $ | nindent 8 }}
       volumes: {{- toYaml $pod.volumes | nindent 8 }}
-      {{- if ne $name "code" }}
+      {{- if not $hasStore }}
       initContainers:
         - name: database
           command:
@@ -44,11 +43,11 @@ spec:
               {{- end }}
             - {{ include "hs.databaseHost" $ | quote }}
             - {{ quote $.Values.postgresql.port }}
-          {{- toYaml $container | nindent 10 }}
+          {{- $container | nindent 10 }}
       {{- end }}
       containers:
         - name: {{ $name }}
-          {{- toYaml $container | nindent 10 }}
+          {{- $container | nindent 10 }}
           {{- if eq $name "daemon" }}
           command: [dagster-daemon, run, --workspace, {{ $workspace }}]
           livenessProbe:
@@ -62,6 +61,10 @@ spec:
           {{- if eq $name "code" }}
           {{- $address = replace "\"::\"" "\"[::]\"" $address }}
           command: [dagster, code-server, start, {{ $address }}, --module-name, hs_assets.definitions]
+          {{- else if eq $name "reports" }}
+          {{- $probe = dict "tcpSocket" (dict "port" $part.port) }}
+          {{- $serve := printf "from hs_assets.defs.local.report_server import serve; serve(%q, %v)" $.Values.listenAddress $part.port }}
+          command: [python3, -c, {{ quote $serve }}]
           {{- else }}
           {{- $probe = dict "httpGet" (dict "port" $part.port "path" "/server_info") }}
           command: [dagster-webserver, {{ $address }}, --workspace, {{ $workspace }}]

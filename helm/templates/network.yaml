@@ -10,17 +10,19 @@ spec:
     - from:
         - podSelector:
             matchLabels: {hs-assets/release: {{ quote .Release.Name }}}
-{{- with .Values.networkPolicy.webserverFrom }}
+{{- range $name := list "webserver" "reports" }}
+{{- with $.Values.networkPolicy.webserverFrom }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "hs.metadata" (list $ "webserver") | nindent 2 }}
+metadata: {{- include "hs.metadata" (list $ $name) | nindent 2 }}
 spec:
   podSelector:
-    matchLabels: {{- include "hs.selector" (list $ "webserver") | nindent 6 }}
+    matchLabels: {{- include "hs.selector" (list $ $name) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - from: {{ toJson . }}
-      ports: [{port: {{ $.Values.webserver.port }}}]
+      ports: [{port: {{ (get $.Values $name).port }}}]
+{{- end }}
 {{- end }}
 {{- end }}

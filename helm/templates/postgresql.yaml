@@ -23,13 +23,11 @@ spec:
     matchLabels: {{- include "hs.selector" (list . "postgresql") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "hs.selector" (list . "postgresql") | nindent 8 }}
+      labels: {{ include "hs.podLabels" (list . "postgresql") }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false
-      imagePullSecrets: {{ include "hs.pullSecrets" . }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      {{- include "hs.placement" . | nindent 6 }}
       securityContext: {{- include "hs.podSecurity" 999 | nindent 8 }}
       containers:
         - name: postgresql

@@ -31,6 +31,8 @@ data:
     "HS_ASSETS_AUTOMATE" "1"
     "HS_ASSETS_TICK_SECONDS" .Values.runs.tickSeconds
     "HS_ASSETS_UI_URL" (printf "http://%s:%v" (include "hs.host" (list . "webserver")) .Values.webserver.port)
+    "HS_ASSETS_REPORTS_URL" (.Values.reports.url | default (printf "http://127.0.0.1:%v" .Values.reports.port) | trimSuffix "/")
+    "HS_ASSETS_COMPILE_CACHE" (ternary (printf "%s/models/compiled" $root) "" .Values.modelCache.enabled)
     "HF_HUB_CACHE" (printf "%s/%s" $root (ternary "models" "home/models" .Values.modelCache.enabled))
     "HF_HUB_DISABLE_TELEMETRY" "1"
     "DAGSTER_DISABLE_TELEMETRY" "1"

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from hs_assets_tests.cluster.processes import LOOPBACK, free_port, server
 
-CONTROLLERS = "job,deployment,replicaset,statefulset,garbagecollector,serviceaccount,persistentvolume-binder"
+CONTROLLERS = "job,cronjob,deployment,replicaset,statefulset,garbagecollector,serviceaccount,persistentvolume-binder"
 
 
 def with_token(kubeconfig, token):

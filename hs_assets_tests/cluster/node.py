@@ -8,6 +8,7 @@ the loopback address.
 import base64
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -27,7 +28,7 @@ from kubernetes import client, config
 from hs_assets_tests.cluster.control_plane import with_token
 from hs_assets_tests.cluster.processes import LOOPBACK, kill, spawn
 
-NAME, GPU = "stand-in", "nvidia.com/gpu"
+NAME, GPU, RDMA = "stand-in", "nvidia.com/gpu", "rdma/ib"
 NOBODY = 65534
 
 # What PostgreSQL's image does before it runs its arguments.
@@ -79,8 +80,8 @@ class Node:
         self._private = kubeconfig.parent
         for path in (self.logs, self.mounts, self.mounts / "tmp"):
             path.mkdir()
-        size = {"cpu": "64", "memory": "256Gi", "pods": "110", GPU: str(gpus)}
-        self.api.create_node({"metadata": {"name": NAME}})
+        size = {"cpu": "64", "memory": "256Gi", "pods": "110", GPU: str(gpus), RDMA: "8"}
+        self.api.create_node({"metadata": {"name": NAME, "labels": {"pool": "gpu"}}})
         status = {"capacity": size, "allocatable": size, "conditions": [{"type": "Ready", "status": "True"}]}
         self.api.patch_node_status(NAME, {"status": status})
 
@@ -261,11 +262,14 @@ class Node:
 
 
 def _passes(probe, environment):
-    with suppress(requests.RequestException, grpc.RpcError, subprocess.TimeoutExpired):
+    with suppress(OSError, grpc.RpcError, subprocess.TimeoutExpired):
         if probe.http_get:
             with requests.Session() as session:
                 session.trust_env = False
                 return session.get(f"http://{LOOPBACK}:{probe.http_get.port}{probe.http_get.path}", timeout=30).ok
+        if probe.tcp_socket:
+            socket.create_connection((LOOPBACK, probe.tcp_socket.port), timeout=30).close()
+            return True
         if probe.grpc:
             with grpc.insecure_channel(f"{LOOPBACK}:{probe.grpc.port}", [("grpc.enable_http_proxy", 0)]) as channel:
                 request = health_pb2.HealthCheckRequest(service=probe.grpc.service)

@@ -21,6 +21,11 @@ NAME, NAMESPACE, STORE = "hs", "drafts", f"{BUCKET}/cluster"
 CHART = tiny.ROOT / "helm"
 CHUNK_ROWS = 4
 FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+SERVICES = ("webserver", "daemon", "code", "reports", "postgresql")
+
+
+def far_off_hour():
+    return (datetime.now(UTC).hour + 12) % 24
 
 
 class Release:
@@ -38,8 +43,11 @@ class Release:
             "secrets": ["s3"],
             "env": {**s3.settings, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
             # The daemon looks every 5 s, and at 5 would find a sensor not quite due every other time.
-            "runs": {"maxOnGpus": 3, "tickSeconds": 4},
-            **{part: {"port": free_port()} for part in ("webserver", "codeServer", "postgresql")},
+            "runs": {"maxOnGpus": 3, "tickSeconds": 4, "labels": {"team": "drafts"}, "priorityClassName": "low"},
+            "podLabels": {"team": "platform"},
+            "priorityClassName": "high",
+            "gc": {"delete": True, "schedule": f"0 {far_off_hour()} * * *"},
+            **{part: {"port": free_port()} for part in ("webserver", "codeServer", "reports", "postgresql")},
             # The rest is for the stand-in node.
             "mountPath": str(node.mounts),
             "listenAddress": LOOPBACK,
@@ -57,21 +65,24 @@ class Release:
         claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
         self.api.create_namespaced_persistent_volume_claim(NAMESPACE, {"metadata": {"name": "data"}, "spec": claim})
         tiny.save_target(self.data / "tiny")
-        self.upgrade()
-        self.wait("the release to be ready", lambda: sum(pod.ready for pod in self.services()) == 4)
+        for name, value in {"low": 1, "high": 2}.items():
+            priority = {"metadata": {"name": name}, "value": value, "preemptionPolicy": "Never"}
+            client.SchedulingV1Api(self.api.api_client).create_priority_class(priority)
+        self.upgrade(checks=True)
+        self.wait("the release to be ready", lambda: sum(pod.ready for pod in self.services()) == len(SERVICES))
 
-    def upgrade(self):
+    def upgrade(self, checks=False):
         file = self.node.kubeconfig.parent / "values.json"
         file.write_text(json.dumps(self.values))
-        self.helm("upgrade", "--install", NAME, CHART, "--values", file)
+        self.helm("upgrade", "--install", NAME, CHART, "--values", file, f"--no-hooks={not checks}")
 
     def helm(self, *arguments):
         return self._run("helm", "--kubeconfig", self.node.kubeconfig, "--namespace", NAMESPACE, *arguments)
 
-    def set_recipe(self, name, automation=None, draft=None, **cluster):
+    def set_recipe(self, name, automation=None, draft=None, checks=False, **cluster):
         """Its dataset is a drop folder of the same name."""
         (self.data / name).mkdir(exist_ok=True)
-        far_off = f"0 {(datetime.now(UTC).hour + 12) % 24} * * *"
+        far_off = f"0 {far_off_hour()} * * *"
         self.values["recipes"][name] = {
             "target": {"model": "../data/tiny", "dtype": "float32"},
             "datasets": {"chats": {"path": f"../data/{name}", "chunk_rows": CHUNK_ROWS}},
@@ -82,7 +93,7 @@ class Release:
             "cluster": cluster,
             "automation": {"cron": far_off, "settle_seconds": 1, "retry_seconds": 0, **(automation or {})},
         }
-        self.upgrade()
+        self.upgrade(checks)
 
     def drop(self, name, first, chunks):
         rows = tiny.sums(first, first + chunks * CHUNK_ROWS)
@@ -103,7 +114,20 @@ class Release:
     # Kubernetes
 
     def services(self):
-        return [pod for pod in list(self.node.pods.values()) if "dagster/run-id" not in pod.labels]
+        return self.pods_of(*SERVICES)
+
+    def pods_of(self, *components):
+        pods = list(self.node.pods.values())
+        return [pod for pod in pods if pod.labels.get("app.kubernetes.io/component") in components]
+
+    def job_of(self, pod):
+        return self.batch.read_namespaced_job(pod.labels["job-name"], NAMESPACE)
+
+    def log_of_first(self, component):
+        """Wait for the component's first pod to succeed, and return its output."""
+        pod, *_ = self.wait(f"the pod of {component}", lambda: [pod for pod in self.pods_of(component) if pod.ended])
+        assert pod.process.returncode == 0, pod.log.read_text()
+        return pod.log.read_text()
 
     def pods(self, stage=None):
         """Those that have reached the node, oldest first: of a stage, or else all that have a GPU."""
@@ -206,7 +230,7 @@ class Release:
 
     def execute(self, *command):
         """As `kubectl exec` into the code server does."""
-        (code,) = (pod for pod in self.services() if pod.labels["app.kubernetes.io/component"] == "code")
+        (code,) = self.pods_of("code")
         return self._run(*command, env=code.environment)
 
     def _run(self, *command, **options):

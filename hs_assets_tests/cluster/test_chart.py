@@ -9,6 +9,8 @@ import yaml
 from hs_assets_tests.cluster.release import CHART
 from hs_assets_tests.support.tiny import ROOT
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
 
 def render(**values):
     values = json.dumps({"image": {"repository": "team/hs-assets"}} | values)
@@ -53,6 +55,21 @@ def test_an_external_database_replaces_the_embedded_one():
     assert objects["ConfigMap", "hs-env"]["data"]["PGTZ"] == "UTC"  # or, west of it, no failed run would be counted
 
 
+def test_gc_deletes_nothing_unless_it_is_told_to():
+    (container,) = render()["CronJob", "hs-gc"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    assert container["command"] == ["hs-assets", "gc"]
+
+
+def test_every_volume_is_checked_as_the_user_and_groups_that_runs_have():
+    objects = render(data={"existingClaim": "data"}, supplementalGroups=[2000000])
+    pod = objects["Job", "hs-check-storage"]["spec"]["template"]["spec"]
+    checked = " ".join(pod["containers"][0]["command"])
+    assert checked.endswith("--read /hs-assets/data --write /hs-assets/models --write /hs-assets/store")
+    launcher = yaml.safe_load(objects["ConfigMap", "hs-instance"]["data"]["dagster.yaml"])["run_launcher"]["config"]
+    assert launcher["run_k8s_config"]["pod_spec_config"]["securityContext"] == pod["securityContext"]
+    assert pod["securityContext"]["supplementalGroups"] == [2000000]
+
+
 def test_a_recipe_arrives_as_it_was_written():
     texts = {file.stem: file.read_text() for file in (ROOT / "recipes").glob("*.yaml")}
     texts["template"] = "target: {model: m, template_options: {note: '{{ not for Helm }} é'}}\n"
@@ -75,6 +92,8 @@ def test_a_variable_arrives_as_it_was_written():
         ({"store": {"url": "s3://key:hunter2@bucket"}}, "holds a password"),
         ({"env": {"HF_TOKEN": "hunter2"}}, "looks like a credential"),
         ({"postgresql": {"host": "db"}}, "existingSecret"),
+        ({"runs": {"labels": {"dagster/run-id": "x"}}}, "dagster/run-id"),
+        ({"runs": {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": []}}}}}, "Use runs.nodeSelector"),
     ],
 )
 def test_bad_values_are_refused(values, message):

@@ -8,13 +8,26 @@ from collections import Counter
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from kubernetes import client
 
-from hs_assets_tests.cluster.release import NAME, NAMESPACE, STORE
+from hs_assets_tests.cluster.node import RDMA
+from hs_assets_tests.cluster.processes import LOOPBACK
+from hs_assets_tests.cluster.release import CHART, NAME, NAMESPACE, SERVICES, STORE
 from hs_assets_tests.support.training import assert_same
 
 LOAD = "Loading the target"
 STAGES = ("source", "conversations", "tokens", "states", "draft", "evaluation", "release")
+QUEUE = "kueue.x-k8s.io/queue-name"
+NO_DISRUPTION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+IN_GPU_POOL = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "pool", "operator": "In", "values": ["gpu"]}]}]}
+FLEET = {
+    "labels": {QUEUE: "gpus"},
+    "annotations": {"states": {"karpenter.sh/do-not-disrupt": False}},
+    "priority_class": {"draft": "high"},
+    "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": IN_GPU_POOL}},
+    "extra_resources": {"draft": {RDMA: 1}},
+}
 
 
 def chunks(count):
@@ -50,7 +63,7 @@ def wait_for_draft(release, name, version, failures=0):
 
 def test_a_dropped_file_becomes_a_gpu_job_for_each_chunk_and_a_draft_in_s3(release, s3):
     s3.allow(0)
-    release.set_recipe("single")
+    release.set_recipe("single", checks=True, **FLEET)
     release.drop("single", 0, chunks=4)
 
     def saturated():
@@ -67,9 +80,92 @@ def test_a_dropped_file_becomes_a_gpu_job_for_each_chunk_and_a_draft_in_s3(relea
     assert status["rows"]["kept"] == 16
     assert release.materialized("single", "states") == chunks(4)
     stages = Counter(pod.labels["hs-assets/stage"] for pod in release.pods())
-    assert stages == {"states": 4, "draft": 1, "evaluation": 1, "release": 1}
+    assert stages == {"states": 4, "draft": 1, "evaluation": 1}  # a first release compares nothing, so it takes no GPU
     assert release.node.most_gpus == 2
     assert all("dagster/sensor_name" in run["tags"] for run in release.runs())
+
+
+def test_the_jobs_of_those_runs_had_the_settings_of_the_chart_and_of_their_stage(release):
+    (draft,), (gate,), states = release.pods("draft"), release.pods("release"), release.pods("states")[0]
+    run = release.run_pod_of(draft)
+    for pod, queue in [(draft, "gpus"), (states, "gpus"), (gate, None), (run, None)]:
+        for labels in (pod.labels, release.job_of(pod).metadata.labels):
+            assert (labels["team"], labels.get(QUEUE)) == ("drafts", queue)
+        affinity = release.api.api_client.sanitize_for_serialization(pod.spec.spec.affinity)
+        assert affinity == (FLEET["affinity"] if queue else None)
+    assert all(NO_DISRUPTION.items() <= pod.spec.metadata.annotations.items() for pod in (run, draft))
+    assert states.spec.metadata.annotations["karpenter.sh/do-not-disrupt"] == "false"
+    assert [pod.spec.spec.priority for pod in (draft, states, run)] == [2, 1, 1]
+    assert [pod.spec.spec.containers[0].resources.limits.get(RDMA) for pod in (draft, states)] == ["1", None]
+    assert {(pod.labels["team"], pod.spec.spec.priority) for pod in release.services()} == {("platform", 2)}
+    assert draft.environment["HS_ASSETS_COMPILE_CACHE"].startswith(draft.environment["HF_HUB_CACHE"])
+
+
+def test_the_release_reaches_vllms_pod_from_s3_and_its_report_is_served(release, s3):
+    """The example Deployment, with this cluster's names. A command that reads the draft stands in for vLLM."""
+    folder, since = release.node.mounts / "draft", len(s3.requests)
+    text = (CHART / "examples/vllm.yaml").read_text()
+    for name, ours in {"/draft": folder, "support": "single", "my-bucket/store": STORE, "store-reader": "s3"}.items():
+        text = text.replace(name, str(ours))
+    deployment, *services = yaml.safe_load_all(text)
+    deployment["spec"]["replicas"] = 1
+    template = deployment["spec"]["template"]
+    template["metadata"]["labels"]["app.kubernetes.io/component"] = "vllm"
+    (init,), (vllm,) = template["spec"]["initContainers"], template["spec"]["containers"]
+    init["env"] += [{"name": name, "value": value} for name, value in s3.settings.items()]
+    loaded = json.loads(vllm["command"][-1])["model"]
+    vllm["command"] = ["sh", "-ec", 'cp "$0/model.safetensors" served; exec sleep 600', loaded]
+    vllm["readinessProbe"] = {"exec": {"command": ["cmp", f"{loaded}/model.safetensors", f"{folder.parent}/served"]}}
+    apps = client.AppsV1Api(release.api.api_client)
+    apps.create_namespaced_deployment(NAMESPACE, deployment)
+    for service in services:
+        release.api.create_namespaced_service(NAMESPACE, service, dry_run="All")
+
+    def is_ready():
+        assert not any(pod.restarts for pod in release.pods_of("vllm")), release.pods_of("vllm")[0].log.read_text()
+        return any(pod.ready for pod in release.pods_of("vllm"))
+
+    release.wait("vLLM's pod", is_ready)
+    apps.delete_namespaced_deployment("vllm", NAMESPACE)
+    assert any(method == "GET" and path.endswith("/model.safetensors") for method, path, *_ in s3.requests[since:])
+    (draft,) = release.status("single")["drafts"]
+    assert (folder.parent / "served").read_bytes() == s3.fs.cat(f"{draft['path']}/model.safetensors")
+
+    report = release.session.get(f"http://{LOOPBACK}:{release.values['reports']['port']}/single/v0001", timeout=60)
+    assert "Released" in report.text and report.content.endswith(s3.fs.cat(draft["report"])[-2000:])
+    release.wait("its GPU to be free", lambda: all(pod.ended for pod in release.pods_of("vllm")))
+
+
+def test_the_scheduled_gc_frees_what_a_dead_writer_left_while_a_plan_runs_as_a_job(release, s3):
+    def schedule(cron):
+        release.values["gc"]["schedule"] = cron
+        release.upgrade()
+
+    chunk = s3.fs.glob(f"{STORE}/states/*/*/manifest.json")[0].removesuffix("/manifest.json")
+    orphan, far_off = f"{chunk}/{'0' * 16}/part-00000.safetensors", release.values["gc"]["schedule"]
+    s3.fs.pipe_file(orphan, b"never committed")
+    schedule("* * * * *")
+    job = json.loads(release.execute("python3", "-m", "hs_assets.defs.k8s.one_off", "plan", "single"))
+    release.batch.create_namespaced_job(NAMESPACE, job)
+
+    assert "Freed" in release.log_of_first("gc")
+    schedule(far_off)
+    assert "16 rows in 4 chunks" in release.log_of_first("plan")
+    assert [(pod.gpus, pod.labels[QUEUE]) for pod in release.pods_of("plan")] == [(1, "gpus")]
+    assert not s3.fs.exists(orphan)
+    assert all(stage["done"] == stage["total"] for stage in release.status("single")["stages"].values())
+
+
+def test_an_upgrade_with_a_broken_recipe_is_refused_and_changes_nothing(release):
+    sound = release.values["recipes"]["single"]
+    installed = release.api.read_namespaced_config_map(f"{NAME}-recipes", NAMESPACE).data
+    release.values["recipes"]["single"] = sound | {"draft": {"epoks": 1}}
+    with pytest.raises(AssertionError, match="pre-upgrade hooks failed"):
+        release.upgrade(checks=True)
+    release.values["recipes"]["single"] = sound
+    assert "unknown key 'draft.epoks'" in release.pods_of("check-recipes")[-1].log.read_text()
+    assert release.api.read_namespaced_config_map(f"{NAME}-recipes", NAMESPACE).data == installed
+    assert [pod.process.returncode for pod in release.pods_of("check-storage")] == [0, 0]
 
 
 def test_a_tick_computes_only_new_rows(release, s3):
@@ -164,7 +260,7 @@ def test_one_launch_with_the_sensor_off_takes_a_new_recipe_to_a_release(release,
     assert status() == "COMPLETED_SUCCESS", release.messages(release.runs()[runs_before]["id"])
     wait_for_draft(release, "clicked", "v0001", failures=3)
     assert release.materialized("clicked", "states") == chunks(2)
-    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "states", *STAGES[4:]]
+    assert [pod.labels["hs-assets/stage"] for pod in release.pods()[before:]] == ["states", "states", *STAGES[4:6]]
     assert Counter(kind for kind, _ in states_requests(s3, since)) == {"computed": 2, "committed": 2}
     assert not any("dagster/sensor_name" in run["tags"] for run in release.runs()[runs_before:])
 
@@ -172,7 +268,7 @@ def test_one_launch_with_the_sensor_off_takes_a_new_recipe_to_a_release(release,
 def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(release, s3):
     """The earlier stages, and the same draft on one rank, are made beforehand without Dagster."""
     draft = {"epochs": 60, "batch_tokens": 100, "learning_rate": 1e-4, "optimizer": "adamw"}
-    release.set_recipe("pair", {"enabled": False}, draft, gpus={"draft": 2}, gpus_per_node=1)
+    release.set_recipe("pair", {"enabled": False}, draft, gpus={"draft": 2}, gpus_per_node=1, **FLEET)
     release.drop("pair", 200, chunks=3)
     recipe, alone = release.node.mounts / "recipes/pair.yaml", release.node.mounts / "tmp/alone.pt"
     release.reload_until_it_has("pair")
@@ -190,6 +286,8 @@ def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(re
     release.wait("the first steps", lambda: status() and s3.fs.glob(f"{STORE}/metrics/{folder}/*"))
     by_index = {pod.environment["JOB_COMPLETION_INDEX"]: pod for pod in trainers()}
     assert {index: pod.gpus for index, pod in by_index.items()} == {"0": 1, "1": 1}
+    assert release.job_of(by_index["0"]).metadata.labels[QUEUE] == "gpus"
+    assert by_index["0"].spec.spec.containers[0].resources.limits[RDMA] == "1"
     release.api.delete_namespaced_pod(by_index["1"].name, NAMESPACE)
     release.wait("the draft", lambda: status() == "SUCCESS")
     release.wait_until_idle()
@@ -205,7 +303,7 @@ def test_a_draft_trains_as_a_job_of_two_pods_and_survives_the_deletion_of_one(re
 
 def test_new_recipes_restarted_nothing_and_kept_the_password(release):
     services = release.services()
-    assert len(services) == 4 and not any(pod.ended for pod in services)
+    assert len(services) == len(SERVICES) and not any(pod.ended for pod in services)
     password = release.node.secret(f"{NAME}-postgresql", NAMESPACE)["password"]
     assert {pod.environment.get("PGPASSWORD") or pod.environment["POSTGRES_PASSWORD"] for pod in services} == {password}
 
