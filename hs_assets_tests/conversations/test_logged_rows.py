@@ -320,6 +320,12 @@ def test_a_prefill_starts_its_answer(row):
     assert convert(row).messages == [user("Q"), assistant("It is", prefill="It")]
 
 
+def test_a_prefill_that_nothing_continues_is_no_answer():
+    assert convert({"messages": [user("Q"), assistant("It")], "continue_final_message": True}).messages == [user("Q")]
+    assert convert({"messages": [user("Q"), assistant("It", prefix=True)]}).messages == [user("Q")]
+    assert convert({"text": "<|user|>\nQ<|assistant|>\nA"}).messages == PAIR
+
+
 @pytest.mark.parametrize(
     ("extra", "options"),
     [
@@ -372,11 +378,18 @@ def test_vllm_logs_give_the_served_ids_and_name_what_they_lack(tmp_path):
         "DEBUG Generated response a details: output_token_ids: [4, 5]",
         "INFO Generated response a: output: '[tool_calls: f({})]', finish_reason: tool_calls",
         "INFO Generated response c: output: 'C', finish_reason: stop",
+        f"DEBUG Request d JSON body: {json.dumps(REQUEST)}",
+        "DEBUG Request resp_d_0 details: prompt: 'z', prompt_token_ids: [1, 7].",
+        "DEBUG Generated response resp_d (streaming complete) details: output_token_ids: (8, 9)",
+        "INFO Generated response resp_d (streaming complete): output: 'D', finish_reason: stop",
         "INFO Engine 000: Avg prompt throughput: 1.0 tokens/s",
     ]
     rows, stats = read(jsonl(tmp_path, lines, "vllm.log"), max_dropped=1)
-    assert [(row.input_ids, row.loss_mask) for row in rows] == [([1, 2, 4, 5], [0, 0, 1, 1])]
-    assert stats.dropped == {"answer cut off": 1, "content not logged": 1, "not a model call": 1}
+    assert [(row.input_ids, row.loss_mask) for row in rows] == [
+        ([1, 2, 4, 5], [0, 0, 1, 1]),
+        ([1, 7, 8, 9], [0, 0, 1, 1]),
+    ]
+    assert stats.dropped == {"answer cut off": 1, "content not logged": 1, "not a model call": 2}
 
 
 def test_a_suggested_columns_key_has_been_tried(tmp_path):

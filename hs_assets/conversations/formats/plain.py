@@ -19,7 +19,7 @@ TURN_LISTS = ("messages", "conversations", "conversation")
 TELLING_NAMES = {
     *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
-    *("call_type", "options", "option_a", "c", *options.HISTORY_NAMES),
+    *("call_type", "options", "option_a", "c", "continue_final_message", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
 OUTCOMES = {*FINISH_NAMES, "status", "status_code", "statuscode"}
 FINISHED = ("stop", "end_turn", "completed", "success", 200)

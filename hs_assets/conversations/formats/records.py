@@ -111,8 +111,7 @@ class _WaitingCalls:
         return (call_id, event) if is_open and is_filler else None
 
     def _add_vllm_line(self, place: str, call_id: str, fields: Fields, size: int) -> Rows:
-        if call_id not in self.calls and f"{call_id}-0" in self.calls:  # Completions numbers a request's prompts
-            call_id += "-0"
+        call_id = vllm.prompt_id(call_id, self.calls)
         call = self._call(call_id, place, size)
         call.fields |= fields
         if vllm.is_complete(call.fields):
@@ -149,7 +148,7 @@ def _record_in(line: str) -> Any:
     """Return the record that a line of text holds after its prefix, or an InvalidRow."""
     if record := sglang.finished_request(line):
         return _time_in(line) | record if isinstance(record, dict) else record
-    value = opened(line[line.find("{") :].strip()) if "{" in line else None
+    value = opened(line[line.find("{") :].strip()) if "{" in line and not vllm.BODY.search(line, 0, 400) else None
     if isinstance(value, dict) and (holds_call(value) or stream_format(value) or "chunk" in value):
         return _time_in(line[: line.find("{")]) | value
     return InvalidRow(NOT_A_CALL)

@@ -146,9 +146,9 @@ class RowConverter:
         last = messages[-1] if messages else {"role": "", "content": ""}
         is_whole = is_list and has_answer(last) and not (call.is_request or named.assistant)
         if is_whole and not response and not (self._is_prefill(last, None) and columns.answer_columns(call.fields)):
-            if last.get("prefill") == last["content"]:  # nothing continues it
-                del last["prefill"]
-            return messages
+            if self._is_rendered:  # some templates do not close the last turn
+                last.pop("prefill", None)
+            return messages[:-1] if self._is_prefill(last, None) else messages
         answer = self._answer(response, is_structured=is_list or call.is_logged)
         if is_whole and (not answer or _is_same_answer(last, answer[-1])):
             return messages

@@ -1,6 +1,8 @@
 """vLLM's `RequestOutput`, and the lines that `--enable-log-requests` and `--enable-log-outputs` log of a request."""
 
 import re
+from collections.abc import Container
+from itertools import count, takewhile
 from typing import Any
 
 from hs_assets.conversations.conversation import InvalidRow
@@ -14,8 +16,10 @@ START = re.compile(
 )
 # Strings are matched whole, so that nothing inside one is taken for a field.
 FIELD = re.compile(
-    rf"\b(prompt|prompt_token_ids|output|output_token_ids|finish_reason): ({STRING}|\[[\d, ]*+\]|\w+)|{STRING}"
+    rf"\b(prompt|prompt_token_ids|output|output_token_ids|finish_reason): ({STRING}|[\[(][\d, ]*+[\])]|\w+)|{STRING}"
 )
+# At the level DEBUG, vLLM also prints the bodies of calls whose rendered prompts and answers it logs.
+BODY = re.compile(r"\bRequest \S+ JSON body: |\[entrypoints/[\w/.]+:\d+\] ")
 STAND_INS = ("[tool_calls: ", "<streaming_complete: ")  # what vLLM logs in place of an answer's text
 MIN_CUT_LENGTH = 16
 
@@ -38,9 +42,17 @@ def parse_line(line: str) -> tuple[str, Fields] | None:
     fields = {name: _value(text) for name, text in FIELD.findall(line, start.end()) if name and text != "None"}
     if start["stream"] == "delta":  # deltas without text are not logged, so their ids do not add up to the answer
         fields = {name: value for name, value in fields.items() if name == "finish_reason"}
-    elif start["stream"] and "output" in fields:
-        fields.pop("finish_reason", None)  # it is always "streaming_complete"
+    elif fields.get("finish_reason") == "streaming_complete":  # the last delta has given the real one
+        del fields["finish_reason"]
     return start["id"], fields
+
+
+def prompt_id(answer_id: str, known: Container[str]) -> str:
+    """Return the id under which an answer's prompt was logged. Two APIs number the prompts of a request."""
+    if f"{answer_id}-0" in known and f"{answer_id}-1" not in known:  # of several, any could be the answer's
+        return f"{answer_id}-0"
+    rounds = takewhile(known.__contains__, (f"{answer_id}_{number}" for number in count()))
+    return [answer_id, *rounds][-1]  # the Responses API prompts again after each of its own tools
 
 
 def is_complete(fields: Fields) -> bool:
@@ -67,6 +79,6 @@ def to_row(request_id: str, fields: Fields) -> Fields | InvalidRow:
 
 
 def _value(text: str) -> Any:
-    if text.startswith("["):
+    if text.startswith(("[", "(")):
         return [int(number) for number in re.findall(r"\d{1,18}", text)]
     return from_repr(text) if text[0] in "'\"" else text
