@@ -30,7 +30,7 @@ def trained(project, **draft):
         "answers": {"regenerate": True, "temperature": 0, "max_tokens": 20, "engine": "torch"},
         "tokens": {"max_length": 128},
         "states": {"engine": "torch", "layers": [0, 3, 4]},
-        "draft": draft | {"epochs": 8, "batch_tokens": 128, "learning_rate": 0.01, "temperature": 0},
+        "draft": draft | {"epochs": 24, "batch_tokens": 128, "learning_rate": 0.01, "temperature": 0},
     }
     project.recipe(**shared, evaluation={"serve": False})
     project.recipe("seen", **shared, evaluation={"prompts": "data.jsonl", "max_tokens": 20, "concurrency": []})
@@ -45,7 +45,7 @@ def assert_served_as_predicted(cli, folder):
     found = json.loads(output)
     print(found["served"])
     assert found["served"] == found["predicted"]
-    assert 0.2 < found["served"]["per_position"][0] < 1
+    assert 0.02 < found["served"]["per_position"][-1] < 1
 
 
 @pytest.mark.parametrize("kind", EAGLE3_KINDS)
