@@ -50,6 +50,10 @@ class Stopwatch(Progress):
     def advance(self, amount: int, note: str = "") -> None:
         self.times.append(time.monotonic())
 
+    @property
+    def seconds(self) -> float:
+        return self.times[-1] - self.times[0] if self.times else 0.0
+
 
 def show(options: argparse.Namespace, **row: Any) -> None:
     print(json.dumps({"at": round(time.time() - options.started), **row}), flush=True)
@@ -156,7 +160,7 @@ def run_arm(options: argparse.Namespace, arm: str) -> dict[str, Any]:
         stopwatch = Stopwatch()
         began = time.monotonic()
         run(pipeline, stage, stopwatch)
-        spent = {"seconds": time.monotonic() - began, "working_seconds": stopwatch.times[-1] - stopwatch.times[0]}
+        spent = {"seconds": time.monotonic() - began, "working_seconds": stopwatch.seconds}
         show(options, arm=arm, stage=stage, **{key: round(value, 1) for key, value in spent.items()})
         if stage in GPU_STAGES:
             total = {key: total[key] + spent[key] for key in total}
