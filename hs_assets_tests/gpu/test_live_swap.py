@@ -2,7 +2,6 @@
 
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,22 +35,20 @@ def test_a_swapped_draft_is_accepted_as_after_a_cold_start_and_changes_no_answer
         night(project)
     folder, server, asked = tmp_path / "draft", Server(), flags(200, 202)
 
-    def switch_to(version):
+    def release(version):
         gate.set_release(project.pipeline(), version)
         api.released("demo", folder)
-        server.wait_for_version(version)
 
     api.released("demo", folder)
     an_hour_ago = time.time() - 3600  # so that the server does not load it a second time
     os.utime(folder / ".current", (an_hour_ago, an_hour_ago), follow_symlinks=False)
-    with server.serving(project.status()["drafts"][1], folder), ThreadPoolExecutor(1) as pool:
+    with server.serving(project.status()["drafts"][1], folder):
         answers, cold_length = server.measure(asked)
-        swap = pool.submit(switch_to, "v0001")
-        while not swap.done():
-            assert server.measure(asked)[0] == answers
-        swap.result()
+        release("v0001")
+        assert server.answers_until("v0001", asked) == {tuple(answers)}
         other_answers, other_length = server.measure(asked)
-        switch_to("v0002")
+        release("v0002")
+        server.wait_for_version("v0002")
         last_answers, swapped_length = server.measure(asked)
     print(f"{method}: {cold_length:.3f} cold, {other_length:.3f} with v0001, {swapped_length:.3f} swapped back")
     assert answers == other_answers == last_answers

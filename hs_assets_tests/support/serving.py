@@ -75,13 +75,21 @@ class Server:
             self.wait_for_version(draft["version"], 280)
             yield
 
-    def wait_for_version(self, version, seconds=60):
-        def is_served():
-            assert self._process.poll() is None, "vLLM has ended"
-            with suppress(requests.RequestException):
-                return requests.get(self.metrics_url, timeout=5).headers.get("x-draft-version") == version
+    def serves(self, version):
+        assert self._process.poll() is None, "vLLM has ended"
+        with suppress(requests.RequestException):
+            return requests.get(self.metrics_url, timeout=5).headers.get("x-draft-version") == version
 
-        wait_for(is_served, seconds)
+    def wait_for_version(self, version, seconds=60):
+        wait_for(lambda: self.serves(version), seconds)
+
+    def answers_until(self, version, rows):
+        """Keep the server busy until it has swapped that version in, and return the distinct answers that it gave."""
+        answers, deadline = set(), time.monotonic() + 120
+        while not answers or not self.serves(version):
+            assert time.monotonic() < deadline
+            answers.add(tuple(self.measure(rows)[0]))
+        return answers
 
     def chat(self, row):
         """Ask a row's question, and return the line that a gateway would log."""

@@ -56,7 +56,7 @@ def test_new_traffic_is_noticed_learnt_delivered_and_rolled_back(project, cli, t
             assert daemon.monitor() == "passed"
 
             assert cli("rollback", "demo.yaml")[0] == 0
-            server.wait_for_version("v0001")
+            assert server.answers_until("v0001", flags(200, 202)) == {tuple(answers)}
             assert server.measure(flags(200, 202)) == (answers, first_length)
 
     assert events == ["released", "acceptance_dropped", "released", "rolled_back"]
