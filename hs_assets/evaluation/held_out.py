@@ -10,6 +10,7 @@ import numpy as np
 
 from hs_assets.conversations.chunks import conversations_artifact, is_tombstone, read_conversations
 from hs_assets.conversations.conversation import Conversation, InvalidRow
+from hs_assets.conversations.synthesized import opening_of
 from hs_assets.registry.eval_prompts import NO_CATEGORY, first_prompt, interleave_categories
 from hs_assets.registry.refresh import rows_seen_by
 from hs_assets.registry.versions import DraftSpec
@@ -21,6 +22,7 @@ from hs_assets.tokens.chunks import StoredSample, read_samples
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.online import INDEX, read_index
 from hs_assets.training.split import Split
+from hs_assets.utils.errors import UserError
 
 SPARE = 2  # times as many rows are read as are wanted, because some repeat a prompt or are too long
 
@@ -123,6 +125,11 @@ def _first_prompts(store: Store, rows: list[Row], tokenizer: ChatTokenizer) -> T
     for digest in {digest for digest, _ in rows}:
         for number, row in enumerate(read_conversations(conversations_artifact(store, digest))):
             if (digest, number) in wanted:
+                if opening_of(row) is not None:
+                    raise UserError(
+                        "The target has not written the synthesized prompts yet. Run the recipe first, or set "
+                        "evaluation.prompts."
+                    )
                 turns_by_row[digest, number] = row.id, [np.array(_encode(first_prompt(row), tokenizer), np.int32)]
     return turns_by_row
 
