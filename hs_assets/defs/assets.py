@@ -147,7 +147,6 @@ def _monitor_asset(recipe: Recipe, deps: list[dg.AssetKey]) -> dg.AssetsDefiniti
         deps=deps,
         op_tags=config.op_tags(recipe, keys.SOURCE),
         check_specs=[dg.AssetCheckSpec("acceptance", asset=key, description=ACCEPTANCE_CHECK_DESCRIPTION)],
-        output_required=False,
     )
 
 

@@ -153,19 +153,23 @@ def run_versioned(context: Context, stage: VersionedStage, recipe: Recipe) -> Ev
 
 
 def monitor(context: Context, recipe: Recipe) -> Events:
-    """Take a reading of production. Where no server of the released draft answers, only the check is reported."""
+    """Take a reading of production.
+
+    A reading of no engine is materialized too, with a warning and no figures. Dagster would otherwise fail the backfill
+    that makes the first draft, which no server can be serving yet.
+    """
     pipeline = Pipeline(recipe, store_of(context))
     pipeline.identity.require_name()
     releases = pipeline.releases()
     if not releases.released:
+        yield dg.MaterializeResult(metadata={"engines": 0})
         yield metadata.check_result(CheckResult(False, "No draft is released, so none is monitored.", is_warning=True))
         return
     production, engines = take_reading(pipeline, releases)
     _send_events(context, pipeline)
     summary = production_summary(production, releases.pointer.released, recipe.monitor)
     assert summary
-    if engines:
-        yield dg.MaterializeResult(metadata=metadata.of_production(summary) | {"engines": engines})
+    yield dg.MaterializeResult(metadata={"engines": engines, **(metadata.of_production(summary) if engines else {})})
     passed = bool(summary["steps"]) and not production.drop and not production.problems
     description = " ".join([summary["message"], *production.problems])
     yield metadata.check_result(CheckResult(passed, description, is_warning=not production.drop))

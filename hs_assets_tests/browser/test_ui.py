@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import requests
 from playwright.sync_api import expect, sync_playwright
 
@@ -17,6 +18,7 @@ from hs_assets.defs.local.instance import dagster_home
 from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import load_recipe
 from hs_assets.stages.table import VERSIONED_NAMES
+from hs_assets_tests.support.endpoint import endpoint
 from hs_assets_tests.support.project import COMMAND
 from hs_assets_tests.support.tiny import sums
 from hs_assets_tests.support.ui import FLAGS
@@ -101,12 +103,19 @@ def materialize_all(url, shot):
     return wait_for(statuses)
 
 
-def test_one_launch_ends_in_a_release_and_a_misspelt_recipe_shows_its_message(project, tmp_path):
+@pytest.fixture
+def monitor():
+    """The settings of a monitor whose server is not ready, which must not hold up a launch."""
+    with endpoint(lambda *_: (503, {})) as url:
+        yield {"metrics_url": url}
+
+
+def test_one_launch_ends_in_a_release_and_a_misspelt_recipe_shows_its_message(project, tmp_path, monitor):
     """One story, because the UI takes long to start. The home is empty, and the sensor is off until the end."""
     shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
     project.data(sums(0, 24), "drop.jsonl")
     datasets = {"support": {"path": "drop.jsonl", "chunk_rows": 8}}
-    recipe = load_recipe(project.recipe(datasets=datasets, cluster={"chunks_per_op": 4}))
+    recipe = load_recipe(project.recipe(datasets=datasets, cluster={"chunks_per_op": 4}, monitor=monitor))
     assets = {stage: keys.asset_key(stage, recipe, *sources_of(recipe)) for stage in ("tokens", "states")}
     assets |= {stage: keys.asset_key(stage, recipe) for stage in VERSIONED_NAMES}
     assert not project.store.parent.exists()

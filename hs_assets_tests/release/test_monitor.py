@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
-from hs_assets.defs import keys
+from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.registry.production import Counts, Production, Reading, refresh_request
 from hs_assets.release import gate, scrape
@@ -188,7 +188,9 @@ def test_a_drop_fails_the_check_and_gets_one_refresh_of_rows_that_would_have_wai
         assert daemon.settle() == []
         server.is_up = False
         assert daemon.monitor() == "WARN"
-        assert not instance.get_latest_materialization_event(keys.asset_key("monitor", released.pipeline().recipe))
+        assert queries.latest_metadata(instance, keys.asset_key("monitor", released.pipeline().recipe)) == {
+            "engines": 0
+        }
         server.is_up = True
         outcomes = []
         for decoded in [(0,), (100, 100, 100), (100, 0), (100, 0)]:
