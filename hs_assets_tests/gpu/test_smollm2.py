@@ -69,12 +69,12 @@ def acceptance_by_position(address):
     return [sample.value / drafts for sample in sorted(accepted, key=lambda sample: int(sample.labels["position"]))]
 
 
-def load_and_draft_length(draft):
-    """Return the most requests at once at which the serving line drafts, and its least draft length up to there."""
+def load_and_draft_lengths(draft):
+    """Return the most requests at once at which the serving line drafts, and its draft lengths up to there."""
     options = json.loads(next(word for word in shlex.split(draft["command"]) if "num_speculative_tokens" in word))
     schedule = options.get("num_speculative_tokens_per_batch_size", [[1, 64, options["num_speculative_tokens"]]])
     drafting = [tier for tier in schedule if tier[2]]
-    return drafting[-1][1], min(length for _, _, length in drafting)
+    return drafting[-1][1], {length for _, _, length in drafting}
 
 
 @pytest.mark.usefixtures("gpu")
@@ -90,17 +90,19 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     pipeline = project.pipeline()
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
-    threads, length = load_and_draft_length(draft)
+    threads, lengths = load_and_draft_lengths(draft)
     with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))
         counted = acceptance_by_position(address)
         reply = ask(address, "chat/completions", messages=[{"role": "user", "content": "What is France's capital?"}])
     assert "Paris" in reply["message"]["content"]
 
-    reported = draft["served"]["per_position"][:length]  # the positions that every step of the server drafted
+    reported = draft["served"]["per_position"][: min(lengths)]  # the positions that every step of the server drafted
     print(f"With {threads} requests at once, /metrics give {counted} by position, and {reported} was reported.")
     low, high = draft["served"]["interval"]
     bound = (high - low) / 2  # rounding changes many of the answers
+    if lengths != {len(draft["served"]["per_position"])}:
+        bound += 0.05 * draft["served"]["length"]  # at another draft length, steps begin at other places in the text
     assert 1 + sum(counted[: len(reported)]) == pytest.approx(1 + sum(reported), abs=bound)
     assert draft["vllm_starts"] <= 2
     assert draft["foreign_lines"] == []
