@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import requests
 
+from hs_assets.answers.regenerate import read_answers
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.endpoint import answered, endpoint, questions
@@ -110,3 +111,21 @@ def test_kills_and_faults_lose_nothing_and_no_committed_row_is_asked_for_again(p
         }
         assert found == {row: (through_faults[row][1]["token_ids"], through_faults[row][1].get("cut")) for row in found}
         assert len(found) == rows
+
+
+def test_the_server_writes_prompts_and_several_answers(project, serve):
+    project.data(questions(0, 2))
+    datasets = {"main": {"path": "data.jsonl"}, "written": {"synthesize": 8}}
+    answers = ANSWERS | {"url": serve.url, "samples": 3, "wait_seconds": 200}
+    project.recipe(datasets=datasets, answers=answers, tokens={"max_length": 120})
+    pipeline = project.tokenize()
+    sampled, written = (
+        [row for row in read_answers(pipeline.artifact("answers", pipeline.chunks(source)[0].digest)) if row]
+        for source in pipeline.sources
+    )
+    assert len({tuple(row.messages[1]["token_ids"]) for row in sampled}) == 6
+    prompts = [row.messages[0]["content"] for row in written]
+    assert prompts and len(set(prompts)) == len(prompts)
+    assert all(
+        row.messages[1]["token_ids"] and "The target writes" not in row.messages[0]["content"] for row in written
+    )
