@@ -1,0 +1,84 @@
+"""A target that is a LoRA adapter: merged for the product's engines, and served beside its base by the printed line."""
+
+import json
+import shlex
+import sys
+from contextlib import suppress
+
+import requests
+import torch
+
+from hs_assets.engines.vllm.installation import DEFAULT_ENVIRONMENT
+from hs_assets.release.scrape import scrape
+from hs_assets_tests.support import tiny
+from hs_assets_tests.support.adapters import save_adapter
+from hs_assets_tests.support.nights import fitted_target, write_recipe
+from hs_assets_tests.support.serving import ON_A_CPU, Server, flags, running, wait_for
+
+
+def fine_tune(folder, base, rows):
+    """Save an adapter that learns these rows, and return peft's own answer to the last."""
+    model = save_adapter(folder, base, scale=0, r=8, target_modules="all-linear")
+    tokenizer = tiny.make_tokenizer()
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.003)
+    for row in rows:
+        turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    answer = model.generate(input_ids=prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
+    return tokenizer.decode(answer, skip_special_tokens=True)
+
+
+def test_the_printed_line_serves_the_draft_beside_the_adapter(project, tmp_path):
+    base = fitted_target(tmp_path / "base", tiny.sums(0, 40))
+    rows = flags(0, 80)
+    project.target = tmp_path / "adapter"
+    expected = fine_tune(project.target, base, rows)
+    project.data(rows[:32])
+    evaluation = {"serve": True, "concurrency": [], "max_tokens": 32}
+    write_recipe(project, {"epochs": 12}, evaluation, states={"engine": "vllm"})
+    project.run()
+    [draft] = project.status()["drafts"]
+    assert draft["served"]["length"] > 1.5
+
+    server = Server()
+    _, *arguments = shlex.split(draft["command"])
+    assert arguments[:2] == ["serve", str(base)]
+    arguments += [f"--port={server.port}", "--max-model-len=128", "--distributed-executor-backend=uni", *ON_A_CPU]
+
+    def is_up():
+        assert process.poll() is None, "vLLM has ended"
+        with suppress(requests.RequestException):
+            return requests.get(server.metrics_url, timeout=5).ok
+
+    def ask(model):
+        messages = [{"role": "user", "content": rows[-1]["question"]}]
+        request = {"model": str(model), "messages": messages, "temperature": 0, "max_tokens": 32}
+        reply = requests.post(f"http://127.0.0.1:{server.port}/v1/chat/completions", json=request, timeout=200)
+        return reply.json()["choices"][0]["message"]["content"]
+
+    with running([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], **DEFAULT_ENVIRONMENT) as process:
+        wait_for(is_up, 280)
+        answer = ask(project.target)
+        [counters], _ = scrape([server.metrics_url])
+        assert ask(base) != answer
+    assert answer == expected
+    served = 1 + sum(counters.counts.accepted) / counters.counts.steps
+    print(f"Beside the adapter: {served:.2f}. With the merged model: {draft['served']['length']:.2f}.")
+    assert served > 0.8 * draft["served"]["length"]
+
+
+def test_compare_times_each_draft(project, cli, tmp_path):
+    save_adapter(tmp_path / "adapter", project.target)
+    project.target = tmp_path / "adapter"
+    project.data(tiny.sums(0, 8))
+    project.recipe(states={"engine": "torch"}, evaluation={"concurrency": [1], "samples": 2})
+    project.run(until="draft")
+    status, output, error = cli("compare", "demo.yaml", project.status()["drafts"][0]["path"], "--json")
+    assert status == 0, error
+    assert [draft["speedups"]["1"] > 0 for draft in json.loads(output)["drafts"]] == [True, True]
