@@ -12,16 +12,21 @@ DRAFT = {"epochs": 4, "batch_tokens": 256, "learning_rate": 0.005, "vocab_size":
 STRICT = {"tolerance": 0.01, "min_length": 1.2}  # the defaults, which other tests lift
 
 
-def fitted_target(folder, rows, config=None):
-    """One that would write these answers itself."""
-    model, tokenizer = make_model(config), make_tokenizer()
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    for row in rows[:80]:
+def fit(model, tokenizer, rows):
+    """Train the model to write these rows' answers."""
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.003)
+    for row in rows:
         turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
         ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def fitted_target(folder, rows, config=None):
+    """One that would write these answers itself."""
+    model, tokenizer = make_model(config), make_tokenizer()
+    fit(model, tokenizer, rows[:80])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

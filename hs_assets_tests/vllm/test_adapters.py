@@ -6,13 +6,12 @@ import sys
 from contextlib import suppress
 
 import requests
-import torch
 
 from hs_assets.engines.vllm.installation import DEFAULT_ENVIRONMENT
 from hs_assets.release.scrape import scrape
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.adapters import save_adapter
-from hs_assets_tests.support.nights import fitted_target, write_recipe
+from hs_assets_tests.support.nights import fit, fitted_target, write_recipe
 from hs_assets_tests.support.serving import ON_A_CPU, Server, flags, running, wait_for
 
 
@@ -20,16 +19,11 @@ def fine_tune(folder, base, rows):
     """Save an adapter that learns these rows, and return peft's own answer to the last."""
     model = save_adapter(folder, base, scale=0, r=8, target_modules="all-linear")
     tokenizer = tiny.make_tokenizer()
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.003)
-    for row in rows:
-        turns = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    fit(model, tokenizer, rows)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    turns = [{"role": "user", "content": rows[-1]["question"]}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     answer = model.generate(input_ids=prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
     return tokenizer.decode(answer, skip_special_tokens=True)
 
