@@ -43,14 +43,12 @@ def test_new_traffic_is_noticed_learnt_delivered_and_rolled_back(project, cli, t
             assert daemon.monitor() == "passed" and daemon.settle() == []  # one bad window is no lasting drop
             project.data(server.traffic(flags(24, 48)), "logs/tuesday.jsonl")
             assert daemon.monitor() == "ERROR"
-            print(project.status()["production"]["message"])
 
             assert daemon.settle()[-1] == "release v0002"
             assert project.status()["drafts"][1]["new_rows"] == 48
             server.wait_for_version("v0002")
             daemon.monitor()
             same_answers, second_length = server.measure(flags(200, 202))
-            print(f"On the new traffic: {first_length:.2f} before the refresh, and {second_length:.2f} after it.")
             assert same_answers == answers and second_length > 1.5 * first_length
             server.traffic(flags(100, 116))
             assert daemon.monitor() == "passed"
