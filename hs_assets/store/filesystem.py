@@ -190,6 +190,8 @@ class FileSystem:
         try:
             with self.create(staged) as stream:
                 stream.write(data)
+            if os.path.getsize(self._full(staged)) != len(data):  # a new record has no copy yet to be restored from
+                raise OSError(errno.EIO, "The disk kept only a part of it")
             put_in_place(self._full(staged), self._full(path))
             _sync_folder_of(self._full(path))
         finally:

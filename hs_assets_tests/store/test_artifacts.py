@@ -1,4 +1,5 @@
 import errno
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -256,3 +257,10 @@ def test_a_delete_that_stops_halfway_leaves_no_unreadable_record(store, monkeypa
     assert store.read("recipes/a.json", Record) == (None if damaged.startswith("copies") else Record())
     store.delete("recipes/a.json")
     assert store.names("recipes") == []
+
+
+def test_a_record_that_the_disk_cut_off_is_never_put_in_place(store, monkeypatch):
+    monkeypatch.setattr("hs_assets.store.filesystem._sync_folder_of", lambda file: os.truncate(file, 5))
+    with pytest.raises(StoreError, match="kept only a part"):
+        store.publish("recipes/a.json", Record())
+    assert store.files("") == {}
