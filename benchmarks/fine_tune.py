@@ -123,10 +123,13 @@ def open_arm(options: argparse.Namespace, arm: str, is_fine_tuned: bool) -> Any:
     folder.mkdir(exist_ok=True)
     os.environ["HS_ASSETS_HOME"] = str(folder / "home")
     os.environ.pop("HS_ASSETS_STORE", None)
+    shared = {"kv_cache_memory_bytes": 2**20 * options.rows, "gpu_memory_utilization": 0.07}  # the arms share a GPU
     recipe = {
         "target": {"model": str(options.folder / "adapter") if is_fine_tuned else options.model},
         "datasets": {"rows": {"path": str(options.folder / "rows.jsonl"), "chunk_rows": options.rows // 8}},
-        "answers": {"regenerate": True, "max_tokens": options.max_tokens} if is_fine_tuned else {},
+        "answers": {"regenerate": True, "max_tokens": options.max_tokens, "engine_args": shared}
+        if is_fine_tuned
+        else {},
         "tokens": {"max_length": 1024},
         "states": {"engine": "torch"},
         "evaluation": {

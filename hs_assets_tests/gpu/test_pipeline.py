@@ -63,6 +63,7 @@ def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, c
         "target": {"model": "./model"},
         "datasets": {"sums": {"path": "data.jsonl"}},
         "answers": {"regenerate": True, "max_tokens": 128},  # a random model seldom ends its turn
+        "tokens": {"max_length": 256},  # vLLM's cache follows from it, and the tests share one GPU
         "states": states,
         "draft": DRAFTS.get(case, {}),
         "evaluation": {"max_tokens": 128, "concurrency": []},  # no draft speeds up so small a target
