@@ -25,6 +25,7 @@ import s3fs
 import torch
 from fsspec.asyn import sync
 
+from benchmarks.servers.seaweed import BUCKET, seaweed
 from hs_assets.states.capture import WRITER_THREADS
 from hs_assets.store import transfers
 from hs_assets.store.artifacts import Artifact, Writer
@@ -33,7 +34,6 @@ from hs_assets.store.tensors import write_tensors
 from hs_assets.training import checkpoints
 from hs_assets.training.distributed import Ranks
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.cluster.seaweed import BUCKET, seaweed
 
 CONNECTION_BYTES_PER_SECOND = 90e6
 STATES_FILE_BYTES = 128 << 20  # one batch of 8,000 tokens at Qwen3-8B's shape

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.servers.seaweed import seaweed
 from hs_assets_tests.cluster.control_plane import control_plane
 from hs_assets_tests.cluster.node import Node
 from hs_assets_tests.cluster.release import Release
-from hs_assets_tests.cluster.seaweed import seaweed
 
 
 @pytest.fixture(scope="session")

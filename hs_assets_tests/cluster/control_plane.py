@@ -5,7 +5,7 @@ import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from hs_assets_tests.cluster.processes import LOOPBACK, free_port, server
+from benchmarks.servers.processes import LOOPBACK, free_port, server
 
 CONTROLLERS = "job,cronjob,deployment,replicaset,statefulset,garbagecollector,serviceaccount,persistentvolume-binder"
 

@@ -25,8 +25,8 @@ import requests
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kubernetes import client, config
 
+from benchmarks.servers.processes import LOOPBACK, kill, spawn
 from hs_assets_tests.cluster.control_plane import with_token
-from hs_assets_tests.cluster.processes import LOOPBACK, kill, spawn
 
 NAME, GPU, RDMA = "stand-in", "nvidia.com/gpu", "rdma/ib"
 NOBODY = 65534

@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 import requests
 from kubernetes import client
 
+from benchmarks.servers.processes import LOOPBACK, PATIENCE, free_port, wait_for
+from benchmarks.servers.seaweed import BUCKET
 from hs_assets.defs import keys
 from hs_assets.pipeline.pipeline import sources_of
 from hs_assets.recipe import load_recipe
 from hs_assets.stages.table import VERSIONED_NAMES
-from hs_assets_tests.cluster.processes import LOOPBACK, PATIENCE, free_port, wait_for
-from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.project import COMMAND
 

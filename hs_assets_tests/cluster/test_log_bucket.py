@@ -2,10 +2,10 @@
 
 import gzip
 
+from benchmarks.servers.seaweed import BUCKET
 from hs_assets.conversations.ingest import ingest
 from hs_assets.store.store import Store
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support.reading import lines, source
 from hs_assets_tests.support.tiny import sums
 

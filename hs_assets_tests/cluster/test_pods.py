@@ -10,10 +10,10 @@ import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
 from kubernetes import client
 
+from benchmarks.servers.processes import LOOPBACK
 from hs_assets.defs import keys, queries
 from hs_assets.defs.k8s import pods
 from hs_assets_tests.cluster.control_plane import control_plane
-from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.support.tiny import sums
 
 NAMESPACE = "default"

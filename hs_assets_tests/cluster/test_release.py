@@ -11,8 +11,8 @@ import torch
 import yaml
 from kubernetes import client
 
+from benchmarks.servers.processes import LOOPBACK
 from hs_assets_tests.cluster.node import RDMA
-from hs_assets_tests.cluster.processes import LOOPBACK
 from hs_assets_tests.cluster.release import CHART, NAME, NAMESPACE, SERVICES, STORE
 from hs_assets_tests.support.training import assert_same
 

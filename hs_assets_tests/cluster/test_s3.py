@@ -9,6 +9,7 @@ import s3fs
 import torch
 from botocore.exceptions import ClientError
 
+from benchmarks.servers.seaweed import BUCKET
 from hs_assets.store import transfers
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Record, Store
@@ -17,7 +18,6 @@ from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.distributed import Ranks
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
-from hs_assets_tests.cluster.seaweed import BUCKET
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.artifacts import race
 

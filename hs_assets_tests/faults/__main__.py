@@ -21,9 +21,9 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
+from benchmarks.servers.processes import LOOPBACK
+from benchmarks.servers.seaweed import BUCKET, seaweed
 from hs_assets.store.store import Store
-from hs_assets_tests.cluster.processes import LOOPBACK
-from hs_assets_tests.cluster.seaweed import BUCKET, seaweed
 from hs_assets_tests.faults.campaign import RUN, Campaign, Place, Undisturbed
 from hs_assets_tests.faults.migration import Migration
 from hs_assets_tests.support import tiny

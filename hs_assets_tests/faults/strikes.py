@@ -19,9 +19,9 @@ from urllib.parse import unquote, urlsplit
 
 from s3fs import S3FileSystem
 
+from benchmarks.servers.processes import LOOPBACK
+from benchmarks.servers.seaweed import Proxy, _Forward
 from hs_assets.cli.main import main
-from hs_assets_tests.cluster.processes import LOOPBACK
-from hs_assets_tests.cluster.seaweed import Proxy, _Forward
 
 KILL, FULL, FAILED, CUT = "SIGKILL", "full disk", "failed write", "cut-off write"
 TWIN, GC = "two runs at once", "gc during a run"

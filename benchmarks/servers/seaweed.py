@@ -13,7 +13,7 @@ from pathlib import Path
 import s3fs
 from botocore.exceptions import BotoCoreError
 
-from hs_assets_tests.cluster.processes import LOOPBACK, free_port, server, wait_for
+from benchmarks.servers.processes import LOOPBACK, free_port, server, wait_for
 
 BUCKET = "drafts"
 COMMIT = re.compile(r"/states/\w+/(\w+)/manifest\.json$")

@@ -1,0 +1,1 @@
+"""Local servers, which the benchmarks and the cluster tests share."""
