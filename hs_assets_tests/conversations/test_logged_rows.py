@@ -212,6 +212,17 @@ PAIRS = {
     "a tool that was only offered": {"request": REQUEST | {"tools": [{"type": "web_search"}]}, "response": REPLY},
     "a switch on a turn": {"messages": [user("Q"), assistant("A", thinking=True)]},
     "a decoded end of turn": {"prompt": "Q", "completion": "A<|eot_id|>"},
+    "text options of the Responses API": {
+        "request": {"model": "m", "input": "Q", "text": {"verbosity": "low"}},
+        "response": {"object": "response", "status": "completed", "output": [assistant("A", type="message")]},
+    },
+    "a body as nginx escapes it": {"request_body": REQUEST, "response_body": json.dumps(REPLY).replace('"', r"\x22")},
+    "several choices as turns": {
+        "type": "GENERATION",
+        "input": [user("Q")],
+        "output": [assistant("A"), assistant("B")],
+    },
+    "an agent's exit note": {"messages": [*PAIR, {"role": "exit", "content": "Submitted"}]},
     "a dataset's own type column": {"type": "tool", "input": "Q", "output": "A"},
     "a traced application": {"trace_id": "t", "span_id": "s", "prompt": "Q", "response": "A"},
 }
@@ -297,6 +308,27 @@ DROPS = [
     ({"custom_id": "1", "response": {"body": REPLY}}, "response without its request"),
     ({"prompt": "<|turn|>user\nQ<|stop|><|turn|>assistant\n", "completion": "A"}, "already rendered"),
     ({"a": {"messages": PAIR}, "b": {"messages": [user("Q2")]}}, "unknown columns"),
+    ({"request": REQUEST, "response": json.dumps({"detail": "Not Found"})}, "failed request"),
+    ({"request": REQUEST, "response": [{"error": {"code": 429}}]}, "failed request"),
+    ({"request": REQUEST, "response": "Slow down.", "http_status": "429 Too Many Requests"}, "failed request"),
+    ({"request": REQUEST, "response": "Sorry.", "exception": "ReadTimeout"}, "failed request"),
+    ({"prompt": "Q", "response": "It timed out.", "success": False, "error": "Timeout"}, "failed request"),
+    ({"request": REQUEST, "response_body": json.dumps({"note": "Too large"})}, "unknown response format"),
+    ({"request": {"model": "m", "prompt": "Q"}, "response": {"data": [{"url": "u"}]}}, "unknown response format"),
+    ({"request": REQUEST, "response": "H4sIAAAAAAAAA6tWSs7Iz0xOLVay"}, "unknown response format"),
+    ({"request": REQUEST, "response": "-"}, "content not logged"),
+    ({"request": REQUEST, "response": "s3://bucket/1"}, "content not logged"),
+    ({"request": REQUEST, "response": BLOCKS | {"amazon-bedrock-guardrailAction": "INTERVENED"}}, "answer cut off"),
+    ({"request": REQUEST, "response": {"candidates": [{"finishReason": "OTHER"}]}}, "answer cut off"),
+    (
+        {"request": {"text": CHATML}, "response": [{"text": "A", "meta_info": {"finish_reason": None}}]},
+        "answer cut off",
+    ),
+    ({"request": {"prompt": {"id": "pmpt_1"}, "input": "Q"}, "response": REPLY}, "history not in the log"),
+    ({"schemaType": "ModelInvocationLog", "input": {"inputBodyS3Path": "s3://b/k"}}, "content not logged"),
+    ({"schemaType": "ModelInvocationLog", "output": {"outputBodyJson": {"embedding": [1]}}}, "not a model call"),
+    ({"span_kind": "RETRIEVER", "attributes.input.value": "Q"}, "not a model call"),
+    ({"messages": [user("@@@langfuseMedia:type=image/png|id=1@@@")]}, "image, audio or video"),
     ({"problem": "Q", "final_answer": "6"}, "ambiguous columns"),
 ]
 
@@ -318,6 +350,41 @@ def test_a_row_is_dropped_for_its_true_cause(row, reason):
 )
 def test_a_prefill_starts_its_answer(row):
     assert convert(row).messages == [user("Q"), assistant("It is", prefill="It")]
+
+
+def generated(*texts):
+    reasons = [None] * (len(texts) - 1) + [{"type": "stop"}]
+    return [{"text": text, "meta_info": {"finish_reason": reason}} for text, reason in zip(texts, reasons, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": {"text": CHATML}, "response": generated("It", "It i", "It is.")},
+        {"request": {"text": CHATML}, "response": generated("It", " i", "s.")},
+        {"request": REQUEST, "response": BLOCKS | {"content": [{"text": "It is", "citations": [1]}, {"text": "."}]}},
+        {"request": REQUEST, "response": {"candidates": [{"content": {"parts": [{"text": "It i"}, {"text": "s."}]}}]}},
+    ],
+)
+def test_the_pieces_of_an_answer_are_joined_as_they_were_written(row):
+    assert convert(row).messages == [user("Q"), assistant("It is.")]
+
+
+def test_any_json_may_answer_a_request_for_json():
+    request = REQUEST | {"response_format": {"type": "json_object"}}
+    for answer in ({"message": "Hello"}, '{"message": "Hello"}'):
+        assert convert({"request": request, "response": answer}).messages[-1] == assistant('{"message": "Hello"}')
+
+
+def test_a_span_may_have_its_tools_in_another_namespace():
+    tool = {"llm.request.functions.0.name": "f", "llm.request.functions.0.parameters": '{"type": "object"}'}
+    made = convert({"attributes": PAIRS["numbered attributes"]["attributes"] | tool})
+    assert [tool["function"]["name"] for tool in made.tools] == ["f"]
+
+
+def test_a_file_of_one_unusable_call_is_not_taken_for_two_rows(tmp_path):
+    with pytest.raises(UserError, match="malformed message"):
+        read(jsonl(tmp_path, [{"request": {"model": "m", "prompt": ["Q", "R"]}, "response": REPLY}]))
 
 
 def test_a_prefill_that_nothing_continues_is_no_answer():

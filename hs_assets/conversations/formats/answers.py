@@ -32,7 +32,7 @@ API_KEYS = {"tool_calls", "function_call", "refusal", "additional_kwargs", "reas
 API_KEYS |= {"usage_metadata", "usagemetadata", "response_metadata", "eval_count", "generated_text"}
 TEXT_KEYS = ("content", "text", "completion", "output_text", "generated_text", "generation", "response", "output")
 TRANSPORT_KEY = re.compile(r"token_?count|_tokens$|content_?type|latency")
-_KEY = r"""\\?["']"""
+_KEY = r"""(?:\\?["']|\\x22)"""
 ENVELOPE_START = re.compile(
     rf"""{_KEY}(?:choices|candidates){_KEY}: ?\[\s*\{{\s*{_KEY}(?:index|message|finish_reason|delta|content){_KEY}"""
     rf"""|{_KEY}object{_KEY}: ?{_KEY}(?:chat\.completion|response|text_completion)|{_KEY}(?:chatcmpl-|msg_0|resp_)\w"""
@@ -42,6 +42,9 @@ ERROR_TEXT = re.compile(
     r"|(?is:\s*<(?:!doctype )?html.{0,500}<title>[45]\d\d )|upstream connect error"
     r"|(?:[45]\d\d )?(?:Internal Server Error|Bad Gateway|Service Unavailable|Gateway Time-?out)\s*\Z"
 )
+ERROR_KEYS = {"error", "errors", "detail", "message"}
+NO_BODY = re.compile(r"-|null|\{\}|(?:s3|gs)://\S+")  # what a logger writes in place of a body
+BINARY_BODY = re.compile(r"H4sI[\w+/]{16}|\x1f|[^\x00]{0,20}\x00")  # gzip, also in base64, or audio
 TURN_START = re.compile(rf"{_KEY}role{_KEY}: ?{_KEY}(?:system|user|assistant|model){_KEY}")
 
 
@@ -63,7 +66,8 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
         if (is_logged or not is_text) and (turn := _turn_of_pieces(value)):
             return [turn]
         if is_turns(value):
-            return value if is_structured or not is_text else None
+            turns = value[:1] if is_logged and all(map(_is_choice, value)) else value
+            return turns if is_structured or not is_text else None
         if is_logged and is_text and not answer.lstrip().startswith(("[", '"')):
             raise InvalidRow(UNKNOWN_RESPONSE, "a stream of events that no known API sends")
         if not first_object(value).keys() & {"finish_reason", "generated_text"} and not _has_message(value):
@@ -78,8 +82,8 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
     is_sent = is_logged and (not is_text or _is_http(fields))  # as opposed to JSON that the model may have written
     if is_logged or not is_text:
         _refuse_error(fields, is_text)
-    if turns := _turns_in_object(value, fields, has_api_keys):
-        return turns
+    if wrapped := _turns_in_object(value, fields, has_api_keys):
+        return wrapped
     if _has_usage(fields) or (is_sent and (has_api_keys or _is_http(fields) or any(map(TRANSPORT_KEY.search, fields)))):
         return _turns_in_wrapper(fields)
     return turns_in(fields["body"], is_structured, is_logged) if "body" in fields and not is_text else None
@@ -90,6 +94,24 @@ def refuse_broken_envelope(text: str, is_logged: bool) -> None:
     head = text[:1000]
     if STRUCTURED.match(head) and (ENVELOPE_START.search(head) or (is_logged and TURN_START.search(head))):
         raise InvalidRow(TRUNCATED, "it starts like a request or a response, but cannot be parsed")
+
+
+def refuse_other_body(answer: Any, asks_for_json: bool) -> None:
+    """Raise InvalidRow if what an API sent back in no known format cannot be what the model wrote."""
+    if isinstance(answer, str) and BINARY_BODY.match(answer):
+        raise InvalidRow(UNKNOWN_RESPONSE, "it is compressed or binary")
+    if asks_for_json:
+        return
+    if isinstance(answer, str) and NO_BODY.fullmatch(answer):
+        raise InvalidRow(NOT_LOGGED, "the response has no body")
+    value = opened(answer)
+    body = first_object(value) or value
+    if not isinstance(body, dict):
+        return
+    if body.keys() & ERROR_KEYS and body.keys() <= {*ERROR_KEYS, "code", "type", "request_id"}:
+        raise InvalidRow(FAILED)
+    if not isinstance(answer, str) and body.keys().isdisjoint(("text", "value", "content")):
+        raise InvalidRow(UNKNOWN_RESPONSE, ", ".join(map(str, body))[:80])
 
 
 def single_answer(answer: Any, column: str) -> Any:
@@ -172,6 +194,11 @@ def _is_answer(value: Any) -> bool:
     if not is_turn(value) or role_of(value) != "assistant":
         return False
     return bool(value.keys() & {"content", "parts", "value", "text", "kwargs", "data", "arguments", *API_KEYS})
+
+
+def _is_choice(turn: Any) -> bool:
+    """Return whether the turn is a whole answer, and not an item or a channel of one."""
+    return _is_answer(turn) and turn.keys().isdisjoint(("type", "channel"))
 
 
 def _has_message(choices: list[Any]) -> bool:

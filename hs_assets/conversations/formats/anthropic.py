@@ -1,7 +1,14 @@
 """Anthropic's Messages API. `messages` reads its content blocks."""
 
 from hs_assets.conversations.formats.fields import Fields
-from hs_assets.conversations.formats.responses import Response, append_text, checked, object_of, unfinished_stream
+from hs_assets.conversations.formats.responses import (
+    Response,
+    append_text,
+    checked,
+    object_of,
+    unfinished_stream,
+    with_texts_joined,
+)
 
 EVENTS = (
     *("message_start", "content_block_start", "content_block_delta", "content_block_stop"),
@@ -14,7 +21,10 @@ def is_response(body: Fields) -> bool:
 
 
 def read_response(body: Fields) -> Response:
-    return Response([checked(body)], continues_last_turn=isinstance(body["content"], list))
+    blocks = checked(body)["content"]
+    if isinstance(blocks, list) and all(isinstance(block, dict) for block in blocks):
+        body = body | {"content": with_texts_joined(blocks)}
+    return Response([body], continues_last_turn=isinstance(blocks, list))
 
 
 def is_event(event: Fields) -> bool:

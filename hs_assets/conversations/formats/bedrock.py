@@ -1,9 +1,10 @@
 """Amazon Bedrock's Converse and ConverseStream."""
 
-from hs_assets.conversations.conversation import InvalidRow, to_json
+from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow, to_json
 from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.responses import (
     FAILED,
+    NOT_LOGGED,
     Response,
     append_text,
     checked,
@@ -52,6 +53,15 @@ def join_events(events: list[Fields]) -> Fields:
     if not finished:
         raise unfinished_stream("messageStop")
     return {"output": {"message": {"role": "assistant", "content": list(blocks.values())}}}
+
+
+def refuse_log_without_text(objects: list[Fields]) -> None:
+    """Raise InvalidRow if the objects of an invocation log hold embeddings, or only point to a large body."""
+    for fields in objects:
+        if fields.keys() & {"inputbodys3path", "outputbodys3path"}:
+            raise InvalidRow(NOT_LOGGED, "its body is in a separate S3 object")
+        if fields.keys() & {"embedding", "embeddings"}:
+            raise InvalidRow(NOT_A_CALL)
 
 
 def to_part(part: Fields) -> Fields | None:

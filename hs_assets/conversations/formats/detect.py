@@ -18,6 +18,7 @@ from hs_assets.conversations.formats.advice import advise
 from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns, has_column, named_or_usual
 from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of, without_nulls
 from hs_assets.conversations.formats.media import refuse_media_columns
+from hs_assets.conversations.formats.nesting import nodes_of
 from hs_assets.conversations.formats.plain import plain_messages
 from hs_assets.conversations.formats.responses import NO_REQUEST, NOT_LOGGED
 from hs_assets.conversations.formats.row import RowConverter
@@ -60,7 +61,8 @@ class FormatDetector:
         except RecursionError:
             return True
         except InvalidRow as problem:
-            return problem.reason not in (UNKNOWN, MALFORMED, NOT_TEXT)
+            has_response = any(node.read_response for node in nodes_of(value, fields_of(value)) if len(node.path) == 1)
+            return problem.reason not in (UNKNOWN, MALFORMED, NOT_TEXT) or (has_response and "request" in value)
 
     def is_row_list(self, key: str, first_item: Any) -> bool:
         """Return whether the list under this key of an object holds rows, and not the exchanges of one conversation."""

@@ -18,6 +18,7 @@ STRUCTURED = re.compile(
     rf"\s*+(?:(?P<http>{HTTP_MESSAGE})|(?P<events>{EVENT_STREAM})|(?P<repr>{REPR})|(?P<base64>{BASE64_JSON})|{JSON})"
 )
 FIELD_GAP = re.compile(rf"{STRING}|(?<!,) (?=\w+=)")
+HEX_ESCAPE = re.compile(rb"\\x([0-9A-Fa-f]{2})")
 GAP = {"finish_reason": "incomplete"}  # stands for an event that cannot be parsed
 
 
@@ -28,6 +29,9 @@ def opened(value: Any) -> Any:
     found = STRUCTURED.match(value) if isinstance(value, str) else None
     if not found:
         return value
+    if r"{\x22" in value[:200] and '"' not in value:  # as nginx escapes a body
+        unescaped = HEX_ESCAPE.sub(lambda code: bytes.fromhex(code[1].decode()), value.encode(errors="replace"))
+        return _structure(unescaped, value)
     if found["http"]:
         headers, _, body = value.replace("\r\n", "\n").partition("\n\n")
         return {"status_code": found["status"], "headers": headers, "body": body}

@@ -7,12 +7,12 @@ from hs_assets.conversations.formats.responses import (
     FAILED,
     SERVER_TOOL,
     Response,
-    append_text,
     checked,
     first_object,
     object_of,
     objects_of,
     unfinished_stream,
+    with_texts_joined,
 )
 
 FINISH = {"finishReason", "finish_reason"}
@@ -37,7 +37,7 @@ def read_response(body: Fields) -> Response:
     if not candidate:
         raise InvalidRow(FAILED, "its prompt was blocked")
     _refuse_unusable(candidate)
-    return Response([{"role": "model", "parts": _parts(candidate)}])
+    return Response([{"role": "model", "parts": with_texts_joined(_parts(candidate))}])
 
 
 is_event = is_response  # each event of a stream is a response with the newest parts
@@ -53,12 +53,7 @@ def join_events(events: list[Fields]) -> Fields:
                 continue
             finished |= any(checked(candidate).get(name) for name in FINISH)
             _refuse_unusable(candidate)
-            for part in _parts(candidate):
-                last = parts[-1] if parts else {}
-                if part.get("text") and last.get("text") and bool(part.get("thought")) == bool(last.get("thought")):
-                    append_text(last, "text", part["text"])
-                elif part.get("text") != "":
-                    parts.append(dict(part))
+            parts += [part for part in _parts(candidate) if part.get("text") != ""]
     if not finished:
         raise unfinished_stream("finishReason")
     return {"candidates": [{"content": {"parts": parts}}]}

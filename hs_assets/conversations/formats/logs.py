@@ -7,7 +7,7 @@ from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import NOT_A_CALL, InvalidRow
-from hs_assets.conversations.formats import columns, sglang, spans
+from hs_assets.conversations.formats import bedrock, columns, otel, sglang, spans
 from hs_assets.conversations.formats.answers import is_said_by_model
 from hs_assets.conversations.formats.envelopes import opened
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
@@ -52,6 +52,17 @@ class Call:
         request = self.request
         return bool(request and (REQUEST_LIKE_NAME.search(request.name) or _is_body(request)))
 
+    @property
+    def is_api_call(self) -> bool:
+        """Return whether the request is the body that an API got, so that its answer may be any body that came back."""
+        request = self.request
+        return bool(request and not self.is_span and (BODY_NAME.search(request.name) or _is_body(request)))
+
+    @property
+    def asks_for_json(self) -> bool:
+        """Return whether the request mentions JSON, in its options or in its turns."""
+        return bool(self.request and "json" in str(self.request.fields).lower())
+
     def read_response(self) -> Response | None:
         """Return the response, or None if there is none in a wire format. Raises InvalidRow if the call failed."""
         for node in (self.request, self.response):
@@ -73,6 +84,8 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
     kind = spans.kind_of(nodes)
     if len(nodes) == 1 and not kind and not nodes[0].read_response:
         return Call(fields, [fields])
+    if fields.get("schematype") == "ModelInvocationLog":
+        bedrock.refuse_log_without_text([node.fields for node in nodes])
     responses = [node for node in _within(nodes, named.assistant) if node.read_response]
     response = min(responses, key=lambda node: not _is_in_answer_column(node), default=None)
     if kind in spans.OTHER_KINDS and not (kind == "span" and response):
@@ -103,6 +116,8 @@ def _is_of_another_call(node: Node) -> bool:
 
 
 def _is_content(node: Node, envelopes: set[tuple[str, ...]]) -> bool:
+    if node.name == "request" and node.parent and node.parent.name in otel.NAMESPACES:  # its options and tools
+        return False
     return any(outer.name in CONTENT_COLUMNS and outer.path not in envelopes for outer in node.lineage())
 
 
@@ -144,11 +159,14 @@ def _is_request(node: Node, is_traced: bool) -> bool:
         return True
     if fields.keys() & {"text", "input_ids"} and (node.name == "obj" or "sampling_params" in fields):
         return True
+    if is_traced and node.name in ("request", "request_body") and isinstance(fields.get("text"), str):
+        return True
     is_named = node.name not in ("input", "inputs") and bool(node.name in REQUESTS or BODY_NAME.search(node.name))
     prompt = first_of(fields, *PROMPTS)
     has_prompt = isinstance(prompt, list) or (isinstance(prompt, str) and not isinstance(decoded(prompt), dict))
     if is_named and len(node.path) == 1 and "model" in fields and isinstance(prompt, str):
         return True
+    has_prompt |= is_named and isinstance(prompt, dict) and "id" in prompt  # the server has stored it
     return has_prompt and (is_named or is_traced or "model" in fields or "parts" in first_object(prompt))
 
 
@@ -209,7 +227,8 @@ def _answer_columns(node: Node, request: Node) -> Fields:
     beside = {key: value for key, value in node.fields.items() if key not in request.path}
     answers = {key: value for key, value in beside.items() if key in columns.ANSWERS}
     if "response" not in answers:
-        answers |= fields_of({"response": first_of(beside, *RESPONSES)})
+        body = opened(beside.get("response_body"))  # its name says that JSON in it is the API's
+        answers |= fields_of({"response": body or first_of(beside, *RESPONSES)})
     if answers or node is request:
         return answers
     messages = (value for key, value in beside.items() if is_said_by_model(value) and not OTHER_CALL.search(key))

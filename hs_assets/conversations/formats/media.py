@@ -16,6 +16,7 @@ EMPTY_CELLS = ("[]", "null", "none", "nan", "false", "0")  # how a CSV cell says
 # A placeholder opens a line, or is stuck to the end of one. `docker run <image>` is text, and so is HTML.
 _TAG = r"(?:<(?:image|audio|video)(?:[_ ]?\d+)?>|<start_of_(?:image|audio)>|<img>(?=[^<]*</img>))"
 PLACEHOLDER = re.compile(rf"^{_TAG}|(?<=[^\s=:/]){_TAG}$|<\|(?:image|audio|video|vision)\w*\|>", re.I | re.M)
+TRACER_MARK = "@@@langfuseMedia:"
 HTML = re.compile(r"</(?:image|audio|video)>", re.I)
 
 
@@ -39,6 +40,8 @@ def refuse_media_part(kind: str) -> None:
 
 def refuse_placeholders(text: str) -> None:
     """Raise InvalidRow if the text holds a placeholder for media, such as `<image>`."""
+    if TRACER_MARK in text:
+        raise InvalidRow(MEDIA, f"the placeholder {TRACER_MARK}")
     found = PLACEHOLDER.search(text) if "<" in text else None
     if found and not HTML.search(text):
         raise InvalidRow(MEDIA, f"the placeholder {found[0]:.40}")

@@ -168,6 +168,8 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
 
 def _spoken_turns(speaker: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
     """Yield a turn that names its speaker, or the several turns that it stands for."""
+    if speaker == "exit":  # an agent's note of how its run ended, which no model saw
+        return
     text = first_of(fields, *CONTENT)
     is_answer = ROLES.get(speaker) == "assistant"
     is_raw = is_answer and isinstance(text, str) and text.startswith(harmony.ANSWER_STARTS)

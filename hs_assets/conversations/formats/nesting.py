@@ -22,8 +22,8 @@ from hs_assets.conversations.formats.messages import is_turn
 from hs_assets.conversations.formats.responses import Response
 
 # Each format has `is_response` and `read_response`. One that streams also has `is_event` and `join_events`.
-STREAMED_FORMATS: tuple[ModuleType, ...] = (openai_chat, openai_responses, anthropic, gemini, bedrock)
-FORMATS = (*STREAMED_FORMATS, sglang, vllm, langchain)
+STREAMED_FORMATS: tuple[ModuleType, ...] = (openai_chat, openai_responses, anthropic, gemini, bedrock, sglang)
+FORMATS = (*STREAMED_FORMATS, vllm, langchain)
 
 # What lies under these names is the content of a conversation, or a list of numbers, and is not searched.
 CONTENT_NAMES = {

@@ -37,6 +37,9 @@ def refuse_missing_history(sources: list[Fields]) -> None:
         for name in HISTORY_NAMES:
             if name in fields:
                 raise InvalidRow(MISSING_HISTORY, name)
+        prompt = fields.get("prompt")
+        if isinstance(prompt, dict) and str(prompt.get("id")).startswith("pmpt_"):
+            raise InvalidRow(MISSING_HISTORY, "a stored prompt")
         stored = fields.get("conversation")
         is_named = isinstance(stored, str) and stored.startswith("conv_") and "input" in fields
         if is_named or (isinstance(stored, dict) and stored.keys() == {"id"} and "messages" not in fields):

@@ -11,7 +11,7 @@ from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.messages import REASONING, plain_message, plain_turn
 from hs_assets.conversations.formats.nesting import RESPONSE_KEYS
 from hs_assets.conversations.formats.placeholders import refuse_blanked
-from hs_assets.conversations.formats.responses import FINISH_NAMES
+from hs_assets.conversations.formats.responses import FINISH_NAMES, STATUS_NAMES
 from hs_assets.conversations.formats.row import TURN_WEIGHTS
 
 TURN_LISTS = ("messages", "conversations", "conversation")
@@ -21,8 +21,8 @@ TELLING_NAMES = {
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
     *("call_type", "options", "option_a", "c", "continue_final_message", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
-OUTCOMES = {*FINISH_NAMES, "status", "status_code", "statuscode"}
-FINISHED = ("stop", "end_turn", "completed", "success", 200)
+OUTCOMES = {*FINISH_NAMES, *STATUS_NAMES, "success"}
+FINISHED = ("stop", "end_turn", "completed", "success", 200, True)
 PLAIN_KEY = re.compile(r"[a-z0-9_]+")
 SUSPECT_STARTS = (*rendered.MAY_START, *harmony.ANSWER_STARTS)
 

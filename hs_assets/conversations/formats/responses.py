@@ -1,5 +1,6 @@
 """What every wire format's response is read into, and the checks that they share."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,14 @@ UNFINISHED = {
     *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded", "incomplete"),
     *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "abort", "error", "repetition"),
     *("safety", "recitation", "blocklist", "prohibited_content", "spii", "malformed_function_call", "pause_turn"),
+    *("other", "language", "unexpected_tool_call", "too_many_tool_calls", "insufficient_system_resource", "sensitive"),
+    *("max_length", "aborted", "cancelled", "canceled", "timeout", "network_error", "error_limit", "error_toxic"),
 }
+STATUS_NAMES = (
+    *("status_code", "statuscode", "status", "http_status", "http_status_code"),
+    *("response_status", "response_status_code", "response_code", "upstream_status"),
+)
+ERROR_STATUS = re.compile(r"[45]\d\d\b")
 
 
 @dataclass
@@ -41,6 +49,8 @@ def refuse_cut(fields: Fields) -> None:
     """Raise InvalidRow if a finish reason says that the answer was cut off. Its end of turn was never written."""
     if fields.get("status") in ("truncated", "aborted"):  # as trainers mark a rollout
         raise InvalidRow(CUT_OFF, f"status: {fields['status']}")
+    if fields.get("amazon_bedrock_guardrailaction") == "INTERVENED":  # the text is then the guardrail's
+        raise InvalidRow(CUT_OFF, "a guardrail intervened")
     for name in filter(fields.__contains__, FINISH_NAMES):
         reason = fields[name][0] if isinstance(fields[name], list) else fields[name]
         if isinstance(reason, dict):
@@ -51,14 +61,17 @@ def refuse_cut(fields: Fields) -> None:
 
 def refuse_failure(fields: Fields) -> None:
     """Raise InvalidRow if the record holds an error, or an HTTP status that stands for one."""
-    if fields.get("error") or fields.get("object") == "error":
+    if fields.get("error") or fields.get("exception") or fields.get("object") == "error":
         raise InvalidRow(FAILED)
     refuse_error_status(fields)
 
 
 def refuse_error_status(fields: Fields) -> None:
-    status = str(fields.get("status_code") or fields.get("statuscode") or fields.get("status"))
-    if len(status) == 3 and status[0] in "45":
+    """Raise InvalidRow if the record has an HTTP status of 400 or more, or says that an error ended it."""
+    for name in fields.keys() & STATUS_NAMES:
+        if ERROR_STATUS.match(str(fields[name])):
+            raise InvalidRow(FAILED)
+    if fields.get("success") is False and fields.get("error"):
         raise InvalidRow(FAILED)
 
 
@@ -93,6 +106,20 @@ def append_text(target: Fields, key: str, text: Any) -> None:
         previous = str(target.pop(key, None) or "")  # with no other reference left, Python extends it in place
         previous += str(text)
         target[key] = previous
+
+
+def with_texts_joined(parts: list[Fields]) -> list[Fields]:
+    """Return a response's parts with adjacent texts as one. An API cuts an answer anywhere, as around a citation."""
+    joined: list[Fields] = []
+    previous = None
+    for part in parts:
+        kind = (part.get("type"), bool(part.get("thought"))) if isinstance(part.get("text"), str) else None
+        if kind and kind == previous:
+            append_text(joined[-1], "text", part["text"])
+        else:
+            joined.append(dict(part))
+        previous = kind
+    return joined
 
 
 def unfinished_stream(last_event: str) -> InvalidRow:

@@ -289,6 +289,8 @@ class RowConverter:
             answer = "".join(answer)
         if turns := answers.turns_in(answer, is_structured, self.call.is_logged):
             return to_messages(turns)
+        if self.call.is_api_call:
+            answers.refuse_other_body(answer, self.call.asks_for_json)
         answer = answers.single_answer(answer, column)
         content = answer if isinstance(answer, list) else text_of(answer)
         messages = to_messages([{"role": "assistant", "content": content}])

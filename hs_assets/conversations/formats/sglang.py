@@ -1,12 +1,13 @@
 """SGLang's own /generate API, and the log that `--log-requests` writes as JSON or as text."""
 
 import re
+from itertools import pairwise
 from typing import Any
 
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.literals import ELIDED, from_repr
-from hs_assets.conversations.formats.responses import NOT_LOGGED, TRUNCATED, Response, checked
+from hs_assets.conversations.formats.responses import NOT_LOGGED, TRUNCATED, Response, checked, unfinished_stream
 
 FINISHED = re.compile(r"\bFinish: (?=obj=)")
 KEPT_LENGTH = 2048  # level 2 keeps this much of a text or a list, half from each end
@@ -20,6 +21,8 @@ def is_response(body: Fields) -> bool:
 def read_response(body: Fields) -> Response:
     if "text" not in body and "output_ids" not in body:
         raise InvalidRow(NOT_LOGGED, FIX)
+    if is_event(body):
+        raise unfinished_stream("finish_reason")
     generated = checked(body["meta_info"]).get("completion_tokens")
     ids = body.get("output_ids")
     if _is_shortened(ids) or (not ids and _is_shortened(body.get("text"))):
@@ -31,11 +34,29 @@ def read_response(body: Fields) -> Response:
     return Response([{"role": "assistant", "content": body.get("text")}], answer_ids=ids)
 
 
+def is_event(event: Fields) -> bool:
+    return is_response(event) and not event["meta_info"]["finish_reason"]
+
+
+def join_events(events: list[Fields]) -> Fields:
+    """Return the response that a stream adds up to. Its events hold either all the text so far, or only the newest."""
+    events = [event for event in events if is_response(checked(event)) and not event.get("index")]
+    if not events:
+        raise unfinished_stream("first choice")
+    texts = [str(event.get("text") or "") for event in events]
+    is_cumulative = all(later.startswith(earlier) for earlier, later in pairwise(texts))
+    ids = [token for event in events if isinstance(event.get("output_ids"), list) for token in event["output_ids"]]
+    are_deltas = len(ids) == events[-1]["meta_info"].get("completion_tokens")
+    return (
+        events[-1] | ({} if is_cumulative else {"text": "".join(texts)}) | ({"output_ids": ids} if are_deltas else {})
+    )
+
+
 def to_request(request: Fields) -> Fields | None:
     """Return a /generate request under the names of OpenAI's Completions, or None for any other object."""
-    if not request.keys() & {"text", "input_ids"}:
-        return None
     text = request.get("text")
+    if not isinstance(text, str | list) and "input_ids" not in request:  # the Responses API has options under `text`
+        return None
     if _is_shortened(request.get("input_ids")) or (_is_shortened(text) and "input_ids" not in request):
         raise InvalidRow(TRUNCATED, FIX)
     return request | ({"prompt": text} if text and not _is_shortened(text) else {})

@@ -40,7 +40,7 @@ def kind_of(nodes: list[Node]) -> str | None:
         is_traced = not SPAN_IDS.isdisjoint(fields) or ("name" in fields and not START_TIMES.isdisjoint(fields))
         has_payload = not PAYLOADS.isdisjoint(fields)
         names = [KIND_HOLDERS[node.name]] if node.name in KIND_HOLDERS else []
-        if is_traced or has_payload or node.parent:
+        if is_traced or has_payload or node.parent or "attributes" in fields:
             names += KIND_NAMES
         if str(fields.get("call_type")).endswith(("completion", "embedding")):
             names.append("call_type")
