@@ -223,6 +223,10 @@ PAIRS = {
         "output": [assistant("A"), assistant("B")],
     },
     "an agent's exit note": {"messages": [*PAIR, {"role": "exit", "content": "Submitted"}]},
+    "a tracer's wrapper around a text": {"run_type": "llm", "inputs": REQUEST, "outputs": {"output": "A"}},
+    "repeated columns": {"request_payload": [json.dumps(REQUEST)], "response_payload": [json.dumps(REPLY)]},
+    "decoded padding": {"prompt": "<|endoftext|>" * 9 + CHATML, "response": "A<|im_end|>" + "<|endoftext|>" * 40},
+    "open reasoning without the markers": {"input": "user\nQ\nassistant\n<think>\n", "output": "A"},
     "a dataset's own type column": {"type": "tool", "input": "Q", "output": "A"},
     "a traced application": {"trace_id": "t", "span_id": "s", "prompt": "Q", "response": "A"},
 }
@@ -368,6 +372,21 @@ def generated(*texts):
 )
 def test_the_pieces_of_an_answer_are_joined_as_they_were_written(row):
     assert convert(row).messages == [user("Q"), assistant("It is.")]
+
+
+@pytest.mark.parametrize(("start", "end"), [("<|im_start|>", "<|im_end|>"), ("", "")])
+def test_what_a_tool_adds_to_a_rendered_rollout_is_no_answer(start, end):
+    prompt = f"{start}user\nQ{end}\n{start}assistant\n"
+    rollout = f"Call{end}\n{start}user\nResult{end}\n{start}assistant\nA{end}"
+    made = convert({"prompt": prompt, "response": rollout})
+    assert made.messages == [user("Q"), assistant("Call"), user("Result"), assistant("A")]
+
+
+def test_instructions_start_the_system_prompt():
+    request = {"model": "m", "instructions": "S", "input": [{"role": "developer", "content": "D"}, user("Q")]}
+    assert convert({"request": request, "response": REPLY}).messages == [{"role": "system", "content": "S\n\nD"}, *PAIR]
+    flat = {"instructions": "S", "input": "Q", "output": [assistant("A")]}
+    assert convert(flat).messages == [{"role": "system", "content": "S"}, *PAIR]
 
 
 def test_any_json_may_answer_a_request_for_json():

@@ -82,6 +82,8 @@ def turns_in(answer: Any, is_structured: bool, is_logged: bool) -> list[Any] | N
     is_sent = is_logged and (not is_text or _is_http(fields))  # as opposed to JSON that the model may have written
     if is_logged or not is_text:
         _refuse_error(fields, is_text)
+    if is_sent and len(fields) == 1 and isinstance(text := first_of(fields, *TEXT_KEYS), str):
+        return turns_in(text, is_structured, is_logged) or [{"role": "assistant", "content": text}]
     if wrapped := _turns_in_object(value, fields, has_api_keys):
         return wrapped
     if _has_usage(fields) or (is_sent and (has_api_keys or _is_http(fields) or any(map(TRANSPORT_KEY.search, fields)))):

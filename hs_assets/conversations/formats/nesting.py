@@ -75,6 +75,8 @@ def stream_format(event: Any) -> ModuleType | None:
 
 def _children(parent: Node, name: str, value: Any) -> list[Node]:
     path = (*parent.path, name)
+    if isinstance(value, list) and len(value) == 1 and name.endswith("_payload"):  # a repeated column of a table
+        value = opened(value[0])
     if isinstance(value, list):
         value = (otel.event_attributes(value) if name == "events" else None) or otel.from_otlp(value)
     if isinstance(value, dict):

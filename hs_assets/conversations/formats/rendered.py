@@ -25,11 +25,12 @@ HEADERS = [
     )
 ]
 BARE_HEADER = re.compile(r"(?:\A|\n)(system|user|assistant)\n")  # ChatML, decoded without its special tokens
+BARE_END = re.compile(r"\nassistant\n(?:<think>\s*(?:</think>\s*)?)?\Z")
 SPEAKERS = {"begin▁of▁sentence": "system", "SYSTEM_PROMPT": "system", "INST": "user", "/INST": "assistant"}
-START = re.compile(r"(?:<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|\[gMASK\]|<sop>)* ?")
+START = re.compile(r"(?:<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|\[gMASK\]|<sop>|<\|endoftext\|>|<pad>)* ?")
 MAY_START = ("<", "[", "]~", "\n\nHuman:", " [INST]", "system\n", "user\n")
 _END = r"<[|\uff5c](?:im_end|eot_id|eom_id|eot|end|endoftext|end_of_text|return|end▁of▁sentence)[|\uff5c]>"
-_END += "|<end_of_turn>|<eos>"
+_END += "|<end_of_turn>|<eos>|<pad>"
 END = re.compile(rf"(?:(?:{_END}|</s>|<s>|\[/SYSTEM_PROMPT\])\s*){{1,4}}\Z")
 ANSWER_END = re.compile(rf"(?<![ `'\"])(?:(?:{_END})\s*){{1,4}}\Z")
 MARKER = re.compile(r"<[|\uff5c][\w▁]+[|\uff5c]>|\]~!?b[\[\]]|<BOS_TOKEN>|<[a-z]+:bos>")
@@ -51,7 +52,7 @@ def turns_of(text: str) -> list[Fields] | None:
     if text.startswith("<|start|>") and (turns := harmony.turns_in_text(text)):
         return turns
     if text.startswith(("system\n", "user\n")):
-        return _split(text, list(BARE_HEADER.finditer(text))) if text.endswith("\nassistant\n") else None
+        return _split(text, list(BARE_HEADER.finditer(text))) if BARE_END.search(text[-50:]) else None
     start = START.match(text)
     body = text[start.end() :] if start else text
     for header in HEADERS:
@@ -62,15 +63,28 @@ def turns_of(text: str) -> list[Fields] | None:
     return None
 
 
+def turns_in_rollout(prompt: str, answer: str) -> list[Fields] | None:
+    """Return the turns in the answer to a rendered prompt, if it goes on through another's turn. Else None."""
+    for header in (*HEADERS, BARE_HEADER):
+        found = list(header.finditer(prompt))
+        if found and len(header.findall(answer)) > 1:
+            text = prompt[found[-1].start() :] + answer
+            turns = _split(text, list(header.finditer(text)), needs_user=False) or []
+            return [{key: value for key, value in turn.items() if key != "prefix"} for turn in turns]
+    return None
+
+
 def without_end(answer: str, is_raw: bool) -> str:
-    """Return an answer without the end-of-turn marker that was decoded with it. `is_raw` says that one is likely."""
+    """Return an answer without the end-of-turn markers and padding after it. `is_raw` says that they are likely."""
     if not answer.rstrip().endswith((">", "]")):
         return answer
-    found = (END if is_raw else ANSWER_END).search(answer, max(0, len(answer) - 200))
-    return answer[: found.start()] if found else answer
+    end = len(answer)
+    while found := (END if is_raw else ANSWER_END).search(answer, max(0, end - 200), end):
+        end = found.start()
+    return answer[:end]
 
 
-def _split(text: str, headers: list[re.Match[str]]) -> list[Fields] | None:
+def _split(text: str, headers: list[re.Match[str]], needs_user: bool = True) -> list[Fields] | None:
     turns: list[Fields] = []
     is_closed = False
     for header, following in pairwise([*headers, None]):
@@ -89,7 +103,7 @@ def _split(text: str, headers: list[re.Match[str]]) -> list[Fields] | None:
         if content or role != "system":
             turns.append({"role": role, "content": content})
     roles = {turn["role"] for turn in turns}
-    if roles.isdisjoint(("user", "human")) or not (is_closed or roles & {"assistant", "model"}):
+    if (needs_user and roles.isdisjoint(("user", "human"))) or not (is_closed or roles & {"assistant", "model"}):
         return None  # it only starts like a rendered text
     last = turns[-1]
     if last["role"] in ("assistant", "model") and not is_closed:

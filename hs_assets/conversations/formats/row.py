@@ -65,6 +65,8 @@ class RowConverter:
         system = self._system_prompt(response)
         if system.strip() and not any(message["role"] == "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
+        elif call.request and call.request.fields.get("instructions") == system and messages:
+            _add_instructions(messages, system)
         while messages and messages[-1]["role"] == "assistant" and not has_answer(messages[-1]):
             messages.pop()  # what is left is a prompt, which the target can be asked to answer
         if call.is_logged and next((turn for turn in messages if turn["role"] != "system"), {}).get("role") == "tool":
@@ -122,7 +124,9 @@ class RowConverter:
     def _has_instructions_beside_input(self) -> bool:
         """Return whether `instructions` is the system prompt, as in the Responses API, and not the user's."""
         fields = self.call.fields
-        return "instructions" in fields and "input" in fields and bool(self.call.response or is_turns(fields["input"]))
+        if "instructions" not in fields or "input" not in fields:
+            return False
+        return bool(self.call.response or is_turns(fields["input"]) or is_turns(fields.get("output")))
 
     def _logged_system_prompt(self, response: Response | None) -> Any:
         """Return the instructions that lie in a request's configuration, or in its response."""
@@ -264,8 +268,11 @@ class RowConverter:
             answer_ids = first_of(fields, *tokenized.ANSWER_IDS, "token_ids")
         if len(messages) == 1 and messages[0]["role"] == "assistant":
             text = messages[0]["content"]
+            prompt = str(first_of(fields, "prompt", "input", "inputs") or "")
             if self._is_rendered or any(source.get("echo") is True for source in self.call.settings):
-                text = text.removeprefix(str(first_of(fields, "prompt", "input", "inputs") or ""))
+                text = text.removeprefix(prompt)
+            if self._is_rendered and (turns := rendered.turns_in_rollout(prompt, text)):
+                return to_messages(turns)
             messages[0]["content"] = rendered.without_end(text, self._is_rendered)
             if answer_ids:
                 messages[0] |= tokenized.served_ids(prompt_ids, answer_ids)
@@ -327,6 +334,14 @@ def _take_settings(messages: list[Message], settings: list[Fields]) -> tuple[lis
             kept.append(message)
     kept, definitions = tools.without_definitions(kept)
     return kept, [*settings, fields_of({"tools": definitions})]
+
+
+def _add_instructions(messages: list[Message], instructions: str) -> None:
+    """Put a request's instructions before its other system turns. Some templates allow only one at the start."""
+    if messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": instructions})
+    elif messages[0]["content"] != instructions:
+        messages[0]["content"] = f"{instructions}\n\n{messages[0]['content']}"
 
 
 def _apply_turn_weights(messages: list[Message], fields: Fields) -> None:
