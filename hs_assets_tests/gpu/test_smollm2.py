@@ -17,6 +17,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from hs_assets.evaluation.held_out import held_out_prompts
+from hs_assets.store.store import home
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support.default_runs import released_draft
 
@@ -34,6 +35,7 @@ def serving(line, log):
     address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
     variables = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "INFO"}
     variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which hs-assets sets for the engines in its own process
+    variables.setdefault("TRITON_CACHE_DIR", str(home() / "compiled"))  # the run's kernels shorten the start
     with open(log, "w") as output:
         command = [*shlex.split(line), "--port", str(port), *SHARED_GPU]
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)

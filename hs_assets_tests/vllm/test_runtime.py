@@ -63,9 +63,10 @@ def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd)
     assert capfd.readouterr().out == ""
 
 
-def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request):
+def test_the_stages_after_it_get_their_threads_and_compile_cache_back(pinned, monkeypatch, request, tmp_path):
     from torch._inductor import config
 
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "ours"))
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     compiling, config.compile_threads = config.compile_threads, 3  # monkeypatch would delete the key as it ends
@@ -75,9 +76,11 @@ def test_the_stages_after_it_get_their_threads_back(pinned, monkeypatch, request
     set_threads(2)
     with running_vllm(pinned, "float32", 64, {}, KEY):
         set_threads(1)  # as its worker does on a GPU
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "vllm")  # as it does when it compiles
         assert config.compile_threads == 1
     assert (torch.get_num_threads(), config.compile_threads, torch.set_num_threads) == (2, 3, set_threads)
     assert not set(THREAD_VARIABLES) & set(os.environ)
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "ours")
 
 
 def test_to_ask_whether_it_is_usable_takes_no_threads():

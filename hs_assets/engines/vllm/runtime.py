@@ -15,7 +15,7 @@ from hs_assets.engines.vllm.process_state import (
     restoring_threads,
 )
 from hs_assets.target.pin import Target
-from hs_assets.utils.environment import LOOPBACK, environment_defaults
+from hs_assets.utils.environment import LOOPBACK, environment, environment_defaults
 from hs_assets.utils.errors import UserError, first_line
 
 # Each running `vllm.LLM`, with what must be undone when it stops.
@@ -54,6 +54,8 @@ def start_vllm(
         # Loopback holds only while vLLM starts, since training on several machines may follow in this process.
         with environment_defaults(LOOPBACK), restoring_config_classes(), no_progress_bars(), ExitStack() as undo:
             undo.enter_context(restoring_threads())
+            # vLLM points this at a folder for its own config, where a trainer would not find what it compiled before.
+            undo.enter_context(environment({}, also_restore=["TORCHINDUCTOR_CACHE_DIR"]))
             llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned_arguments(target, dtype))
             _running[llm] = undo.pop_all()
         return llm
