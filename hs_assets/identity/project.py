@@ -31,23 +31,23 @@ class Project(Record):
     homes: list[Home]  # this one, and those that it was copied from
 
 
-class Location(BaseModel):
+class RealPath(BaseModel):
     """A real path in two forms: the first survives a move of the whole project, and the second one of its home."""
 
     relative: str  # to the home
     absolute: str
 
     @classmethod
-    def of(cls, file: Path) -> "Location":
+    def of(cls, file: Path) -> "RealPath":
         """Return the location of a file, as seen from the current home."""
         real = real_path(file)
         return cls(relative=os.path.relpath(real, os.path.realpath(home())), absolute=str(real))
 
     @property
-    def folder(self) -> "Location":
-        return Location(relative=os.path.dirname(self.relative), absolute=os.path.dirname(self.absolute))
+    def folder(self) -> "RealPath":
+        return RealPath(relative=os.path.dirname(self.relative), absolute=os.path.dirname(self.absolute))
 
-    def matches(self, other: "Location") -> bool:
+    def matches(self, other: "RealPath") -> bool:
         """Return whether either form is the same in both."""
         return self.relative == other.relative or self.absolute == other.absolute
 

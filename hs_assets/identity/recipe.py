@@ -6,7 +6,7 @@ import uuid
 from functools import cached_property
 
 from hs_assets.identity import unowned
-from hs_assets.identity.project import Location, project_id, real_path
+from hs_assets.identity.project import RealPath, project_id, real_path
 from hs_assets.identity.records import GcRoot, Owner, all_owners, owner_path
 from hs_assets.identity.unowned import History
 from hs_assets.recipe import Recipe
@@ -26,7 +26,7 @@ class Identity:
     def __init__(self, recipe: Recipe, store: Store) -> None:
         self._recipe = recipe
         self._store = store
-        self.file = Location.of(recipe.file)
+        self.file = RealPath.of(recipe.file)
         self.owner = store.read(owner_path(recipe.name), Owner)
 
     @cached_property

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from hs_assets.identity.project import Location
+from hs_assets.identity.project import RealPath
 from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Record, Store
@@ -15,7 +15,7 @@ class Owner(Record):
     """The recipe file that may make versions under a name."""
 
     project: str
-    file: Location
+    file: RealPath
     folder_id: str  # shared by the project's recipes in that folder, and kept when it moves
     set_apart: list[str] = Field(default=[])  # versions that a namesake made before names had owners
     old_claims: list[str] = Field(

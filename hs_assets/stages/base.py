@@ -27,7 +27,7 @@ class Location(str):
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckSpec:
     """An asset check, as the UI names and describes it."""
 
     name: str
@@ -50,7 +50,7 @@ class Stage(ABC):
     name: str  # as in the table of recipe/stages.py. It also names its asset and its folder in the store
     description: str
     kind = "pytorch"  # the icon on its asset
-    check: Check | None = None  # it fails when `run` raises `CheckFailed`
+    check: CheckSpec | None = None  # it fails when `run` raises `CheckFailed`
 
     def enabled(self, recipe: Recipe) -> bool:
         """Return whether the recipe has this stage."""

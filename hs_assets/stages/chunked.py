@@ -10,7 +10,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.space import require_room
 from hs_assets.recipe import Recipe
 from hs_assets.stages import compaction
-from hs_assets.stages.base import Check, CheckResult, ChunkedStage
+from hs_assets.stages.base import CheckResult, CheckSpec, ChunkedStage
 from hs_assets.stages.requirements import require_engine, require_tokenizer
 from hs_assets.stages.worker import Worker
 from hs_assets.store import paths
@@ -125,7 +125,7 @@ class StatesStage(ChunkedStage):
 
     name = "states"
     description = "The target's hidden states for every token."
-    check = Check(
+    check = CheckSpec(
         "capture_check",
         "The states give the log-probabilities that the engine gave, and the first layer matches transformers.",
     )

@@ -9,7 +9,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.registry.releases import Releases, last_reports
 from hs_assets.registry.versions import Version, checkpoint_steps
 from hs_assets.release import gate
-from hs_assets.stages.base import Check, CheckResult, Location, VersionedStage
+from hs_assets.stages.base import CheckResult, CheckSpec, Location, VersionedStage
 from hs_assets.stages.chunked import TokensStage
 from hs_assets.stages.requirements import require_engine, require_servable, require_vllm_to_serve
 from hs_assets.stages.worker import Worker
@@ -58,7 +58,7 @@ class EvaluationStage(VersionedStage):
 
     name = "evaluation"
     description = "The draft's acceptance length: predicted, and measured in vLLM where that is installed."
-    check = Check("served_check", "vLLM accepts the tokens that the trainer predicts.")
+    check = CheckSpec("served_check", "vLLM accepts the tokens that the trainer predicts.")
 
     def output(self, pipeline: Pipeline, version: Version) -> Artifact:
         return results.wanted_evaluation(pipeline, version.inputs)
@@ -93,7 +93,9 @@ class ReleaseStage(VersionedStage):
 
     name = "release"
     description = "The gate's decision on a version, with its report and its model card."
-    check = Check("gate", "The draft is worth serving, and shown to be no worse than the best release on each dataset.")
+    check = CheckSpec(
+        "gate", "The draft is worth serving, and shown to be no worse than the best release on each dataset."
+    )
 
     def output(self, pipeline: Pipeline, version: Version) -> Artifact:
         return results.report_artifact(pipeline, version, results.wanted_evaluation(pipeline, version.inputs))

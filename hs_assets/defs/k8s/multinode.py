@@ -40,7 +40,7 @@ def train_on_nodes(context: dg.AssetExecutionContext, pipeline: Pipeline, spec: 
     while True:
         name = f"draft-{uuid.uuid4().hex[:16]}"
         checkpoints_before = checkpoint_steps(store, spec.fingerprint)
-        attempt = _Attempt(name, launcher.job_namespace, pipeline, progress)
+        attempt = _JobAttempt(name, launcher.job_namespace, pipeline, progress)
         problem = attempt.run(indexed_job(name, pipeline.recipe, context.partition_key, context.run, launcher))
         if spec.draft(store).committed():
             return
@@ -72,7 +72,7 @@ def indexed_job(name: str, recipe: Recipe, version: str, run: dg.DagsterRun, lau
     return build_job(name, config, run, launcher, component="trainer", labels={RUN_LABEL: run.run_id})
 
 
-class _Attempt:
+class _JobAttempt:
     """Runs one Job, and relays its nodes' progress and messages."""
 
     def __init__(self, name: str, namespace: str, pipeline: Pipeline, progress: Progress) -> None:
