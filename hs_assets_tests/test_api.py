@@ -60,6 +60,7 @@ def test_definitions_merge_into_a_project_that_has_its_own_executor(project):
     assert project.status()["rows"]["kept"] == 4
 
 
+@pytest.mark.slow
 def test_history_has_a_row_for_each_version_and_changes_nothing(project):
     file = project.recipe(evaluation={"serve": False, "samples": 2}, release={"samples": 2})
     empty = history(file)

@@ -51,7 +51,7 @@ def test_values_as_people_type_them(tmp_path):
         (BASE + "tokens: {limit: 2}", "Did you mean 'datasets.NAME.limit'?"),
         (BASE.replace("{chat: {path: data/chat.jsonl}}", "{path: a}"), "each dataset needs a name"),
         (BASE.replace("{chat: {path: data/chat.jsonl}}", "[{path: a}]"), "each dataset needs a name"),
-        (BASE + "draft: {depth: 2}", "in 'draft', write 'depth' only with the type dflash or dspark."),
+        (BASE + "draft: {depth: 2}", "in 'draft', write 'depth' only with the type dflash, dspark, dflash2 or dspine."),
         ("target: {model: m}", "'datasets' is missing"),
         (BASE.replace("{model: some/model}", "some/model"), "'target' must hold keys, such as {model: ...}"),
         (BASE + "draft: {epochs: 0}", "'draft.epochs' cannot be 0"),

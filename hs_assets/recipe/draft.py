@@ -90,7 +90,9 @@ def _refuse_keys_of_other_methods(keys: dict[str, Any], name: str) -> None:
     for key, value in keys.items():
         accepted_by = [other for other, method in METHODS.items() if key in method.keys]
         if value is not None and accepted_by and name not in accepted_by:
-            raise ValueError(f"write '{key}' only with the type {' or '.join(accepted_by)}")
+            *others, last = accepted_by
+            types = f"{', '.join(others)} or {last}" if others else last
+            raise ValueError(f"write '{key}' only with the type {types}")
 
 
 def _without_blank_norms(keys: Any) -> Any:

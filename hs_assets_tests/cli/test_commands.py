@@ -64,6 +64,7 @@ def test_status_gives_old_drafts_a_line_and_a_serving_line_only_to_the_released(
     ]
     rows = {"read": 0, "kept": 0, "truncated": 0, "answers_cut": 0, "dropped": {}}
     state = {"rows": rows, "stages": {}, "changed": {}, "drafts": drafts, "released": "v2", "given_up": []}
+    state["production"] = None
     print_status(state)
     output = capsys.readouterr().out
     assert re.findall(r"(?:why|serve) \d", output) == ["why 2", "serve 2", "why 4", "why 5", "why 6"]

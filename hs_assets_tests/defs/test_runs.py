@@ -82,6 +82,7 @@ def test_added_rows_cost_only_their_own_chunks(finished):
     ]
 
 
+@pytest.mark.slow
 def test_a_changed_recipe_recomputes_exactly_the_stages_that_it_affects(finished):
     tokens = finished.committed("tokens")
     finished.recipe(states={"layers": [0, 2, 5]})
@@ -154,6 +155,7 @@ def test_changing_our_defaults_recomputes_nothing(finished):
     assert Pipeline(upgraded).states == finished.pipeline().states
 
 
+@pytest.mark.slow
 def test_two_recipes_share_what_they_have_in_common_and_fan_in_over_only_their_own(project):
     for name, start in (("common", 0), ("left", 100), ("right", 200)):
         project.data(sums(start, start + 12), f"{name}.jsonl")

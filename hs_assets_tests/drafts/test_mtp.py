@@ -216,6 +216,7 @@ def test_a_refusal_comes_before_any_states(project):
     assert project.count("tokens") == project.count("states") == 0
 
 
+@pytest.mark.slow
 def test_one_run_fine_tunes_a_head_on_the_last_state_alone_and_leaves_the_target(project, folders):
     project.target = folders("deepseek_v3")
     before = {file: file.read_bytes() for file in project.target.iterdir()}

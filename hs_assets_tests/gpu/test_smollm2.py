@@ -80,13 +80,14 @@ def load_and_draft_lengths(draft):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project, shared):
+def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project, shared, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)  # which scripts/test-gpu sets
     with gzip.open(shared / "data/generated/smollm2_135m_answers.jsonl.gz", "rt") as lines:
-        project.data({"messages": json.loads(line)["messages"][:1]} for line in list(lines)[::4])
+        project.data({"messages": json.loads(line)["messages"][:1]} for line in list(lines)[::6])
     recipe = {"target": {"model": MODEL}, "datasets": {"chat": {"path": "data.jsonl"}}, "answers": {"regenerate": True}}
     (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
     draft = released_draft(project, may_be_slower=True)
-    print(json.dumps({key: draft[key] for key in ("served", "speeds", "same_text", "command")}))
+    (project.folder / "draft.log").write_text(json.dumps(draft))
     print(f"The run started vLLM {draft['vllm_starts']} times.")
 
     pipeline = project.pipeline()

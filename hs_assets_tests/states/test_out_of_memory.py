@@ -32,6 +32,7 @@ def long(row):
     return row | {"answer": row["answer"] * 20}
 
 
+@pytest.mark.slow
 def test_smaller_batches_give_the_same_states_and_a_row_too_long_for_any_is_counted(project):
     rows = sums(0, 25)
     for number in (0, 15, 19, 24):  # the first of a chunk, the last, one between, and one alone

@@ -41,6 +41,7 @@ def age(file, seconds):
     os.utime(file, (time.time() - seconds,) * 2)
 
 
+@pytest.mark.slow
 def test_removed_rows_leave_the_store_with_no_model_and_nothing_is_computed_again(project, cli, monkeypatch):
     rows = [row | {"id": f"<{n}>", "question": f"{row['question']} Secret{n}x"} for n, row in enumerate(sums(0, 24))]
     project.data(rows)

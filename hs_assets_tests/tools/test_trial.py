@@ -7,6 +7,7 @@ from hs_assets.tools.trial import trial_of
 from hs_assets_tests.support.tiny import sums
 
 
+@pytest.mark.slow
 def test_a_trial_takes_a_few_rows_through_and_leaves_the_recipes_own_state_alone(project, cli):
     def state():
         with local_instance() as instance:
@@ -52,7 +53,7 @@ def test_a_trial_gets_a_store_with_the_real_pins_and_changes_no_variable(project
     project.recipe()
     real = project.tokenize()
     states, variables = real.states, dict(os.environ)
-    monkeypatch.setattr("hs_assets.target.pin._pin", lambda *_: pytest.fail("the target was pinned again"))
+    monkeypatch.setattr("hs_assets.target.pin._describe_model", lambda *_: pytest.fail("the target was pinned again"))
     with trial_of(real, "demo") as trial:
         store = trial.pipeline.store
         assert store.url("").startswith(str(trial.home if in_home else tmp_path / "elsewhere/trials/demo-"))

@@ -56,6 +56,7 @@ def as_a_rank(rank, folder, recipes, progress):
             Path(folder, f"{name}-{rank}").write_text(str(sum(read)))
 
 
+@pytest.mark.slow
 @on_cpu
 def test_two_ranks_give_the_weights_of_one_and_each_reads_its_share(project, tmp_path):
     project.data([row | {"answer": row["answer"] * (1 + 11 * (n == 4) + n % 2)} for n, row in enumerate(sums(0, 9))])
