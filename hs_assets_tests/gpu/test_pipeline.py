@@ -41,6 +41,7 @@ CASES = {  # the target's config, and the recipe's `states`
     "dspine": (lambda: transformers.Qwen3Config(**SIZES), {}),
 }
 DRAFTS = {kind: {"type": kind, "depth": 2} for kind in ("dflash2", "dspine")}  # the other cases train the default
+SAMPLED = "qwen3 in torch"  # the case that is timed, at a temperature as Qwen's own generation config has one
 
 
 def save_target(folder, config):
@@ -68,9 +69,15 @@ def test_one_run_ends_in_a_released_draft_that_is_served_as_predicted(project, c
         "draft": DRAFTS.get(case, {}),
         "evaluation": {"max_tokens": 128, "concurrency": []},  # no draft speeds up so small a target
     }
+    if case == SAMPLED:
+        recipe["evaluation"] |= {"temperature": 0.7, "concurrency": [8]}
     (project.folder / "demo.yaml").write_text(yaml.safe_dump(recipe))
 
-    draft = released_draft(project)
+    draft = released_draft(project, may_be_slower=case == SAMPLED)
+    if case == SAMPLED:
+        print(draft["served"], draft["probabilistic"], draft["command"])
+        assert draft["probabilistic"]["length"] > 0.9 * draft["served"]["length"]
+        assert draft["vllm_starts"] == 2
     assert draft["served"]["length"] > 1.5
     chunks = [json.loads(file.read_text())["facts"] for file in project.store.glob("states/*/*/manifest.json")]
     assert bool(chunks) == states.get("keep", True)
