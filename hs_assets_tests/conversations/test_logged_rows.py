@@ -123,6 +123,8 @@ PAIR = [user("Q"), assistant("A")]
 REQUEST = {"model": "m", "messages": [user("Q")]}
 REPLY = {"object": "chat.completion", "choices": [{"index": 0, "message": assistant("A"), "finish_reason": "stop"}]}
 BLOCKS = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A"}], "stop_reason": "end_turn"}
+CONTENTS = {"contents": [{"role": "user", "parts": [{"text": "Q"}]}]}
+CITED = [{"type": "text", "text": "It is", "citations": [{"cited_text": "x"}]}, {"type": "text", "text": "."}]
 CHATML = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -228,6 +230,8 @@ PAIRS = {
     "decoded padding": {"prompt": "<|endoftext|>" * 9 + CHATML, "response": "A<|im_end|>" + "<|endoftext|>" * 40},
     "open reasoning without the markers": {"input": "user\nQ\nassistant\n<think>\n", "output": "A"},
     "a dataset's own type column": {"type": "tool", "input": "Q", "output": "A"},
+    "choices as texts": {"request": REQUEST | {"n": 2}, "response": ["A", " B"]},
+    "a batch's row with an empty status": {"request": CONTENTS, "status": "", "processed_time": "t", "response": "A"},
     "a traced application": {"trace_id": "t", "span_id": "s", "prompt": "Q", "response": "A"},
 }
 
@@ -254,6 +258,8 @@ def test_a_call_is_found_by_its_shape(name):
         {"tools": [{"name": "f", "description": "d"}], "reasoning": "off"},
         {"content": "x", "text": "y"},
         [{"key": "a", "value": 1}],
+        ["It", " is"],
+        {"data": [{"url": "u"}], "results": [{"flagged": True}]},
     ],
 )
 def test_an_answer_that_really_is_json_is_kept(answer):
@@ -318,7 +324,22 @@ DROPS = [
     ({"request": REQUEST, "response": "Sorry.", "exception": "ReadTimeout"}, "failed request"),
     ({"prompt": "Q", "response": "It timed out.", "success": False, "error": "Timeout"}, "failed request"),
     ({"request": REQUEST, "response_body": json.dumps({"note": "Too large"})}, "unknown response format"),
-    ({"request": {"model": "m", "prompt": "Q"}, "response": {"data": [{"url": "u"}]}}, "unknown response format"),
+    ({"request": {"model": "m", "prompt": "Q"}, "response": {"data": [{"url": "u"}]}}, "not a model call"),
+    ({"request": {"model": "m", "input": "Q"}, "response": {"results": [{"flagged": False}]}}, "not a model call"),
+    ({"request": {"model": "m", "input": "Q", "voice": "v"}, "response": "ID3\x00"}, "not a model call"),
+    ({"url": "/v1/images/generations", "body": {"model": "m", "prompt": "Q"}}, "not a model call"),
+    ({"path": "/v1/audio/transcriptions", "request": {"model": "m"}, "response": {"text": "A"}}, "not a model call"),
+    ({"call_type": "amoderation", "messages": [user("Q")], "response": {"results": [1]}}, "not a model call"),
+    ({"request": {"inputText": "Q"}, "response": {"embedding": [1]}}, "not a model call"),
+    ({"request": {"inputText": "Q"}, "response": {"results": [{"outputText": "A"}]}}, "unsupported API"),
+    ({"modelInput": {"inputText": "Q"}, "modelOutput": {"results": [{"outputText": "A"}]}}, "unsupported API"),
+    ({"request": {"model": "m", "prompt": ["Q", "R"]}}, "several prompts in one request"),
+    ({"request": {"model": "m", "prompt": [[1], [2]]}, "response": REPLY}, "several prompts in one request"),
+    ({"request": CONTENTS, "status": "Quota used up.", "processed_time": "2026-03-02"}, "failed request"),
+    ({"request": CONTENTS, "status": 'Bad Request: {"error": {"code": 400}}', "response": {}}, "failed request"),
+    ({"request": CONTENTS, "status": {"code": 3, "message": "No such role"}}, "failed request"),
+    ({"key": "k", "request": CONTENTS, "status": '{"code": 8, "message": "Quota"}'}, "failed request"),
+    ({"type": "GENERATION", "input": [user("Q")], "output": ["red", "green"]}, "unknown response format"),
     ({"request": REQUEST, "response": "H4sIAAAAAAAAA6tWSs7Iz0xOLVay"}, "unknown response format"),
     ({"request": REQUEST, "response": "-"}, "content not logged"),
     ({"request": REQUEST, "response": "s3://bucket/1"}, "content not logged"),
@@ -366,6 +387,12 @@ def generated(*texts):
     [
         {"request": {"text": CHATML}, "response": generated("It", "It i", "It is.")},
         {"request": {"text": CHATML}, "response": generated("It", " i", "s.")},
+        {"type": "GENERATION", "input": [user("Q")], "output": ["", "It", " i", "s."]},
+        {"run_type": "llm", "inputs": REQUEST, "outputs": {"output": ["It ", "is."]}},
+        {"trace_id": "t", "input": "Q", "output": ["It", " is."]},
+        {"request": REQUEST, "response": ["It", " is", "."]},
+        {"messages": [user("Q"), assistant(CITED)]},
+        {"type": "GENERATION", "input": [user("Q")], "output": CITED},
         {"request": REQUEST, "response": BLOCKS | {"content": [{"text": "It is", "citations": [1]}, {"text": "."}]}},
         {"request": REQUEST, "response": {"candidates": [{"content": {"parts": [{"text": "It i"}, {"text": "s."}]}}]}},
     ],
@@ -395,6 +422,31 @@ def test_any_json_may_answer_a_request_for_json():
         assert convert({"request": request, "response": answer}).messages[-1] == assistant('{"message": "Hello"}')
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "output": ["a", "b"]},
+        {"type": "GENERATION", "input": [user("List them in JSON.")], "output": ["a", "b"]},
+        {"type": "GENERATION", "input": [user("Q")], "output": ['["a', '", "b', '"]']},
+    ],
+)
+def test_a_list_that_is_the_answer_stays_json(row):
+    assert convert(row).messages[-1] == assistant('["a", "b"]')
+
+
+@pytest.mark.parametrize("text", ["print(1)", '{"a": 1}', ""])
+def test_a_custom_tool_is_a_function_of_one_text(text):
+    tool = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": "regex", "definition": ".*"}}
+    call = {"type": "custom_tool_call", "call_id": "c", "name": "run", "input": text}
+    turns = [user("Q"), call, {"type": "custom_tool_call_output", "call_id": "c", "output": "1"}]
+    request = {"model": "m", "input": turns, "tools": [tool]}
+    made = convert({"request": request, "response": {"status": "completed", "output": [call]}})
+    assert outline(made) == "uata: run() [run]"
+    assert [turn["tool_calls"][0]["function"]["arguments"] for turn in made.messages[1::2]] == [{"input": text}] * 2
+    assert made.tools[0]["function"]["parameters"]["required"] == ["input"]
+    assert made.tools[0]["function"]["description"].endswith("regex grammar:\n.*")
+
+
 def test_a_span_may_have_its_tools_in_another_namespace():
     tool = {"llm.request.functions.0.name": "f", "llm.request.functions.0.parameters": '{"type": "object"}'}
     made = convert({"attributes": PAIRS["numbered attributes"]["attributes"] | tool})
@@ -402,7 +454,7 @@ def test_a_span_may_have_its_tools_in_another_namespace():
 
 
 def test_a_file_of_one_unusable_call_is_not_taken_for_two_rows(tmp_path):
-    with pytest.raises(UserError, match="malformed message"):
+    with pytest.raises(UserError, match="several prompts in one request"):
         read(jsonl(tmp_path, [{"request": {"model": "m", "prompt": ["Q", "R"]}, "response": REPLY}]))
 
 

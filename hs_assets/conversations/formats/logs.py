@@ -29,6 +29,12 @@ CONTENT_COLUMNS = {*PROMPT_COLUMNS, *columns.ANSWERS, *columns.FALLBACK_ANSWERS}
 # What lies under such a name is about another call than the row's own.
 OTHER_CALL = re.compile(r"reject|judg|grade|reward|critic|verif|expected|reference|truth|gold|previous|parent|^eval")
 FAILED_STATUSES = {"error", "errored", "failure", "failed", "expired", "canceled", "cancelled", "status_code_error"}
+FAILED_CODES = (*range(2, 17), *range(400, 600))  # gRPC's and HTTP's. In OpenTelemetry, 1 is success and 2 an error.
+ERROR_MESSAGE = re.compile(
+    r"error|fail|bad.request|internal.(server.)?error|invalid|resource.exhausted|deadline.exceeded|permission.denied",
+    re.IGNORECASE,
+)
+SEVERAL_PROMPTS = "several prompts in one request"
 
 
 @dataclass
@@ -61,7 +67,8 @@ class Call:
     @property
     def asks_for_json(self) -> bool:
         """Return whether the request mentions JSON, in its options or in its turns."""
-        return bool(self.request and "json" in str(self.request.fields).lower())
+        asked = self.request.fields if self.request else first_of(self.fields, *TURN_LISTS)
+        return "json" in str(asked).lower()
 
     def read_response(self) -> Response | None:
         """Return the response, or None if there is none in a wire format. Raises InvalidRow if the call failed."""
@@ -69,9 +76,14 @@ class Call:
             for outer in node.lineage() if node else ():
                 if outer is not self.request and (outer.parent or self.request):
                     refuse_failure(outer.fields)
+        if self.request and _is_several(self.request.fields.get("prompt")):
+            raise InvalidRow(SEVERAL_PROMPTS)
         if self.response and self.response.read_response:
             return self.response.read_response()
-        if self.request and spans.is_other_request([node.fields for node in self.nodes]):
+        objects = [node.fields for node in self.nodes]
+        if self.request and spans.is_other_request(objects):
+            raise InvalidRow(NOT_A_CALL)
+        if self.request and "messages" not in self.fields and any(map(spans.is_other_body, objects)):
             raise InvalidRow(NOT_A_CALL)
         if (self.is_span or self.is_request) and any(map(_has_failed_status, self.settings)):
             raise InvalidRow(FAILED)
@@ -84,11 +96,14 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
     kind = spans.kind_of(nodes)
     if len(nodes) == 1 and not kind and not nodes[0].read_response:
         return Call(fields, [fields])
-    if fields.get("schematype") == "ModelInvocationLog":
+    is_titan = not named.user and any("inputtext" in node.fields and BODY_NAME.search(node.name) for node in nodes)
+    if is_titan or fields.get("schematype") == "ModelInvocationLog":
         bedrock.refuse_log_without_text([node.fields for node in nodes])
+    if is_titan:
+        raise InvalidRow("unsupported API", "Amazon Titan's own text format is not read, but Converse is")
     responses = [node for node in _within(nodes, named.assistant) if node.read_response]
     response = min(responses, key=lambda node: not _is_in_answer_column(node), default=None)
-    if kind in spans.OTHER_KINDS and not (kind == "span" and response):
+    if kind and kind not in spans.MODEL_KINDS and not (kind == "span" and response):
         raise InvalidRow(NOT_A_CALL, f"a span of the kind '{kind}'")
 
     prompt_column = named.messages or named.user
@@ -97,6 +112,8 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
         request = _find_request(row, _within(nodes, prompt_column), is_traced=bool(kind or response))
     if response and not request and not named.assistant and not _answers_the_row(response, fields):
         response = None
+    if not (request or response) and isinstance(fields.get("request"), dict) and spans.is_other_request([fields]):
+        raise InvalidRow(NOT_A_CALL)
     # A prompt or an answer may itself be JSON, and what that holds is not about the row.
     envelopes = {outer.path for node in (request, response) if node for outer in node.lineage()}
     about = [node for node in nodes if not (_is_content(node, envelopes) or _is_of_another_call(node))]
@@ -109,6 +126,11 @@ def find_call(row: Fields, fields: Fields, named: Columns) -> Call:
 def turn_list(fields: Fields, names: tuple[str, ...] = (*TURN_LISTS, *TRAJECTORIES)) -> str | None:
     """Return the first of these names under which an object has a list of turns."""
     return next((name for name in names if name in fields and is_turns(fields[name])), None)
+
+
+def _is_several(prompt: Any) -> bool:
+    """Return whether a Completions prompt is a batch of texts, or of lists of token ids."""
+    return isinstance(prompt, list) and len(prompt) > 1 and all(isinstance(item, str | list) for item in prompt)
 
 
 def _is_of_another_call(node: Node) -> bool:
@@ -238,7 +260,11 @@ def _answer_columns(node: Node, request: Node) -> Fields:
 def _has_failed_status(fields: Fields) -> bool:
     """Return whether a record says in words that its call failed. With a response there, it means the task."""
     words: list[Any] = [fields.get(name) for name in ("status", "status_code", "level", "type", "code")]
-    status = fields.get("status")
-    return (isinstance(status, dict) and status.get("code") == 2) or any(
-        isinstance(word, str) and word.lower() in FAILED_STATUSES for word in words
-    )
+    status = decoded(fields.get("status"))
+    if isinstance(status, dict) and status.get("code") in FAILED_CODES:
+        return True
+    if status and "processed_time" in fields:  # Vertex AI leaves the status of a batch's row empty unless it failed
+        return True
+    if isinstance(status, str) and ERROR_MESSAGE.match(status):
+        return True
+    return any(isinstance(word, str) and word.lower() in FAILED_STATUSES for word in words)

@@ -12,7 +12,14 @@ from hs_assets.conversations.formats import bedrock, gemini, harmony, langchain,
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_media_columns, refuse_media_part, refuse_placeholders
 from hs_assets.conversations.formats.options import is_switch
-from hs_assets.conversations.formats.responses import CUT_OFF, MISSING_HISTORY, SERVER_TOOL, first_object, refuse_cut
+from hs_assets.conversations.formats.responses import (
+    CUT_OFF,
+    MISSING_HISTORY,
+    SERVER_TOOL,
+    first_object,
+    refuse_cut,
+    with_texts_joined,
+)
 from hs_assets.conversations.formats.tokenized import ANSWER_IDS, served_ids, to_ids
 from hs_assets.conversations.formats.tools import to_calls
 
@@ -252,7 +259,7 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
     elif ROLES[speaker] == "tool" and not _is_parts(value):
         content.texts.append(to_json(value))
     else:
-        for kind, part in _parts(value):
+        for kind, part in _parts(_with_citations_joined(speaker, value)):
             if kind in CALLS:
                 known_ids = {call.get("id") for call in content.calls} - {None}  # a framework may list a call twice
                 calls = to_calls(first_of(part, "value", kind) or part)
@@ -267,6 +274,14 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
                 content.texts.append(text_of([part]))
                 content.settings |= _settings_of(part)
     return content
+
+
+def _with_citations_joined(speaker: str, parts: Any) -> Any:
+    """Return the parts with adjacent texts as one, if they are an answer that an API has cut around its citations."""
+    if ROLES[speaker] != "assistant" or not all(isinstance(part, dict) for part in parts):
+        return parts
+    is_cited = any(part.get("citations") or part.get("annotations") for part in parts)
+    return with_texts_joined(parts) if is_cited else parts
 
 
 def _is_untrained(fields: Fields) -> bool:

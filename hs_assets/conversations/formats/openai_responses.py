@@ -13,7 +13,7 @@ from hs_assets.conversations.formats.responses import (
     unfinished_stream,
 )
 
-ITEMS = ("message", "reasoning", "function_call")
+ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")
 LAST_EVENTS = ("response.completed", "response.done", "response.incomplete", "response.failed")
 REPEATED = ("instructions", "tools", "reasoning", "previous_response_id", "conversation")
 

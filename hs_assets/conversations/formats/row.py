@@ -7,7 +7,7 @@ from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import MALFORMED, Conversation, InvalidRow, Message, has_answer
-from hs_assets.conversations.formats import answers, columns, logs, options, rendered, tokenized, tools
+from hs_assets.conversations.formats import answers, columns, logs, options, rendered, text_lists, tokenized, tools
 from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns, column_value
 from hs_assets.conversations.formats.envelopes import opened
 from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of
@@ -291,9 +291,7 @@ class RowConverter:
         if column == "response":
             refuse_error_status(fields)
         answer = self._unquoted(answer)
-        is_streamed = any(source.get("stream") is True for source in self.call.settings)
-        if is_streamed and isinstance(answer, list) and all(isinstance(piece, str) for piece in answer):
-            answer = "".join(answer)
+        answer = text_lists.as_answer(answer, column, self.call, is_structured)
         if turns := answers.turns_in(answer, is_structured, self.call.is_logged):
             return to_messages(turns)
         if self.call.is_api_call:

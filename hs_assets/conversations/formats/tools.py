@@ -135,15 +135,31 @@ def _function(item: Any, reason: str) -> Fields:
 
 def _tool(tool: Any) -> Fields:
     function = _function(tool, "malformed tools")
+    if function.get("type") == "custom" and function.keys().isdisjoint(SCHEMA_NAMES):
+        function = _custom_tool_as_function(function)
     schema = decoded(first_of(function, *SCHEMA_NAMES))
     head = {"name": function["name"], "description": function.get("description"), "parameters": schema}
     rest = {key: value for key, value in function.items() if key not in ("type", *SCHEMA_NAMES)}
     return {"type": "function", "function": head | rest}
 
 
+def _custom_tool_as_function(tool: Fields) -> Fields:
+    """Return a Responses `custom` tool as vLLM shows it to a model. The wording must match for the prompt to match."""
+    paragraphs = [str(tool.get("description", ""))]
+    grammar = tool.get("format")
+    if isinstance(grammar, dict) and grammar.get("type") == "grammar":
+        syntax, definition = grammar.get("syntax"), grammar.get("definition")
+        paragraphs.append(f"The `input` argument must match this {syntax} grammar:\n{definition}")
+    properties = {"input": {"type": "string", "description": "The text payload for this tool."}}
+    schema = {"type": "object", "properties": properties, "required": ["input"], "additionalProperties": False}
+    return {"name": tool["name"], "description": "\n\n".join(filter(None, paragraphs)) or None, "parameters": schema}
+
+
 def _call(call: Any) -> Fields:
     function = _function(call, "malformed tool call")
     arguments = decoded(first_of(function, "arguments", "parameters", "input", "args")) or {}
+    if function.get("type") == "custom_tool_call":
+        arguments = {"input": function.get("input", "")}
     if not isinstance(arguments, dict):  # templates encode them, so they must not be text
         raise InvalidRow("malformed tool call", "its arguments are not a JSON object")
     call_id = next(filter(None, map(call.get, ("call_id", "id", "tool_call_id", "toolCallId", "toolcallid"))), None)
