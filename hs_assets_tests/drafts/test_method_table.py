@@ -25,7 +25,7 @@ def test_each_entry_names_its_class_and_keys_that_exist(name):
 
 
 def test_a_key_of_another_method_is_refused():
-    with pytest.raises(ValidationError, match="write 'depth' only with the type dflash or dspark"):
+    with pytest.raises(ValidationError, match="write 'depth' only with the type dflash, dspark, dflash2 or dspine"):
         DraftSettings(type="eagle3", depth=2)
 
 
