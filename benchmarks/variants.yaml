@@ -1,4 +1,4 @@
-# Variants for benchmarks.search, in order of priority. Of these, only `eagle3` and `extra_losses` have been run.
+# Variants for benchmarks.search, in order of priority. docs/methods.md and docs/performance.md have the results so far.
 eagle3: {seed: 0}
 dspark: {type: dspark}
 dflash2: {type: dflash2, against: dspark}
