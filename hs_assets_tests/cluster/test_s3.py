@@ -64,7 +64,8 @@ def test_a_file_goes_up_in_parts_and_comes_down_once(store, s3, parts):
             stream.write(data[1001:])
         writer.commit()
     assert artifact.read("data") == data
-    requests = [(method, path) for method, path, *_ in s3.requests[since:] if "/data" in path]
+    file = f"/{artifact.folder()}/data"  # the cluster's sensor uses this server too
+    requests = [(method, path) for method, path, *_ in s3.requests[since:] if file in path]
     assert sum(method == "PUT" for method, _ in requests) == max(1, math.ceil(parts))
     assert sum(method == "GET" for method, _ in requests) == math.ceil(parts)
 
