@@ -29,7 +29,8 @@ def test_the_report_stands_alone_fits_a_phone_and_shows_data_as_text(project, tm
         target={"model": str(fitted_target(tmp_path / "model", rows))},
     )
     prompt = rows[0]["question"]  # the tiny target can answer no other kind
-    monkeypatch.setattr("hs_assets.evaluation.serving.SAMPLE_PROMPT", prompt)
+    for module in ("runner", "serving"):
+        monkeypatch.setattr(f"hs_assets.evaluation.{module}.SAMPLE_PROMPT", prompt)
     project.data(rows[:64])
     night(project)
     project.data(rows)

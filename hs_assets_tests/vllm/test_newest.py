@@ -32,6 +32,7 @@ USERS = [file for file in (ROOT / "hs_assets").rglob("*.py") if re.search(r"\bvl
 FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
 TARGETS_KEYS = {"rope_scaling", "dual_chunk_attention_config"}  # read from a target's config, never given to vLLM
 RUNNER_V1_NAMES = {"expand_batch_to_tokens"}
+OTHER_NAMES = {"add_row", "_overrides"}  # our own, which the older vLLM happens to use too
 SGLANGS_KEYS = {"num_target_layers"}
 RUNS = {
     "names and capture": [
@@ -87,7 +88,7 @@ if not ON_NEWEST:
             if isinstance(name, str) and name.isidentifier():
                 ours.add(name)
         newest = source(NEWEST)
-        shared = ours & words(source(OLDER)) - TARGETS_KEYS - RUNNER_V1_NAMES
+        shared = ours & words(source(OLDER)) - TARGETS_KEYS - RUNNER_V1_NAMES - OTHER_NAMES
         assert {"kv_connector_worker_meta", "per_step_accepted", "VLLM_NO_USAGE_STATS"} <= shared
         assert shared - words(newest) == set()
 
