@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from filelock import FileLock
 
@@ -32,11 +31,13 @@ from hs_assets.store.artifacts import Artifact, FileEntry
 from hs_assets.store.fingerprints import checksum_of
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.store.store import Record, Store
+from hs_assets.utils.atomic import atomic_file
 from hs_assets.utils.errors import UserError, suggestion
 
 LINKED_FILES = (*FILES, RELEASE_FILE)
 COPY_NAME = re.compile(r"\.v[0-9]+-[0-9a-f]{16}")
 NEXT_LINK = ".next"
+PARTIAL_FILE = ".partial"  # always the same name, so that a download overwrites what a killed one left
 LOCK_FILE = ".lock"
 WEIGHTS_NOTES = {
     EARLIER_WEIGHTS: "The released draft is for earlier weights of the target, so its acceptance length may be lower.",
@@ -184,23 +185,10 @@ def _download(draft: Artifact, copy: Path, delivered: Delivered) -> None:
     """Write the draft's checked files, and then the record. Each appears whole, since a damaged copy may be in use."""
     copy.mkdir(exist_ok=True)
     for name in FILES:
-        with draft.open(name) as stored, _replacing(copy / name) as file:
+        with draft.open(name) as stored, atomic_file(copy / name, PARTIAL_FILE) as file:
             shutil.copyfileobj(stored, file)
-    with _replacing(copy / RELEASE_FILE) as file:
+    with atomic_file(copy / RELEASE_FILE, PARTIAL_FILE) as file:
         file.write(delivered.model_dump_json(indent=1).encode())
-
-
-@contextmanager
-def _replacing(file: Path) -> Iterator[IO[bytes]]:
-    partial = file.with_name(".partial")
-    try:
-        with open(partial, "wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _switch_to(copy: Path) -> None:

@@ -2,13 +2,12 @@
 
 import io
 import json
-import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +30,7 @@ from hs_assets.store.store import Store
 from hs_assets.target.pin import Target
 from hs_assets.target.reference import Reference
 from hs_assets.tokens.chunks import StoredSample, read_samples
+from hs_assets.utils.atomic import atomic_file
 from hs_assets.utils.errors import UserError, first_line
 from hs_assets.utils.progress import Progress
 
@@ -243,16 +243,7 @@ def _torch_bytes(value: Any) -> bytes:
     return data.getvalue()
 
 
-@contextmanager
-def _atomic_file(file: Path) -> Iterator[IO[bytes]]:
-    """Yield a stream to a file that appears only once all of it is on disk."""
+def _atomic_file(file: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a file for an atomic write, under a temporary name that no other writer uses."""
     file.parent.mkdir(exist_ok=True)
-    staged = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with staged.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        staged.replace(file)
-    finally:
-        staged.unlink(missing_ok=True)
+    return atomic_file(file, f".{uuid.uuid4().hex}.tmp")
