@@ -12,7 +12,6 @@ import os
 import statistics
 import string
 import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
@@ -21,11 +20,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.command import COMMAND
 from hs_assets.utils.progress import Progress
 
 CHUNK_ROWS = 2048
 STAGES = ["conversations", "tokens", "states", "draft", "release"]
-COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
 TEMPLATE = (
     "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"

@@ -27,10 +27,10 @@ from typing import Any
 import numpy as np
 import yaml
 
+from benchmarks.command import COMMAND
 from benchmarks.job_peers import STEPS
 from benchmarks.workload import ANSWER_SHARE, MARKERS, SHAPES, mixed_lengths, save_random_target
 
-COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
 TASK = re.compile(r"([a-z][\w ,]*): [\d,]+")  # the start of a line of progress
 SAMPLE_MILLISECONDS = 500

@@ -14,7 +14,6 @@ import json
 import multiprocessing
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 
 import yaml
 
+from benchmarks.command import COMMAND
 from benchmarks.serving_lines import compare_lines, show
 from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationRequest, generate
@@ -37,7 +37,6 @@ from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 METHODS = ("eagle3", "dflash", "dspark", "mtp")
-COMMAND = [sys.executable, "-c", "from hs_assets.cli.main import main; main()"]
 MAX_TOKENS = 256
 BATCH_SIZES = (80, 8)
 
