@@ -22,7 +22,6 @@ from hs_assets.conversations.synthesized import opening_of
 from hs_assets.evaluation.gate_answers import HANDOVER
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
-from hs_assets.registry.eval_prompts import interleave
 from hs_assets.registry.eval_reports import EvaluationReport, commit_or_fail, commit_report
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.stages.compile_cache import use_compile_cache
@@ -78,11 +77,12 @@ class Worker:
         pairs = [
             (pipeline.artifact("conversations", digest), pipeline.artifact("answers", digest)) for digest in digests
         ]
-        synthesizer = cache(
-            lambda: Synthesizer(
-                self.chat_tokenizer(pipeline), rewriter(), pipeline.answers.seed, context_length, _taken(pipeline)
-            )
-        )
+
+        @cache
+        def synthesizer() -> Synthesizer:
+            tokenizer = self.chat_tokenizer(pipeline)
+            existing = _existing_prompts(pipeline)
+            return Synthesizer(tokenizer, rewriter(), pipeline.answers.seed, context_length, existing)
 
         def rewrite(row: Conversation) -> Turns:
             return (rewriter() if opening_of(row) is None else synthesizer()).rewrite(row)
@@ -160,29 +160,21 @@ class Worker:
         """
         from hs_assets.evaluation.answering import Answerer
         from hs_assets.evaluation.compare import expected_answers
-        from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
         from hs_assets.evaluation.serving import measure
+        from hs_assets.pipeline.evaluation_prompts import evaluation_prompts
 
         self.close()
         answerer = Answerer(pipeline.recipe, pipeline.target, spec, self.progress, serve)
-        count = answerer.budget.samples
-        if pipeline.prompts:
-            prompts = given_prompts(pipeline.prompts.rows, answerer.chat_tokenizer, answerer.longest_prompt, count)
-        else:
-            trained = [spec.draft(pipeline.store)] if ours else []
-            datasets = held_out_prompts(
-                pipeline.store, spec, answerer.chat_tokenizer, answerer.longest_prompt, count, trained
-            )
-            prompts = list(interleave(datasets.values()))[:count]
+        prompts = evaluation_prompts(pipeline, answerer, [spec.draft(pipeline.store)] if ours else [])
         later_rows = (pipeline.prompts.later if pipeline.prompts else None) or []
         gate = None
-        has_baseline = pipeline.releases().pointer.draft not in (None, spec.draft(pipeline.store).path)
-        if ours and serve and has_baseline and HANDOVER.is_expected:
+        if ours and serve and HANDOVER.is_expected and _has_other_release(pipeline, spec):
             gate = expected_answers(answerer, pipeline.store, pipeline.prompts)
         if gate:
             HANDOVER.hold(spec.fingerprint, gate)
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
-        return measure(answerer, folder, prompts, serve or not ours, later_rows, gate)
+        check_rope = serve or not ours
+        return measure(answerer, folder, prompts, check_rope, later_rows, gate)
 
     def generation_engine(self, pipeline: Pipeline) -> "GenerationEngine":
         """Return the engine that writes the recipe's answers, loaded if need be."""
@@ -221,14 +213,23 @@ def _rows(pipeline: Pipeline, digest: str) -> Iterator[Conversation | None]:
     return read_conversations(pipeline.artifact("conversations", digest))
 
 
-def _taken(pipeline: Pipeline) -> Iterator[Conversation]:
-    """Yield the rows whose prompts the target must not synthesize: those that it has, and the evaluation's."""
+def _existing_prompts(pipeline: Pipeline) -> Iterator[Conversation]:
+    """Yield the rows that a synthesized prompt must not repeat: the evaluation's, and those synthesized already."""
     pipeline.read_prompts()
-    yield from pipeline.prompts.rows if pipeline.prompts else ()
+    if pipeline.prompts:
+        yield from pipeline.prompts.rows
     for source in pipeline.sources:
-        for chunk in pipeline.chunks(source) if source.settings.synthesize else ():
+        if not source.settings.synthesize:
+            continue
+        for chunk in pipeline.chunks(source):
             answers = pipeline.artifact("answers", chunk.digest)
-            yield from filter(None, read_answers(answers) if answers.committed() else ())
+            if answers.committed():
+                yield from filter(None, read_answers(answers))
+
+
+def _has_other_release(pipeline: Pipeline, spec: DraftSpec) -> bool:
+    """Return whether another draft is released, with which the gate will compare this one."""
+    return pipeline.releases().pointer.draft not in (None, spec.draft(pipeline.store).path)
 
 
 @contextmanager

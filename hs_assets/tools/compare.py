@@ -11,12 +11,12 @@ from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import load_draft
 from hs_assets.evaluation.answering import Answerer
 from hs_assets.evaluation.compare import score_drafts
-from hs_assets.evaluation.held_out import Prompt, given_prompts, held_out_prompts
+from hs_assets.evaluation.held_out import Prompt
 from hs_assets.evaluation.paired import difference
 from hs_assets.evaluation.statistics import steps_and_accepted
+from hs_assets.pipeline.evaluation_prompts import evaluation_prompts
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
-from hs_assets.registry.eval_prompts import interleave
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.speeds import speedups
 from hs_assets.registry.versions import DraftSpec
@@ -113,15 +113,9 @@ def _find(name: str, pipeline: Pipeline) -> _Entry:
 
 
 def _prompts(pipeline: Pipeline, answerer: Answerer, entries: list[_Entry]) -> list[Prompt]:
-    """Return `evaluation.prompts`, or else the held-out prompts that none of the versions was trained on."""
-    count = answerer.budget.samples
-    tokenizer = answerer.chat_tokenizer
-    if pipeline.prompts:
-        prompts = given_prompts(pipeline.prompts.rows, tokenizer, answerer.longest_prompt, count)
-    else:
-        trained = [entry.source.draft(pipeline.store) for entry in entries if isinstance(entry.source, DraftSpec)]
-        datasets = held_out_prompts(pipeline.store, answerer.inputs, tokenizer, answerer.longest_prompt, count, trained)
-        prompts = list(interleave(datasets.values()))[:count]
+    """Return the prompts to compare on. None of the versions was trained on a held-out one."""
+    trained = [entry.source.draft(pipeline.store) for entry in entries if isinstance(entry.source, DraftSpec)]
+    prompts = evaluation_prompts(pipeline, answerer, trained)
     if not prompts:
         raise UserError("No prompt passes the chat template and fits tokens.max_length. Give other evaluation.prompts.")
     return prompts
