@@ -106,7 +106,7 @@ def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: C
 def _stage_costs(
     recipe: Recipe, rates: Rates, rows: int, tokens: float, trained_tokens: float
 ) -> dict[str, dict[str, int]]:
-    """Return the time of each timed stage's work and of its start, with its speed and memory."""
+    """Return each timed stage's seconds of work and of start-up, its speed and its memory."""
     costs = {}
     if rates.answer_rows:
         costs["answers"] = {"seconds": round(rows / rates.answer_rows)}

@@ -30,15 +30,15 @@ from hs_assets.utils.device import default_device
 from hs_assets.utils.progress import Progress
 
 DIGEST = "rehearsal"  # stands in for the digest of the chunk that goes through every stage. store/paths.py knows it
-LOAD_DIGEST = "0" * 20  # that of a chunk which is only answered, so that the engine is as full as in a real run
+FILLER_DIGEST = "0" * 20  # a second chunk, which fills the engine as a real run would, and is not captured
 TRAINING_SECONDS = 5.0
 SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, or else the rows to regenerate
-STEADY_SHARE = 0.9  # of the answers end while the engine is busy. The rest, the longest, end with it nearly idle
+STEADY_SHARE = 0.9  # the share of the answers that are timed. The rest are the longest, and leave the engine idle
 
 
 @dataclass
 class Rates:
-    """Speeds after the model has loaded and compiled, the time that those take, and the device's peak bytes."""
+    """What the profiling run measured. Speeds leave out loading and compiling. Memory is the device's peak bytes."""
 
     device: str
     tokens_per_row: float
@@ -90,7 +90,7 @@ def _time_stages(
         answer_rows, fixed_seconds["answers"] = _time_answers(worker, timer, pipeline, len(rows), source)
 
     written = {
-        key: one for key in (DIGEST, LOAD_DIGEST) if (one := pipeline.artifact("conversations", key).committed())
+        key: one for key in (DIGEST, FILLER_DIGEST) if (one := pipeline.artifact("conversations", key).committed())
     }
     all_rows = sum(manifest.facts["rows"] for manifest in written.values())
     worker.chat_tokenizer(pipeline)  # loaded before the clock starts
@@ -134,15 +134,18 @@ def _time_stages(
 def _time_answers(
     worker: Worker, timer: "_Timer", pipeline: Pipeline, rows: int, source: Iterator[Conversation]
 ) -> tuple[float, float]:
-    """Answer the chunk, and return the rows per second of a full engine, and the seconds of its start and its end."""
+    """Return the rows per second of a full engine, and the seconds that regeneration takes beyond that rate.
+
+    Those seconds go on loading the engine, and on the longest answers, which finish while it is nearly idle.
+    """
     began = time.monotonic()
     concurrency = worker.generation_engine(pipeline).concurrency
     digests = [DIGEST]
-    load = list(islice(source, max(0, concurrency - rows))) if torch.cuda.is_available() else []
-    if load:
-        write_conversations(pipeline.artifact("conversations", LOAD_DIGEST), [to_row(row) for row in load])
-        digests.append(LOAD_DIGEST)
-    rows += len(load)
+    filler = list(islice(source, max(0, concurrency - rows))) if torch.cuda.is_available() else []
+    if filler:
+        write_conversations(pipeline.artifact("conversations", FILLER_DIGEST), [to_row(row) for row in filler])
+        digests.append(FILLER_DIGEST)
+    rows += len(filler)
     timer.start("trial: answers", rows, "rows")
     list(worker.answers(pipeline, digests))
     steady_rows = math.ceil(STEADY_SHARE * rows)
