@@ -15,7 +15,7 @@ def print_plan(plan: dict[str, Any], recipe: Recipe) -> None:
     if recipe.answers.regenerate and plan["untimed"]:
         print("That counts the recorded answers. The target's answers may be much longer, especially if it reasons.")
     elif recipe.answers.regenerate:
-        print("The target has answered only the first rows, so these estimates are rough.")
+        print("The target has answered only a sample of the rows, so these estimates are rough.")
     if plan["bytes"]:
         _print_disk_space(plan)
     else:
@@ -38,11 +38,12 @@ def _print_disk_space(plan: dict[str, Any]) -> None:
 
 def _print_stages(plan: dict[str, Any], recipe: Recipe) -> None:
     print(f"\nFrom a short trial on {plan['device']}:")
-    print(f"{'Stage':<10}{'Start-up':>10}{'Work':>20}{'Tokens/s':>12}{'Memory':>12}")
+    print(f"{'Stage':<12}{'Start-up':>10}{'Work':>20}{'Tokens/s':>12}{'Memory':>12}")
     for name, stage in plan["stages"].items():
         rest = f"{stage['tokens_per_second']:>12,}{decimal(stage['memory']):>12}" if "memory" in stage else ""
         start, work = (str(timedelta(seconds=stage[key])) for key in ("start_seconds", "seconds"))
-        print(f"{name:<10}{start:>10}{work:>20}{rest}")
-    print(f"In all, about {timedelta(seconds=plan['seconds'])}, and then the evaluation")
+        print(f"{name:<12}{start:>10}{work:>20}{rest}")
+    ending = ". The evaluation's time is calculated" if "evaluation" in plan["stages"] else ", and then the evaluation"
+    print(f"In all, about {timedelta(seconds=plan['seconds'])}{ending}")
     if recipe.cluster.ranks > 1:
         print(f"The draft's time is for one GPU. The recipe trains on {recipe.cluster.ranks}.")

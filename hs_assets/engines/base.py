@@ -6,9 +6,10 @@ from enum import Enum
 from typing import Any, Protocol
 
 from hs_assets.engines.capture import CaptureEngine
-from hs_assets.engines.generation import GenerationEngine
+from hs_assets.engines.generation import GenerationEngine, GenerationOptions
 from hs_assets.store.specs import StateSpec
 from hs_assets.target.pin import Target
+from hs_assets.utils.progress import Progress
 
 
 class Task(Enum):
@@ -38,5 +39,5 @@ class EngineModule(Protocol):
     def load_capture(self, setup: EngineSetup, spec: StateSpec, beside_trainer: bool) -> CaptureEngine:
         """Load the target to give the states in `spec`. With `beside_trainer`, leave room for a trainer on its GPU."""
 
-    def load_generation(self, setup: EngineSetup, concurrency: int | None) -> GenerationEngine:
-        """Load the target to generate. If `concurrency` is None, the engine chooses how many requests it holds."""
+    def load_generation(self, setup: EngineSetup, options: GenerationOptions, progress: Progress) -> GenerationEngine:
+        """Load the target to generate."""

@@ -34,6 +34,16 @@ class Reply:
     accepted: list[int] | None = None  # how many draft tokens were accepted, at each step that had a draft
 
 
+@dataclass(frozen=True)
+class GenerationOptions:
+    """How an engine should work through its requests. It chooses whatever is None."""
+
+    concurrency: int | None = None
+    replicas: int | None = None
+    float8: bool | None = None
+    rows: int = 0  # that are waiting. Some ways to be faster are worth their start only for many
+
+
 class GenerationEngine(Protocol):
     """A loaded target, or a server, that answers many requests at once."""
 

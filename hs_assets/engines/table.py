@@ -7,9 +7,9 @@ from typing import cast
 
 from hs_assets.engines.base import EngineModule, EngineSetup, Task
 from hs_assets.engines.capture import CaptureEngine
-from hs_assets.engines.generation import GenerationEngine
+from hs_assets.engines.generation import GenerationEngine, GenerationOptions
 from hs_assets.engines.openai import OpenAIEngine
-from hs_assets.engines.torch.suitability import finishes_first
+from hs_assets.engines.suitability import is_plain_and_fits
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.engines import AUTO, ENGINES, candidates
 from hs_assets.recipe.states import StateSettings
@@ -53,7 +53,7 @@ def load_capture_engine(
     progress = progress or Progress()
     setup = EngineSetup(target, spec.dtype, max_length, settings.engine_args, "states.engine_args")
     reason: str | None
-    if settings.engine == AUTO and settings.keep and finishes_first(setup):
+    if settings.engine == AUTO and settings.keep and is_plain_and_fits(setup):
         name, reason = "torch", "it finishes sooner than vLLM on this target"
     else:
         name, reason = choose_engine(settings.engine, setup, Task.CAPTURE, settings.model_changes)
@@ -65,9 +65,9 @@ def load_capture_engine(
 
 @contextmanager
 def open_generation_engine(
-    recipe: Recipe, target: Target, max_length: int, progress: Progress | None = None
+    recipe: Recipe, target: Target, max_length: int, rows: int, progress: Progress | None = None
 ) -> Iterator[GenerationEngine]:
-    """Yield the engine that the `answers` section asks for. If it gives a URL, that server replaces the engine."""
+    """Yield the engine that the `answers` section asks for, or the server at its URL, to answer this many rows."""
     settings = recipe.answers
     if settings.url:
         with closing(OpenAIEngine(settings, recipe.target)) as server:
@@ -78,7 +78,11 @@ def open_generation_engine(
     setup = EngineSetup(target, recipe.target.dtype, max_length, *recipe.engine_args("answers"))
     name, reason = choose_engine(settings.engine, setup, Task.GENERATION, recipe.answer_model_changes)
     progress.say(_loading_message(name, Task.GENERATION, reason))
-    with closing(_module(name).load_generation(setup, settings.concurrency)) as engine:
+    replicas = settings.replicas
+    if not replicas and "answers" in recipe.cluster.memory:  # the pod's limit may leave no room for more processes
+        replicas = 1
+    options = GenerationOptions(settings.concurrency, replicas, settings.float8, rows)
+    with closing(_module(name).load_generation(setup, options, progress)) as engine:
         progress.loaded()
         yield engine
 

@@ -12,7 +12,7 @@ from hs_assets.drafts.base import Config
 from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationEngine, GenerationRequest, Reply, generate
 from hs_assets.engines.table import load_capture_engine
-from hs_assets.engines.torch.engine import load_generation
+from hs_assets.engines.torch.generate import TorchGenerationEngine
 from hs_assets.engines.vllm.serving import Speculation, load_serving
 from hs_assets.evaluation.acceptance import Predictor
 from hs_assets.evaluation.gate_answers import HANDOVER, GateAnswers
@@ -102,7 +102,8 @@ class Answerer:
             engine = load_serving(setup, speculation, max(self.budget.concurrency, default=1))
         else:
             self.progress.say("Loading the target in the torch engine to write answers")
-            engine = load_generation(setup, min(max(UNSERVED_BATCH_TOKENS // longest, 4), 64))
+            concurrency = min(max(UNSERVED_BATCH_TOKENS // longest, 4), 64)
+            engine = TorchGenerationEngine(setup.target, setup.dtype, concurrency)
         with closing(engine):
             self.progress.loaded()
             yield engine

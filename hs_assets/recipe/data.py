@@ -174,7 +174,14 @@ class AnswerSettings(Section):
     """The endpoint of the server at `url`: `completions` or `chat`. `auto` uses `completions` for vLLM and SGLang,
     and `chat` for any other."""
     concurrency: Concurrency | None = None
-    """The number of requests in flight, at most 4096. Default: 64 for a URL, 1024 for vLLM, 16 for torch."""
+    """The number of requests in flight, at most 4096. Default: 64 for a URL, 1024 for vLLM or 512 for each of
+    its replicas, 16 for torch."""
+    float8: bool | None = None
+    """Whether vLLM answers with [float8 weights and a float8 cache](answers.md#speed), if the target passes a check.
+    Default: `true` for a large dense target on a Hopper GPU."""
+    replicas: int | None = Field(default=None, ge=1, le=16)
+    """The number of [copies of vLLM that share the GPU](answers.md#speed). Default: up to 4 for a small dense target,
+    and otherwise 1."""
     wait_seconds: float = Field(default=1800, ge=0, le=10**6)
     """How long to keep retrying while the server at `url` is starting, or keeps failing one request."""
 
@@ -191,6 +198,12 @@ class AnswerSettings(Section):
             raise ValueError("write it with no password or query, and put its key in HS_ASSETS_API_KEY")
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+
+    @model_validator(mode="after")
+    def _refuse_replicas_in_float8(self) -> Self:
+        if self.float8 and (self.replicas or 1) > 1:
+            raise ValueError("write `float8: true` for a large target or `replicas` for a small one, but not both")
+        return self
 
     @model_validator(mode="after")
     def _refuse_greedy_samples(self) -> Self:

@@ -17,6 +17,7 @@ from hs_assets.recipe.settings import Settings
 Unused = Iterator[tuple[str, str]]  # each key, and the rest of the sentence "It has no effect ..."
 
 TRAINING_ONLY_KEYS = ("weight", "chunk_rows", "skip_chunks", "max_lost", "synthesize")
+VLLM_KEYS = ("engine_args", "float8", "replicas")  # of `answers`
 FILE_KEYS = ("columns", "config", "split", "revision", "where", "window", "redact")
 
 
@@ -44,11 +45,11 @@ def _in_answers(answers: AnswerSettings) -> Unused:
     if not answers.regenerate:
         return
     if answers.url:
-        yield from _changed(answers, "answers", ("engine", "engine_args"), "when the server at answers.url answers")
+        yield from _changed(answers, "answers", ("engine", *VLLM_KEYS), "when the server at answers.url answers")
     else:
         yield from _changed(answers, "answers", ("api", "wait_seconds"), "without answers.url")
         if not reads_engine_args(answers.engine):
-            yield from _changed(answers, "answers", ("engine_args",), f"with `engine: {answers.engine}`")
+            yield from _changed(answers, "answers", VLLM_KEYS, f"with `engine: {answers.engine}`")
 
 
 def _in_states(settings: Settings, written: dict[str, Any]) -> Unused:

@@ -73,10 +73,14 @@ class Worker:
         """Yield the manifest of each chunk's regenerated answers."""
         context_length = pipeline.target.context_length(pipeline.tokens.max_length)
         rewriter = cache(lambda: Rewriter(self.chat_tokenizer(pipeline), pipeline.answers, context_length))
-        load_engine = cache(partial(self.generation_engine, pipeline))
         pairs = [
             (pipeline.artifact("conversations", digest), pipeline.artifact("answers", digest)) for digest in digests
         ]
+
+        @cache
+        def load_engine() -> "GenerationEngine":
+            rows = sum(conversations.manifest().facts["rows"] for conversations, _ in pairs)
+            return self.generation_engine(pipeline, rows)
 
         @cache
         def synthesizer() -> Synthesizer:
@@ -176,12 +180,13 @@ class Worker:
         check_rope = serve or not ours
         return measure(answerer, folder, prompts, check_rope, later_rows, gate)
 
-    def generation_engine(self, pipeline: Pipeline) -> "GenerationEngine":
-        """Return the engine that writes the recipe's answers, loaded if need be."""
+    def generation_engine(self, pipeline: Pipeline, rows: int) -> "GenerationEngine":
+        """Return the engine that writes the recipe's answers. If it has to be loaded, it is set up for these rows."""
         from hs_assets.engines.table import open_generation_engine
 
-        context_length = pipeline.target.context_length(pipeline.tokens.max_length)
-        open_engine = partial(open_generation_engine, pipeline.recipe, pipeline.target, context_length, self.progress)
+        target = pipeline.target
+        context_length = target.context_length(pipeline.tokens.max_length)
+        open_engine = partial(open_generation_engine, pipeline.recipe, target, context_length, rows, self.progress)
         return self.load(pipeline.answers.fingerprint, open_engine)
 
     def _engine(self, pipeline: Pipeline, source: Source | None) -> "CaptureEngine":

@@ -13,6 +13,7 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.stages.requirements import require_engine
 from hs_assets.stages.table import STAGE_NAMES
 from hs_assets.tokens.tokenizer import ChatTokenizer
+from hs_assets.tools.evaluation_estimate import evaluation_cost
 from hs_assets.tools.preflight import check_recipe
 from hs_assets.tools.profiling_run import Rates, profile
 from hs_assets.tools.token_estimate import TokenEstimate, estimate_tokens
@@ -34,15 +35,19 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     untimed = _why_target_cannot_run(pipeline)
     sizes = [_dataset_size(pipeline, source, tokenizer, untimed, progress) for source in pipeline.sources]
-    rates = None if untimed else profile(pipeline, tokenizer, _full_size_settings(recipe, sizes, tokenizer), progress)
+    rows = sum(size.rows for size in sizes)
+    rates = None
+    if not untimed:
+        rates = profile(pipeline, tokenizer, _full_size_settings(recipe, sizes, tokenizer), rows, progress)
 
     tokens_per_row = rates.tokens_per_row if rates and recipe.answers.regenerate else None
     tokens, trained_tokens = _total_tokens(recipe, sizes, tokens_per_row)
-    rows = sum(size.rows for size in sizes)
     datasets = zip(sizes, recipe.datasets.values(), strict=True)
     chunks = sum(math.ceil(size.rows / dataset.chunk_rows) for size, dataset in datasets)
     keeps_states = recipe.states.keep
     stages = _stage_costs(recipe, rates, rows, tokens, trained_tokens) if rates else {}
+    if rates and (evaluation := evaluation_cost(pipeline, round(rates.fixed_seconds["states"]))):
+        stages["evaluation"] = evaluation
     return {
         "rows": rows,
         "chunks": chunks,

@@ -1,5 +1,6 @@
-"""Times the real stages on a recipe's first few rows, in a scratch store that is then deleted."""
+"""Times the real stages on a sample of a recipe's rows, in a scratch store that is then deleted."""
 
+import heapq
 import math
 import resource
 import sys
@@ -33,6 +34,9 @@ DIGEST = "rehearsal"  # stands in for the digest of the chunk that goes through 
 FILLER_DIGEST = "0" * 20  # a second chunk, which fills the engine as a real run would, and is not captured
 TRAINING_SECONDS = 5.0
 SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, or else the rows to regenerate
+WIDE_TARGET = 4096  # the hidden size that the sizes on a GPU are for. A narrower target gets more, since it is faster
+SAMPLED_FROM_ROWS = 50_000  # the first of the recipe's. A file may be sorted by topic, and so by the answers' lengths
+SAMPLE_ROWS = 4096
 STEADY_SHARE = 0.9  # the share of the answers that are timed. The rest are the longest, and leave the engine idle
 
 
@@ -51,15 +55,15 @@ class Rates:
     fixed_seconds: dict[str, float]  # by stage, what it takes however few rows there are
 
 
-def profile(real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, progress: Progress) -> Rates:
-    """Run the stages up to a few seconds of training with these settings, and return their speeds."""
+def profile(real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, rows: int, progress: Progress) -> Rates:
+    """Return the stages' speeds, up to a few seconds of training with these settings. The real run has `rows`."""
     recipe = _single_device_recipe(real)
     path = paths.profiling_run(uuid.uuid4().hex)
     try:
         with lease(real.store):
             pipeline = Pipeline(recipe, scratch_store(real.store, real.store.url(path)))
             with closing(Worker(timer := _Timer(progress))) as worker:
-                return _time_stages(worker, timer, pipeline, _rows_in_turn(real), tokenizer, settings)
+                return _time_stages(worker, timer, pipeline, _sampled_rows(real), rows, tokenizer, settings)
     finally:
         real.store.delete(path)
 
@@ -76,18 +80,20 @@ def _time_stages(
     timer: "_Timer",
     pipeline: Pipeline,
     source: Iterator[Conversation],
+    real_rows: int,
     tokenizer: ChatTokenizer,
     settings: DraftSettings,
 ) -> Rates:
     device = default_device()
-    most_tokens, most_prompts = SIZES[device.type]
+    scale = max(1, WIDE_TARGET // pipeline.target.pin.hidden_size) if device.type == "cuda" else 1
+    most_tokens, most_prompts = (scale * size for size in SIZES[device.type])
     regenerates = pipeline.recipe.answers.regenerate
     rows = list(islice(source, most_prompts) if regenerates else _first_rows(source, tokenizer, most_tokens))
     write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
     fixed_seconds = {}
     answer_rows = None
     if regenerates:
-        answer_rows, fixed_seconds["answers"] = _time_answers(worker, timer, pipeline, len(rows), source)
+        answer_rows, fixed_seconds["answers"] = _time_answers(worker, timer, pipeline, len(rows), source, real_rows)
 
     written = {
         key: one for key in (DIGEST, FILLER_DIGEST) if (one := pipeline.artifact("conversations", key).committed())
@@ -132,14 +138,14 @@ def _time_stages(
 
 
 def _time_answers(
-    worker: Worker, timer: "_Timer", pipeline: Pipeline, rows: int, source: Iterator[Conversation]
+    worker: Worker, timer: "_Timer", pipeline: Pipeline, rows: int, source: Iterator[Conversation], real_rows: int
 ) -> tuple[float, float]:
     """Return the rows per second of a full engine, and the seconds that regeneration takes beyond that rate.
 
     Those seconds go on loading the engine, and on the longest answers, which finish while it is nearly idle.
     """
     began = time.monotonic()
-    concurrency = worker.generation_engine(pipeline).concurrency
+    concurrency = worker.generation_engine(pipeline, real_rows).concurrency
     digests = [DIGEST]
     filler = list(islice(source, max(0, concurrency - rows))) if torch.cuda.is_available() else []
     if filler:
@@ -153,10 +159,11 @@ def _time_answers(
     return rate, max(0.0, time.monotonic() - began - rows / rate)
 
 
-def _rows_in_turn(pipeline: Pipeline) -> Iterator[Conversation]:
-    """Return the rows of all datasets, one from each in turn."""
+def _sampled_rows(pipeline: Pipeline) -> Iterator[Conversation]:
+    """Return a sample of the rows, in the random order of their hashes."""
     streams = zip_longest(*(source.conversations(DropStats()) for source in pipeline.sources))
-    return (row for turn in streams for row in turn if row)
+    rows = islice((row for turn in streams for row in turn if row), SAMPLED_FROM_ROWS)
+    return iter(heapq.nsmallest(SAMPLE_ROWS, rows, key=lambda row: row.key))
 
 
 def _first_rows(rows: Iterator[Conversation], tokenizer: ChatTokenizer, tokens: int) -> Iterator[Conversation]:
@@ -182,20 +189,21 @@ class _Timer(Progress):
         self.limit = float("inf")  # the seconds after which a task is stopped
         self._display = display
         self._began = time.monotonic()
-        self._counts_tokens = False
+        self._waits_for_gpu = False
         self._reports: list[tuple[float, int]] = []  # the time and the amount of each
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._reports = []
         self._began = time.monotonic()
-        self._counts_tokens = unit != "rows"  # which are reported before the GPU has computed them
+        # Tokens are reported before the GPU has computed them. The trainer waits for it every few steps anyway.
+        self._waits_for_gpu = unit != "rows" and label != "draft"
         if label == "draft":  # it is stopped early, so its total means nothing
             self._display.start("trial: draft", None, unit)
         else:
             self._display.start(label, total, unit)
 
     def advance(self, amount: int, note: str = "") -> None:
-        if self._counts_tokens and torch.cuda.is_available():
+        if self._waits_for_gpu and torch.cuda.is_available():
             torch.cuda.synchronize()
         self._reports.append((time.monotonic(), amount))
         self._display.advance(amount)
@@ -206,7 +214,8 @@ class _Timer(Progress):
         """Return the current task's units per second, or 0 if it has made fewer than two reports."""
         if len(self._reports) < 2:
             return 0.0
-        return sum(amount for _, amount in self._reports[1:]) / self.working_seconds()
+        (began, _), *settled = self._reports[len(self._reports) // 4 :]  # the first steps are slower
+        return sum(amount for _, amount in settled) / (settled[-1][0] - began)
 
     def elapsed(self) -> float:
         """Return the seconds since the current task began."""

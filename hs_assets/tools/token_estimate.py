@@ -2,8 +2,10 @@
 
 import heapq
 import random
+from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from hs_assets.conversations.conversation import Conversation, InvalidRow
@@ -11,6 +13,7 @@ from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
 
 SAMPLE_ROWS = 5000
+REMEMBERED_ROWS = 100_000  # the latest, which a later request of the same conversation may continue
 CHARACTERS_PER_TOKEN = 4  # roughly. It only weights the sample
 
 
@@ -39,14 +42,18 @@ def estimate_tokens(
     """Count the rows and estimate their tokens. The count of tokens is exact up to `sample_rows` rows.
 
     Beyond that it uses priority sampling, in which a row's chance to be drawn grows with its size. So a few huge rows
-    are neither missed nor given too much weight.
+    are neither missed nor given too much weight. History that an earlier row had, as in a log of requests, is
+    stored once and so counts once.
     """
     estimate = TokenEstimate()
     rng = random.Random(0)
     total_characters = 0
     heap: list[_SampledRow] = []  # the rows of the highest priority, and one more that gives the threshold
+    earlier_rows = _EarlierRows()
     for row in rows:
-        characters = min(_characters(row), CHARACTERS_PER_TOKEN * max_length)
+        history = earlier_rows.add(row)
+        longest = CHARACTERS_PER_TOKEN * max_length
+        characters = max(1, min(_characters(row), longest) - (min(_characters(history), longest) if history else 0))
         estimate.rows += 1
         total_characters += characters
         progress.advance(1)
@@ -55,24 +62,52 @@ def estimate_tokens(
             if priority <= heap[0].priority:
                 continue
             heapq.heappop(heap)
-        heapq.heappush(heap, _SampledRow(priority, characters, _tokenize(row, tokenizer, estimate.answer_ids)))
+        tokens = _new_tokens(row, history, tokenizer, estimate.answer_ids)
+        heapq.heappush(heap, _SampledRow(priority, characters, tokens))
 
     threshold = heapq.heappop(heap).priority if len(heap) > sample_rows else 0.0
     weighted = [(max(1.0, threshold / row.characters), row) for row in heap]  # by how many rows each stands for
-    tokens = sum(weight * row.tokens for weight, row in weighted)
-    estimate.tokens = total_characters * tokens / sum(weight * row.characters for weight, row in weighted)
+    sampled_tokens = sum(weight * row.tokens for weight, row in weighted)
+    estimate.tokens = total_characters * sampled_tokens / sum(weight * row.characters for weight, row in weighted)
     return estimate
 
 
-def _tokenize(row: Conversation, tokenizer: ChatTokenizer, answer_ids: set[int]) -> int:
-    """Return the number of tokens in a row's samples, and add their trained tokens to `answer_ids`."""
+class _EarlierRows:
+    """Hashes of the latest rows' messages."""
+
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, row: Conversation) -> Conversation | None:
+        """Remember the row, and return the longest earlier row that it continues, if there is one."""
+        running_hash = hash(str(row.tools))
+        shared = 0
+        for length, message in enumerate(row.messages):
+            if length and running_hash in self._hashes:
+                shared = length
+            running_hash = hash((running_hash, message["role"], message["content"]))
+        if row.messages and row.messages[-1]["role"] == "assistant":
+            self._hashes[running_hash] = None
+        if len(self._hashes) > REMEMBERED_ROWS:
+            self._hashes.popitem(last=False)
+        if not shared:
+            return None
+        *context, answer = row.messages[:shared]
+        return replace(row, messages=[*context, answer | {"train": True}])
+
+
+def _new_tokens(row: Conversation, history: Conversation | None, tokenizer: ChatTokenizer, answer_ids: set[int]) -> int:
+    """Return the number of a row's tokens that its history lacks, and add its trained tokens to `answer_ids`."""
     try:
         samples = tokenizer.samples(row)
+        stored = tokenizer.samples(history)[-1].input_ids if history else []
     except InvalidRow:
         return 0
     for sample in samples:
         answer_ids.update(token for token, trained in zip(sample.input_ids, sample.loss_mask, strict=True) if trained)
-    return sum(len(sample.input_ids) for sample in samples)
+    pairs = zip(stored, samples[0].input_ids, strict=False)
+    shared = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return sum(len(sample.input_ids) for sample in samples) - len(shared)
 
 
 def _characters(row: Conversation) -> int:

@@ -1,4 +1,4 @@
-"""An object that lives in a separate Python process, with no GPU. That process runs this module.
+"""An object that lives in a separate Python process. That process runs this module.
 
 multiprocessing is not used, because its children would run the user's script again.
 """
@@ -18,10 +18,12 @@ from hs_assets.utils.errors import UserError, first_line
 class Isolated:
     """A handle on an object in another process, which ends when the handle is closed or dropped."""
 
-    def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, build: Callable[..., Any], *arguments: Any, sees_gpus: bool = False) -> None:
         """Start the process, and wait until `build(*arguments)` has made the object there."""
         self._pipe, child_pipe = Pipe()
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        if not sees_gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         with child_pipe:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-W", "ignore", "-m", __name__, str(child_pipe.fileno())],
@@ -35,7 +37,7 @@ class Isolated:
         self.call(build, *arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `function(the object, *arguments)`. An error in it is raised as a RuntimeError."""
+        """Return `function(the object, *arguments)`. An error in it is raised as a UserError or a RuntimeError."""
         try:
             self._pipe.send_bytes(pickle.dumps((function, arguments)))
             problem, result = pickle.loads(self._pipe.recv_bytes())
@@ -45,7 +47,7 @@ class Isolated:
                 "Run again to resume. If the host ran out of memory, raise cluster.memory."
             ) from None
         if problem:
-            raise RuntimeError(problem)
+            raise problem
         return result
 
 
@@ -64,15 +66,17 @@ def _serve(pipe: Connection) -> None:
     built = None
     while True:
         function, arguments = pickle.loads(pipe.recv_bytes())
-        reply: tuple[str | None, Any]
+        reply: tuple[Exception | None, Any]
         try:
             if built is None:
                 built = function(*arguments)
                 reply = None, None
             else:
                 reply = None, function(built, *arguments)
+        except UserError as error:
+            reply = UserError(str(error)), None
         except Exception as error:  # a model's code may fail in any way
-            reply = first_line(error), None
+            reply = RuntimeError(first_line(error)), None
         pipe.send_bytes(pickle.dumps(reply))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hs_assets.engines.base import EngineSetup
-from hs_assets.engines.torch.suitability import finishes_first
+from hs_assets.engines.suitability import is_plain_and_fits
 from hs_assets.utils import device
 
 LONG_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -33,10 +33,10 @@ def test_only_a_plain_dense_target_that_fits_one_gpu(project, monkeypatch, confi
     (folder / "config.json").write_text(json.dumps(written | {"dtype": "bfloat16"} | config))
     project.recipe(target={"model": "./model"})
     setup = EngineSetup(project.pipeline().target, **{"dtype": "auto", "max_length": 64} | keys)
-    assert not finishes_first(setup)
+    assert not is_plain_and_fits(setup)
 
     monkeypatch.setattr(device, "default_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=gpu_bytes))
-    assert finishes_first(setup) is expected
+    assert is_plain_and_fits(setup) is expected

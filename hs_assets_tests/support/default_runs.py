@@ -10,7 +10,7 @@ import pytest
 from hs_assets_tests.support.project import COMMAND
 
 # The stages' progress lines, and what they say before a wait.
-OUR_LINE = re.compile(r"[a-z][\w ,]*: [\d,]+(/[\d,]+)? [a-z]+\b.*|Loading the target in .*")
+OUR_LINE = re.compile(r"[a-z][\w ,]*: [\d,]+(/[\d,]+)? [a-z]+\b.*|Loading the target in .*|Answering (in|with) .*")
 TEST_SETTINGS = ("OMP_NUM_THREADS", "TOKENIZERS_PARALLELISM", "HF_HUB_DISABLE_PROGRESS_BARS")  # of conftest.py
 
 

@@ -22,7 +22,7 @@ def load_capture(setup, spec, beside_trainer):
     return SynchronousEngine("toy", forward, CaptureCheck(setup.target, spec))
 
 
-def load_generation(setup, concurrency):
+def load_generation(setup, options, progress):
     return ToyGenerationEngine()
 
 

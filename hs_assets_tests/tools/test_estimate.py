@@ -56,6 +56,25 @@ def test_a_sample_of_a_skewed_dataset_gives_its_tokens_within_five_percent(proje
     assert estimate_tokens(rows, tokenizer, 512, Progress(), sample_rows=600).tokens == pytest.approx(exact, rel=0.05)
 
 
+def test_a_log_of_requests_counts_each_conversation_once(project):
+    project.recipe(tokens={"max_length": 512})
+    pipeline = project.pipeline()
+    tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
+    whole, requests = [], []
+    for start in range(0, 40, 5):
+        messages = []
+        for row in sums(start, start + 5):
+            history = [
+                message | {"train": False} if message["role"] == "assistant" else message for message in messages
+            ]
+            exchange = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+            requests.append(Conversation(None, history + exchange))
+            messages += exchange
+        whole.append(Conversation(None, messages))
+    of_whole, of_requests = (estimate_tokens(rows, tokenizer, 512, Progress()).tokens for rows in (whole, requests))
+    assert of_requests == pytest.approx(of_whole)
+
+
 def test_a_run_that_would_fill_the_disk_stops_before_it_captures(project, monkeypatch):
     project.data(sums(0, 20))
     project.recipe()

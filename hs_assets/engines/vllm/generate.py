@@ -1,28 +1,12 @@
 """Generates answers in vLLM, in this process. A new request joins the batch as soon as one leaves it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from hs_assets.engines.generation import GenerationRequest, Reply
-from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.runtime import step_vllm, stop_vllm
 from hs_assets.utils.errors import UserError, first_line
 
 DEFAULT_CONCURRENCY = 1024
-FREE_CACHE_SHARE = 0.05  # no request is admitted into it, so that the running ones can grow without being preempted
-GRAPH_BATCH_SIZES = [1, 2, 4, 8, 16, 32, *range(64, DEFAULT_CONCURRENCY + 1, 64)]
-
-
-def throughput_arguments(engine_args: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that suit a long queue on a GPU. vLLM's own suit a server, whose latency matters."""
-    if not import_vllm().platforms.current_platform.is_cuda():
-        return {}
-    arguments: dict[str, Any] = {"watermark": FREE_CACHE_SHARE}
-    if not any("cudagraph" in name for name in engine_args):
-        # vLLM would record about a hundred graphs at every start, most of them for batches that we hardly ever have.
-        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(GRAPH_BATCH_SIZES)}
-        arguments["compilation_config"] = graphs
-    return arguments
 
 
 class VllmGenerationEngine:

@@ -1,13 +1,13 @@
-"""Says whether the torch engine captures a target sooner than vLLM would. Importing this module loads no torch."""
+"""Recognizes the targets for which the faster paths are taken by default. Importing this module loads no torch."""
 
 from hs_assets.engines.base import EngineSetup
 
-# Dense families whose layers are packed and compiled. There it is as fast as vLLM, and starts a minute sooner.
+# Dense families. The torch engine packs and compiles their layers, so it is as fast as vLLM and starts a minute sooner.
 FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 LARGEST_SHARE = 0.6  # of one GPU, that the weights may take
 
 
-def finishes_first(setup: EngineSetup) -> bool:
+def is_plain_and_fits(setup: EngineSetup) -> bool:
     """Return whether the target is a plain, unquantized model of a fast family that fits one GPU."""
     import torch
     from transformers import AutoConfig
