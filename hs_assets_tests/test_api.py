@@ -15,7 +15,7 @@ from hs_assets_tests.support.tiny import sums
 
 def test_samples_hold_the_targets_states_and_the_splits_part_them(project):
     project.data(sums(0, 12))
-    file = project.recipe(evaluation={"validation_share": 0.3})
+    file = project.recipe(states={"codec": "int8"}, evaluation={"validation_share": 0.3})
     with pytest.raises(UserError, match="--until states"):
         Samples(file)
     project.capture()

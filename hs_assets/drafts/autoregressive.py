@@ -48,7 +48,7 @@ class AutoregressiveDraft(Draft):
         outputs = self.unroll(batch, rollouts)
         terms = self._logit_terms(outputs)
         teacher = self.teacher(batch.states, teacher_rows)
-        total, _ = distillation_loss(terms, teacher, label_indices, weights, self.objective, self.settings.float8)
+        total, _ = distillation_loss(terms, teacher, label_indices, weights, self.objective, self.in_float8)
 
         state_weight = self.settings.state_weight
         if self.probe and state_weight:

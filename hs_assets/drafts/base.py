@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
+from hs_assets.drafts.layers import float8
+from hs_assets.drafts.layers.decoder import MLP
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
@@ -41,6 +43,7 @@ class Draft(nn.Module, ABC):
     layers: list[int]  # the target's layers whose hidden states it reads
     vocabulary: Tensor  # the target's id of each token that it can draft
     max_steps: int | None = None  # the most speculative tokens that it supports, if there is a limit
+    in_float8 = False  # whether the loss multiplies by the LM head in float8
     lr_multiplier = 1.0  # of the default learning rate
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
     mismatch_hint: str | None = None  # what to check first if vLLM accepts fewer tokens than predicted
@@ -64,6 +67,13 @@ class Draft(nn.Module, ABC):
     @abstractmethod
     def read_config(config: Config, target: TargetParts, name: str) -> Config | None:
         """Return a folder's config as vLLM reads it, in the form of `new_config`, or None if it is another method's."""
+
+    def train_in_float8(self) -> None:
+        """Multiply by the LM head and in the MLPs in float8, where their sizes allow it."""
+        self.in_float8 = True
+        for module in self.modules():
+            if isinstance(module, MLP):
+                module.in_float8 = float8.suits(module.down.weight)
 
     def calibrate(self, batch: Batch, warm: bool) -> None:
         """Adapt the initial weights to a sample of the data. On a `warm` start, the outputs must not change."""

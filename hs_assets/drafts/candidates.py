@@ -50,7 +50,7 @@ class CandidateDraft(DFlash):
             found.append(top_tokens(logits, self.candidate_count))
 
         terms = [(outputs.hidden, self._head)]
-        total, _ = distillation_loss(terms, teacher, rows, weights, self.objective, on_logits=find_candidates)
+        total, _ = distillation_loss(terms, teacher, rows, weights, self.objective, self.in_float8, find_candidates)
         candidates = torch.cat(found).view(*rows.shape, -1)
         probabilities = teacher[rows[..., None], candidates].float()
         total = total + candidate_loss(outputs.score(candidates), probabilities, weights, self.objective)

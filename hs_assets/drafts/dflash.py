@@ -108,7 +108,7 @@ class DFlash(Draft):
         return self.steps + self._unused_slots
 
     def _new_layer(self, config: Any) -> DFlashLayer:
-        return DFlashLayer(config, self.settings.float8)
+        return DFlashLayer(config)
 
     def _objective(self) -> Loss:
         return choose_loss(self.settings, default="dpace")
@@ -133,7 +133,8 @@ class DFlash(Draft):
 
     def _block_loss(self, batch: Batch, blocks: Blocks, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         """Return the summed loss of the blocks. `rows` says which row of `teacher` is each step's label."""
-        return distillation_loss(self.logit_terms(batch, blocks), teacher, rows, weights, self.objective)[0]
+        terms = self.logit_terms(batch, blocks)
+        return distillation_loss(terms, teacher, rows, weights, self.objective, self.in_float8)[0]
 
     def propose(self, batch: Batch) -> Proposals:
         blocks = all_blocks(batch, self.steps)

@@ -51,7 +51,7 @@ class DFlash2(CandidateDraft):
         self.candidate_selector = CandidateSelector(config["hidden_size"], len(vocabulary), section["selector_rank"])
 
     def _new_layer(self, config: Any) -> DFlash2Layer:
-        return DFlash2Layer(config, self.settings.float8)
+        return DFlash2Layer(config)
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:

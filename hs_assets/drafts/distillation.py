@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hs_assets.drafts.layers import float8
+from hs_assets.drafts.layers.head_products import Float8Head, PlainHead
 from hs_assets.drafts.losses import Loss
 from hs_assets.target.weights import Head
 from hs_assets.utils.device import compiled_on_cuda
@@ -77,10 +78,11 @@ def distillation_loss(
     """Return the summed loss of the drafted tokens, and each token's probability of acceptance.
 
     `rows` says which row of `teacher` is each token's label. It and `weights` are [starts, steps]. The probabilities
-    are zero unless the loss uses the full softmax. `on_logits` is given each chunk of logits, except in float8.
+    are zero unless the loss uses the full softmax. `in_float8` applies to the first term. `on_logits` is given each
+    chunk of logits.
     """
-    function = _FusedFloat8Loss if in_float8 else _FusedLoss
-    return function.apply(teacher, rows, weights, loss, on_logits, *(tensor for term in terms for tensor in term))
+    tensors = (tensor for term in terms for tensor in term)
+    return _FusedLoss.apply(teacher, rows, weights, loss, in_float8, on_logits, *tensors)
 
 
 def reference_distillation_loss(
@@ -105,16 +107,16 @@ def greedy_tokens(terms: Sequence[LogitTerm]) -> Tensor:
 
 def logit_chunks(terms: Sequence[LogitTerm]) -> Iterator[Tensor]:
     """Yield the logits of all steps in order, as [steps of some starts, draft vocabulary]."""
-    heads = [head for _, head in terms]
-    count = _chunk_count(terms[0][0][..., 0], len(heads[0]))
+    heads = [PlainHead(head) for _, head in terms]
+    count = _chunk_count(terms[0][0][..., 0], len(heads[0].weight))
     for inputs in zip(*(hidden.tensor_split(count) for hidden, _ in terms), strict=True):
         yield _logits(inputs, heads)
 
 
-def _logits(inputs: Sequence[Tensor], heads: Sequence[Tensor]) -> Tensor:
-    logits = inputs[0].flatten(0, -2) @ heads[0].T
+def _logits(inputs: Sequence[Tensor], heads: Sequence[PlainHead]) -> Tensor:
+    logits = heads[0].logits(inputs[0].flatten(0, -2))
     for hidden, head in zip(inputs[1:], heads[1:], strict=True):
-        logits.addmm_(hidden.flatten(0, -2), head.T)
+        logits.addmm_(hidden.flatten(0, -2), head.weight.T)
     return logits
 
 
@@ -129,29 +131,37 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, on_logits: Any, *terms: Tensor
+        ctx: Any,
+        teacher: Tensor,
+        rows: Tensor,
+        weights: Tensor,
+        loss: Loss,
+        in_float8: bool,
+        on_logits: Any,
+        *terms: Tensor,
     ) -> Any:
         """`terms` alternates between hidden states and their heads."""
-        needed = zip(terms, ctx.needs_input_grad[5:], strict=True)
+        terms = tuple(tensor.detach() for tensor in terms)
+        needed = zip(terms, ctx.needs_input_grad[6:], strict=True)
         ctx.gradients = [tensor.new_empty(tensor.shape) if need else None for tensor, need in needed]
+        first_head = Float8Head(terms[1]) if in_float8 and float8.suits(terms[1]) else PlainHead(terms[1])
+        heads = [first_head, *map(PlainHead, terms[3::2])]
         results: list[tuple[Tensor, Tensor]] = []
         size = max(1, math.ceil(len(rows) / _chunk_count(rows, teacher.shape[1])))
         for start in range(0, max(1, len(rows)), size):
             chunk = slice(start, start + size)
             inputs = [hidden[chunk].flatten(0, 1) for hidden in terms[::2]]
-            logits = _logits(inputs, terms[1::2])
+            logits = _logits(inputs, heads)
             if on_logits:
                 on_logits(logits)
             values, acceptance, d_logits = _loss_and_gradient(
                 logits, teacher, rows[chunk].clone(), weights[chunk].clone(), loss
             )
             for hidden, head, d_hidden, d_head in zip(
-                inputs, terms[1::2], ctx.gradients[::2], ctx.gradients[1::2], strict=True
+                inputs, heads, ctx.gradients[::2], ctx.gradients[1::2], strict=True
             ):
-                if d_hidden is not None:
-                    torch.mm(d_logits, head, out=d_hidden[chunk].flatten(0, 1))
-                if d_head is not None:
-                    d_head.addmm_(d_logits.T, hidden, beta=1 if results else 0)  # the first chunk overwrites it
+                d_chunk = None if d_hidden is None else d_hidden[chunk].flatten(0, 1)
+                head.backward(d_logits, hidden, d_chunk, d_head, is_first=not results)
             results.append((values, acceptance))
         values, acceptance = map(torch.cat, zip(*results, strict=True))
         ctx.mark_non_differentiable(acceptance)
@@ -164,7 +174,7 @@ class _FusedLoss(torch.autograd.Function):
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(grad)
-        return None, None, None, None, None, *gradients
+        return None, None, None, None, None, None, *gradients
 
 
 @compiled_on_cuda
@@ -185,30 +195,3 @@ def _loss_and_gradient(
         values = values + rejection_weight * (1 - acceptance)
         gradient = gradient + rejection_weight.reshape(-1, 1) * (q * q_below_p.sum(-1, keepdim=True) - q_below_p)
     return values, acceptance, gradient.to(logits.dtype)
-
-
-class _FusedFloat8Loss(_FusedLoss):
-    """The fused loss in float8. It takes one term, in a single chunk, so that the head is quantized only once."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss, on_logits: Any, *terms: Tensor
-    ) -> Any:
-        hidden, head = terms
-        total, acceptance, d_hidden, d_head = _float8_head(hidden.detach(), head, teacher, rows, weights, loss)
-        ctx.gradients = [d_hidden.view_as(hidden), d_head]
-        ctx.mark_non_differentiable(acceptance)
-        return total, acceptance
-
-
-@compiled_on_cuda
-def _float8_head(
-    hidden: Tensor, head: Tensor, teacher: Tensor, rows: Tensor, weights: Tensor, loss: Loss
-) -> tuple[Tensor, ...]:
-    """Return the summed loss, the probabilities of acceptance, and the gradients for `hidden` and `head`."""
-    left = float8.quantize(hidden.flatten(0, 1))
-    right = float8.quantize(head)
-    values, acceptance, d_logits = _loss_and_gradient(
-        float8.product(left, right)[: rows.numel()], teacher, rows, weights, loss
-    )
-    return values.sum(), acceptance, *float8.gradients(d_logits, float8.transposed(left), float8.transposed(right))

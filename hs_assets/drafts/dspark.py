@@ -84,7 +84,7 @@ class DSpark(DFlash):
 
     def _block_loss(self, batch: Batch, blocks: Blocks, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         terms = self.logit_terms(batch, blocks)
-        total, acceptance = distillation_loss(terms, teacher, rows, weights, self.objective)
+        total, acceptance = distillation_loss(terms, teacher, rows, weights, self.objective, self.in_float8)
         if not self.confidence_head:
             return total
         return total + F.binary_cross_entropy_with_logits(self.confidence(terms), acceptance, weights, reduction="sum")

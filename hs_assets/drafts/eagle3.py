@@ -205,7 +205,7 @@ class Eagle3(AutoregressiveDraft):
     def _after_attention(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the output projection and the MLP. Return the layer's output before and after the final norm."""
         hidden = hidden + self.out(attended.flatten(1))
-        hidden = hidden + self.mlp(self.mlp_norm(hidden), self.settings.float8)
+        hidden = hidden + self.mlp(self.mlp_norm(hidden))
         return hidden, self.output_norm(hidden)
 
     def export(self) -> dict[str, Tensor]:

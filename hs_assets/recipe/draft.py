@@ -56,9 +56,10 @@ class DraftSettings(Section):
     """The peak learning rate. Default: [set by the optimizer and the hidden size](training.md#the-optimizer)."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """The seed for the initial weights and the order of samples."""
-    float8: bool = False
-    """Multiply matrices in float8, which is [faster](performance.md#float8) and needs an Ada, Hopper or later GPU. It
-    covers the MLP and the head of `eagle3`, the MLPs of the block methods, and the head of `mtp`."""
+    float8: bool | None = None
+    """Whether the LM head and the MLPs (for `mtp`, only the head) multiply in float8 during training, which is
+    [faster](performance.md#training). It needs an Ada, Hopper or later GPU. Default: `true` on such a GPU, for a hidden
+    size of 2,048 or more."""
     checkpoint_seconds: float | None = Field(default=None, ge=0)
     """The time between checkpoints. Default: 30, or more if saving is slow."""
 

@@ -28,8 +28,8 @@ class StateSettings(Section):
     layers: Literal["eagle", "dflash"] | list[StrictInt] = "eagle"
     """The layers whose hidden states are captured: `eagle`, `dflash`, or a list of ids. Id `k` is the output of layer
     `k`, counted from 0. `[]` captures only the final hidden state, and is the default for `mtp`."""
-    codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int8"
-    """The format in which states are stored: `int8`, `int4` or `bf16`."""
+    codec: Annotated[Literal["bf16", "int8", "int4"], AnyCase] = "int4"
+    """The format in which states are stored: `int4`, `int8` or `bf16`."""
     keep: StrictBool = True
     """`false` [stores no states](training.md#training-with-no-stored-states). The engine then sends them straight to
     the trainer, in `bf16`."""

@@ -190,10 +190,11 @@ def _checked_codec_errors(parts: list[Part], spec: StateSpec) -> list[float]:
     total = sum((part.error for part in parts), torch.zeros(spec.shape[0]))
     errors = (total / max(tokens, 1)).tolist()
     bound = ERROR_BOUNDS[spec.codec]
+    finer_codec = "int8" if spec.codec == "int4" else "bf16"
     for slot, error in enumerate(errors):
         if error > bound:
             raise UserError(
                 f"Codec {spec.codec} changed {layer_name(spec, slot)} by {error:.1%}, over its bound of "
-                f"{bound:.1%}, so the chunk was not committed. Set states.codec: bf16."
+                f"{bound:.1%}, so the chunk was not committed. Set states.codec: {finer_codec}."
             )
     return errors

@@ -16,6 +16,8 @@ from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import has_float8
 from hs_assets.utils.errors import UserError
 
+FLOAT8_HIDDEN_SIZE = 2048  # in a narrower draft, converting to float8 takes as long as it saves
+
 
 def init_draft(
     target: TargetParts,
@@ -50,18 +52,21 @@ def init_draft(
         with device:
             draft = new_draft(target, settings, layers, vocabulary).to(device)
     draft.calibrate(calibration_batch(), warm=bool(folder))
-    if settings.float8:
-        _require_float8(draft, device, dtype)
+    if trains_in_float8(settings, target.embedding.shape[1], device, dtype):
+        draft.train_in_float8()
     return draft
 
 
-def _require_float8(draft: Draft, device: torch.device, dtype: torch.dtype) -> None:
-    sizes = [size for parameter in draft.parameters() for size in parameter.shape if size > 1]
-    if not has_float8(device, dtype) or any(size % 16 for size in sizes):
+def trains_in_float8(settings: DraftSettings, hidden_size: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return what `draft.float8` says, or else whether float8 is possible and faster. Raises UserError if it is not."""
+    if settings.float8 is None:
+        return hidden_size >= FLOAT8_HIDDEN_SIZE and has_float8(device, dtype)
+    if settings.float8 and not has_float8(device, dtype):
         raise UserError(
-            "draft.float8 needs an Ada, Hopper or later GPU, a target that is not run in float32, and sizes that are "
-            "multiples of 16, including draft.vocab_size. Leave the key out."
+            "draft.float8 needs an Ada, Hopper or later GPU, and a target that is not run in float32. "
+            "Leave the key out."
         )
+    return settings.float8
 
 
 def _with_vocabulary(draft: Draft, target: TargetParts, vocabulary: Tensor) -> Draft:

@@ -12,11 +12,14 @@ from torch import Tensor, nn
 
 from hs_assets.training import muon
 from hs_assets.training.parallel import Parallelism
+from hs_assets.utils.cuda_graph import CudaGraph
 from hs_assets.utils.device import compiled_on_cuda, upload
 
 MAX_GRADIENT_NORM = 1.0
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8
+# Up to this size, launching a step's kernels takes longer than running them, so they are replayed as a CUDA graph.
+MAX_REPLAYED_PARAMETERS = 150_000_000
 
 
 class Optimizer:
@@ -47,6 +50,10 @@ class Optimizer:
         self._buffers = {name: tensor for name, tensor in model.state_dict().items() if name not in self._state}
         self._parallelism.parallelize(model)
         self._parameters = dict(model.named_parameters())
+        self._multipliers = sorted({1.0, *self._lr_multipliers.values()})
+        is_small = sum(parameter.numel() for parameter in model.parameters()) <= MAX_REPLAYED_PARAMETERS
+        is_replayed = device.type == "cuda" and is_small and not self._parallelism.is_sharded
+        self._replayed_update = CudaGraph(self._update) if is_replayed else None
 
     @torch.no_grad()
     def step(self, number: int, learning_rate: float) -> Tensor:
@@ -54,9 +61,15 @@ class Optimizer:
         local = self._parallelism.to_local
         gradients = [local(torch.zeros_like(p) if p.grad is None else p.grad) for p in self._parameters.values()]
         self._model.zero_grad()
+        factors = self._step_factors(number, learning_rate)
+        return (self._replayed_update or self._update)(factors, *gradients)
+
+    def _update(self, all_factors: Tensor, *gradients: Tensor) -> Tensor:
+        """Clip the gradients and update every parameter. Return the gradients' norm before clipping."""
+        local = self._parallelism.to_local
         norm = self._parallelism.global_norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm())
         clip = (MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
-        factors_by_multiplier = self._step_factors(number, learning_rate)
+        factors_by_multiplier = {key: row.clone() for key, row in zip(self._multipliers, all_factors, strict=True)}
         for (name, parameter), gradient in zip(self._parameters.items(), gradients, strict=True):
             factors = factors_by_multiplier[self._lr_multipliers.get(name, 1.0)]
             tensors = [local(parameter).view(-1).data, gradient.view(-1).data, *self._state[name].values()]
@@ -87,20 +100,19 @@ class Optimizer:
     def finish(self) -> None:
         """Replace the model's parameters with the unsharded float32 master weights, and free the moments."""
         masters = {name: state["master"] for name, state in self._state.items()}
+        self._replayed_update = None
         self._state.clear()
         for name, parameter in self._parameters.items():
             module, _, attribute = name.rpartition(".")
             full = nn.Parameter(self._parallelism.all_gather(masters.pop(name), parameter.shape))
             setattr(self._model.get_submodule(module), attribute, full)
 
-    def _step_factors(self, number: int, learning_rate: float) -> dict[float, Tensor]:
-        """Return, by LR multiplier, a tensor of AdamW's bias-corrected step size and epsilon, and Muon's rate."""
+    def _step_factors(self, number: int, learning_rate: float) -> Tensor:
+        """Return a row for each LR multiplier, with AdamW's bias-corrected step size and epsilon, and Muon's rate."""
         correction1, correction2 = 1 - np.array(BETAS) ** (number + 1)
-        factors = np.array([learning_rate * correction2**0.5 / correction1, EPSILON * correction2**0.5, learning_rate])
-        return {
-            multiplier: upload((factors * [multiplier, 1, 1]).astype(np.float32), self._device)
-            for multiplier in {1.0, *self._lr_multipliers.values()}
-        }
+        step_size = learning_rate * correction2**0.5 / correction1
+        rows = [[step_size * multiplier, EPSILON * correction2**0.5, learning_rate] for multiplier in self._multipliers]
+        return upload(np.array(rows, np.float32), self._device)
 
     def _muon_update(self, shards: list[Tensor], clip: Tensor, lr: Tensor, shape: torch.Size) -> None:
         """Take Muon's step. It needs the full matrix, so every rank takes the same step and keeps only its shard."""

@@ -60,10 +60,11 @@ def test_a_compiled_mtp_pass_matches_the_plain_one_in_loss_and_gradients(tmp_pat
     assert (found - expected).norm() < 0.1 * expected.norm()  # rounding sends the odd token to another expert
 
 
-def test_compiled_float8_products_give_nearly_the_same_loss_and_gradients():
+@pytest.mark.parametrize("keys", [{}, {"type": "dspark", "depth": 1}], ids=str)
+def test_compiled_float8_products_give_nearly_the_same_loss_and_gradients(keys):
     if not has_float8(torch.device("cuda"), torch.bfloat16):
         pytest.skip("needs a GPU with float8")
-    assert_float8_is_close("cuda")
+    assert_float8_is_close("cuda", **keys)
 
 
 def test_compiled_steps_equal_torchs_adamw():

@@ -67,7 +67,7 @@ def test_a_chunk_over_its_codecs_bound_is_never_committed(project):
         return states
 
     pipeline, pairs, engine = tokenized(project, sums(0, 8))
-    with pytest.raises(UserError, match=r"over its bound of 1\.5%.*codec: bf16"):
+    with pytest.raises(UserError, match=r"over its bound of 15\.0%.*codec: int8"):
         list(capture(pairs, pipeline.states, lambda: Altered(engine, drown), Progress()))
     assert project.count("states") == 0
 

@@ -244,7 +244,7 @@ def test_a_merged_sample_has_the_loss_of_its_requests():
 def test_an_interleaved_log_is_stored_once_and_its_last_request_can_be_erased(project):
     rows = request_log(conversations=4, turns=4)
     project.data(rows)
-    recipe = project.recipe(states={"engine": "torch"}, dataset={"max_lost": 1})
+    recipe = project.recipe(states={"engine": "torch", "codec": "int8"}, dataset={"max_lost": 1})
     pipeline = captured(project)
     states = live_states(pipeline)
     model = AutoModelForCausalLM.from_pretrained(project.target)

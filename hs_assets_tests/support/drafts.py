@@ -63,14 +63,15 @@ def served_steps(draft, target, batch):
                 yield start + row, step, logits
 
 
-def assert_float8_is_close(device):
+def assert_float8_is_close(device, **keys):
     batch, results = make_batch(), []
     for float8 in (False, True):
-        draft = make_draft(float8=float8)[0].to(device, torch.bfloat16)
+        draft = make_draft(**keys)[0].to(device, torch.bfloat16)
+        if float8:
+            draft.train_in_float8()
         loss = draft.loss(replace(batch, states=batch.states.to(device, torch.bfloat16)), 0)
         results.append([loss.detach(), *torch.autograd.grad(loss, list(draft.parameters()))])
-    errors = [
-        float((small - plain).float().norm() / plain.float().norm()) for plain, small in zip(*results, strict=True)
-    ]
+    pairs = [(plain.float(), small.float()) for plain, small in zip(*results, strict=True) if plain.any()]
+    errors = [float((small - plain).norm() / plain.norm()) for plain, small in pairs]
     assert errors[0] < 0.01
     assert 0.01 < max(errors[1:]) < 0.25

@@ -83,7 +83,7 @@ def test_removed_rows_leave_the_store_with_no_model_and_nothing_is_computed_agai
 
 def test_rows_that_come_back_or_a_stage_that_is_lost_after_compaction_give_the_same_rows(project):
     project.data(sums(0, 16))
-    project.recipe(dataset={"max_lost": 1})
+    project.recipe(dataset={"max_lost": 1}, states={"codec": "int8"})
     whole = live_states(captured(project))
     project.data(sums(1, 8))
     captured(project)
@@ -104,7 +104,7 @@ def test_old_settings_go_but_not_those_of_a_recipe_that_is_out_of_reach(project,
     shared, _ = captured(project).folder("states"), captured(far, "far")
     project.recipe(states={"codec": "bf16"})
     old = captured(project).folder("states")
-    project.recipe(states={"codec": "int4"})
+    project.recipe(states={"codec": "int8"})
     captured(project)
     before = writers(project)
 

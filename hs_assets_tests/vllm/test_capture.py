@@ -66,7 +66,7 @@ def test_states_equal_the_torch_engines_from_one_token_to_the_last_position(engi
 
 
 def test_shards_of_the_two_engines_are_interchangeable(project, engine):
-    pipeline, pairs, torch_engine = tokenized(project, sums(0, 24), states={"layers": LAYERS})
+    pipeline, pairs, torch_engine = tokenized(project, sums(0, 24), states={"layers": LAYERS, "codec": "int8"})
     manifests = list(capture(pairs[:2], pipeline.states, lambda: engine, Progress()))
     manifests = list(capture(pairs, pipeline.states, lambda: torch_engine, Progress()))
     assert [manifest.facts["engine"] for manifest in manifests] == ["vllm", "vllm", "torch"]
@@ -81,7 +81,7 @@ def test_shards_of_the_two_engines_are_interchangeable(project, engine):
 
 
 def test_the_requests_of_a_log_share_the_states_of_their_history(project, engine):
-    pipeline, pairs, torch_engine = tokenized(project, request_log(4, 4), states={"layers": LAYERS})
+    pipeline, pairs, torch_engine = tokenized(project, request_log(4, 4), states={"layers": LAYERS, "codec": "int8"})
     manifests = list(capture(pairs, pipeline.states, lambda: engine, Progress()))
     assert all(manifest.facts["capture_check"]["logprob_error"] < 0.02 for manifest in manifests)
     stored = live_states(pipeline)

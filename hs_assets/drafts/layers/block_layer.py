@@ -16,10 +16,9 @@ class DFlashLayer(nn.Module):
 
     k_norm: Tensor
 
-    def __init__(self, config: Any, in_float8: bool) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self._head_dim = config.head_dim
-        self._in_float8 = in_float8
         hidden = config.hidden_size
         query_size = config.num_attention_heads * self._head_dim
         key_size = config.num_key_value_heads * self._head_dim
@@ -70,14 +69,14 @@ class DFlashLayer(nn.Module):
     def _after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         """Apply the output projection and the MLP, and return the layer's output."""
         hidden = hidden + self.o_proj(attended.flatten(1))
-        return hidden + self.mlp(self.post_attention_layernorm(hidden), self._in_float8)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
 class DFlash2Layer(DFlashLayer):
     """A layer whose attention and MLP each have a convolution along the block on their input and on their output."""
 
-    def __init__(self, config: Any, in_float8: bool) -> None:
-        super().__init__(config, in_float8)
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
         shape = config.hidden_size, config.dflash_config["conv_kernel_size"], config.dflash_config["conv_group_size"]
         self.attention_conv = DynamicConvolutions(*shape)
         self.mlp_conv = DynamicConvolutions(*shape)
@@ -100,7 +99,7 @@ class DFlash2Layer(DFlashLayer):
     def _convolve_after_attention(self, hidden: Tensor, attended: Tensor, output_kernel: Tensor) -> Tensor:
         hidden = hidden + self.attention_conv.on_output(self.o_proj(attended.flatten(1)).view_as(hidden), output_kernel)
         convolved, output_kernel = self.mlp_conv.on_input(self.post_attention_layernorm(hidden))
-        transformed = self.mlp(convolved.flatten(0, 1), self._in_float8).view_as(hidden)
+        transformed = self.mlp(convolved.flatten(0, 1)).view_as(hidden)
         return hidden + self.mlp_conv.on_output(transformed, output_kernel)
 
 

@@ -97,9 +97,10 @@ class MLP(nn.Module):
         super().__init__()
         self.gate_up = linear(hidden, 2 * intermediate)
         self.down = linear(intermediate, hidden)
+        self.in_float8 = False
 
-    def forward(self, x: Tensor, in_float8: bool) -> Tensor:
-        apply = float8.linear if in_float8 else F.linear
+    def forward(self, x: Tensor) -> Tensor:
+        apply = float8.linear if self.in_float8 else F.linear
         gate, up = apply(x, self.gate_up.weight).chunk(2, -1)
         return apply(F.silu(gate) * up, self.down.weight)
 

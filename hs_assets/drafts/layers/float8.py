@@ -9,8 +9,13 @@ from torch import Tensor
 Quantized = tuple[Tensor, Tensor]  # a float8 matrix and its scale
 
 
+def suits(weight: Tensor) -> bool:
+    """Return whether the hardware can multiply by this matrix in float8."""
+    return not any(size % 16 for size in weight.shape)
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute `F.linear` in float8, for bfloat16 tensors. Both dimensions of `weight` must be multiples of 16."""
+    """Compute `F.linear` in float8, for bfloat16 tensors. `weight` must be one that `suits` accepts."""
     return _Float8Linear.apply(x, weight)
 
 
@@ -31,10 +36,11 @@ def product(left: Quantized, right: Quantized) -> Tensor:
     return torch._scaled_mm(left[0], right[0].T, left[1], right[1], out_dtype=torch.bfloat16)
 
 
-def gradients(grad: Tensor, x: Quantized, weight: Quantized) -> tuple[Tensor, Tensor]:
-    """Return the gradients of a linear layer's input and weight. `x` and `weight` must be given transposed."""
+def gradients(grad: Tensor, x: Quantized | None, weight: Quantized) -> tuple[Tensor, Tensor | None]:
+    """Return the gradient of a linear layer's input and, given `x`, of its weight. Both must be given transposed."""
     quantized = quantize(grad, torch.float8_e5m2)  # gradients need range more than precision
-    return product(quantized, weight)[: len(grad)], product(transposed(quantized), x)
+    d_weight = None if x is None else product(transposed(quantized), x)
+    return product(quantized, weight)[: len(grad)], d_weight
 
 
 class _Float8Linear(torch.autograd.Function):
@@ -46,6 +52,6 @@ class _Float8Linear(torch.autograd.Function):
         return product(left, right)[: x.shape[0]]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         x, x_scale, weight, weight_scale = ctx.saved_tensors
         return gradients(grad, (x, x_scale), (weight, weight_scale))
