@@ -35,6 +35,7 @@ from benchmarks.workload import (
     mixed_lengths,
     random_samples,
     save_in_float8,
+    save_random_draft,
     save_random_target,
     store_tokens,
 )
@@ -46,9 +47,12 @@ from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import AnswerSettings
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.capture import capture
+from hs_assets.states.layers import layer_ids
 from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pin_target
+from hs_assets.target.weights import read_parts
 from hs_assets.tokens.chunks import StoredSample
+from hs_assets.utils.progress import Progress
 
 Figures = dict[str, Any]
 Group = dict[str, tuple[Any, ...]]
@@ -57,6 +61,7 @@ ROWS = {"qwen3-8b": 512, "tiny": 8}
 CHUNKS = 4
 MAX_LENGTH = 4096
 SAMPLING = AnswerSettings()
+SIMULATED_ACCEPTANCE = [0.63, 0.41]  # by position, as SmolLM2's EAGLE3 draft has it on MT-Bench
 ROW_SECONDS = 240  # after which a row counts as hung
 
 # The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.
@@ -67,8 +72,15 @@ GROUPS: list[Group] = [
     {"generate_vllm": ("generate_with_vllm",)},
     {"capture_vllm": ("capture", "vllm")},
     {"capture_float8": ("capture", "auto", "float8")},
-    {"regenerate_float8_cache": ("regenerate", {"kv_cache_dtype": "fp8"})},
+    {"regenerate_exact": ("regenerate", {"float8": False})},
+    {"regenerate_speculating": ("regenerate_speculating",)},
+    {"regenerate_with_states": ("regenerate_with_states",)},
 ]
+
+
+class Messages(Progress):
+    def say(self, message: str) -> None:
+        print(message, flush=True)
 
 
 class Bench:
@@ -79,6 +91,7 @@ class Bench:
         self.store = Store(scratch / "store")
         self._open = ExitStack()
         self._engine: Any = None  # of the last regeneration
+        self._finished_after: list[float] = []  # the seconds that each of its last requests took
         self._runs = 0
 
     @cached_property
@@ -155,12 +168,33 @@ class Bench:
             "batch_tokens_per_s": rates,
         }
 
-    def regenerate(self, engine_args: dict[str, Any]) -> Figures:
-        """Time answers of mixed lengths through our engine, which stays open."""
-        recipe = self._recipe(answers={"regenerate": True, "engine_args": engine_args})
+    def regenerate(self, keys: dict[str, Any]) -> Figures:
+        """Time answers of mixed lengths through our engine, with these keys of `answers`. The engine stays open."""
+        recipe = self._recipe(answers={"regenerate": True, **keys})
         began = time.perf_counter()
-        self._engine = self._open.enter_context(open_generation_engine(recipe, self.target, MAX_LENGTH))
-        return {"start_s": time.perf_counter() - began, **self._time_mixed_lengths(self._answer)}
+        opening = open_generation_engine(recipe, self.target, MAX_LENGTH, 2 * self.rows, Messages())
+        self._engine = self._open.enter_context(opening)
+        figures = {"start_s": time.perf_counter() - began, **self._time_mixed_lengths(self._answer)}
+        return figures | {"half_of_rows_s": float(np.median(self._finished_after))}
+
+    def regenerate_speculating(self) -> Figures:
+        """Time float8 answers with a random EAGLE3 draft, of which vLLM accepts as much as of a trained one."""
+        folder = (self.scratch / "targets/draft").resolve()
+        if not folder.exists():
+            save_random_draft(read_parts(self.target), folder)
+        speculation = {
+            "method": "eagle3",
+            "model": str(folder),
+            "num_speculative_tokens": len(SIMULATED_ACCEPTANCE),
+            "rejection_sample_method": "synthetic",
+            "synthetic_acceptance_rates": SIMULATED_ACCEPTANCE,
+        }
+        return self.regenerate({"float8": True, "engine_args": {"speculative_config": speculation}})
+
+    def regenerate_with_states(self) -> Figures:
+        """Time answers while vLLM extracts their states, which are not even read. So this favours a single pass."""
+        layers = layer_ids("eagle", self.config.num_hidden_layers)
+        return self.regenerate({"engine_args": {"speculative_config": vllm_baselines.extraction(self.target, layers)}})
 
     def generate_with_vllm(self) -> Figures:
         """Time the same answers through one call of `vllm.LLM.generate`, with vLLM's default arguments."""
@@ -178,12 +212,17 @@ class Bench:
         return {str(top_p): _rate(self._answer, self._requests(lengths, top_p)) for top_p in (SAMPLING.top_p, 1.0)}
 
     def _recipe(self, model: str = "bfloat16", **sections: Any) -> Recipe:
-        document = {"target": {"model": f"./targets/{model}"}, "datasets": {"none": {"path": "none"}}, **sections}
+        folder = (self.scratch / "targets" / model).resolve()  # vLLM finds what it compiled by this path
+        document = {"target": {"model": str(folder)}, "datasets": {"none": {"path": "none"}}, **sections}
         return Recipe(file=self.scratch / "benchmark.yaml", **document)
 
     def _answer(self, requests: list[GenerationRequest]) -> int:
-        replies = generate(self._engine, requests, self._engine.concurrency)
-        return sum(len(reply.token_ids or ()) for _, reply in replies)
+        began, tokens = time.perf_counter(), 0
+        self._finished_after = []
+        for _, reply in generate(self._engine, requests, self._engine.concurrency):
+            tokens += len(reply.token_ids or ())
+            self._finished_after.append(time.perf_counter() - began)
+        return tokens
 
     def _time_mixed_lengths(self, answer: Callable[[list[GenerationRequest]], int]) -> Figures:
         answer(self._requests(4 + np.arange(self.rows) % 16, SAMPLING.top_p))  # compiles the sampler's kernels

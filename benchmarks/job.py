@@ -2,17 +2,19 @@
 
     pip install --no-deps speculators==0.9.0
     python -m benchmarks.job --out job.json --rows 4096
-    python -m benchmarks.job --out job.json --model HuggingFaceTB/SmolLM2-135M-Instruct --prompts prompts.jsonl
+    python -m benchmarks.job --out job.json --model HuggingFaceTB/SmolLM2-135M-Instruct --prompts prompts.jsonl \\
+        --max-tokens 512 --only plan ours
 
 Without --model, the target has Qwen3-8B's shape and random weights, and a conversation has about 1,000 tokens, of which
 750 are answer. The gate refuses such a target's draft, after all the work. Every time is wall-clock time on a GPU that
-is otherwise idle, and includes imports, loading and compiling. Each side starts with empty caches.
+is otherwise idle, and includes imports, loading and compiling. Without --caches, each side starts with empty caches.
+
+One setting is not a default at that shape: both trainers take 8,192 tokens a step, as ours does from 2,900 rows on.
 """
 
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -28,53 +30,63 @@ import numpy as np
 import yaml
 
 from benchmarks.command import COMMAND
-from benchmarks.job_peers import STEPS
+from benchmarks.job_peers import STAGES, STEP_TOKENS
+from benchmarks.options import absolute
+from benchmarks.timeline import stage_times
 from benchmarks.workload import ANSWER_SHARE, MARKERS, SHAPES, mixed_lengths, save_random_target
 
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
-TASK = re.compile(r"([a-z][\w ,]*): [\d,]+")  # the start of a line of progress
 SAMPLE_MILLISECONDS = 500
 
 
-def our_job(folder: Path) -> dict[str, Any]:
-    """Run the recipe, and return its seconds, when each task began, and how often vLLM started."""
-    environment = _with_empty_caches(folder / "our-caches") | {"HS_ASSETS_HOME": str(folder / "home")}
-    log: list[tuple[float, str]] = []
-    began = time.perf_counter()
-    with (
-        _gpu_activity() as activity,
-        subprocess.Popen([*COMMAND, "run", "job.yaml"], cwd=folder, env=environment, stderr=subprocess.PIPE) as run,
-    ):
+def our_plan(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """Return what `hs-assets plan` predicts."""
+    environment = _with_caches(options.caches or folder / "plan-caches") | {"HS_ASSETS_HOME": str(folder / "plan")}
+    return json.loads(subprocess.check_output([*COMMAND, "plan", folder / "job.yaml", "--json"], env=environment))
+
+
+def our_job(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """Run the recipe, and return its seconds by stage, and how often vLLM started."""
+    environment = _with_caches(options.caches or folder / "our-caches") | {"HS_ASSETS_HOME": str(folder / "home")}
+    recipe, events = folder / "job.yaml", folder / "events.jsonl"
+    command = [sys.executable, "-m", "benchmarks.timeline", events, "run", recipe, "--until", options.until]
+    log = []
+    began = time.time()
+    with _gpu_activity() as activity, subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as run:
         for line in run.stderr or ():
-            log.append((round(time.perf_counter() - began, 1), line.decode().rstrip()))
-            print(*log[-1], flush=True)
-    seconds = time.perf_counter() - began
-    status = subprocess.check_output([*COMMAND, "status", "job.yaml", "--json"], cwd=folder, env=environment)
-    tasks = {match[1]: at for at, line in reversed(log) if (match := TASK.match(line))}
+            log.append(line.decode().rstrip())
+            print(f"{time.time() - began:.1f} {log[-1]}", flush=True)
+    ended = time.time()
+    status = subprocess.check_output([*COMMAND, "status", recipe, "--json"], env=environment)
     return {
-        "seconds": seconds,
+        "seconds": ended - began,
+        "stages": stage_times(events, folder / "home/store", began, ended),
         "exit_status": run.returncode,
-        "vllm_starts": sum(line.startswith("Loading the target in the vllm engine") for _, line in log),
-        "tasks_began": dict(reversed(tasks.items())),
+        "vllm_starts": sum(line.startswith("Loading the target in the vllm engine") for line in log),
         "gpu_busy_percent": activity,
         "status": json.loads(status),
     }
 
 
-def peers_job(folder: Path) -> dict[str, Any]:
-    """Run each of the peers' steps in a process of its own, and return their seconds."""
-    seconds = {}
+def peers_job(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """Run each of the peers' stages in a process of its own, and return their seconds."""
+    stages = {}
     with _gpu_activity() as activity:
-        for step in STEPS:
-            began = time.perf_counter()
-            command = [sys.executable, "-m", "benchmarks.job_peers", step, str(folder)]
-            subprocess.run(command, env=_with_empty_caches(folder / "their-caches"), check=True)
-            seconds[step] = time.perf_counter() - began
-            print(f"The peers' {step}: {seconds[step]:.0f} s", flush=True)
-    return {"seconds": sum(seconds.values()), "steps": seconds, "gpu_busy_percent": activity}
+        for stage in STAGES:
+            began = time.time()
+            command = [sys.executable, "-m", "benchmarks.job_peers", stage, folder]
+            subprocess.run(command, env=_with_caches(options.caches or folder / "their-caches"), check=True)
+            work = json.loads((folder / f"peers-{stage}.json").read_text())
+            stages[stage] = {"start": time.time() - began - work["work"], **work}
+            print(f"The peers' {stage}: {json.dumps(stages[stage])}", flush=True)
+    seconds = sum(stage["start"] + stage["work"] for stage in stages.values())
+    return {"seconds": seconds, "stages": stages, "gpu_busy_percent": activity}
 
 
-def _with_empty_caches(folder: Path) -> dict[str, str]:
+SIDES = {"plan": our_plan, "ours": our_job, "peers": peers_job}
+
+
+def _with_caches(folder: Path) -> dict[str, str]:
     return os.environ | {name: str(folder / name.lower()) for name in CACHES}
 
 
@@ -94,9 +106,10 @@ def _gpu_activity() -> Iterator[list[int]]:
         samples += map(int, sampler.communicate()[0].split())
 
 
-def _write_random_inputs(folder: Path, shape: str, rows: int) -> None:
+def _write_random_inputs(folder: Path, target: Path, shape: str, rows: int) -> None:
     config, rng = SHAPES[shape], np.random.default_rng(0)
-    save_random_target(config, folder / "target")
+    if not target.exists():
+        save_random_target(config, target)
     with open(folder / "prompts.jsonl", "w") as file:
         for length in mixed_lengths(rows):
             tokens = rng.integers(len(MARKERS), config.vocab_size, int(length * (1 - ANSWER_SHARE)))
@@ -109,31 +122,37 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--scratch", help="a folder on the disk to be measured")
     parser.add_argument("--model", help="a real target")
-    parser.add_argument("--prompts", type=Path, help="for a real target: JSON lines, each with `messages`")
+    parser.add_argument("--prompts", type=absolute, help="for a real target: JSON lines, each with `messages`")
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
     parser.add_argument("--rows", type=int, default=4096)
-    parser.add_argument("--only", choices=["ours", "peers"])
+    parser.add_argument("--max-tokens", type=int, help="of an answer")
+    parser.add_argument("--targets", type=absolute, help="a folder that keeps the random target for later runs")
+    parser.add_argument("--caches", type=absolute, help="a folder that keeps compiled kernels for later runs")
+    parser.add_argument("--until", default="release", help="our last stage")
+    parser.add_argument("--only", nargs="+", choices=SIDES, default=list(SIDES))
     options = parser.parse_args()
     if bool(options.model) != bool(options.prompts):
         parser.error("--model and --prompts go together")
 
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        folder = Path(scratch)
+        folder = absolute(scratch)
+        target = (options.targets or folder) / "bfloat16"
         if not options.model:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:  # which gives the GPU's memory back
-                process.submit(_write_random_inputs, folder, options.shape, options.rows).result()
+            with ProcessPoolExecutor(1, get_context("fork")) as process:  # which gives the GPU's memory back
+                process.submit(_write_random_inputs, folder, target, options.shape, options.rows).result()
         recipe = {
-            "target": {"model": options.model or "./target"},
-            "datasets": {"prompts": {"path": str(options.prompts.resolve() if options.model else "prompts.jsonl")}},
-            "answers": {"regenerate": True},
+            "target": {"model": options.model or str(target)},
+            "datasets": {"prompts": {"path": str(options.prompts or "prompts.jsonl")}},
+            "answers": {"regenerate": True, "max_tokens": options.max_tokens},
         }
+        if not options.model:
+            recipe["draft"] = {"batch_tokens": STEP_TOKENS}
         (folder / "job.yaml").write_text(yaml.safe_dump(recipe))
         results = {}
-        for side, job in {"ours": our_job, "peers": peers_job}.items():
-            if options.only in (None, side):
-                results[side] = job(folder)
-                options.out.write_text(json.dumps(results))
-                print(f"{side}: {results[side]['seconds']:.0f} s", flush=True)
+        for side in options.only:
+            results[side] = SIDES[side](folder, options)
+            options.out.write_text(json.dumps(results))
+            print(f"{side}: {results[side]['seconds']:.0f} s, {json.dumps(results[side]['stages'])}", flush=True)
 
 
 if __name__ == "__main__":

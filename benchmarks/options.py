@@ -5,6 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 
+def absolute(path: str) -> Path:
+    return Path(path).resolve()
+
+
 def rows_parser(description: str | None, shapes: Collection[str], rows: Collection[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)

@@ -25,6 +25,7 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import Head, TargetParts
+from hs_assets.training.model_init import trains_in_float8
 from hs_assets.training.optimizer import Optimizer
 from hs_assets.utils.device import default_device
 
@@ -37,10 +38,10 @@ PEER_ROWS = {
 }
 ROWS: dict[str, dict[str, Any]] = {
     "dflash, blocks of 16": DFLASH,
-    "dflash, blocks of 16, float8": DFLASH | {"float8": True},
+    "dflash, blocks of 16, bfloat16": DFLASH | {"float8": False},
     "dspark, blocks of 7": {"type": "dspark", "anchor_share": SHARE},
-    "eagle3, kl": {"loss": "kl"},
-    "eagle3, kl, float8": {"loss": "kl", "float8": True},
+    "eagle3": {},
+    "eagle3, bfloat16": {"float8": False},
     "eagle3, lk": {"loss": "lk"},
 }
 OPTIMIZERS = ("adamw", "muon")
@@ -55,6 +56,8 @@ def our_step(config: Any, keys: dict[str, Any]) -> Callable[[str], Callable[[], 
     vocabulary = torch.arange(min(size, 32000) if settings.type == "eagle3" else size)
     with device:
         draft = new_draft(TargetParts(config, embedding, Head(head)), settings, layers, vocabulary)
+    if trains_in_float8(settings, config.hidden_size, device, torch.bfloat16):
+        draft.train_in_float8()
     length, numbers = TOKENS // CONVERSATIONS, itertools.count()
     batch = Batch(
         np.full(CONVERSATIONS, length),
@@ -93,14 +96,9 @@ def _time(kind: str) -> str:
     return f"{kind} {seconds * 1000:.1f} ms, {peak:.1f} GiB"
 
 
-def start(shape: str) -> dict[str, tuple[Executor, Any]]:
-    """The peer's rows compile while ours do, one after another."""
-    started = {}
-    for row in (*PEER_ROWS, *ROWS):
-        started[row] = (process := pool()), process.submit(_build, shape, row)
-        if row in ROWS:
-            started[row][1].exception()
-    return started
+def start(shape: str, rows: list[str]) -> dict[str, tuple[Executor, Any]]:
+    """Build and compile each row in a process of its own, all at once."""
+    return {row: (process := pool(), process.submit(_build, shape, row)) for row in rows}
 
 
 def measure(started: dict[str, tuple[Executor, Any]]) -> None:
@@ -117,4 +115,8 @@ def measure(started: dict[str, tuple[Executor, Any]]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    measure(start(parser.parse_args().shape))
+    parser.add_argument("--only", nargs="+", choices=[*PEER_ROWS, *ROWS], help="as many as fit the GPU together")
+    options = parser.parse_args()
+    methods = [[row for row in (*PEER_ROWS, *ROWS) if ("eagle3" in row) == is_eagle] for is_eagle in (True, False)]
+    for rows in [options.only] if options.only else methods:
+        measure(start(options.shape, rows))

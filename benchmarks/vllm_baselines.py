@@ -18,16 +18,21 @@ ROWS_AT_ONCE = 256
 FILE_SECONDS = 60  # the longest wait for one of the connector's files
 
 
+def extraction(target: Target, layers: list[int]) -> dict[str, Any]:
+    """Return the `speculative_config` with which vLLM keeps the states of these layers and the last one."""
+    indices = [*(layer + 1 for layer in layers), target.pin.num_layers]
+    return {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": indices}},
+    }
+
+
 def start_with_example_connector(target: Target, layers: list[int], max_length: int, folder: Path) -> Any:
     """Return a `vllm.LLM` whose own connector writes each prompt's states to a file in the folder."""
-    indices = [*(layer + 1 for layer in layers), target.pin.num_layers]
     arguments = {
         "enable_prefix_caching": False,
-        "speculative_config": {
-            "method": "extract_hidden_states",
-            "num_speculative_tokens": 1,
-            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": indices}},
-        },
+        "speculative_config": extraction(target, layers),
         "kv_transfer_config": {
             "kv_role": "kv_producer",
             "kv_connector": "ExampleHiddenStatesConnector",

@@ -13,13 +13,17 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config, Qwen3MoeConfig
 
+from hs_assets.drafts.checkpoint_io import new_draft
+from hs_assets.drafts.vocabulary import DEFAULT_SIZE
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.states.layers import layer_ids
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import StateSpec, TokenSpec, states_artifact, tokens_artifact
 from hs_assets.store.store import Store
+from hs_assets.target.weights import TargetParts
 from hs_assets.tokens.chunks import StoredSample, write_samples
 from hs_assets.utils.device import default_device
 
@@ -56,8 +60,10 @@ def random_model(config: Any) -> Any:
 def save_random_target(config: Any, folder: Path) -> None:
     """Save a random chat model whose answers have geometric lengths, and a tokenizer with a word for each id."""
     model = random_model(config)
-    for layer in model.model.layers:  # so that the chance of ending does not depend on what came before
-        layer.self_attn.o_proj.weight.mul_(0.01)
+    model.model.embed_tokens.weight.normal_()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.mul_(0.01)  # so that the chance of ending does not depend on what came before
+        layer.mlp.down_proj.weight.mul_(0.03)  # or rounding would grow from layer to layer, unlike in a trained model
     head = model.lm_head.weight
     head.mul_(LOGIT_DEVIATION / head.float().norm(dim=1).mean())
     end = MARKERS.index("<end>")
@@ -95,6 +101,17 @@ def save_in_float8(source: Path, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def save_random_draft(target: TargetParts, folder: Path) -> None:
+    """Save an EAGLE3 draft of the default size, untrained."""
+    layers = layer_ids("eagle", target.config.num_hidden_layers)
+    vocabulary = torch.arange(min(DEFAULT_SIZE, len(target.embedding)))
+    with default_device():
+        draft = new_draft(target, DraftSettings(), layers, vocabulary).bfloat16()
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(draft.config | {"dtype": "bfloat16"}))
+    save_file({name: tensor.cpu().clone() for name, tensor in draft.export().items()}, folder / "model.safetensors")
+
+
 def mixed_lengths(count: int, seed: int = 0) -> np.ndarray:
     """Log-normal, with a mean of about 1,000."""
     return np.random.default_rng(seed).lognormal(6.6, 0.8, count).clip(32, 4096).astype(int)
@@ -123,7 +140,7 @@ def capture_flops(config: Any, lengths: np.ndarray) -> float:
 
 
 def store_tokens(
-    store: Store, name: str, config: Any, chunks: list[list[StoredSample]], codec: str = "int8", **draft: Any
+    store: Store, name: str, config: Any, chunks: list[list[StoredSample]], codec: str | None = None, **draft: Any
 ) -> DraftSpec:
     """Commit the chunks as the tokens stage would, and return the inputs of a draft over them."""
     tokens = TokenSpec(tokenizer=name, chat_template=None, template_options={}, today=date.min, max_length=32768)
@@ -134,7 +151,7 @@ def store_tokens(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         layers=layer_ids("eagle", config.num_hidden_layers),
-        codec=codec,
+        codec=codec or StateSettings().codec,
     )
     pinned = [
         PinnedChunk(key=f"{n:06d}", digest=fingerprint(n), rows=len(samples), absent=[])
