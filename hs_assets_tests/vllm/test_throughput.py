@@ -29,6 +29,7 @@ def answers(project, **keys):
     [
         ({}, "Answering in float8, which moves 0.0%"),
         ({"hf_overrides": {"rms_norm_eps": 10.0}}, "own precision, because float8 moves"),
+        (float8.FLOAT8_ARGUMENTS, "own precision, because vLLM cannot run it in float8"),
         ({"max_num_seqs": "many"}, "own precision, because vLLM cannot run it in float8"),
     ],
 )

@@ -4,6 +4,7 @@ Some targets do not: one whose keys have large biases writes nonsense from a flo
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from hs_assets.engines.vllm.arguments import CannotStart
 from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.runtime import stop_vllm
 from hs_assets.target.model import load_model
+from hs_assets.utils.errors import first_line
 from hs_assets.utils.progress import Progress
 
 FLOAT8_ARGUMENTS: dict[str, Any] = {"quantization": "fp8_per_channel", "kv_cache_dtype": "fp8"}
@@ -38,19 +40,22 @@ class Samples:
 def start_in_float8(setup: EngineSetup, start: Callable[[Mapping[str, Any]], Any], progress: Progress) -> Any | None:
     """Return the `vllm.LLM` that `start` makes with the float8 arguments, or None if it fails to start or the check."""
     samples = exact_samples(setup)
-    try:
-        llm = start(FLOAT8_ARGUMENTS)
-    except CannotStart as error:
-        progress.say(f"Answering in the target's own precision, because vLLM cannot run it in float8: {error.reason}")
-        return None
-    distance = distance_from(samples, llm)
-    finding = f"moves {distance:.1%} of the next token's probability (bound {MAX_DISTANCE:.0%})"
-    if distance <= MAX_DISTANCE:
+    with ExitStack() as unless_accepted:
+        try:
+            llm = start(FLOAT8_ARGUMENTS)
+            unless_accepted.callback(stop_vllm, llm)
+            distance = distance_from(samples, llm)
+        except Exception as error:  # a device without the kernels may raise any type, and only at the first step
+            reason = error.reason if isinstance(error, CannotStart) else first_line(error)
+            progress.say(f"Answering in the target's own precision, because vLLM cannot run it in float8: {reason}")
+            return None
+        finding = f"moves {distance:.1%} of the next token's probability (bound {MAX_DISTANCE:.0%})"
+        if not distance <= MAX_DISTANCE:  # which is also true of NaN
+            progress.say(f"Answering in the target's own precision, because float8 {finding}")
+            return None
         progress.say(f"Answering in float8, which {finding}")
+        unless_accepted.pop_all()
         return llm
-    stop_vllm(llm)
-    progress.say(f"Answering in the target's own precision, because float8 {finding}")
-    return None
 
 
 @torch.no_grad()
