@@ -61,6 +61,8 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
         concurrency = max(1, options.concurrency // replicas)
     is_cuda = import_vllm().platforms.current_platform.is_cuda()
     arguments = _cuda_arguments(setup, concurrency, is_small) if is_cuda else {}
+    if float8 and is_cuda and _is_hopper():  # vLLM would change to version 4, whose kernels it compiles as it starts
+        arguments["attention_config"] = {"flash_attn_version": 3}
     return Throughput(replicas, concurrency, _workload(setup, concurrency, replicas), float8, arguments)
 
 
