@@ -55,7 +55,7 @@ class Eagle3(AutoregressiveDraft):
 
     method = "eagle3"
     architecture = LLAMA
-    embedding_lr_multipliers: ClassVar = {"head.weight": 0.5}  # the head starts as a copy of the target's
+    embedding_lr_multipliers: ClassVar = {"head.weight": 0.08}  # the head starts as a copy of the target's
     embedding: Tensor
     input_scale: Tensor
 
