@@ -3,10 +3,14 @@
 import shutil
 from datetime import date
 
+import pytest
+
 from hs_assets.defs import keys
 from hs_assets.defs.recipes import definitions_for
 from hs_assets.pipeline import defaults
 from hs_assets.pipeline.pipeline import Pipeline
+from hs_assets.recipe import Recipe, load_recipe
+from hs_assets_tests.support import tiny
 
 DUMMY = {"engine_args": {"load_format": "dummy"}}
 
@@ -70,3 +74,39 @@ def test_recipes_that_want_different_chunks_share_no_asset(project):
     assert wanted.keys() <= {asset.key for asset in definitions_for(project.folder).assets}
     assert keys.asset_key("states", alone["plain"].recipe, *alone["plain"].sources) in wanted
     assert keys.with_variants([alone["long"].recipe]) == [alone["long"].recipe]
+
+
+@pytest.mark.parametrize(
+    ("states", "released"),
+    [
+        ({}, "5fba88c0e90f6b8abff2"),
+        ({"codec": "int8"}, "5fba88c0e90f6b8abff2"),
+        ({"codec": "int4"}, "b4ac15582cca4dc099c2"),
+        ({"codec": "bf16"}, "fac66f5a30deffad0b97"),
+        ({"keep": False}, "eb685552f89fe8ab4a9c"),
+    ],
+)
+def test_the_key_of_the_states_is_that_of_the_first_release_for_every_codec(tmp_path, states, released):
+    document = {"target": {"model": "acme/chat"}, "datasets": {"a": {"path": "a.jsonl"}}, "states": states}
+    assert defaults.config_hash(Recipe(file=tmp_path / "r.yaml", **document), "states") == released
+
+
+def test_recipes_with_different_codecs_share_no_states(project):
+    recipes = [load_recipe(project.recipe())]
+    recipes += [load_recipe(project.recipe(codec, states={"codec": codec})) for codec in ("int8", "bf16")]
+    pipelines = [Pipeline(recipe) for recipe in keys.with_variants(recipes)]
+    assert [pipeline.states.codec for pipeline in pipelines] == ["int4", "int8", "bf16"]
+    assert len({keys.asset_key("states", pipeline.recipe, *pipeline.sources) for pipeline in pipelines}) == 3
+    assert keys.with_variants(recipes[1:]) == recipes[1:]
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])  # of which the second needs fewer layers
+def test_states_in_the_first_releases_codec_serve_a_renamed_target(project, tmp_path, method):
+    project.data(tiny.sums(0, 8))
+    project.recipe(states={"codec": "int8"})
+    stored = project.capture().folder("states")
+    renamed = shutil.copytree(project.target, tmp_path / "renamed")
+    project.recipe(target={"model": str(renamed)}, draft={"type": method})
+    assert project.pipeline().folder("states") == stored
+    project.recipe(target={"model": str(renamed)}, draft={"type": method}, states={"codec": "int4"})
+    assert project.pipeline().states.codec == "int4"

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import dagster as dg
 
 from hs_assets.conversations.source import Source
-from hs_assets.pipeline.defaults import config_hash
+from hs_assets.pipeline.defaults import config_hash, written_codec
 from hs_assets.recipe import Recipe
 from hs_assets.stages.table import CHUNKED
 from hs_assets.store.fingerprints import fingerprint
@@ -59,11 +59,14 @@ def with_variants(recipes: list[Recipe]) -> list[Recipe]:
     suffixes = defaultdict(set)
     for recipe in recipes:
         suffixes[config_hash(recipe, "tokens")].add(_suffix(recipe))
-    clashes = {key for key, found in suffixes.items() if len(found) > 1}
-    return [
-        recipe.model_copy(update={"variant": _suffix(recipe)}) if config_hash(recipe, "tokens") in clashes else recipe
-        for recipe in recipes
-    ]
+    without_codec = {config_hash(recipe, "states") for recipe in recipes if not written_codec(recipe)}
+
+    def variant(recipe: Recipe) -> str:
+        of_tokens = _suffix(recipe) if len(suffixes[config_hash(recipe, "tokens")]) > 1 else ""
+        codec = written_codec(recipe)
+        return f"{of_tokens}_{codec}" if codec and config_hash(recipe, "states") in without_codec else of_tokens
+
+    return [recipe.model_copy(update={"variant": variant(recipe)}) for recipe in recipes]
 
 
 def _suffix(recipe: Recipe) -> str:

@@ -1,16 +1,20 @@
 """Pins what a recipe leaves open at its first run, so that neither an upgrade nor a new day recomputes data."""
 
+from collections.abc import Callable
 from datetime import date
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.section import Section
+from hs_assets.recipe.states import StateSettings
 from hs_assets.store import paths
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import AnswerSpec, TokenSpec
 from hs_assets.store.store import Record, Store
 
 SAMPLING = {"model", "temperature", "top_p", "seed", "max_tokens"}  # the keys of `answers` that decide its results
+UNHASHED_STATES = {"engine", "engine_args", "gpus", "buffer_gib"}
+FIRST_CODEC: Final = "int8"  # the default of 0.1.0, which `config_hash` therefore leaves out
 
 S = TypeVar("S", bound=Section)
 
@@ -47,9 +51,16 @@ def config_hash(recipe: Recipe, stage: str) -> str:
     dtype = target.pop("dtype", None)
     answers = recipe.answers.model_dump(exclude_defaults=True, include=SAMPLING) if recipe.answers.regenerate else None
     tokens = fingerprint(target, recipe.tokens.model_dump(exclude_defaults=True), answers)
-    settings = recipe.states.model_dump(exclude_defaults=True, exclude={"engine", "engine_args", "gpus", "buffer_gib"})
+    settings = recipe.states.model_dump(exclude_defaults=True, exclude=UNHASHED_STATES | {"codec"})
+    if written_codec(recipe) not in (None, FIRST_CODEC):
+        settings["codec"] = recipe.states.codec
     states = fingerprint(tokens, dtype, settings, recipe.states.model_changes)
     return {"answers": tokens, "tokens": tokens, "states": states}.get(stage) or fingerprint(recipe.name)
+
+
+def written_codec(recipe: Recipe) -> str | None:
+    """Return `states.codec` if the recipe sets it."""
+    return recipe.states.codec if "codec" in recipe.states.model_fields_set else None
 
 
 def defaults_path(recipe: Recipe, stage: str) -> str:
@@ -61,6 +72,22 @@ def pin_defaults(store: Store, recipe: Recipe, stage: str, *sections: str) -> De
     """Return the defaults of these sections, which are today's unless an earlier run has pinned them."""
     values = {name: type(getattr(recipe, name))().model_dump() for name in sections}
     return store.publish(defaults_path(recipe, stage), Defaults(today=date.today(), sections=values))
+
+
+def pin_state_defaults(store: Store, recipe: Recipe, is_stored: Callable[[StateSettings], bool]) -> StateSettings:
+    """Return the recipe's `states` with its pinned defaults.
+
+    A first run pins today's codec, unless the states are stored only in that of 0.1.0. Then nothing is captured again.
+    """
+    path = defaults_path(recipe, "states")
+    pinned = store.read(path, Defaults)
+    if not pinned:
+        settings = StateSettings()
+        as_first_stored = recipe.states.model_copy(update={"codec": FIRST_CODEC})
+        if not written_codec(recipe) and is_stored(as_first_stored) and not is_stored(recipe.states):
+            settings = StateSettings(codec=FIRST_CODEC)
+        pinned = store.publish(path, Defaults(today=date.today(), sections={"states": settings.model_dump()}))
+    return pinned.fill("states", recipe.states)
 
 
 def pin_date(store: Store, recipe: Recipe, undated: TokenSpec) -> TokenSpec:

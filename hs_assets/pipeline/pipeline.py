@@ -15,10 +15,19 @@ from hs_assets.conversations.source import Source
 from hs_assets.engines.vllm.installation import vllm_usable
 from hs_assets.identity.recipe import Identity
 from hs_assets.identity.unowned import old_place
-from hs_assets.pipeline.defaults import SAMPLING, Defaults, pin_date, pin_defaults, pin_model_changes, token_defaults
-from hs_assets.pipeline.stored_layers import pin_stored_layers
+from hs_assets.pipeline.defaults import (
+    SAMPLING,
+    Defaults,
+    pin_date,
+    pin_defaults,
+    pin_model_changes,
+    pin_state_defaults,
+    token_defaults,
+)
+from hs_assets.pipeline.stored_layers import holds_states, pin_stored_layers
 from hs_assets.pipeline.version_planner import VersionPlanner
 from hs_assets.recipe import Recipe
+from hs_assets.recipe.states import StateSettings
 from hs_assets.registry.decontamination import find_contaminated_rows, recorded_contaminated_rows
 from hs_assets.registry.eval_prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.registry.fit import TargetTraits, misfit
@@ -119,7 +128,13 @@ class Pipeline:
     @cached_property
     def needed_states(self) -> StateSpec:
         """All that decides the hidden states that the draft reads."""
-        settings = pin_defaults(self.store, self.recipe, "states", "states").fill("states", self.recipe.states)
+
+        def is_stored(settings: StateSettings) -> bool:
+            return holds_states(self.store, self._state_spec(settings))
+
+        return self._state_spec(pin_state_defaults(self.store, self.recipe, is_stored))
+
+    def _state_spec(self, settings: StateSettings) -> StateSpec:
         pin = self.target.pin
         try:
             layers = layer_ids(settings.layers, pin.num_layers)
