@@ -40,8 +40,8 @@ class GenerationOptions:
 
     concurrency: int | None = None
     replicas: int | None = None
-    float8: bool | None = None
-    rows: int = 0  # that are waiting. Some ways to be faster are worth their start only for many
+    float8: bool = False
+    rows: int = 0  # that are waiting. Replicas are worth their start only for many
 
 
 class GenerationEngine(Protocol):

@@ -1,4 +1,4 @@
-"""When regeneration takes float8 or replicas, on a machine that is only described."""
+"""When regeneration takes replicas, on a machine that is only described."""
 
 from types import SimpleNamespace
 
@@ -11,29 +11,25 @@ from hs_assets.engines.vllm import throughput
 from hs_assets.engines.vllm.memory import GIB
 
 SMALL, LARGE = GIB // 4, 16 * GIB
-MACHINE = {"weights": SMALL, "is_plain": True, "is_hopper": True, "cores": 16, "free_share": 1.0, "engine_args": {}}
+MACHINE = {"weights": SMALL, "is_plain": True, "cores": 16, "free_share": 1.0, "engine_args": {}}
 
 
 @pytest.mark.parametrize(
-    ("differences", "options", "replicas", "float8"),
+    ("differences", "options", "replicas"),
     [
-        ({}, {}, 4, False),
-        ({}, {"rows": 4095}, 1, False),
-        ({"cores": 5}, {}, 2, False),
-        ({"free_share": 0.7}, {}, 3, False),
-        ({"free_share": 0.1}, {}, 1, False),
-        ({"is_plain": False}, {}, 1, False),
-        ({"engine_args": {"gpu_memory_utilization": 0.3}}, {}, 1, False),
-        ({}, {"replicas": 1}, 1, False),
-        ({}, {"float8": True}, 1, True),
-        ({"weights": LARGE}, {}, 1, True),
-        ({"weights": LARGE}, {"rows": 100}, 1, False),
-        ({"weights": LARGE}, {"float8": False}, 1, False),
-        ({"weights": LARGE, "is_hopper": False}, {}, 1, False),
-        ({"weights": LARGE, "is_plain": False}, {}, 1, False),
+        ({}, {}, 4),
+        ({}, {"rows": 4095}, 1),
+        ({"cores": 5}, {}, 2),
+        ({"free_share": 0.7}, {}, 3),
+        ({"free_share": 0.1}, {}, 1),
+        ({"is_plain": False}, {}, 1),
+        ({"engine_args": {"gpu_memory_utilization": 0.3}}, {}, 1),
+        ({}, {"replicas": 1}, 1),
+        ({}, {"float8": True}, 1),
+        ({"weights": LARGE}, {}, 1),
     ],
 )
-def test_a_small_target_gets_replicas_and_a_large_one_float8(monkeypatch, differences, options, replicas, float8):
+def test_a_small_target_gets_the_replicas_that_pay(monkeypatch, differences, options, replicas):
     machine = SimpleNamespace(**MACHINE | differences)
     platforms = SimpleNamespace(current_platform=SimpleNamespace(is_cuda=lambda: True))
     memory = {"kv_cache_memory_bytes": 10 * GIB, "gpu_memory_utilization": 0.2}
@@ -41,10 +37,10 @@ def test_a_small_target_gets_replicas_and_a_large_one_float8(monkeypatch, differ
     monkeypatch.setattr(throughput, "is_plain_and_fits", lambda setup: machine.is_plain and not setup.engine_args)
     monkeypatch.setattr(throughput, "stored_bytes", lambda target: machine.weights)
     monkeypatch.setattr(throughput, "gpu_defaults", lambda *_: memory)
-    monkeypatch.setattr(throughput, "_is_hopper", lambda: machine.is_hopper)
+    monkeypatch.setattr(throughput, "_is_hopper", lambda: True)
     monkeypatch.setattr(throughput.os, "sched_getaffinity", lambda _: range(machine.cores), raising=False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (machine.free_share * 80 * GIB, 80 * GIB))
     setup = EngineSetup(None, "auto", 4096, machine.engine_args)
     chosen = throughput.choose_throughput(setup, GenerationOptions(**{"rows": 20_000} | options))
-    assert (chosen.replicas, chosen.float8) == (replicas, float8)
+    assert chosen.replicas == replicas
     assert max(chosen.arguments["compilation_config"]["cudagraph_capture_sizes"]) == chosen.concurrency

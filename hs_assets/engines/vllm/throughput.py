@@ -1,6 +1,6 @@
 """Chooses how vLLM answers a long queue on a GPU. Its own defaults suit a server, whose latency matters.
 
-A large target is limited by the GPU, so it gets float8. A small one is limited by the host, so it gets replicas.
+A small target is limited by the host, so it gets replicas. A large one is limited by the GPU, which only float8 helps.
 """
 
 import os
@@ -23,8 +23,7 @@ PREFILL_INTERVAL = 16  # in steps. Those between only decode, so they run as CUD
 GRAPH_BATCH_SIZES = [1, 2, 4, 8, 16, 32, *range(64, DEFAULT_CONCURRENCY + 1, 64)]
 
 SMALL_TARGET_BYTES = 3 * GIB
-FLOAT8_ROWS = 512  # for fewer, checking float8 takes longer than it saves
-FLOAT8_GENERATION = 9  # Hopper, the only generation of GPUs on which it has been measured
+HOPPER = 9  # its compute capability
 
 MAX_REPLICAS = 4
 REPLICA_CONCURRENCY = 512
@@ -40,7 +39,6 @@ class Throughput:
     replicas: int
     concurrency: int  # of one replica
     workload: Workload  # of one replica
-    float8: bool
     arguments: dict[str, Any]  # which the recipe's `engine_args` may replace
 
 
@@ -49,11 +47,8 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
     other_arguments = {name: value for name, value in setup.engine_args.items() if name not in SIZING_ARGUMENTS}
     is_plain = is_plain_and_fits(replace(setup, engine_args=other_arguments))
     is_small = is_plain and stored_bytes(setup.target) <= SMALL_TARGET_BYTES
-    float8 = options.float8
-    if float8 is None:
-        float8 = is_plain and not is_small and options.rows >= FLOAT8_ROWS and _is_hopper()
     replicas = options.replicas or 1
-    if is_small and not (options.replicas or float8 or setup.engine_args):
+    if is_small and not (options.replicas or options.float8 or setup.engine_args):
         replicas = _replicas_that_pay(setup, options.rows)
 
     concurrency = REPLICA_CONCURRENCY if replicas > 1 else DEFAULT_CONCURRENCY
@@ -61,9 +56,9 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
         concurrency = max(1, options.concurrency // replicas)
     is_cuda = import_vllm().platforms.current_platform.is_cuda()
     arguments = _cuda_arguments(setup, concurrency, is_small) if is_cuda else {}
-    if float8 and is_cuda and _is_hopper():  # vLLM would change to version 4, whose kernels it compiles as it starts
-        arguments["attention_config"] = {"flash_attn_version": 3}
-    return Throughput(replicas, concurrency, _workload(setup, concurrency, replicas), float8, arguments)
+    if options.float8 and is_cuda and _is_hopper():
+        arguments["attention_config"] = {"flash_attn_version": 3}  # vLLM would take 4, and compile it as it starts
+    return Throughput(replicas, concurrency, _workload(setup, concurrency, replicas), arguments)
 
 
 def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dict[str, Any]:
@@ -99,4 +94,4 @@ def _replicas_that_pay(setup: EngineSetup, rows: int) -> int:
 
 
 def _is_hopper() -> bool:
-    return torch.version.cuda is not None and torch.cuda.get_device_capability()[0] == FLOAT8_GENERATION
+    return torch.version.cuda is not None and torch.cuda.get_device_capability()[0] == HOPPER
