@@ -15,7 +15,7 @@ from hs_assets.engines.table import load_capture_engine
 from hs_assets.engines.torch.generate import TorchGenerationEngine
 from hs_assets.engines.vllm.serving import Speculation, load_serving
 from hs_assets.evaluation.acceptance import Predictor
-from hs_assets.evaluation.gate_answers import HANDOVER, GateAnswers
+from hs_assets.evaluation.gate_answers import GateAnswers, Handover
 from hs_assets.evaluation.generations import Generation
 from hs_assets.evaluation.held_out import Prompt
 from hs_assets.evaluation.sampling import Sampling
@@ -59,13 +59,22 @@ class EvaluationBudget:
 class Answerer:
     """Has the target answer prompts under a recipe's evaluation settings."""
 
-    def __init__(self, recipe: Recipe, target: Target, inputs: DraftSpec, progress: Progress, serve: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        target: Target,
+        inputs: DraftSpec,
+        progress: Progress,
+        serve: bool,
+        handover: Handover | None = None,
+    ) -> None:
         """`inputs` give the template, the lengths and how states are captured. With `serve`, vLLM answers."""
         self.recipe = recipe
         self.target = target
         self.inputs = inputs
         self.progress = progress
         self.serve = serve
+        self._handover = handover or Handover()
         self.chat_tokenizer = ChatTokenizer.load(target, inputs.tokens)
         steps = inputs.settings.steps
         self.budget = EvaluationBudget.of(recipe, steps)
@@ -140,7 +149,7 @@ class Answerer:
         self, wanted: list[tuple[Prompt, int]], max_tokens: int, layers: list[int], label: str
     ) -> Iterator[Predictor]:
         """Yield a predictor on `varied_answers`. The target is not loaded if the evaluation has left the same ones."""
-        with HANDOVER.take(self.inputs.fingerprint) as held:
+        with self._handover.take(self.inputs.fingerprint) as held:
             predictor = held.predictor if held and (held.wanted, held.max_tokens) == (wanted, max_tokens) else None
             if predictor and set(layers) <= set(predictor.layers):
                 yield predictor

@@ -30,22 +30,11 @@ class Handover:
     """Holds the gate's answers for at most one draft."""
 
     def __init__(self) -> None:
-        self.is_expected = False  # whether the gate follows the evaluation in this process
         self._held: tuple[str, GateAnswers] | None = None
-
-    @contextmanager
-    def expecting(self, gate_follows: bool) -> Iterator[None]:
-        """Say for one run whether the gate follows, and drop whatever it has not taken afterwards."""
-        self.is_expected = gate_follows
-        try:
-            yield
-        finally:
-            self.is_expected = False
-            self._drop()
 
     def hold(self, draft: str, answers: GateAnswers) -> None:
         """Keep the answers for the draft with this fingerprint, in place of any others."""
-        self._drop()
+        self.close()
         self._held = draft, answers
 
     @contextmanager
@@ -54,12 +43,10 @@ class Handover:
         try:
             yield self._held[1] if self._held and self._held[0] == draft else None
         finally:
-            self._drop()
+            self.close()
 
-    def _drop(self) -> None:
+    def close(self) -> None:
+        """Drop whatever the gate has not taken."""
         if self._held:
             self._held[1].folder.cleanup()
         self._held = None
-
-
-HANDOVER = Handover()

@@ -1,7 +1,6 @@
 """The stage that decides whether a version replaces the released draft, and the ways to decide that by hand."""
 
 import time
-from collections.abc import Callable
 
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import gate_fingerprint, is_report_current, report_artifact, wanted_evaluation
@@ -12,20 +11,17 @@ from hs_assets.registry.warm_start import FILES, find_version
 from hs_assets.release import hub
 from hs_assets.release.documents import render_card, render_page
 from hs_assets.release.findings import RESULTS_FILE, Cost, GateResults, collect_results, template_context
-from hs_assets.release.verdict import judge
+from hs_assets.release.verdict import LoadAnswerer, judge
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, Manifest, Writer
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.progress import Progress
 
 
-def release(
-    pipeline: Pipeline, version: Version, progress: Progress, free_device: Callable[[], None]
-) -> tuple[Manifest, Pointer]:
+def release(pipeline: Pipeline, version: Version, load_answerer: LoadAnswerer) -> tuple[Manifest, Pointer]:
     """Put a version through the gate, and return the manifest of its report and the gate's decision.
 
     A version is judged only once for each evaluation and settings, so running again does not undo a rollback.
-    `free_device` is called before any model is loaded.
+    `load_answerer` is called only if drafts have to be compared.
     """
     pipeline.read_prompts()
     evaluation = wanted_evaluation(pipeline, version.inputs)
@@ -40,10 +36,9 @@ def release(
     if report.committed():  # its decision is lost, or its draft was trained again
         pipeline.store.delete(report.path)
     _require_current_weights(pipeline, version)
-    free_device()
 
     began = time.monotonic()
-    decision = _decide(pipeline, releases, version, gate, progress)
+    decision = _decide(pipeline, releases, version, gate, load_answerer)
     results = collect_results(pipeline, version)
     results.costs.append(Cost(stage="release", seconds=time.monotonic() - began, tokens=0, bytes=0))
     sync_hub(pipeline, releases, {version.name: results})  # before the report, so that a failed push is tried again
@@ -111,11 +106,13 @@ def _require_current_weights(pipeline: Pipeline, version: Version) -> None:
         raise UserError(f"{version.name} was made for other weights than the target has now. Run the recipe again.")
 
 
-def _decide(pipeline: Pipeline, releases: Releases, version: Version, gate: str, progress: Progress) -> Pointer:
+def _decide(
+    pipeline: Pipeline, releases: Releases, version: Version, gate: str, load_answerer: LoadAnswerer
+) -> Pointer:
     """Return the gate's decision with this fingerprint. It is made and published unless some process already has."""
 
     def decision() -> Pointer:
-        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, progress)
+        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, load_answerer)
 
     return releases.decide(decision)
 

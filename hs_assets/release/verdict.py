@@ -1,6 +1,8 @@
 """The gate's rules: what keeps a version from release, which baselines it is compared with, and the reason in words."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from hs_assets.evaluation.evidence import MARGIN, failures
 from hs_assets.pipeline.drafts import evaluation_of
@@ -12,10 +14,14 @@ from hs_assets.registry.releases import Comparison, Pointer, Releases
 from hs_assets.registry.speeds import fastest, speedups
 from hs_assets.registry.versions import DraftSpec, Version, natural_order
 from hs_assets.store.store import Store
-from hs_assets.utils.progress import Progress
+
+if TYPE_CHECKING:
+    from hs_assets.evaluation.answering import Answerer
+
+LoadAnswerer = Callable[[Pipeline, DraftSpec, bool], "Answerer"]  # as `Worker.answerer`
 
 
-def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, progress: Progress) -> Pointer:
+def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, load_answerer: LoadAnswerer) -> Pointer:
     """Return the pointer after the gate's decision on a version. `gate` is the fingerprint of its evidence."""
     inputs = version.inputs
     settings = pipeline.recipe.release
@@ -34,7 +40,7 @@ def judge(pipeline: Pipeline, releases: Releases, version: Version, gate: str, p
     best = best_released(releases)
     comparisons = []
     if releases.draft_path(version.name) != releases.pointer.draft:
-        comparisons = _compare(pipeline, releases, inputs, released, best, progress)
+        comparisons = _compare(pipeline, releases, inputs, released, best, load_answerer)
         datasets = sorted({chunk.dataset for chunk in inputs.chunks})
         best = best_after(version.name, datasets, comparisons)
     if released and not comparisons:
@@ -124,12 +130,11 @@ def _compare(
     inputs: DraftSpec,
     released: Version | None,
     best: dict[str, str],
-    progress: Progress,
+    load_answerer: LoadAnswerer,
 ) -> list[Comparison]:
     """Return the comparisons with every baseline that can be scored. It loads torch only if there may be one."""
     if not released and not inputs.settings.method.target_may_ship:
         return []
-    from hs_assets.evaluation.answering import Answerer
     from hs_assets.evaluation.compare import compare_drafts
 
     usable = {}
@@ -137,7 +142,7 @@ def _compare(
         version = releases.versions[best[dataset]]
         if version.inputs.draft(pipeline.store).is_whole() and _comparable(pipeline.store, inputs, version.inputs):
             usable[dataset] = version
-    answerer = Answerer(pipeline.recipe, pipeline.target, inputs, progress, pipeline.serves())
+    answerer = load_answerer(pipeline, inputs, pipeline.serves())
     return compare_drafts(answerer, pipeline.store, pipeline.prompts, released, usable)
 
 

@@ -120,7 +120,7 @@ class ReleaseStage(VersionedStage):
         return not releases.last_decision(version)
 
     def run(self, worker: Worker, pipeline: Pipeline, version: Version) -> tuple[Manifest, CheckResult]:
-        manifest, decision = gate.release(pipeline, version, worker.progress, worker.close)
+        manifest, decision = gate.release(pipeline, version, worker.answerer)
         verdict = "passed" if decision.passed else "is not released"
         comparisons = [comparison.model_dump() for comparison in decision.comparisons]
         description = f"{decision.version} {verdict}. {decision.why}"

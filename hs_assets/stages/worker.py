@@ -3,13 +3,11 @@
 torch is imported inside the methods that need it, so that loading definitions stays quick.
 """
 
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hs_assets.answers.regenerate import read_answers, regenerate
@@ -19,13 +17,14 @@ from hs_assets.conversations.chunks import read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.conversations.source import Source
 from hs_assets.conversations.synthesized import opening_of
-from hs_assets.evaluation.gate_answers import HANDOVER
+from hs_assets.evaluation.gate_answers import Handover
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.results import served_evaluation, wanted_evaluation
 from hs_assets.registry.eval_reports import EvaluationReport, commit_or_fail, commit_report
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.registry.warm_start import local_copy
 from hs_assets.stages.compile_cache import use_compile_cache
-from hs_assets.store.artifacts import Artifact, Manifest, Writer
+from hs_assets.store.artifacts import Manifest, Writer
 from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.trackers import tracked
@@ -35,6 +34,7 @@ from hs_assets.utils.progress import Progress
 if TYPE_CHECKING:
     from hs_assets.engines.capture import CaptureEngine
     from hs_assets.engines.generation import GenerationEngine
+    from hs_assets.evaluation.answering import Answerer
     from hs_assets.training.launch import Node
 
 Engine = TypeVar("Engine")
@@ -43,8 +43,10 @@ Engine = TypeVar("Engine")
 class Worker:
     """Keeps the target loaded from one call to the next. At most one engine is on the device at a time."""
 
-    def __init__(self, progress: Progress | None = None) -> None:
+    def __init__(self, progress: Progress | None = None, handover: Handover | None = None) -> None:
+        """Give a `handover` if this worker will also run the gate. The evaluation then prepares the gate's answers."""
         self.progress = progress or Progress()
+        self._handover = handover
         self._engines: dict[str, Any] = {}  # at most one, by the fingerprint of what it makes
         self._tokenizers: dict[str, ChatTokenizer] = {}
         self._cleanup = ExitStack()
@@ -79,7 +81,7 @@ class Worker:
 
         @cache
         def load_engine() -> "GenerationEngine":
-            rows = sum(conversations.manifest().facts["rows"] for conversations, _ in pairs)
+            rows = sum(conversations.manifest().facts["rows"] for conversations, out in pairs if not out.committed())
             return self.generation_engine(pipeline, rows)
 
         @cache
@@ -144,7 +146,7 @@ class Worker:
             return manifest
         _require_weights(pipeline, spec)
         draft = spec.draft(pipeline.store)
-        with Writer(output) as writer, _local_copy(draft) as folder:
+        with Writer(output) as writer, local_copy(draft) as folder:
             if output != served_evaluation(pipeline, spec):
                 return commit_report(self.measure(pipeline, spec, folder, serve=False, ours=True), writer)
             try:
@@ -162,23 +164,28 @@ class Worker:
 
         In any case, `spec` gives the validation split and the draft length.
         """
-        from hs_assets.evaluation.answering import Answerer
         from hs_assets.evaluation.compare import expected_answers
         from hs_assets.evaluation.serving import measure
         from hs_assets.pipeline.evaluation_prompts import evaluation_prompts
 
-        self.close()
-        answerer = Answerer(pipeline.recipe, pipeline.target, spec, self.progress, serve)
+        answerer = self.answerer(pipeline, spec, serve)
         prompts = evaluation_prompts(pipeline, answerer, [spec.draft(pipeline.store)] if ours else [])
         later_rows = (pipeline.prompts.later if pipeline.prompts else None) or []
         gate = None
-        if ours and serve and HANDOVER.is_expected and _has_other_release(pipeline, spec):
+        if ours and serve and self._handover and _has_other_release(pipeline, spec):
             gate = expected_answers(answerer, pipeline.store, pipeline.prompts)
-        if gate:
-            HANDOVER.hold(spec.fingerprint, gate)
+            if gate:
+                self._handover.hold(spec.fingerprint, gate)
         # The trainer reads its own config as it wrote it, so only a server can get the RoPE of our draft wrong.
         check_rope = serve or not ours
         return measure(answerer, folder, prompts, check_rope, later_rows, gate)
+
+    def answerer(self, pipeline: Pipeline, spec: DraftSpec, serve: bool) -> "Answerer":
+        """Return what has the target answer prompts for a draft, after freeing the device for it."""
+        from hs_assets.evaluation.answering import Answerer
+
+        self.close()
+        return Answerer(pipeline.recipe, pipeline.target, spec, self.progress, serve, self._handover)
 
     def generation_engine(self, pipeline: Pipeline, rows: int) -> "GenerationEngine":
         """Return the engine that writes the recipe's answers. If it has to be loaded, it is set up for these rows."""
@@ -235,16 +242,6 @@ def _existing_prompts(pipeline: Pipeline) -> Iterator[Conversation]:
 def _has_other_release(pipeline: Pipeline, spec: DraftSpec) -> bool:
     """Return whether another draft is released, with which the gate will compare this one."""
     return pipeline.releases().pointer.draft not in (None, spec.draft(pipeline.store).path)
-
-
-@contextmanager
-def _local_copy(draft: Artifact) -> Iterator[Path]:
-    """Yield a temporary folder with the draft's files, each checked against its checksum. vLLM needs a local folder."""
-    with TemporaryDirectory() as folder:
-        for name in draft.manifest().files:
-            with draft.open(name) as stored, open(Path(folder, name), "wb") as copy:
-                shutil.copyfileobj(stored, copy)
-        yield Path(folder)
 
 
 def _require_weights(pipeline: Pipeline, spec: DraftSpec) -> None:

@@ -20,7 +20,6 @@ from hs_assets.release import gate
 from hs_assets.stages.worker import Worker
 from hs_assets.store.artifacts import Writer
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.model_hub import hub
 from hs_assets_tests.support.mtp_heads import save_with_head
@@ -78,7 +77,7 @@ def test_a_draft_that_an_accelerator_found_slower_at_every_load_is_withdrawn(rel
     timed = {"served": report.predicted, "speeds": speeds, "accelerator": accelerator}
     with Writer(served_evaluation(pipeline, version.inputs)) as writer:
         commit_report(report.model_copy(update=timed), writer)
-    decision = gate.release(pipeline, version, Progress(), Worker().close)[1]
+    decision = gate.release(pipeline, version, Worker().answerer)[1]
     assert (decision.passed, decision.released) == (passes, "v0001" if passes else None)
     assert passes or "slower than the target alone at every concurrency: 0.90" in decision.why
 

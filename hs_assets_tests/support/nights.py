@@ -46,7 +46,7 @@ def finish(project, version, name="demo"):
     pipeline, worker = project.pipeline(name), Worker()
     worker.draft(pipeline, version.inputs)
     worker.evaluation(pipeline, version.inputs)
-    return gate.release(pipeline, version, worker.progress, worker.close)[1]
+    return gate.release(pipeline, version, worker.answerer)[1]
 
 
 def night(project, from_scratch=False):

@@ -16,7 +16,7 @@ from hs_assets.defs.local.instance import dagster_home, local_instance, usable_d
 from hs_assets.defs.logs import restore_quotes
 from hs_assets.defs.planner import ChunkCache, Planner, Work
 from hs_assets.defs.resources import build_resources
-from hs_assets.evaluation.gate_answers import HANDOVER
+from hs_assets.evaluation.gate_answers import Handover
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.retry_state import retry_state_path
 from hs_assets.stages.local_parallel import begin_stage
@@ -67,9 +67,9 @@ def _run_and_replan(
         try:
             with (
                 usable_database(home),
-                closing(Worker(progress)) as worker,
+                closing(Handover()) as handover,
+                closing(Worker(progress, handover if "release" in stages else None)) as worker,
                 local_instance(home) as instance,
-                HANDOVER.expecting("release" in stages),
             ):
                 yield from _Attempt(pipeline, stages, worker, instance).runs()
             return
