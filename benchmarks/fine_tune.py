@@ -18,20 +18,18 @@ import json
 import multiprocessing
 import os
 import random
-import shlex
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import requests
 import yaml
 
+from benchmarks.servers.processes import free_port
+from benchmarks.servers.vllm_server import vllm_server
 from hs_assets.stages.compile_cache import TORCH_VARIABLES
-from hs_assets.utils.environment import LOOPBACK
 from hs_assets.utils.progress import Progress
 
 ARM_STAGES = ("answers", "tokens", "states", "draft")
@@ -46,6 +44,9 @@ class Stopwatch(Progress):
 
     def __init__(self) -> None:
         self.times: list[float] = []
+
+    def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        self.times.clear()  # which are those of reading the dataset
 
     def advance(self, amount: int, note: str = "") -> None:
         self.times.append(time.monotonic())
@@ -187,45 +188,33 @@ def compare_drafts(options: argparse.Namespace, scratch_folder: str) -> None:
 
 def serve_beside_adapter(options: argparse.Namespace, folder: str) -> None:
     """Start the product's serving line, send the prompts to the adapter, and print the acceptance that vLLM counts."""
-    import httpx
-    from prometheus_client.parser import text_string_to_metric_families
-
     from hs_assets.registry.serving_lines import serving_lines
+    from hs_assets.release.scrape import scrape
 
     pipeline = open_arm(options, "adapted", is_fine_tuned=True)
     line = serving_lines(pipeline.recipe, pipeline.target, "eagle3", folder, 3, None)["command"]
     show(options, serving_line=line)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    limits = f"--port {port} --max-model-len 1024 --max-num-seqs 64 --kv-cache-memory-bytes {2**30}"
-    vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    sharing = "--gpu-memory-utilization 0.05 --distributed-executor-backend uni"
-    command = [*vllm, *shlex.split(f"{line} {limits} {sharing}")[1:]]
-    log = options.folder / "serve.log"
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    limits = ["--max-model-len=1024", "--max-num-seqs=64", f"--kv-cache-memory-bytes={2**30}"]
+    sharing = ["--gpu-memory-utilization=0.05", "--distributed-executor-backend=uni"]
     rows = (options.data / PROMPTS).read_text().splitlines()[: options.samples]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
 
     def ask(row: str) -> None:
         messages = [{"role": "user", "content": json.loads(row)["turns"][0]}]
-        body = {"model": pipeline.target.model, "messages": messages, "temperature": 0}
-        client.post("/v1/chat/completions", json=body | {"max_tokens": options.max_tokens}).raise_for_status()
+        body = {
+            "model": pipeline.target.model,
+            "messages": messages,
+            "temperature": 0,
+            "max_tokens": options.max_tokens,
+        }
+        requests.post(f"{address}/v1/chat/completions", json=body, timeout=120).raise_for_status()
 
-    os.environ |= LOOPBACK | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as server:
-        try:
-            while "Application startup complete" not in log.read_text():
-                if server.poll() is not None:
-                    raise RuntimeError(f"vLLM did not start: {log.read_text()[-3000:]}")
-                time.sleep(1)
-            with ThreadPoolExecutor(64) as pool:
-                list(pool.map(ask, rows))
-            families = text_string_to_metric_families(client.get("/metrics").text)
-            counters = {one.name: sum(s.value for s in one.samples if s.name.endswith("_total")) for one in families}
-        finally:
-            server.terminate()
-    steps = counters["vllm:spec_decode_num_drafts"]
-    length = 1 + counters["vllm:spec_decode_num_accepted_tokens"] / steps
-    show(options, served_acceptance_length=length, steps=steps, requests=counters["vllm:request_success"])
+    with vllm_server(line, port, options.folder / "serve.log", *limits, *sharing), ThreadPoolExecutor(64) as pool:
+        list(pool.map(ask, rows))
+        [engine], _ = scrape([f"{address}/metrics"])
+    counts = engine.counts
+    show(options, served_acceptance_length=1 + sum(counts.accepted) / counts.steps, steps=counts.steps)
 
 
 def in_process(function: Any, *arguments: Any) -> Any:

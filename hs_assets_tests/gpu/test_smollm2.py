@@ -4,57 +4,23 @@ import gzip
 import json
 import os
 import shlex
-import signal
-import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import pytest
 import requests
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.servers.processes import free_port
+from benchmarks.servers.vllm_server import vllm_server
 from hs_assets.evaluation.held_out import held_out_prompts
+from hs_assets.release.scrape import scrape
 from hs_assets.store.store import home
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets_tests.support.default_runs import released_draft
 
 MODEL = os.environ.get("HS_ASSETS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")  # or a folder that holds it
-START_SECONDS = 600
 # Other tests share the GPU, and a server would take all of it. Fewer sequences need fewer CUDA graphs.
 SHARED_GPU = ["--kv-cache-memory-bytes", "4000000000", "--gpu-memory-utilization", "0.1", "--max-num-seqs", "64"]
-
-
-@contextmanager
-def serving(line, log):
-    """Yield the address of the server that the line starts, on a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
-    variables = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "INFO"}
-    variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which hs-assets sets for the engines in its own process
-    variables.setdefault("TRITON_CACHE_DIR", str(home() / "compiled"))  # the run's kernels shorten the start
-    with open(log, "w") as output:
-        command = [*shlex.split(line), "--port", str(port), *SHARED_GPU]
-        server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
-    try:
-        while not is_up(address):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(0.5)
-        yield address
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-
-
-def is_up(address):
-    try:
-        return requests.get(f"{address}/health", timeout=5).ok
-    except requests.RequestException:
-        return False
 
 
 def ask(address, route, **body):
@@ -64,11 +30,8 @@ def ask(address, route, **body):
 
 
 def acceptance_by_position(address):
-    families = text_string_to_metric_families(requests.get(f"{address}/metrics", timeout=30).text)
-    samples = [sample for family in families for sample in family.samples]
-    drafts = next(sample.value for sample in samples if sample.name == "vllm:spec_decode_num_drafts_total")
-    accepted = (sample for sample in samples if sample.name == "vllm:spec_decode_num_accepted_tokens_per_pos_total")
-    return [sample.value / drafts for sample in sorted(accepted, key=lambda sample: int(sample.labels["position"]))]
+    [engine], _ = scrape([f"{address}/metrics"])
+    return [accepted / engine.counts.steps for accepted in engine.counts.accepted]
 
 
 def load_and_draft_lengths(draft):
@@ -94,7 +57,11 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
     threads, lengths = load_and_draft_lengths(draft)
-    with serving(draft["command"], project.folder / "server.log") as address, ThreadPoolExecutor(threads) as pool:
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    server = vllm_server(draft["command"], port, project.folder / "server.log", *SHARED_GPU)
+    monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(home() / "compiled")))  # the run's
+    with server, ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))
         counted = acceptance_by_position(address)
         reply = ask(address, "chat/completions", messages=[{"role": "user", "content": "What is France's capital?"}])

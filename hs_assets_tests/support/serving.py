@@ -1,11 +1,8 @@
 """A real `vllm serve` that follows a delivered folder, and a target whose traffic is of two kinds."""
 
 import os
-import shlex
 import signal
-import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,7 +11,8 @@ from itertools import chain
 import requests
 import torch
 
-from hs_assets.engines.vllm.installation import DEFAULT_ENVIRONMENT
+from benchmarks.servers.processes import free_port, wait_for
+from benchmarks.servers.vllm_server import vllm_server
 from hs_assets.release.scrape import scrape
 from hs_assets_tests.support.nights import fitted_target
 from hs_assets_tests.support.tiny import sums
@@ -37,13 +35,6 @@ def target_of_two_kinds(folder, config=None):
     return fitted_target(folder, list(chain(*zip(sums(0, 40), flags(0, 40), strict=True))), config)
 
 
-def wait_for(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 @contextmanager
 def running(command, **environment):
     """Yield a process, and end it and its children afterwards."""
@@ -60,19 +51,16 @@ def running(command, **environment):
 
 class Server:
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.metrics_url = f"http://127.0.0.1:{self.port}/metrics"
 
     @contextmanager
     def serving(self, draft, folder):
         """Run the serving line of a draft in `status`, with the delivered folder in place of the store's."""
-        _, *arguments = shlex.split(draft["command"].replace(draft["path"], str(folder)))
-        arguments += [f"--port={self.port}", "--max-model-len=128", "--disable-uvicorn-access-log", *LIVE_SWAP]
-        arguments += ON_A_GPU if torch.cuda.is_available() else ON_A_CPU
-        environment = DEFAULT_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING"}
-        with running([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], **environment) as self._process:
-            self.wait_for_version(draft["version"], 280)
+        line = draft["command"].replace(draft["path"], str(folder))
+        arguments = ["--max-model-len=128", *LIVE_SWAP, *(ON_A_GPU if torch.cuda.is_available() else ON_A_CPU)]
+        with vllm_server(line, self.port, folder.parent / "server.log", *arguments) as self._process:
+            self.wait_for_version(draft["version"])
             yield
 
     def serves(self, version):
@@ -80,8 +68,8 @@ class Server:
         with suppress(requests.RequestException):
             return requests.get(self.metrics_url, timeout=5).headers.get("x-draft-version") == version
 
-    def wait_for_version(self, version, seconds=60):
-        wait_for(lambda: self.serves(version), seconds)
+    def wait_for_version(self, version):
+        wait_for(version, lambda: self.serves(version), 60)
 
     def answers_until(self, version, rows):
         """Keep the server busy until it has swapped that version in, and return the distinct answers that it gave."""

@@ -2,17 +2,15 @@
 
 import json
 import shlex
-import sys
-from contextlib import suppress
 
 import requests
 
-from hs_assets.engines.vllm.installation import DEFAULT_ENVIRONMENT
+from benchmarks.servers.vllm_server import vllm_server
 from hs_assets.release.scrape import scrape
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.adapters import save_adapter
 from hs_assets_tests.support.nights import fit, fitted_target, write_recipe
-from hs_assets_tests.support.serving import ON_A_CPU, Server, flags, running, wait_for
+from hs_assets_tests.support.serving import ON_A_CPU, Server, flags
 
 
 def fine_tune(folder, base, rows):
@@ -41,14 +39,8 @@ def test_the_printed_line_serves_the_draft_beside_the_adapter(project, tmp_path)
     assert draft["served"]["length"] > 1.5
 
     server = Server()
-    _, *arguments = shlex.split(draft["command"])
-    assert arguments[:2] == ["serve", str(base)]
-    arguments += [f"--port={server.port}", "--max-model-len=128", "--distributed-executor-backend=uni", *ON_A_CPU]
-
-    def is_up():
-        assert process.poll() is None, "vLLM has ended"
-        with suppress(requests.RequestException):
-            return requests.get(server.metrics_url, timeout=5).ok
+    assert shlex.split(draft["command"])[:3] == ["vllm", "serve", str(base)]
+    arguments = ["--max-model-len=128", "--distributed-executor-backend=uni", *ON_A_CPU]
 
     def ask(model):
         messages = [{"role": "user", "content": rows[-1]["question"]}]
@@ -56,8 +48,7 @@ def test_the_printed_line_serves_the_draft_beside_the_adapter(project, tmp_path)
         reply = requests.post(f"http://127.0.0.1:{server.port}/v1/chat/completions", json=request, timeout=200)
         return reply.json()["choices"][0]["message"]["content"]
 
-    with running([sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], **DEFAULT_ENVIRONMENT) as process:
-        wait_for(is_up, 280)
+    with vllm_server(draft["command"], server.port, tmp_path / "server.log", *arguments):
         answer = ask(project.target)
         [counters], _ = scrape([server.metrics_url])
         assert ask(base) != answer

@@ -1,11 +1,12 @@
 """The whole loop, round one `vllm serve` that is never restarted."""
 
+from benchmarks.servers.processes import wait_for
 from hs_assets.defs.local.instance import local_instance
 from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.endpoint import endpoint
 from hs_assets_tests.support.nights import STRICT, write_recipe
 from hs_assets_tests.support.project import COMMAND
-from hs_assets_tests.support.serving import Server, flags, running, target_of_two_kinds, wait_for
+from hs_assets_tests.support.serving import Server, flags, running, target_of_two_kinds
 from hs_assets_tests.support.tiny import sums
 
 
@@ -31,7 +32,7 @@ def test_new_traffic_is_noticed_learnt_delivered_and_rolled_back(project, cli, t
         )
         daemon = Daemon(project, instance)
         assert daemon.settle()[-1] == "release v0001"
-        wait_for((folder / "release.json").exists, 60)
+        wait_for("the delivery", (folder / "release.json").exists, 60)
         assert daemon.monitor() == "WARN"  # no server is up yet
 
         with server.serving(project.status()["drafts"][0], folder):
