@@ -41,6 +41,7 @@ from hs_assets.evaluation.acceptance import accepted_lengths
 from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
 from hs_assets.evaluation.statistics import steps_and_accepted
 from hs_assets.recipe.draft import DraftSettings
+from hs_assets.recipe.states import StateSettings
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.stages.worker import Worker
 from hs_assets.states.layers import layer_ids
@@ -138,7 +139,9 @@ class Search:
         draft_keys = {key: value for key, value in keys.items() if key not in ("layers", "codec", "against")}
         settings = DraftSettings(**{"epochs": self._options.epochs, "checkpoint_seconds": 3600} | draft_keys)
         layers = layer_ids(keys.get("layers", settings.method.default_layers), self._inputs.states.num_layers)
-        states = self._inputs.states.model_copy(update={"layers": layers, "codec": keys.get("codec", "int8")})
+        states = self._inputs.states.model_copy(
+            update={"layers": layers, "codec": keys.get("codec", StateSettings().codec)}
+        )
         return self._inputs.model_copy(update={"settings": settings, "states": states})
 
     def _load_target(self) -> TorchForward:

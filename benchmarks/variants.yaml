@@ -5,12 +5,12 @@ dflash2: {type: dflash2, against: dspark}
 dspine: {type: dspine, against: dspark}
 dflash: {type: dflash, against: dspark}
 
-# What float8 training and int4 states cost.
+# What float8 training costs, and what finer states gain.
 float8: {float8: true, against: eagle3}
-int4: {codec: int4, against: eagle3}
+int8: {codec: int8, against: eagle3}
 eagle3_seed_1: {seed: 1, against: eagle3}
 float8_seed_1: {float8: true, seed: 1, against: eagle3_seed_1}
-int4_seed_1: {codec: int4, seed: 1, against: eagle3_seed_1}
+int8_seed_1: {codec: int8, seed: 1, against: eagle3_seed_1}
 
 dflash2_soft_labels: {type: dflash2, loss: kl, temperature: 0.5, against: dflash2}
 dflash2_all_anchors: {type: dflash2, anchor_share: 1, against: dflash2}
@@ -29,4 +29,4 @@ extra_losses: {state_weight: 16, prompt_weight: 0.4, against: eagle3}
 
 eagle3_seed_2: {seed: 2, against: eagle3}
 float8_seed_2: {float8: true, seed: 2, against: eagle3_seed_2}
-int4_seed_2: {codec: int4, seed: 2, against: eagle3_seed_2}
+int8_seed_2: {codec: int8, seed: 2, against: eagle3_seed_2}
