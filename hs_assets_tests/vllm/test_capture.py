@@ -128,7 +128,7 @@ def test_a_capture_many_times_the_staging_bound_stays_under_it(job, engine, monk
     def slow_write(writer, part, samples, encoded):
         time.sleep(0.4)
         entries = write(writer, part, samples, encoded)
-        count(-encoded["scales"].nbytes - encoded["codes"].nbytes)
+        count(-sum(encoded[name].nbytes for name in ("scales", "nibbles", "codes")))
         return entries
 
     monkeypatch.setattr(StatesConnector, "_gather", counted_gather)
