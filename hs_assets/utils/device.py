@@ -46,7 +46,8 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def has_float8(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None  # AMD's capabilities mean something else
+    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

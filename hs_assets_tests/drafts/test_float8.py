@@ -8,6 +8,7 @@ import torch
 from hs_assets.drafts import distillation
 from hs_assets.drafts.checkpoint_io import new_draft
 from hs_assets.drafts.layers import float8
+from hs_assets.drafts.layers.head_products import Float8Head
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.target.weights import read_parts
 from hs_assets.training import model_init
@@ -59,3 +60,17 @@ def test_it_is_the_default_for_a_wide_target_on_a_gpu_that_has_it(
 def test_asking_for_it_on_a_cpu_is_refused():
     with pytest.raises(UserError, match=r"draft\.float8 needs an Ada"):
         model_init.trains_in_float8(DraftSettings(float8=True), 4096, torch.device("cpu"), torch.bfloat16)
+
+
+def test_the_rounding_of_a_frozen_head_averages_out_over_the_steps():
+    torch.manual_seed(0)
+    weight, hidden = torch.randn(64, 32).bfloat16(), torch.eye(32).bfloat16()
+    errors = torch.stack([Float8Head(weight).logits(hidden).float() - weight.T for _ in range(100)])
+    assert errors.mean(0).norm() < 0.2 * errors[0].norm()
+
+
+def test_an_amd_gpu_is_not_taken_for_one_with_float8(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
+    for cuda_version, expected in (("13.0", True), (None, False)):
+        monkeypatch.setattr(torch.version, "cuda", cuda_version)
+        assert model_init.has_float8(torch.device("cuda"), torch.bfloat16) is expected

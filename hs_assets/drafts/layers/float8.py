@@ -19,9 +19,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return _Float8Linear.apply(x, weight)
 
 
-def quantize(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> Quantized:
-    """Return the matrix in float8 and its scale. Rows are added up to a multiple of 16, as the hardware needs."""
-    scale = matrix.abs().amax(1).amax().float().clamp(min=1e-20) / torch.finfo(dtype).max
+def quantize(matrix: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, margin: Tensor | float = 1.0) -> Quantized:
+    """Return the matrix in float8 and its scale, which is `margin` times the smallest that holds every value.
+
+    Rows are added up to a multiple of 16, as the hardware needs.
+    """
+    scale = margin * matrix.abs().amax(1).amax().float().clamp(min=1e-20) / torch.finfo(dtype).max
     padded = F.pad(matrix, (0, 0, 0, (len(matrix) + 15) // 16 * 16 - len(matrix)))
     return (padded.float() / scale).to(dtype), scale
 

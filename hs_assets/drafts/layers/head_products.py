@@ -27,11 +27,16 @@ class PlainHead:
 
 
 class Float8Head(PlainHead):
-    """Multiplies in float8. The weight is quantized once for all chunks."""
+    """Multiplies in float8. The weight is quantized once for all chunks.
+
+    Its scale is random within a power of two, so that each step rounds it differently. A frozen head would otherwise
+    have the same error at every step. The draft would learn to offset that error, and then be served without it.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
-        self._quantized, self._transposed = _quantize_both_ways(weight)
+        margin = torch.rand((), device=weight.device).exp2()
+        self._quantized, self._transposed = _quantize_both_ways(weight, margin)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _logits(hidden.clone(), self._quantized)  # a view would compile again for each offset
@@ -47,8 +52,8 @@ class Float8Head(PlainHead):
 
 
 @compiled_on_cuda
-def _quantize_both_ways(weight: Tensor) -> tuple[float8.Quantized, float8.Quantized]:
-    quantized = float8.quantize(weight)
+def _quantize_both_ways(weight: Tensor, margin: Tensor) -> tuple[float8.Quantized, float8.Quantized]:
+    quantized = float8.quantize(weight, margin=margin)
     return quantized, float8.transposed(quantized)
 
 
