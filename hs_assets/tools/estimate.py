@@ -93,6 +93,8 @@ def _total_tokens(recipe: Recipe, sizes: list[TokenEstimate], tokens_per_row: fl
     """Return the tokens that are captured, and the tokens that are trained on over all epochs."""
     counts = [size.tokens if tokens_per_row is None else size.rows * tokens_per_row for size in sizes]
     weighted = sum(count * dataset.weight for count, dataset in zip(counts, recipe.datasets.values(), strict=True))
+    if tokens_per_row is not None:  # with new answers, a log's requests are trained apart but still share their states
+        counts = [count * (1 - size.repeated_prompt_share) for count, size in zip(counts, sizes, strict=True)]
     return sum(counts), weighted * recipe.draft.epochs * (1 - recipe.evaluation.validation_share)
 
 

@@ -72,7 +72,8 @@ def _single_device_recipe(real: Pipeline) -> Recipe:
     """Return the recipe on one rank, with its states stored and with no experiment tracker."""
     engine = real.recipe.states.model_dump(include={"engine", "engine_args"}, exclude_unset=True)
     states = StateSettings.model_validate(engine | {"layers": real.states.layers, "codec": real.states.codec})
-    return real.recipe.model_copy(update={"states": states, "cluster": ClusterSettings(), "metrics": MetricSettings()})
+    cluster = ClusterSettings(memory=real.recipe.cluster.memory)  # which limits the replicas
+    return real.recipe.model_copy(update={"states": states, "cluster": cluster, "metrics": MetricSettings()})
 
 
 def _time_stages(

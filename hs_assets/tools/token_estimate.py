@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from hs_assets.conversations.conversation import Conversation, InvalidRow
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.utils.progress import Progress
@@ -23,13 +25,20 @@ class TokenEstimate:
 
     rows: int = 0
     tokens: float = 0.0
+    repeated_prompt_share: float = 0.0  # of all tokens, that earlier rows hold whatever answers they get
     answer_ids: set[int] = field(default_factory=set)  # the trained token ids of the rows that were tokenized
+
+
+class _Counts(NamedTuple):
+    tokens: int = 0
+    repeated: int = 0  # of those, that an earlier row has too
+    repeated_prompt: int = 0  # of those, that come before the earlier row's answer
 
 
 class _SampledRow(NamedTuple):
     priority: float
     characters: int
-    tokens: int
+    counts: _Counts
 
 
 def estimate_tokens(
@@ -62,13 +71,15 @@ def estimate_tokens(
             if priority <= heap[0].priority:
                 continue
             heapq.heappop(heap)
-        tokens = _new_tokens(row, history, tokenizer, estimate.answer_ids)
-        heapq.heappush(heap, _SampledRow(priority, characters, tokens))
+        counts = _count_tokens(row, history, tokenizer, estimate.answer_ids)
+        heapq.heappush(heap, _SampledRow(priority, characters, counts))
 
     threshold = heapq.heappop(heap).priority if len(heap) > sample_rows else 0.0
     weighted = [(max(1.0, threshold / row.characters), row) for row in heap]  # by how many rows each stands for
-    sampled_tokens = sum(weight * row.tokens for weight, row in weighted)
-    estimate.tokens = total_characters * sampled_tokens / sum(weight * row.characters for weight, row in weighted)
+    scale = total_characters / sum(weight * row.characters for weight, row in weighted)
+    tokens, repeated, repeated_prompt = np.sum([weight * np.array(row.counts) for weight, row in weighted], axis=0)
+    estimate.tokens = float(scale * (tokens - repeated))
+    estimate.repeated_prompt_share = float(repeated_prompt / max(tokens, 1))
     return estimate
 
 
@@ -96,18 +107,24 @@ class _EarlierRows:
         return replace(row, messages=[*context, answer | {"train": True}])
 
 
-def _new_tokens(row: Conversation, history: Conversation | None, tokenizer: ChatTokenizer, answer_ids: set[int]) -> int:
-    """Return the number of a row's tokens that its history lacks, and add its trained tokens to `answer_ids`."""
+def _count_tokens(
+    row: Conversation, history: Conversation | None, tokenizer: ChatTokenizer, answer_ids: set[int]
+) -> _Counts:
+    """Return a row's counts of tokens, and add its trained tokens to `answer_ids`."""
     try:
         samples = tokenizer.samples(row)
-        stored = tokenizer.samples(history)[-1].input_ids if history else []
+        stored = tokenizer.samples(history)[-1] if history else None
     except InvalidRow:
-        return 0
+        return _Counts()
     for sample in samples:
         answer_ids.update(token for token, trained in zip(sample.input_ids, sample.loss_mask, strict=True) if trained)
-    pairs = zip(stored, samples[0].input_ids, strict=False)
-    shared = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return sum(len(sample.input_ids) for sample in samples) - len(shared)
+    tokens = sum(len(sample.input_ids) for sample in samples)
+    if not stored:
+        return _Counts(tokens)
+    pairs = zip(stored.input_ids, samples[0].input_ids, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    prompt = len(list(takewhile(lambda trained: not trained, stored.loss_mask)))
+    return _Counts(tokens, shared, min(shared, prompt))
 
 
 def _characters(row: Conversation) -> int:

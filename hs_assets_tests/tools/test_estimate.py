@@ -4,12 +4,14 @@ from collections import namedtuple
 import pytest
 
 from hs_assets.conversations.conversation import Conversation
+from hs_assets.tokens.chunks import distinct_tokens
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools import profiling_run
 from hs_assets.tools.estimate import plan
 from hs_assets.tools.token_estimate import estimate_tokens
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.request_log import request_log
 from hs_assets_tests.support.tiny import sums
 
 
@@ -40,6 +42,17 @@ def test_prompts_alone_are_planned_from_a_few_answers(project):
     assert list(planned["stages"]) == ["answers", "tokens", "states", "draft"]
     assert planned["seconds"] == sum(one["seconds"] + one["start_seconds"] for one in planned["stages"].values())
     assert 30 * 20 < planned["tokens"] < 30 * 50
+
+
+def test_a_log_with_new_answers_is_planned_with_its_history_once(project, monkeypatch):
+    monkeypatch.setitem(profiling_run.SIZES, "cpu", (2500, 16))
+    project.data(request_log(3, 5, "Question " * 6))  # so that each exchange is long enough to be shared
+    project.recipe(answers={"regenerate": True, "max_tokens": 12}, dataset={"chunk_rows": 16})
+    planned = plan(project.pipeline(), Progress())
+    pipeline = project.tokenize()
+    [manifest] = [pipeline.artifact("tokens", chunk.digest).manifest() for chunk in pipeline.inputs().chunks]
+    assert manifest.facts["tokens"] > 2 * distinct_tokens(manifest)
+    assert planned["tokens"] == pytest.approx(distinct_tokens(manifest), rel=0.2)
 
 
 def test_a_sample_of_a_skewed_dataset_gives_its_tokens_within_five_percent(project):
