@@ -42,6 +42,7 @@ class GenerationOptions:
     replicas: int | None = None
     float8: bool = False
     rows: int = 0  # that are waiting. Replicas are worth their start only for many
+    processes: int = 1  # on this machine that each load an engine, and so share its cores
 
 
 class GenerationEngine(Protocol):

@@ -65,7 +65,7 @@ def load_capture_engine(
 
 @contextmanager
 def open_generation_engine(
-    recipe: Recipe, target: Target, max_length: int, rows: int, progress: Progress | None = None
+    recipe: Recipe, target: Target, max_length: int, rows: int, progress: Progress | None = None, processes: int = 1
 ) -> Iterator[GenerationEngine]:
     """Yield the engine that the `answers` section asks for, or the server at its URL, to answer this many rows."""
     settings = recipe.answers
@@ -81,7 +81,7 @@ def open_generation_engine(
     replicas = settings.replicas
     if not replicas and "answers" in recipe.cluster.memory:  # the pod's limit may leave no room for more processes
         replicas = 1
-    options = GenerationOptions(settings.concurrency, replicas, settings.float8, rows)
+    options = GenerationOptions(settings.concurrency, replicas, settings.float8, rows, processes)
     with closing(_module(name).load_generation(setup, options, progress)) as engine:
         progress.loaded()
         yield engine

@@ -24,7 +24,9 @@ def begin_stage(stage: ChunkedStage, worker: Worker, pipeline: Pipeline, chunks:
     by_digest = {chunk.digest: chunk for chunk in chunks}
     digests = stage.missing(pipeline, list(by_digest))
     if digests:
-        stage.begin(pipeline, [by_digest[digest] for digest in digests], worker.progress)
+        missing = [by_digest[digest] for digest in digests]
+        worker.expected_rows = sum(chunk.rows for chunk in missing)
+        stage.begin(pipeline, missing, worker.progress)
         compute_in_parallel(stage, worker, pipeline, digests)
     return digests
 
@@ -47,18 +49,20 @@ def compute_in_parallel(stage: ChunkedStage, worker: Worker, pipeline: Pipeline,
     with ProcessSupervisor(worker.progress) as children:
         for number in range(processes):
             devices = ",".join(gpus[number * gpus_per_process : (number + 1) * gpus_per_process])
-            arguments = (stage, pipeline.recipe, pipeline.store.url(""), digests[number::processes])
+            arguments = (stage, pipeline.recipe, pipeline.store.url(""), digests[number::processes], processes)
             children.start(f"GPU {devices}", {VISIBLE_GPUS_VARIABLE: devices}, _compute, *arguments)
         for name, failure in children.failures():
             cause = redact(str(failure)).split(". ")[0]  # without the fix, since the run continues
             print(f"{name} stopped, and its chunks will be tried again: {cause}", file=sys.stderr)
 
 
-def _compute(stage: ChunkedStage, recipe: Recipe, store_url: str, digests: list[str], progress: Progress) -> None:
+def _compute(
+    stage: ChunkedStage, recipe: Recipe, store_url: str, digests: list[str], processes: int, progress: Progress
+) -> None:
     """Run the stage in a child process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     try:
-        with closing(Worker(progress)) as worker:
+        with closing(Worker(progress, processes=processes)) as worker:
             list(stage.run(worker, Pipeline(recipe, Store(store_url)), digests))
     except Exception as error:
         raise UserError(first_line(error)) from None

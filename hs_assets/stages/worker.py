@@ -43,8 +43,13 @@ Engine = TypeVar("Engine")
 class Worker:
     """Keeps the target loaded from one call to the next. At most one engine is on the device at a time."""
 
-    def __init__(self, progress: Progress | None = None, handover: Handover | None = None) -> None:
-        """Give a `handover` if this worker will also run the gate. The evaluation then prepares the gate's answers."""
+    def __init__(self, progress: Progress | None = None, handover: Handover | None = None, processes: int = 1) -> None:
+        """Give a `handover` if this worker will also run the gate. The evaluation then prepares the gate's answers.
+
+        `processes` is the number of workers that share this machine.
+        """
+        self.expected_rows = 0  # of the current stage, where one engine will get them in several calls
+        self._processes = processes
         self.progress = progress or Progress()
         self._handover = handover
         self._engines: dict[str, Any] = {}  # at most one, by the fingerprint of what it makes
@@ -82,7 +87,7 @@ class Worker:
         @cache
         def load_engine() -> "GenerationEngine":
             rows = sum(conversations.manifest().facts["rows"] for conversations, out in pairs if not out.committed())
-            return self.generation_engine(pipeline, rows)
+            return self.generation_engine(pipeline, max(rows, self.expected_rows))
 
         @cache
         def synthesizer() -> Synthesizer:
@@ -193,7 +198,9 @@ class Worker:
 
         target = pipeline.target
         context_length = target.context_length(pipeline.tokens.max_length)
-        open_engine = partial(open_generation_engine, pipeline.recipe, target, context_length, rows, self.progress)
+        open_engine = partial(
+            open_generation_engine, pipeline.recipe, target, context_length, rows, self.progress, self._processes
+        )
         return self.load(pipeline.answers.fingerprint, open_engine)
 
     def _engine(self, pipeline: Pipeline, source: Source | None) -> "CaptureEngine":

@@ -10,9 +10,11 @@ from hs_assets.answers.regenerate import read_answers, regenerate
 from hs_assets.answers.turns import Rewritten
 from hs_assets.conversations.chunks import to_row, write_conversations
 from hs_assets.conversations.conversation import Conversation
+from hs_assets.engines.torch import engine as torch_engine
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.store import Store
 from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.tiny import sums
 
 
 class ShufflingEngine:
@@ -77,3 +79,20 @@ def test_an_interrupted_run_answers_each_row_once_and_in_its_place(tmp_path, mon
     answers = [row.messages[-1]["content"] for _, out in pairs for row in read_answers(out)]
     assert answers == [question.upper() for question in asked]
     assert not list(tmp_path.rglob("saved"))
+
+
+def test_the_engine_is_set_up_for_the_unanswered_rows_of_all_datasets(project, monkeypatch):
+    load, loaded_for = torch_engine.load_generation, []
+
+    def noting_rows(setup, options, progress):
+        loaded_for.append(options.rows)
+        return load(setup, options, progress)
+
+    monkeypatch.setattr(torch_engine, "load_generation", noting_rows)
+    datasets = {name: {"path": f"{name}.jsonl", "chunk_rows": 4} for name in ("few", "many")}
+    project.recipe(datasets=datasets, answers={"regenerate": True, "max_tokens": 2})
+    project.data(sums(0, 4), "few.jsonl")
+    for rows in (12, 16):
+        project.data(sums(4, 4 + rows), "many.jsonl")
+        project.run(until="answers")
+    assert loaded_for == [16, 4]

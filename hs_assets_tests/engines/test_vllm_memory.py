@@ -1,7 +1,9 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_assets.engines.vllm.memory import GIB, LARGEST_SHARE, Footprint, Workload, memory_arguments
+from hs_assets.utils.errors import UserError
 
 H100, H200 = 79 * GIB, 140 * GIB
 SMOLLM2 = Footprint(270 * 10**6, 29_184, 4096, plain=True)
@@ -41,3 +43,16 @@ def test_a_fixed_cache_holds_the_longest_sequence_and_fits_its_share(weights, to
     assert 0 < arguments["gpu_memory_utilization"] <= LARGEST_SHARE
     if cache := arguments.get("kv_cache_memory_bytes"):
         assert plain and longest * token_bytes < cache < arguments["gpu_memory_utilization"] * H200 - weights
+
+
+@pytest.mark.parametrize(("footprint", "replicas"), [(SMOLLM2, 4), (SMOLLM2, 10), (QWEN3_8B, 2), (QWEN3_8B, 3)])
+def test_replicas_fit_the_card_together(footprint, replicas):
+    arguments = memory_arguments(footprint, Workload(replicas=replicas), H100, {})
+    share = arguments["gpu_memory_utilization"]
+    assert replicas * share < LARGEST_SHARE
+    assert 4096 * footprint.token_bytes < arguments["kv_cache_memory_bytes"] < share * H100 - footprint.weight_bytes
+
+
+def test_more_replicas_than_fit_are_refused():
+    with pytest.raises(UserError, match=r"answers\.replicas is 4, but each needs 23 GiB, and the GPU has 79"):
+        memory_arguments(QWEN3_8B, Workload(replicas=4), H100, {})

@@ -20,6 +20,7 @@ MACHINE = {"weights": SMALL, "is_plain": True, "cores": 16, "free_share": 1.0, "
         ({}, {}, 4),
         ({}, {"rows": 4095}, 1),
         ({"cores": 5}, {}, 2),
+        ({}, {"processes": 4}, 2),
         ({"free_share": 0.7}, {}, 3),
         ({"free_share": 0.1}, {}, 1),
         ({"is_plain": False}, {}, 1),

@@ -15,7 +15,7 @@ from hs_assets.engines.suitability import is_plain_and_fits
 from hs_assets.engines.vllm.arguments import gpu_defaults
 from hs_assets.engines.vllm.generate import DEFAULT_CONCURRENCY
 from hs_assets.engines.vllm.installation import import_vllm
-from hs_assets.engines.vllm.memory import GIB, MAX_CACHE_TOKENS, SIZING_ARGUMENTS, Workload
+from hs_assets.engines.vllm.memory import GIB, MAX_CACHE_TOKENS, REPLICAS_SHARE, SIZING_ARGUMENTS, Workload
 from hs_assets.target.weights import stored_bytes
 
 FREE_CACHE_SHARE = 0.05  # no request is admitted into it, so that the running ones can grow without being preempted
@@ -29,7 +29,6 @@ MAX_REPLICAS = 4
 REPLICA_CONCURRENCY = 512
 REPLICA_ROWS = 2048  # for fewer, a replica is not worth its start
 REPLICA_CORES = 2
-REPLICAS_SHARE = 0.9  # of the GPU's free memory
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
     is_small = is_plain and stored_bytes(setup.target) <= SMALL_TARGET_BYTES
     replicas = options.replicas or 1
     if is_small and not (options.replicas or options.float8 or setup.engine_args):
-        replicas = _replicas_that_pay(setup, options.rows)
+        replicas = _replicas_that_pay(setup, options)
 
     concurrency = REPLICA_CONCURRENCY if replicas > 1 else DEFAULT_CONCURRENCY
     if options.concurrency:
@@ -76,15 +75,16 @@ def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dic
 
 def _workload(setup: EngineSetup, concurrency: int, replicas: int) -> Workload:
     most_tokens = MAX_CACHE_TOKENS // min(replicas, 2)
-    return Workload(tokens=min(concurrency * setup.max_length, most_tokens))
+    return Workload(tokens=min(concurrency * setup.max_length, most_tokens), replicas=replicas)
 
 
-def _replicas_that_pay(setup: EngineSetup, rows: int) -> int:
-    """Return the number of replicas for which there are rows, cores and memory on the GPU."""
-    wanted = min(MAX_REPLICAS, rows // REPLICA_ROWS, len(os.sched_getaffinity(0)) // REPLICA_CORES)
+def _replicas_that_pay(setup: EngineSetup, options: GenerationOptions) -> int:
+    """Return the number of replicas for which there are rows, cores, and room on the GPU for a whole cache."""
+    cores = len(os.sched_getaffinity(0)) // options.processes
+    wanted = min(MAX_REPLICAS, options.rows // REPLICA_ROWS, cores // REPLICA_CORES)
     if wanted < 2:
         return 1
-    workload = _workload(setup, REPLICA_CONCURRENCY, wanted)
+    workload = replace(_workload(setup, REPLICA_CONCURRENCY, wanted), replicas=1)
     memory = gpu_defaults(setup.target, setup.dtype, setup.max_length, {}, setup.key, workload)
     if "kv_cache_memory_bytes" not in memory:  # each would size its cache by what is free, which the others change
         return 1
