@@ -124,6 +124,6 @@ def _download(url: str, host_header: str) -> tuple[str, str | None]:
                     body += block
                     if len(body) > MAX_BYTES or time.monotonic() > deadline:
                         raise UserError(f"sent over {MAX_BYTES >> 20} MiB, or took over {TIMEOUT_SECONDS} seconds.")
-    except requests.RequestException as error:  # its text holds the whole URL
+    except (OSError, ValueError) as error:  # requests wraps only some of these, and their text holds the URL
         raise UserError(f"cannot be reached ({type(error).__name__}).") from None
     return body.decode(errors="replace"), reply.headers.get(VERSION_HEADER)

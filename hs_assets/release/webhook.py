@@ -117,6 +117,6 @@ def _post(url: str, body: dict[str, Any], pauses: Sequence[float]) -> None:
                 if reply.status_code // 100 == 2:
                     return
                 problem = f"answered with status {reply.status_code}"
-        except requests.RequestException as error:  # its text holds the whole URL
+        except (OSError, ValueError) as error:  # requests wraps only some of these, and their text holds the URL
             problem = f"cannot be reached ({type(error).__name__})"
     raise UserError(f"release.webhook, at {host_of(url)}, {problem}.")

@@ -119,6 +119,13 @@ def test_a_page_that_is_not_vllms_is_named_without_its_url(reply, problem):
     assert engines == [] and problem in said and "hunter2" not in said
 
 
+@pytest.mark.parametrize("mistyped", ["http://127.0.0..1/metrics", "http://me:€@127.0.0.1:1/metrics"])
+def test_a_url_that_requests_cannot_use_does_not_stop_the_reading_of_the_others(mistyped):
+    with endpoint(Server()) as url:
+        [engine], [said] = scrape.scrape([mistyped, url])
+    assert engine.host in url and "cannot be reached" in said
+
+
 def test_a_server_of_another_draft_is_not_counted(twice_released, watch):
     stale, swapping = Server(), Server()
     swapping.headers = {"x-draft-version": "v0002"}

@@ -67,3 +67,12 @@ def test_a_missing_variable_or_a_bad_url_is_named(released, cli):
     write_recipe(released, release={"webhook": "hooks.example/secret-path"})
     error = cli("status", "demo.yaml")[2]
     assert "'release.webhook' cannot be" in error and "secret-path" not in error
+
+
+@pytest.mark.parametrize("start", ["http://127.0.0..1", "http://me:€@127.0.0.1:1", "https://127.0.0.1:1"])
+def test_a_url_that_requests_cannot_use_is_only_a_warning(released, monkeypatch, tmp_path, start):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "missing.pem"))
+    monkeypatch.setenv("no_proxy", "*")
+    write_recipe(released, release={"webhook": f"{start}/secret-path"})
+    warning = webhook.send_events(released.pipeline(), pauses=[])
+    assert "cannot be reached" in warning and "secret-path" not in warning
