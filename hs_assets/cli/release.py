@@ -97,15 +97,18 @@ def _set_release(recipe: Path, version: str | None) -> None:
 
     pipeline = open_pipeline(recipe)
     pipeline.identity.refuse_namesake()
+    before = pipeline.releases().pointer
     try:
-        pointer = set_release(pipeline, version)
+        set_release(pipeline, version)
     finally:  # the release has changed even if the push to the hub then failed
+        # This is said before anything slow, or someone who stops the command would roll back a second time.
+        if (pointer := pipeline.releases().pointer) != before:
+            _say(f"{pointer.released} is released. {pointer.why}")
         from hs_assets.defs.local.sync import sync_release
 
         sync_release(pipeline)
         if warning := send_events(pipeline):
             _say(warning)
-    print(f"{pointer.released} is released. {pointer.why}", file=sys.stderr)
 
 
 def _print_released(recipe: Path) -> None:

@@ -76,3 +76,13 @@ def test_a_url_that_requests_cannot_use_is_only_a_warning(released, monkeypatch,
     write_recipe(released, release={"webhook": f"{start}/secret-path"})
     warning = webhook.send_events(released.pipeline(), pauses=[])
     assert "cannot be reached" in warning and "secret-path" not in warning
+
+
+@pytest.mark.parametrize("slow", ["hs_assets.release.webhook.send_events", "hs_assets.release.gate.sync_hub"])
+def test_a_rollback_that_is_stopped_while_it_waits_says_that_it_happened(twice_released, cli, monkeypatch, slow):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(slow, interrupt)
+    status, _, errors = cli("rollback", "demo.yaml")
+    assert status == 130 and "v0001 is released. It replaced v0002, which was rolled back." in errors
