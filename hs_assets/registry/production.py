@@ -44,6 +44,11 @@ class Counts(BaseModel):
     def per_position(self) -> list[float]:
         return [count / self.steps for count in self.accepted] if self.steps else []
 
+    @property
+    def length(self) -> float | None:
+        """The acceptance length over all positions, or None if no step was counted."""
+        return 1 + sum(self.per_position) if self.steps else None
+
 
 class Reading(Counts):
     """What the servers of the released draft decoded since the reading before."""
@@ -84,6 +89,10 @@ class Production(Record):
         served = sum(accepted for accepted, _, _ in positions)
         expected = sum(verified * share for _, verified, share in positions)
         return 1 + served / counts.steps, 1 + expected / counts.steps
+
+    def shown_lengths(self, counts: Counts, version: str) -> tuple[float | None, float | None]:
+        """Return `lengths`, with None for what is unknown: a version that was released by hand may be unevaluated."""
+        return self.lengths(counts, version) if counts.steps and self.expected[version] else (counts.length, None)
 
     def windows(self, version: str, min_steps: int) -> list[Counts]:
         """Return the readings since the version was last released, added up into windows of at least `min_steps`."""
@@ -137,12 +146,14 @@ def production_summary(
         return None
     windows = production.windows(released, settings.min_steps)
     window = windows[-1] if windows else Counts()
-    length, expected = production.lengths(window, released) if windows else (None, None)
+    length, expected = production.shown_lengths(window, released)
     if length and expected:
         message = (
             f"{released} has an acceptance length of {length:.2f} in production, against {expected:.2f} in its "
             f"evaluation ({length / expected - 1:+.0%})."
         )
+    elif length:
+        message = f"{released} has an acceptance length of {length:.2f} in production."
     else:
         message = f"Production has not yet decoded {settings.min_steps:,} steps with {released}, too few to judge."
     if production.drop:

@@ -29,7 +29,7 @@ def render_index(releases: Releases, with_links: bool) -> str:
             "state": state_of(releases, version.name),
             "decision": releases.gate_decision(version.name),
             "length": lengths.get(version.name, {}).get(ALL_PROMPTS),
-            "production_length": 1 + sum(served.per_position) if served.steps else None,
+            "production_length": served.length,
             "speedups": sorted(load["speedup"] for load in loads if load["draft_length"]),
         }
 
@@ -50,7 +50,7 @@ def _stretches(production: Production) -> list[tuple[str, list[dict[str, Any]]]]
     for version, readings in groupby(filter(lambda one: one.steps, production.readings), lambda one: one.version):
         points = []
         for reading in readings:
-            served, expected = production.lengths(reading, version)
+            served, expected = production.shown_lengths(reading, version)
             points.append(
                 {"time": reading.time, "at": reading.time.timestamp(), "served": served, "expected": expected}
             )

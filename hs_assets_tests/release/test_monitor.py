@@ -1,5 +1,6 @@
 """The monitor, against scripted servers whose pages prometheus_client writes. vllm/test_loop.py uses a real vLLM."""
 
+import shutil
 import socket
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from hs_assets.defs import keys, queries
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.registry.production import Counts, Production, Reading, refresh_request
 from hs_assets.release import gate, scrape
+from hs_assets.release.index import render_index
 from hs_assets.release.monitor import take_reading
 from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.endpoint import endpoint
@@ -153,6 +155,19 @@ def test_only_a_lasting_drop_counts_and_it_ends_with_a_good_window(released, wat
     assert dropped == [False, False, False, False, True, True, False]
     promised = 1 + sum(released.status()["drafts"][0]["predicted"]["per_position"][:2])
     assert f"length of 3.00 in production, against {promised:.2f}" in cli("status", "demo.yaml")[1]
+
+
+def test_a_version_with_no_evaluation_shows_what_production_accepted(released, watch):
+    shutil.rmtree(released.store / "evaluations")
+    server = Server()
+    watch(server)
+    read(released)
+    server.decode(100, 80, 50)
+    read(released)
+    production = released.status()["production"]
+    assert (production["acceptance_length"], production["expected_length"]) == (pytest.approx(2.3), None)
+    assert production["message"] == "v0001 has an acceptance length of 2.30 in production."
+    assert "v0001: 2.30 at" in render_index(released.pipeline().releases(), with_links=False)
 
 
 @pytest.mark.parametrize("by_position", [True, False])
