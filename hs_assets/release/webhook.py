@@ -61,7 +61,8 @@ def send_events(pipeline: Pipeline, pauses: Sequence[float] = RETRY_PAUSES) -> s
 def _recent_events(pipeline: Pipeline) -> list[dict[str, Any]]:
     """Return the bodies of the events of the last day, oldest first."""
     name = pipeline.recipe.name
-    events = [*_decisions(pipeline.releases()), *_drops(pipeline), *_failures(pipeline)]
+    releases = pipeline.releases()
+    events = [*_decisions(releases), *_drops(releases), *_failures(pipeline)]
     bodies = []
     for when, kind, sentence, fields in sorted(events, key=lambda event: event[0]):
         if datetime.now(UTC) - when < MAX_AGE:
@@ -89,8 +90,9 @@ def _kind_of(decision: Pointer, before: Pointer) -> str | None:
     return "rolled_back" if is_earlier else "released"
 
 
-def _drops(pipeline: Pipeline) -> Iterator[Event]:
-    if drop := read_production(pipeline.store, pipeline.recipe.name).drop:
+def _drops(releases: Releases) -> Iterator[Event]:
+    drop = read_production(releases.store, releases.recipe).drop
+    if drop and drop.version == releases.pointer.released:  # the record keeps an ended drop until the next reading
         sentence = (
             f"The acceptance length of {drop.version} has dropped to {drop.length:.2f} in production, "
             f"against {drop.expected:.2f} in its evaluation."

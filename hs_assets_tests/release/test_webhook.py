@@ -1,10 +1,13 @@
 import json
 import time
+from datetime import UTC, datetime
 
 import pytest
 
 from hs_assets.pipeline.retry_state import FailureRecord, RetryState, recipe_fingerprint, retry_state_path
+from hs_assets.registry.production import Drop, Production
 from hs_assets.release import webhook
+from hs_assets.store import paths
 from hs_assets_tests.support.endpoint import endpoint
 from hs_assets_tests.support.nights import write_recipe
 
@@ -86,3 +89,13 @@ def test_a_rollback_that_is_stopped_while_it_waits_says_that_it_happened(twice_r
     monkeypatch.setattr(slow, interrupt)
     status, _, errors = cli("rollback", "demo.yaml")
     assert status == 130 and "v0001 is released. It replaced v0002, which was rolled back." in errors
+
+
+@pytest.mark.parametrize(("version", "last_event"), [("v0002", "acceptance_dropped"), ("v0001", "released")])
+def test_a_drop_is_sent_only_while_its_version_is_released(twice_released, hook, version, last_event):
+    write_recipe(twice_released, release={"webhook": "$HOOK"})
+    pipeline = twice_released.pipeline()
+    drop = Drop(version=version, time=datetime.now(UTC), newest_version=version, length=1.1, expected=2)
+    pipeline.store.replace(paths.production("demo"), Production(drop=drop))
+    assert webhook.send_events(pipeline) is None
+    assert hook.bodies[-1]["event"] == last_event
