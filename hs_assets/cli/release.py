@@ -1,6 +1,7 @@
 """`hs-assets release`, `rollback` and `report`."""
 
 import sys
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -133,12 +134,14 @@ def _watch(recipe: Path, folder: Path) -> None:
     from hs_assets.utils.signals import on_sigterm
 
     last_message = None
+    warn_once = cache(_say)  # while an error lasts, the recipe is opened at every look
     with on_sigterm(sys.exit):
-        for outcome in follow(lambda: open_releases(recipe, _say), folder, tick_seconds()):
+        for outcome in follow(lambda: open_releases(recipe, warn_once), folder, tick_seconds()):
             if isinstance(outcome, UserError):
                 message = f"{outcome} {folder} is left as it is. Trying again."
             else:
                 message = f"{folder} holds {outcome.version}."
+                warn_once.cache_clear()
             if message != last_message:
                 _say(message)
             last_message = message

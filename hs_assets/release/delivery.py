@@ -113,17 +113,17 @@ def follow(read_releases: Callable[[], Releases], folder: Path, interval: float)
     """
     releases = None
     handled = None
+    delivered = None
     while True:
         try:
             releases = releases or read_releases()
             decisions = releases.store.names(paths.decision.folder(releases.recipe))
-            held = held_in(folder)
-            if decisions != handled or not held:
+            if not delivered or decisions != handled or held_in(folder) != delivered:
                 releases = read_releases()
                 _require_same_target(releases, folder)
-                held = deliver(releases, folder)
+                delivered = deliver(releases, folder)
                 handled = decisions
-            yield held
+            yield delivered
         except UserError as error:
             yield error
         time.sleep(interval)
@@ -139,7 +139,12 @@ def held_in(folder: Path) -> Delivered | None:
 def _require_same_target(releases: Releases, folder: Path) -> None:
     """Refuse a draft with which the server that loads this folder could not start again."""
     held = held_in(folder)
-    earlier: Version | None = releases.versions.get(held.version) if held and held.recipe == releases.recipe else None
+    if held and held.recipe != releases.recipe:
+        raise UserError(
+            f"{folder} holds a draft of {held.recipe}, and not of {releases.recipe}. Give each recipe its own --out, "
+            "or deliver once without --watch to replace it."
+        )
+    earlier: Version | None = releases.versions.get(held.version) if held else None
     if not earlier:
         return
     version = releases.require_released()

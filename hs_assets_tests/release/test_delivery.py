@@ -3,13 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from hs_assets import api
-from hs_assets.release import gate
-from hs_assets.release.delivery import follow, open_releases
+from hs_assets.release import delivery, gate
+from hs_assets.release.delivery import follow, held_in, open_releases
 from hs_assets.utils.errors import UserError
 
 WITHOUT_HEAVY_LIBRARIES = """
@@ -84,6 +85,25 @@ def test_watching_keeps_a_draft_that_needs_another_command_from_the_server(twice
     error = next(follow(lambda: releases, out, 0))
     assert isinstance(error, UserError) and "its method is dflash" in str(error)
     assert version_in(out) == "v0002"
+
+
+def test_watching_neither_claims_nor_replaces_another_recipes_draft(released, tmp_path):
+    out = tmp_path / "draft"
+    looks = follow(lambda: open_releases("demo", print), out, 0)
+    ours = next(looks)
+    (out / "release.json").write_text(ours.model_copy(update={"recipe": "other"}).model_dump_json())
+    for watcher in (looks, follow(lambda: open_releases("demo", print), out, 0)):
+        assert "holds a draft of other, and not of demo" in str(next(watcher))
+    assert held_in(out).recipe == "other"
+    api.released("demo", out)
+    assert next(looks) == ours
+
+
+def test_watching_warns_once_while_an_error_lasts(released, cli, monkeypatch):
+    monkeypatch.setattr(delivery, "released_for", lambda _: delivery.EARLIER_WEIGHTS)
+    monkeypatch.setattr(delivery, "follow", lambda read, folder, _: islice(follow(read, folder, 0), 3))
+    errors = cli("release", "demo.yaml", "--out", "data.jsonl", "--watch")[2]
+    assert errors.count("earlier weights") == errors.count("Cannot write to") == 1
 
 
 def test_mistakes_are_named_and_a_model_in_the_folder_is_left_alone(released, cli, tmp_path):
