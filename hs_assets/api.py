@@ -13,6 +13,7 @@ from hs_assets.recipe import load_recipe
 from hs_assets.registry.tables import version_table
 from hs_assets.release.delivery import deliver, open_releases
 from hs_assets.release.gate import released_folder
+from hs_assets.release.output import output_path
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.tools.stored_states import require_states
 from hs_assets.utils.errors import UserError
@@ -89,7 +90,7 @@ def released(recipe: str | Path, out: str | Path | None = None) -> Released:
     if out is None:
         path = released_folder(releases)
     else:
-        path = str(Path(out).expanduser().absolute())
+        path = str(output_path(out).absolute())
         deliver(releases, Path(path))
     return Released(version.name, path, version.inputs.settings.type)
 

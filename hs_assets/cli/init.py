@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hs_assets.cli.text import printable
+from hs_assets.release.output import output_path
 from hs_assets.utils.errors import UserError, has_secret
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def init(
 ) -> None:
     """Write a commented recipe, and a schema for editors beside it."""
     _check_arguments(model, data)
-    file = out or _default_file(model)
+    file = output_path(out) if out else _default_file(model)
     if os.path.lexists(file):
         raise UserError(f"{file} exists already. Edit it, or choose another --out.")
     model = _model_in_recipe(file, os.path.expanduser(model))

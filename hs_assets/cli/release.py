@@ -1,5 +1,6 @@
 """`hs-assets release`, `rollback` and `report`."""
 
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from hs_assets.cli.arguments import RecipeFile, open_pipeline, read_only_pipeline
 from hs_assets.cli.text import printable
+from hs_assets.release.output import output_path
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.secrets import redact
 
@@ -32,14 +34,15 @@ def release(
     """Print the released draft's folder, or copy the draft to where servers load it."""
     if watch and not out:
         raise UserError("--watch needs --out DIR, the folder to keep up to date.")
+    folder = output_path(out).absolute() if out else None
     if version is not None:
         _set_release(recipe, version)
-    if not out:
+    if not folder:
         _print_released(recipe)
     elif watch:
-        _watch(recipe, out.expanduser().absolute())
+        _watch(recipe, folder)
     else:
-        _deliver(recipe, out.expanduser().absolute())
+        _deliver(recipe, folder)
 
 
 def rollback(recipe: RecipeFile) -> None:
@@ -71,7 +74,9 @@ def report(
     else:
         chosen = _trained_version(pipeline, version)
         name, html = chosen.name, render_page("report", template_context(pipeline, chosen))
-    file = (out or Path(f"{pipeline.recipe.name}-{name}.html")).expanduser().absolute()
+    file = (output_path(out) if out else Path(f"{pipeline.recipe.name}-{name}.html")).absolute()
+    if os.path.isfile(file) and os.path.getsize(file) and file.suffix.lower() not in ("", ".html", ".htm"):
+        raise UserError(f"{file} exists, and is no HTML page. Give another --out.")
     try:
         file.write_text(html, encoding="utf-8")
     except OSError as error:

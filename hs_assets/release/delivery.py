@@ -61,7 +61,7 @@ def open_releases(recipe: str | Path, warn: Callable[[str], None]) -> Releases:
     """Return the releases of a recipe, given its file or its name. A draft for another target is refused."""
     store = ReadOnlyStore()
     file = Path(recipe)
-    if not file.is_file() and file.name == str(recipe) and file.suffix.lower() not in (".yaml", ".yml"):
+    if not os.path.isfile(file) and file.name == str(recipe) and file.suffix.lower() not in (".yaml", ".yml"):
         return releases_by_name(store, file.name)
     pipeline = Pipeline(load_recipe(recipe), store)
     weights = released_for(pipeline)
@@ -162,9 +162,8 @@ def _require_same_target(releases: Releases, folder: Path) -> None:
 def _exclusive(folder: Path) -> Iterator[None]:
     """Hold the folder's lock, so that replicas can share a volume. A folder with a model of the user's is refused."""
     try:
-        for name in LINKED_FILES:
-            file = folder / name
-            is_ours = file.is_symlink() and file.readlink() == Path(CURRENT_LINK, name)
+        for file in (*(folder / name for name in LINKED_FILES), *folder.glob("*.safetensors")):
+            is_ours = file.is_symlink() and file.readlink() == Path(CURRENT_LINK, file.name)
             if os.path.lexists(file) and not is_ours:
                 raise UserError(f"{file} was not put there by `release --out`. Give --out a new or empty folder.")
         folder.mkdir(parents=True, exist_ok=True)

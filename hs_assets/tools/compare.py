@@ -1,5 +1,6 @@
 """Scores several drafts on the same answers of one target, for `hs-assets compare`. It releases nothing."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def compare(names: list[str], recipe: Path | None, timed: bool, progress: Progre
     `recipe`, or else of the first recipe among the names. With `timed`, each draft is also timed, if vLLM serves here.
     """
     store = Store()
-    recipe = recipe or next((file for file, _ in map(_split, names) if file.is_file()), None)
+    recipe = recipe or next((file for file, _ in map(_split, names) if os.path.isfile(file)), None)
     if len(names) < 2 or not recipe:
         raise UserError("Name at least two drafts. If none of them is a recipe, give the target's with --recipe.")
     pipeline = Pipeline(load_recipe(recipe), store)
@@ -85,17 +86,17 @@ def _split(name: str) -> tuple[Path, str | None]:
     """Return the path in a name, and the version after its `@`."""
     path, _, version = name.rpartition("@")
     if path and VERSION.fullmatch(version):
-        return Path(path).expanduser(), version
-    return Path(name).expanduser(), None
+        return Path(os.path.expanduser(path)), version
+    return Path(os.path.expanduser(name)), None
 
 
 def _find(name: str, pipeline: Pipeline) -> _Entry:
     """Return the draft that a name stands for. A recipe stands for its newest version."""
     path, wanted = _split(name)
     store = pipeline.store
-    if path.is_dir() and not wanted:
+    if os.path.isdir(path) and not wanted:
         return _Entry(name, path.absolute())
-    if path.is_file():
+    if os.path.isfile(path):
         owner = Pipeline(load_recipe(path), store)
     elif VERSION.fullmatch(name):
         owner, wanted = pipeline, name

@@ -113,3 +113,34 @@ def test_mistakes_are_named_and_a_model_in_the_folder_is_left_alone(released, cl
     assert "Cannot write to" in cli("release", "demo", "--out", "demo.yaml")[2]
     assert "Did you mean 'demo'?" in cli("release", "dem", "--out", tmp_path / "draft")[2]
     assert "--watch needs --out" in cli("release", "demo", "--watch")[2]
+
+
+def test_an_adapters_folder_is_left_alone(released, cli, tmp_path):
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_model.safetensors").write_bytes(b"mine")
+    assert "Give --out a new or empty folder" in cli("release", "demo", "--out", adapter)[2]
+    assert os.listdir(adapter) == ["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize(("out", "said"), [("s3://bucket/x", "cannot be a URL"), ("~no-such-user/x", "home folder")])
+def test_an_output_that_is_no_local_path_is_refused(released, cli, out, said):
+    before = os.listdir()
+    for command in (["release", "demo"], ["report", "demo.yaml"], ["init", released.target]):
+        assert said in cli(*command, "--out", out)[2]
+    with pytest.raises(UserError, match=said):
+        api.released("demo", out)
+    assert os.listdir() == before
+
+
+def test_a_report_replaces_a_page_and_not_the_recipe(released, cli):
+    recipe = Path("demo.yaml").read_text()
+    assert "is no HTML page" in cli("report", "demo.yaml", "--out", "demo.yaml")[2]
+    assert Path("demo.yaml").read_text() == recipe
+    assert [cli("report", "demo.yaml", "--out", "page.html")[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("path", ["x" * 300 + "/demo.yaml", "~no-such-user/demo.yaml"], ids=["too long", "no home"])
+def test_a_path_that_cannot_be_looked_at_is_named(released, cli, path):
+    assert "Cannot read the recipe" in cli("release", path)[2]
+    assert "is no recipe, version or folder" in cli("compare", path, "demo.yaml")[2]
