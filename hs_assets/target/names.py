@@ -10,6 +10,8 @@ from hs_assets.target.adapter_config import Adapter
 from hs_assets.target.files import is_url, listing_fingerprint
 from hs_assets.utils.errors import UserError, has_secret
 
+BASE_HINT = "Set target.base to the model that the adapter was trained on."
+
 
 @dataclass(frozen=True)
 class NamedModel:
@@ -48,7 +50,7 @@ def locate_base(named: NamedModel, adapter: Adapter) -> NamedModel:
     try:
         return _locate(recipe, "the adapter's base", adapter.base, adapter.base_revision)
     except UserError as error:
-        raise UserError(f"{error} Set target.base to the model that the adapter was trained on.") from None
+        raise UserError(f"{error} {BASE_HINT}") from None
 
 
 def _locate(recipe: Recipe, key: str, name: str, revision: str | None) -> NamedModel:

@@ -13,7 +13,7 @@ from hs_assets.target.adapter_config import Adapter, hash_adapter, read_adapter
 from hs_assets.target.files import ADAPTER_CONFIG, MODEL_FILES, TOKENIZER_FILES, file_names, hash_files, is_url
 from hs_assets.target.loading import from_pretrained, load_on_cpu
 from hs_assets.target.merge import copy_small_files, save_merged
-from hs_assets.target.names import NamedModel, locate_base, locate_target
+from hs_assets.target.names import BASE_HINT, NamedModel, locate_base, locate_target
 from hs_assets.target.remote_code import other_code_repository
 from hs_assets.utils.errors import UserError, first_line
 
@@ -148,7 +148,8 @@ def _pin(named: NamedModel, store: Store, is_base: bool = False) -> Target:
         revision = stale.commit if stale else named.revision
         folder = files.local_folder(named.model, revision, named.listing, with_weights=True)
     except UserError as error:
-        raise UserError(f"{named.recipe.file}: {named.key} {error}") from None
+        hint = f" {BASE_HINT}" if is_base and not named.recipe.target.base else ""
+        raise UserError(f"{named.recipe.file}: {named.key} {error}{hint}") from None
     commit = None if named.listing else folder.name
     if (folder / ADAPTER_CONFIG).exists():
         if is_base:

@@ -87,6 +87,7 @@ def test_an_adapters_own_tokenizer_replaces_that_of_its_base(target, tmp_path, s
     ("keys", "message"),
     [
         ({"base_model_name_or_path": "/trainer/models/base"}, r"does not exist\. Set target\.base"),
+        ({"base_model_name_or_path": "my models/base"}, r"is no folder, and .* Set target\.base"),
         ({"base_model_name_or_path": "memory://base"}, r"names no hub id or folder as its base\. Set target\.base"),
         ({"base_model_name_or_path": "."}, "is an adapter too"),
         ({"num_virtual_tokens": 8}, "`num_virtual_tokens`, which cannot be merged"),
