@@ -52,11 +52,8 @@ class Drafts:
         draft = spec.draft(self._store)
         folder = self._store.url(draft.folder())
         damage = draft.damage_errors()
-        target = self.target if self.target and self.target.pin.weights == spec.states.weights else None
-        if "://" in folder and self.releases.pointer.released != version.name:
-            target = None  # a command for a draft in a bucket copies the released one, so no other gets a command
         _, evaluation = evaluation_of(self._pipeline, spec)
-        metrics = evaluation.describe(self._pipeline.recipe, target, folder)
+        metrics = evaluation.describe(self._pipeline.recipe, self._target_to_serve(version, folder), folder)
         if damage:
             metrics["problems"] = [*metrics["problems"], str(damage[0])]
         decision = self.releases.gate_decision(version.name)
@@ -80,6 +77,15 @@ class Drafts:
     def report_of(self, version: Version) -> Artifact | None:
         """Return the report that the release stage last wrote for the version, if any."""
         return self._reports.get(version.name)
+
+    def _target_to_serve(self, version: Version, folder: str) -> Target | None:
+        """Return the target for a version's serving line, or None if it gets no line."""
+        if self.releases.pointer.released == version.name:  # it serves a fine-tune until an adaptation is released
+            fits = self.target and not misfit(self._store, version.inputs, TargetTraits.of_pin(self.target.pin))
+            return self.target if fits else None
+        if "://" in folder:  # a command for a draft in a bucket copies the released one
+            return None
+        return self.target if self.target and self.target.pin.weights == version.inputs.states.weights else None
 
 
 def released_for(pipeline: Pipeline) -> str | None:

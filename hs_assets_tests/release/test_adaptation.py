@@ -45,6 +45,11 @@ def tuned(project, before_fine_tune):
     return project
 
 
+def test_the_released_draft_has_a_serving_line_for_the_fine_tune_until_it_is_adapted(tuned):
+    [draft] = tuned.status()["drafts"]
+    assert str(tuned.target) in draft["command"] and draft["path"] in draft["command"]
+
+
 def test_a_fine_tune_adapts_the_released_draft_on_part_of_the_data(tuned, monkeypatch):
     monkeypatch.setattr(adaptation, "SHORTFALL", 1)
     version = planned(tuned)
