@@ -13,10 +13,10 @@ from hs_assets.recipe import load_recipe
 from hs_assets.registry.tables import version_table
 from hs_assets.release.delivery import deliver, open_releases
 from hs_assets.release.gate import released_folder
-from hs_assets.release.output import output_path
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.tools.stored_states import require_states
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.output import output_path
 
 if TYPE_CHECKING:
     import dagster as dg

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hs_assets.cli.text import printable
-from hs_assets.release.output import output_path
 from hs_assets.utils.errors import UserError, has_secret
+from hs_assets.utils.output import output_path
 
 if TYPE_CHECKING:
     from hs_assets.conversations.conversation import Conversation

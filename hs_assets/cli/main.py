@@ -19,6 +19,7 @@ from hs_assets.cli.run import run
 from hs_assets.cli.text import counted, printable
 from hs_assets.cli.verify import verify
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.output import output_path
 
 INTERRUPTED = 130  # what Typer exits with on Ctrl-C
 QUIET_LIBRARIES = {
@@ -81,7 +82,7 @@ def evaluate(
 ) -> None:
     """Evaluate any draft on the recipe's target and prompts. Nothing is released."""
     pipeline = open_pipeline(recipe)
-    folder = Path(draft).expanduser().absolute()
+    folder = Path(os.path.expanduser(draft)).absolute()
     if not os.path.isdir(folder):
         raise UserError(
             f"--draft {draft} is not a folder. `hs-assets status` lists the recipe's drafts, "
@@ -143,8 +144,9 @@ def export(
     from hs_assets.cli.display import display
     from hs_assets.tools.stored_states import export_states
 
+    folder = output_path(out)
     with display() as progress:
-        count = export_states(read_only_pipeline(recipe), format, out, progress)
+        count = export_states(read_only_pipeline(recipe), format, folder, progress)
     print(printable(f"{counted(count, 'samples')} in {out}"))
 
 

@@ -10,8 +10,8 @@ import typer
 
 from hs_assets.cli.arguments import RecipeFile, open_pipeline, read_only_pipeline
 from hs_assets.cli.text import printable
-from hs_assets.release.output import output_path
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.output import output_path
 from hs_assets.utils.secrets import redact
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from hs_assets.store.filesystem import FileSystem, StoreError
 from hs_assets.store.paths import COPIED, COPIES, Template
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.output import output_path
 
 CHECKSUM_KEY = b',\n "xxh3_64": "'  # begins a record's last key, which guards the bytes before it
 PUBLISH_PAUSES = (0, 0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each try, while another write is under way
@@ -33,7 +34,7 @@ R = TypeVar("R", bound=Record)
 
 def home() -> Path:
     """Return the project's home: the folder of Dagster's database and, by default, of the store."""
-    return Path(os.environ.get("HS_ASSETS_HOME") or ".hs-assets").expanduser().absolute()
+    return output_path(os.environ.get("HS_ASSETS_HOME") or ".hs-assets", "HS_ASSETS_HOME").absolute()
 
 
 class Store(FileSystem):

@@ -124,12 +124,16 @@ def test_an_adapters_folder_is_left_alone(released, cli, tmp_path):
 
 
 @pytest.mark.parametrize(("out", "said"), [("s3://bucket/x", "cannot be a URL"), ("~no-such-user/x", "home folder")])
-def test_an_output_that_is_no_local_path_is_refused(released, cli, out, said):
+def test_an_output_that_is_no_local_path_is_refused(released, cli, out, said, monkeypatch):
     before = os.listdir()
-    for command in (["release", "demo"], ["report", "demo.yaml"], ["init", released.target]):
+    export = ["export", "demo.yaml", "--format", "specforge"]
+    for command in (["release", "demo"], ["report", "demo.yaml"], ["init", released.target], export):
         assert said in cli(*command, "--out", out)[2]
     with pytest.raises(UserError, match=said):
         api.released("demo", out)
+    assert "is not a folder" in cli("evaluate", "demo.yaml", "--draft", out)[2]
+    monkeypatch.setenv("HS_ASSETS_HOME", out)
+    assert said in cli("run", "demo.yaml")[2]
     assert os.listdir() == before
 
 

@@ -9,10 +9,10 @@ from hs_assets.utils.errors import UserError
 URL_START = re.compile(r"[a-z][a-z0-9+]+:/")  # a Path keeps one of the two slashes
 
 
-def output_path(out: str | Path) -> Path:
+def output_path(out: str | Path, name: str = "The output") -> Path:
     """Return the path with its `~` expanded. A URL is refused, since it would become a folder named `s3:`."""
     if URL_START.match(str(out)):
-        raise UserError("The output cannot be a URL. Give a path on this machine, and upload from there.")
+        raise UserError(f"{name} cannot be a URL. Give a path on this machine.")
     path = os.path.expanduser(out)
     if path.startswith("~"):
         raise UserError(f"{out} starts with a home folder that does not exist. Give the whole path.")
