@@ -261,6 +261,9 @@ class Campaign(Place):
     def conclude(self):
         if self.act(VERIFY).status:  # for harm that nothing has had to read
             self.act(RUN)
+        if self.project.pipeline().left_out():  # the draft was adapted to the new weights, on only some of the chunks
+            assert self.story == CHANGING
+            self.act([*RUN, "--from-scratch"])
         self.act(COLLECT)
         self.act(RUN)
         assert self.act(VERIFY).status == 0
