@@ -123,7 +123,7 @@ class Pipeline:
         """All that decides the stored hidden states. They may hold more layers than `needed_states`."""
         if not self.recipe.states.keep:
             return self.needed_states
-        return pin_stored_layers(self.store, self.needed_states, self._all_digests)
+        return pin_stored_layers(self.store, self.needed_states, self.all_digests)
 
     @cached_property
     def needed_states(self) -> StateSpec:
@@ -204,7 +204,8 @@ class Pipeline:
     def _all_chunks(self, source: Source) -> list[Chunk]:
         return unskipped(source, last_snapshot(source, self.store))
 
-    def _all_digests(self) -> set[str]:
+    def all_digests(self) -> set[str]:
+        """Return the digests of every dataset's chunks, including those that are left out."""
         return {chunk.digest for source in self.sources for chunk in self._all_chunks(source)}
 
     def _pinned(self, source: Source, chunks: list[Chunk], read_rows: bool) -> list[PinnedChunk]:

@@ -30,7 +30,7 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         problems |= _by_path(batch, store.each(partial(_discard_if_damaged, inventory), batch))
         progress.advance(sum(sizes[path] for path in batch))
 
-    store.each(partial(row_keys_of, store), _digests(pipeline))  # this rewrites a lost list of row keys
+    store.each(partial(row_keys_of, store), sorted(pipeline.all_digests()))  # this rewrites a lost list of row keys
     for path in _lost_conversations(pipeline):
         problems.setdefault(path, "It is no longer in the store.")
     released = pipeline.releases().pointer.draft
@@ -61,7 +61,7 @@ def _discard_if_damaged(inventory: Inventory, path: str) -> str | None:
 
 def _lost_conversations(pipeline: Pipeline) -> list[str]:
     """Return the paths of the chunks that the datasets' snapshots list, and that the store does not hold."""
-    artifacts = [Artifact(pipeline.store, paths.conversations(digest)) for digest in _digests(pipeline)]
+    artifacts = [Artifact(pipeline.store, paths.conversations(digest)) for digest in sorted(pipeline.all_digests())]
     manifests = pipeline.store.each(Artifact.committed, artifacts)
     return [artifact.path for artifact, manifest in zip(artifacts, manifests, strict=True) if not manifest]
 
@@ -87,10 +87,6 @@ def _how_to_restore_release(pipeline: Pipeline) -> str:
     )
 
 
-def _digests(pipeline: Pipeline) -> list[str]:
-    return sorted({chunk.digest for source in pipeline.sources for chunk in pipeline.chunks(source)})
-
-
 def _chunk_paths(pipeline: Pipeline) -> set[str]:
     """Return where the recipe's chunks belong, in every chunked stage."""
     query = Pipeline(pipeline.recipe, ReadOnlyStore(pipeline.store.url("")))  # so that nothing is pinned
@@ -99,7 +95,7 @@ def _chunk_paths(pipeline: Pipeline) -> set[str]:
     if versions and not folders:  # a target's folder that was touched is not pinned again until the next run
         folders = folders_of_spec(versions[-1].inputs)
     folders |= {stage.folder(query) for stage in CHUNKED if not stage.needs_target}
-    return {f"{folder}/{digest}" for digest in _digests(pipeline) for folder in folders}
+    return {f"{folder}/{digest}" for digest in pipeline.all_digests() for folder in folders}
 
 
 def _version_paths(pipeline: Pipeline, inventory: Inventory) -> set[str]:

@@ -144,3 +144,26 @@ def test_each_dataset_keeps_its_share_and_a_larger_share_keeps_the_smaller(sizes
         wanted = share * sum(chunk.rows for chunk in chunks if chunk.dataset == dataset)
         assert sum(kept) - max(kept) < wanted + 1e-9
         assert sum(kept) >= wanted - 1e-9
+
+
+@pytest.mark.slow
+def test_verify_checks_the_chunks_that_an_adaptation_left_out(project, cli, monkeypatch):
+    monkeypatch.setattr(adaptation, "SHORTFALL", 1)
+    project.data(sums(0, 24))
+    project.recipe()
+    project.run()
+    save_adapter(project.folder / "adapter", project.target)
+    project.target = project.folder / "adapter"
+    project.recipe()
+    project.run()
+    pipeline = project.pipeline()
+    assert "in states/" in cli("gc", "--delete")[1]
+    assert cli("verify", "demo.yaml")[0] == 0
+
+    chunk = pipeline.artifact("conversations", min(pipeline.left_out()))
+    [file] = (project.store / chunk.folder()).glob("*.parquet")
+    file.write_bytes(bytes(file.stat().st_size))
+    status, output, _ = cli("verify", "demo.yaml")
+    assert status == 1 and chunk.path in output
+    project.run()
+    assert chunk.committed() and cli("verify", "demo.yaml")[0] == 0
