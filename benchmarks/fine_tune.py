@@ -46,7 +46,7 @@ class Stopwatch(Progress):
         self.times: list[float] = []
 
     def start(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
-        self.times.clear()  # which are those of reading the dataset
+        self.times.clear()  # so that reading the dataset is not counted
 
     def advance(self, amount: int, note: str = "") -> None:
         self.times.append(time.monotonic())
@@ -213,8 +213,7 @@ def serve_beside_adapter(options: argparse.Namespace, folder: str) -> None:
     with vllm_server(line, port, options.folder / "serve.log", *limits, *sharing), ThreadPoolExecutor(64) as pool:
         list(pool.map(ask, rows))
         [engine], _ = scrape([f"{address}/metrics"])
-    counts = engine.counts
-    show(options, served_acceptance_length=1 + sum(counts.accepted) / counts.steps, steps=counts.steps)
+    show(options, served_acceptance_length=engine.counts.length, steps=engine.counts.steps)
 
 
 def in_process(function: Any, *arguments: Any) -> Any:

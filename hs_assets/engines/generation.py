@@ -41,8 +41,8 @@ class GenerationOptions:
     concurrency: int | None = None
     replicas: int | None = None
     float8: bool = False
-    rows: int = 0  # that are waiting. Replicas are worth their start only for many
-    processes: int = 1  # on this machine that each load an engine, and so share its cores
+    rows: int = 0  # the number of rows to answer. Replicas pay for their start only if there are many
+    processes: int = 1  # the number of processes that each load an engine, and so share this machine's cores
 
 
 class GenerationEngine(Protocol):

@@ -52,5 +52,5 @@ def _stored_chunks(store: Store, needed: StateSpec, layers: list[int]) -> set[st
 
 
 def _family(spec: StateSpec) -> str:
-    """Return how the records' names begin for all specs that differ from this one only in their layers."""
+    """Return the name prefix of the records of all specs that differ from this one only in their layers."""
     return f"layers_{fingerprint(spec.model_dump(exclude={'layers'}))}"

@@ -38,7 +38,7 @@ def misfit(store: Store, inputs: DraftSpec, target: TargetTraits) -> str | None:
     if (trained_on.num_layers, trained_on.hidden_size) != (target.num_layers, target.hidden_size):
         return (
             f"it was made for a target of {trained_on.num_layers} layers and hidden size {trained_on.hidden_size}, "
-            f"and not of {target.num_layers} and {target.hidden_size}"
+            f"not one of {target.num_layers} layers and hidden size {target.hidden_size}"
         )
     if not same_vocabulary(store, trained_on.tokenizer, target.tokenizer):
         return "it was made for a target with other weights and another tokenizer"

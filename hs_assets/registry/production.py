@@ -91,8 +91,10 @@ class Production(Record):
         return 1 + served / counts.steps, 1 + expected / counts.steps
 
     def shown_lengths(self, counts: Counts, version: str) -> tuple[float | None, float | None]:
-        """Return `lengths`, with None for what is unknown: a version that was released by hand may be unevaluated."""
-        return self.lengths(counts, version) if counts.steps and self.expected[version] else (counts.length, None)
+        """Return the served and the expected acceptance length, each None if it is unknown."""
+        if counts.steps and self.expected[version]:
+            return self.lengths(counts, version)
+        return counts.length, None  # a version that was released by hand may have no evaluation
 
     def windows(self, version: str, min_steps: int) -> list[Counts]:
         """Return the readings since the version was last released, added up into windows of at least `min_steps`."""

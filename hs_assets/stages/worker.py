@@ -48,7 +48,7 @@ class Worker:
 
         `processes` is the number of workers that share this machine.
         """
-        self.expected_rows = 0  # of the current stage, where one engine will get them in several calls
+        self.expected_rows = 0  # the current stage's rows in all datasets, for which its engine is sized
         self._processes = processes
         self.progress = progress or Progress()
         self._handover = handover

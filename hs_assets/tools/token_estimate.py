@@ -25,14 +25,14 @@ class TokenEstimate:
 
     rows: int = 0
     tokens: float = 0.0
-    repeated_prompt_share: float = 0.0  # of all tokens, that earlier rows hold whatever answers they get
+    repeated_prompt_share: float = 0.0  # the share of the tokens that repeat an earlier row's prompt
     answer_ids: set[int] = field(default_factory=set)  # the trained token ids of the rows that were tokenized
 
 
 class _Counts(NamedTuple):
     tokens: int = 0
-    repeated: int = 0  # of those, that an earlier row has too
-    repeated_prompt: int = 0  # of those, that come before the earlier row's answer
+    repeated: int = 0  # the tokens of the prefix that an earlier row has too
+    repeated_prompt: int = 0  # the part of that prefix before its answer, which regeneration leaves as it is
 
 
 class _SampledRow(NamedTuple):

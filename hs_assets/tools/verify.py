@@ -22,7 +22,9 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
     records = sorted(inventory.records)  # those of all recipes: they are small, and many are shared
     problems = _by_path(records, store.each(store.repair, records))
 
-    artifacts = sorted((_chunk_paths(pipeline) | _version_paths(pipeline, inventory)) & inventory.artifacts.keys())
+    digests = sorted(pipeline.all_digests())
+    wanted = _chunk_paths(pipeline, digests) | _version_paths(pipeline, inventory)
+    artifacts = sorted(wanted & inventory.artifacts.keys())
     sizes = {path: sum(inventory.sizes[file] for file in inventory.artifacts[path]) for path in artifacts}
     progress.start("verify", sum(sizes.values()), "bytes")
     for start in range(0, len(artifacts), REQUESTS):
@@ -30,8 +32,8 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
         problems |= _by_path(batch, store.each(partial(_discard_if_damaged, inventory), batch))
         progress.advance(sum(sizes[path] for path in batch))
 
-    store.each(partial(row_keys_of, store), sorted(pipeline.all_digests()))  # this rewrites a lost list of row keys
-    for path in _lost_conversations(pipeline):
+    store.each(partial(row_keys_of, store), digests)  # this rewrites a lost list of row keys
+    for path in _lost_conversations(pipeline, digests):
         problems.setdefault(path, "It is no longer in the store.")
     released = pipeline.releases().pointer.draft
     if released and not Artifact(store, released).committed():  # this matters most, so it is listed first
@@ -59,9 +61,9 @@ def _discard_if_damaged(inventory: Inventory, path: str) -> str | None:
     return None
 
 
-def _lost_conversations(pipeline: Pipeline) -> list[str]:
+def _lost_conversations(pipeline: Pipeline, digests: list[str]) -> list[str]:
     """Return the paths of the chunks that the datasets' snapshots list, and that the store does not hold."""
-    artifacts = [Artifact(pipeline.store, paths.conversations(digest)) for digest in sorted(pipeline.all_digests())]
+    artifacts = [Artifact(pipeline.store, paths.conversations(digest)) for digest in digests]
     manifests = pipeline.store.each(Artifact.committed, artifacts)
     return [artifact.path for artifact, manifest in zip(artifacts, manifests, strict=True) if not manifest]
 
@@ -87,7 +89,7 @@ def _how_to_restore_release(pipeline: Pipeline) -> str:
     )
 
 
-def _chunk_paths(pipeline: Pipeline) -> set[str]:
+def _chunk_paths(pipeline: Pipeline, digests: list[str]) -> set[str]:
     """Return where the recipe's chunks belong, in every chunked stage."""
     query = Pipeline(pipeline.recipe, ReadOnlyStore(pipeline.store.url("")))  # so that nothing is pinned
     folders = folders_of(query)
@@ -95,7 +97,7 @@ def _chunk_paths(pipeline: Pipeline) -> set[str]:
     if versions and not folders:  # a target's folder that was touched is not pinned again until the next run
         folders = folders_of_spec(versions[-1].inputs)
     folders |= {stage.folder(query) for stage in CHUNKED if not stage.needs_target}
-    return {f"{folder}/{digest}" for digest in pipeline.all_digests() for folder in folders}
+    return {f"{folder}/{digest}" for digest in digests for folder in folders}
 
 
 def _version_paths(pipeline: Pipeline, inventory: Inventory) -> set[str]:

@@ -31,7 +31,7 @@ def ask(address, route, **body):
 
 def acceptance_by_position(address):
     [engine], _ = scrape([f"{address}/metrics"])
-    return [accepted / engine.counts.steps for accepted in engine.counts.accepted]
+    return engine.counts.per_position
 
 
 def load_and_draft_lengths(draft):
@@ -57,10 +57,11 @@ def test_prompts_alone_lead_to_a_draft_that_a_server_accepts_as_reported(project
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     [prompts] = held_out_prompts(pipeline.store, pipeline.inputs(), tokenizer, 4000, 256).values()
     threads, lengths = load_and_draft_lengths(draft)
+    if "TRITON_CACHE_DIR" not in os.environ:  # the run's kernels shorten the server's start
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(home() / "compiled"))
     port = free_port()
     address = f"http://127.0.0.1:{port}"
     server = vllm_server(draft["command"], port, project.folder / "server.log", *SHARED_GPU)
-    monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(home() / "compiled")))  # the run's
     with server, ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda prompt: ask(address, "completions", prompt=prompt.ids), prompts))
         counted = acceptance_by_position(address)

@@ -53,7 +53,7 @@ def test_the_printed_line_serves_the_draft_beside_the_adapter(project, tmp_path)
         [counters], _ = scrape([server.metrics_url])
         assert ask(base) != answer
     assert answer == expected
-    served = 1 + sum(counters.counts.accepted) / counters.counts.steps
+    served = counters.counts.length
     print(f"Beside the adapter: {served:.2f}. With the merged model: {draft['served']['length']:.2f}.")
     assert served > 0.8 * draft["served"]["length"]
 

@@ -23,7 +23,7 @@ PREFILL_INTERVAL = 16  # in steps. Those between only decode, so they run as CUD
 GRAPH_BATCH_SIZES = [1, 2, 4, 8, 16, 32, *range(64, DEFAULT_CONCURRENCY + 1, 64)]
 
 SMALL_TARGET_BYTES = 3 * GIB
-HOPPER = 9  # its compute capability
+HOPPER_CAPABILITY = 9
 
 MAX_REPLICAS = 4
 REPLICA_CONCURRENCY = 512
@@ -57,7 +57,8 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
     arguments = _cuda_arguments(setup, concurrency, is_small) if is_cuda else {}
     if options.float8 and is_cuda and _is_hopper():
         arguments["attention_config"] = {"flash_attn_version": 3}  # vLLM would take 4, and compile it as it starts
-    return Throughput(replicas, concurrency, _workload(setup, concurrency, replicas), arguments)
+    workload = Workload(_cache_tokens(setup, concurrency, replicas), replicas=replicas)
+    return Throughput(replicas, concurrency, workload, arguments)
 
 
 def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dict[str, Any]:
@@ -73,9 +74,9 @@ def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dic
     return arguments
 
 
-def _workload(setup: EngineSetup, concurrency: int, replicas: int) -> Workload:
-    most_tokens = MAX_CACHE_TOKENS // min(replicas, 2)
-    return Workload(tokens=min(concurrency * setup.max_length, most_tokens), replicas=replicas)
+def _cache_tokens(setup: EngineSetup, concurrency: int, replicas: int) -> int:
+    """Return the tokens that each replica's cache should hold, if the GPU has room."""
+    return min(concurrency * setup.max_length, MAX_CACHE_TOKENS // min(replicas, 2))
 
 
 def _replicas_that_pay(setup: EngineSetup, options: GenerationOptions) -> int:
@@ -84,7 +85,7 @@ def _replicas_that_pay(setup: EngineSetup, options: GenerationOptions) -> int:
     wanted = min(MAX_REPLICAS, options.rows // REPLICA_ROWS, cores // REPLICA_CORES)
     if wanted < 2:
         return 1
-    workload = replace(_workload(setup, REPLICA_CONCURRENCY, wanted), replicas=1)
+    workload = Workload(_cache_tokens(setup, REPLICA_CONCURRENCY, wanted))
     memory = gpu_defaults(setup.target, setup.dtype, setup.max_length, {}, setup.key, workload)
     if "kv_cache_memory_bytes" not in memory:  # each would size its cache by what is free, which the others change
         return 1
@@ -94,4 +95,4 @@ def _replicas_that_pay(setup: EngineSetup, options: GenerationOptions) -> int:
 
 
 def _is_hopper() -> bool:
-    return torch.version.cuda is not None and torch.cuda.get_device_capability()[0] == HOPPER
+    return torch.cuda.get_device_capability()[0] == HOPPER_CAPABILITY
