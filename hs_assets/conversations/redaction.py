@@ -1,6 +1,8 @@
 """Blank out the patterns that a dataset's `redact` lists."""
 
+import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,7 @@ ONLY_TOKENS = "tokens cannot be redacted"
 TOKEN_KEYS = ("token_ids", "prompt_token_ids")
 # The words that give tools and calls their structure. A template could not print a row without them.
 STRUCTURE = frozenset({"type", "function", "name", "arguments", "id", "description", "parameters"})
+JSON_ESCAPE = re.compile(r'\\(?:u[0-9a-fA-F]{4}|[nrt/"\\])')
 
 
 class Redactor:
@@ -22,10 +25,10 @@ class Redactor:
 
     def text(self, text: str) -> str:
         """Return the text without the matches. All are found first, so that blanking one cannot hide another."""
-        spans = sorted(match.span() for pattern in self._patterns for match in pattern.finditer(text) if match[0])
+        spans = self._spans(text) + (self._escaped_spans(text) if "\\" in text else [])
         pieces = []
         position = 0
-        for start, end in spans:
+        for start, end in sorted(spans):
             if start >= position:
                 pieces += [text[position:start], BLANK]
             position = max(position, end)
@@ -43,6 +46,21 @@ class Redactor:
             tools=self._value(row.tools),
             category=self._value(row.category),
         )
+
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        return [match.span() for pattern in self._patterns for match in pattern.finditer(text) if match[0]]
+
+    def _escaped_spans(self, text: str) -> list[tuple[int, int]]:
+        """Return the spans that match once JSON's escapes are decoded. A tool's result is often JSON."""
+        places = []  # of each escape, in the decoded text
+        shifts = [0]  # how much longer the text is after each
+        for escape in JSON_ESCAPE.finditer(text):
+            places.append(escape.start() - shifts[-1])
+            shifts.append(shifts[-1] + len(escape[0]) - 1)
+        spans = self._spans(JSON_ESCAPE.sub(lambda escape: json.loads(f'"{escape[0]}"'), text))
+        return [
+            (start + shifts[bisect_left(places, start)], end + shifts[bisect_left(places, end)]) for start, end in spans
+        ]
 
     def _message(self, message: Message) -> Message:
         redacted = {key: self._value(value) for key, value in message.items() if key not in TOKEN_KEYS}

@@ -1,14 +1,17 @@
 """Keep the rows whose fields have the values that `where` asks for."""
 
 import glob
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.columns import column_value
+from hs_assets.conversations.formats.fields import decoded
 from hs_assets.conversations.record_fields import nested_fields
 
 NOT_WANTED = "left out by `where`"
+WHOLE_FLOAT = re.compile(r"-?\d+\.0")  # one gap turns a table's whole numbers into floats
 
 
 class RowFilter:
@@ -40,11 +43,14 @@ class _Condition:
 
     def holds(self, value: Any) -> bool:
         """Return whether a field's value meets the condition. A list matches if any of its items does."""
-        is_match = self._accepts_absent if value is None else any(map(self._matches, _as_list(value)))
+        items = [value, *_as_list(decoded(value))] if isinstance(value, str) else _as_list(value)
+        is_match = self._accepts_absent if value is None else any(map(self._matches, items))
         return is_match != self._is_negated
 
     def _matches(self, value: Any) -> bool:
         text = _as_text(value)
+        if WHOLE_FLOAT.fullmatch(text) and text.removesuffix(".0") in self._texts:
+            return True
         return text in self._texts or any(fnmatchcase(text, pattern) for pattern in self._patterns)
 
 

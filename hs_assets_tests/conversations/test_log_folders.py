@@ -349,3 +349,29 @@ def test_a_mistake_in_these_keys_names_its_fix(project, settings, message):
     project.recipe(dataset=settings)
     with pytest.raises(UserError, match=message):
         project.pipeline()
+
+
+SPAN = {"spanId": "s", "type": "GENERATION", "input": "Q", "output": "A"}
+RESOURCE = {"attributes": [{"key": "service.name", "value": {"stringValue": "evals"}}]}
+
+
+@pytest.mark.parametrize(
+    ("record", "field", "value"),
+    [
+        (SPAN | {"tags": '["eu", "evals"]'}, "tags", "evals"),
+        (SPAN | {"rating": "1.0"}, "rating", 1),
+        (SPAN | {"metadata.team": "evals"}, "team", "evals"),
+        (SPAN | {"attributes": {"gen_ai.request.model": "small"}}, "model", "small"),
+        ({"tags": ["evals"], "observations": [SPAN]}, "tags", "evals"),
+        ({"resourceSpans": [{"resource": RESOURCE, "scopeSpans": [{"spans": [SPAN]}]}]}, "service.name", "evals"),
+    ],
+)
+def test_where_finds_a_value_however_it_was_exported(tmp_path, record, field, value):
+    file = jsonl(tmp_path, [record, {"id": "kept", "prompt": "Q2", field: "other"}])
+    assert ids(file, where={field: {"not": value}}) == ["kept"]
+
+
+def test_an_escape_in_json_hides_nothing_from_redaction(tmp_path):
+    result = json.dumps({"to": "Zoë", "log": "é\nsk-12345\n"})
+    [row], _ = read(jsonl(tmp_path, [{"prompt": result}]), redact=["Zoë", r"\bsk-\d+"])
+    assert json.loads(row.messages[0]["content"]) == {"to": "[redacted]", "log": "é\n[redacted]\n"}

@@ -11,6 +11,12 @@ from hs_assets.conversations.formats.nesting import CONTENT_NAMES, MAX_DEPTH, no
 NOT_SPLIT = {*CONTENT_NAMES, "choices", "candidates", "content", "input", "output", "attributes", "events", "links"}
 
 
+class Step(dict[Any, Any]):
+    """A span or a call that was taken out of a record. `around` holds the objects that it lay in, the nearest first."""
+
+    around: tuple[Fields, ...] = ()
+
+
 def split_record(record: Any) -> list[Any]:
     """Return the rows in a record, which is most often one row itself."""
     if not isinstance(record, dict):
@@ -51,6 +57,9 @@ def _rows(record: Fields, depth: int) -> list[Any]:
     """Return the spans and calls in the record's lists, after the record itself if it is one too."""
     rest, inner = _take_steps(record, depth)
     rest = _with_plain_attributes(rest)
+    inner = [row if isinstance(row, Step) else Step(row) for row in inner]
+    for step in inner:
+        step.around += (rest,)
     return [rest, *inner] if not inner or _is_step(rest, needs_kind=True) else inner
 
 
