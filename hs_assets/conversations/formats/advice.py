@@ -17,6 +17,7 @@ Convert = Callable[[Columns, Any], Conversation]
 
 LABEL_NAME = re.compile(r"(^|_)(id|uuid|rid|event|type|kind|status|level|model|url|path|date|time|timestamp)$")
 PROMPT_LIKE_NAME = re.compile(r"prompt|question|query|problem|instruction|input|ask")
+VERDICT_NAME = re.compile(r"winner(_model_a)?|better_response_id|overall_preference")
 PHRASE = re.compile(r"[^\W\d]\W*\s\W*\w|\w[.?!]\Z|[^\x00-\u2e7f]")  # words, or a script that has no spaces
 MAX_GUESSES = 4  # for each of the two columns
 
@@ -28,10 +29,16 @@ def advise(rows: list[dict[Any, Any]], convert: Convert) -> str:
         return "It holds one message in a row. Group each conversation into one row, with a `messages` list."
     if {"chosen", "rejected"} <= names and not names & columns.PROMPTS:
         return "Its conversations are single texts. Split each into a `messages` list."
+    if any(map(VERDICT_NAME.fullmatch, names)):
+        return "It compares two answers. Put the better one in a column `chosen`, or name the columns under `columns`."
     for guess in _guesses(rows):
         if 2 * sum(_works(guess, row, convert) for row in rows) > len(rows):
             named = ", ".join(f"{role}: {_quoted(column)}" for role, column in guess.items())
-            return f"Name them beside its path, for example `columns: {{{named}}}`."
+            fields = fields_of(rows[0])
+            lost = [name for name in columns.CONTEXTS if columns.is_record(fields.get(name)) and name not in named]
+            lost += ["choices"] if columns.has_options(fields) else []
+            note = f" The prompt will then lack its {lost[0]}." if lost else ""
+            return f"Name them beside its path, for example `columns: {{{named}}}`.{note}"
     return (
         "No choice of them that was tried gives a conversation. If they hold one, name its `messages`, or its `user` "
         "and `assistant`, under `columns` beside its path."
@@ -44,15 +51,19 @@ def _guesses(rows: list[dict[Any, Any]]) -> Iterator[dict[str, str]]:
     values = {str(key): decoded(value) for key, value in row.items()}
     for node in nodes_of(row, fields_of(row))[1:]:
         values |= {".".join((*node.path, name)): decoded(value) for name, value in node.fields.items()}
+    values = {name: value for name, value in values.items() if "reject" not in name.lower()}
     for name, value in values.items():
         if isinstance(value, list) and value and is_turn(value[0]):
             yield {"messages": name}
+    if {"instruction", "user", "assistant"} <= values.keys():
+        yield {"system": "instruction", "user": "user", "assistant": "assistant"}
     texts = [name for name, value in values.items() if isinstance(value, str | int | float) and _may_be_a_turn(name)]
     phrases = [name for name in texts if _is_phrase(name, rows)]
     prompts = [name for name in texts if name in phrases or PROMPT_LIKE_NAME.search(name.lower())]
     prompts.sort(key=lambda name: (plain_name(name) not in columns.PROMPTS, not PROMPT_LIKE_NAME.search(name.lower())))
     answers = [name for name in texts if isinstance(values[name], str) or columns.ANSWER_LIKE_NAME.search(name.lower())]
     answers.sort(key=lambda name: (not columns.ANSWER_LIKE_NAME.search(name.lower()), name not in phrases))
+    answers.sort(key=lambda name: plain_name(name) != "chosen")
     for user in prompts[:MAX_GUESSES]:
         yield from ({"user": user, "assistant": name} for name in answers[:MAX_GUESSES] if name != user)
     yield from ({"user": user} for user in prompts[:MAX_GUESSES])

@@ -1,14 +1,15 @@
 """Read a value in an answer column that is in no wire format: a message, text in a wrapper, or an answer in JSON."""
 
 import json
+import math
 import re
 from typing import Any
 
-from hs_assets.conversations.columnar import plain_name
+from hs_assets.conversations.columnar import columns_to_rows, plain_name
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats import columns
 from hs_assets.conversations.formats.envelopes import STRUCTURED, opened
-from hs_assets.conversations.formats.fields import Fields, fields_of, first_of
+from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.messages import is_turn, is_turns, role_of
 from hs_assets.conversations.formats.responses import (
     CUT_OFF,
@@ -30,6 +31,7 @@ from hs_assets.conversations.formats.responses import (
 # Keys that an API puts beside an answer, and that a model would hardly write.
 API_KEYS = {"tool_calls", "function_call", "refusal", "additional_kwargs", "reasoning_content", *FINISH_NAMES}
 API_KEYS |= {"usage_metadata", "usagemetadata", "response_metadata", "eval_count", "generated_text"}
+API_KEYS |= {"tokens_predicted", "rawrequest"}
 TEXT_KEYS = ("content", "text", "completion", "output_text", "generated_text", "generation", "response", "output")
 TRANSPORT_KEY = re.compile(r"token_?count|_tokens$|content_?type|latency")
 _KEY = r"""(?:\\?["']|\\x22)"""
@@ -118,7 +120,9 @@ def refuse_other_body(answer: Any, asks_for_json: bool) -> None:
 
 def single_answer(answer: Any, column: str) -> Any:
     """Return the answer as text or as a list of content parts. An answer that is itself a structure becomes JSON."""
-    if isinstance(answer, dict) and (len(answer) == 1 or answer.keys() & columns.ANSWER_OBJECT_KEYS):
+    if plain_name(column) in ("answers", "responses") and (candidates := _candidates(answer)) is not None:
+        return candidates[0] if candidates else None
+    if isinstance(answer, dict) and _is_wrapper(answer):
         answer = first_of(fields_of(answer), "text", "value", "content") or answer
     if isinstance(answer, list) and answer:
         if all(isinstance(part, dict) and "type" in part for part in answer):
@@ -129,6 +133,33 @@ def single_answer(answer: Any, column: str) -> Any:
     if answer and isinstance(answer, list | dict):
         return json.dumps(answer, ensure_ascii=False, default=str)
     return answer
+
+
+def _is_wrapper(answer: Fields) -> bool:
+    """Return whether an object only wraps the text of an answer, and is not itself the answer."""
+    is_typed = "type" in answer and (len(answer) == 2 or str(answer["type"]).endswith("text"))
+    return len(answer) == 1 or is_typed or bool(answer.keys() & columns.ANSWER_OBJECT_KEYS)
+
+
+def _candidates(answers: Any) -> list[str] | None:
+    """Return the texts in a list of answers with notes on each, the best rated first. Else return None."""
+    if isinstance(answers, str):  # a CSV cell
+        answers = decoded(answers) or answers
+        if isinstance(answers, list) and all(isinstance(text, str) for text in answers):
+            return answers
+    is_table = isinstance(answers, dict) and isinstance(answers.get("text"), list)
+    items = columns_to_rows(answers) if is_table else answers
+    if not isinstance(items, list) or not all(isinstance(item, dict) and "type" not in item for item in items):
+        return None
+    texts = [first_of(item, "text", "answer", "response") for item in sorted(items, key=_rank)]
+    return texts if all(isinstance(text, str) for text in texts) else None
+
+
+def _rank(answer: Fields) -> float:
+    rank, score = answer.get("rank"), first_of(answer, "score", "pm_score", "rating", "reward")
+    if isinstance(rank, int | float):
+        return rank
+    return -score if isinstance(score, int | float) else math.inf
 
 
 def _turn_of_pieces(items: list[Any]) -> Fields | None:
@@ -166,6 +197,8 @@ def _turns_in_object(value: Fields, fields: Fields, has_api_keys: bool) -> list[
     turns = turns or next(([turn] for turn in (value, fields.get("message")) if _is_answer(turn)), None)
     if turns or has_api_keys:
         refuse_cut(fields)
+        if isinstance(fields.get("details"), dict):
+            refuse_cut(fields_of(fields["details"]))
         if fields.get("status") == "incomplete" or fields.get("done") is False:
             raise InvalidRow(CUT_OFF, "it is marked as incomplete")
     if turns:

@@ -13,10 +13,19 @@ AMBIGUOUS = "ambiguous columns"
 
 IDS = ("conversation_id", "uuid", "id", "uid", "custom_id", "request_id", "question_id", "prompt_id", "task_id")
 CATEGORIES = ("category", "domain", "subject", "topic", "task_type")
-SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+SYSTEMS = (
+    *("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    *("systemprompt", "sys_prompt"),
+)
 MESSAGES = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents", "data")
-HISTORIES = ("history", "chat_history", "conversation_history", "dialogue_history", "previous_messages")
-CONTEXTS = ("input", "context", "passage")  # added below the prompt
+HISTORIES = (
+    *("history", "chat_history", "conversation_history", "dialogue_history"),
+    *("previous_messages", "prev_messages"),
+)
+CONTEXTS = ("input", "context", "passage", "contexts", "retrieved_contexts")  # added below the prompt
+THOUGHTS = ("complex_cot", "cot", "chain_of_thought", "thought", "think", "model_reasoning", "deepseek_reasoning")
+SECOND_OPTIONS = {"option_b", "option2", "option_2", "choice_b", "choice2", "choice_2", "opb"}
+LABELS = ("kto_tag", "label")  # false in these marks an answer as undesirable
 PROMPTS = {
     *("instruction", "instructions", "prompt", "prompts", "question", "questions", "query", "problem"),
     *("user_prompt", "user_message", "user_input", "user_query", "input_text", "prompt_text", "question_text"),
@@ -28,13 +37,14 @@ ANSWERS = {
 }
 # These often mean something else, so they count only where the row has none of the above.
 FALLBACK_PROMPTS = {"user", "human", "input", "inputs", "request", "message", "q"}
-FALLBACK_ANSWERS = {"gpt", "bot", "target", "targets", "a"}
+FALLBACK_ANSWERS = {"gpt", "bot", "target", "targets", "a", "chosen_response"}
 LIST_IS_THE_ANSWER = {"output", "response", "completion"}  # elsewhere a list is a choice of answers
-ANSWER_OBJECT_KEYS = {"answer_start", "aliases", "role", "type"}  # beside the text of an answer
+ANSWER_OBJECT_KEYS = {"answer_start", "aliases", "role"}  # beside the text of an answer
 KNOWN = {*IDS, *SYSTEMS, *MESSAGES, *CONTEXTS, *PROMPTS, *ANSWERS, *FALLBACK_PROMPTS, *FALLBACK_ANSWERS}
 
 ANSWER_LIKE_NAME = re.compile(r"answer|response|output|completion|reply|solution")
 REFERENCE_NAME = re.compile(r"(expected|reference|gold|ground_truth)_answer")  # for grading, so no model wrote it
+FIRST_OPTION = re.compile(r"\W{0,2}[aA] ?[).:]")
 METADATA_SUFFIX = re.compile(r"_(id|type|format|len|length|tokens|time|ms|count|model)$")
 
 
@@ -87,15 +97,23 @@ def has_options(fields: Fields) -> bool:
         listed
         or (isinstance(options, dict) and "model" not in fields)
         or {"a", "b", "c"} <= fields.keys()
-        or {"option_a", "option_b"} <= fields.keys()
+        or not SECOND_OPTIONS.isdisjoint(fields)
+        or (isinstance(options, str) and bool(FIRST_OPTION.match(options)))
     )
+
+
+def is_record(value: Any) -> bool:
+    """Return whether the value is an object, or a list of objects, that is no part of a turn's content."""
+    item = value[0] if isinstance(value, list) and value else value
+    return isinstance(item, dict) and fields_of(item).keys().isdisjoint(("type", "text"))
 
 
 def prompt_columns(fields: Fields, answered: bool) -> list[str]:
     """Return the columns that may hold the prompt. More than one means that the row is ambiguous."""
     if "instruction" in fields and "input" in fields and "question" not in fields:
         return ["instruction"]  # Alpaca, whose copies often add the whole `prompt`
-    if found := _distinct(fields, PROMPTS):
+    is_exchange = {"user", "assistant"} <= fields.keys()  # an `instruction` beside them may be the system prompt
+    if found := _distinct(fields, PROMPTS | {"user"} if is_exchange else PROMPTS):
         return found
     if not answered:
         return _distinct(fields, ("input", "inputs"))
@@ -108,6 +126,8 @@ def prompt_columns(fields: Fields, answered: bool) -> list[str]:
 def answer_columns(fields: Fields) -> list[str]:
     """Return the columns that may hold the answer. More than one means that the row is ambiguous."""
     found = _distinct(fields, ANSWERS) or _distinct(fields, FALLBACK_ANSWERS)
+    if not found and {"content", "reasoning_content"} <= fields.keys():
+        return ["content"]
     return ["solution"] if sorted(found) == ["answer", "solution"] else found  # a solution shows the working
 
 

@@ -230,12 +230,15 @@ def _with_request(row: Fields, request: Node) -> Fields:
     body = request.fields
     refuse_media_columns(body)
     name = turn_list(body) or ("messages" if "messages" in body else None)
-    if name:
+    asked = first_of(body, *sorted(columns.PROMPTS), "message", "input")
+    if name in columns.HISTORIES and isinstance(asked, str) and REQUEST_LIKE_NAME.search(request.name):
+        prompt = {"history": body[name], "prompt": asked}
+    elif name:
         prompt = {"messages": body[name]}
     else:
         body = sglang.to_request(body) or body
         prompt = {"prompt": first_of(body, "prompt", "input", "inputs", "contents")}
-    prompt["system"] = first_of(body, *columns.SYSTEMS, "instructions")
+    prompt["system"] = first_of(body, *columns.SYSTEMS, "instructions", "preamble")
     prompt["prompt_token_ids"] = first_of(body, "prompt_token_ids", "input_ids")
     left_out = {request.path[0], *PROMPT_COLUMNS, *columns.MESSAGES}
     outer = {key: value for key, value in row.items() if key not in left_out}

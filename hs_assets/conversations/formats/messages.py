@@ -1,5 +1,6 @@
 """Convert a list of turns in any chat format to OpenAI's messages, with plain text as their content."""
 
+import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 from hs_assets.conversations.columnar import columns_to_rows, plain_name
 from hs_assets.conversations.conversation import MALFORMED, NOT_TEXT, InvalidRow, Message, to_json
-from hs_assets.conversations.formats import bedrock, gemini, harmony, langchain, otel
+from hs_assets.conversations.formats import bedrock, columns, gemini, harmony, langchain, otel
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.media import refuse_media_columns, refuse_media_part, refuse_placeholders
 from hs_assets.conversations.formats.options import is_switch
@@ -25,7 +26,14 @@ from hs_assets.conversations.formats.tools import to_calls
 
 SPEAKER = ("role", "from", "speaker", "author", "sender", "type", "source")
 CONTENT = ("content", "value", "text", "parts", "message", "output", "refusal")
-REASONING = ("reasoning_content", "reasoning", "thinking")
+OTHER_CONTENT = ("result", "response", "blocks", "system_prompt")  # these count only in a turn that has nothing else
+REASONING = ("reasoning_content", "reasoning", "thinking", "reasoningcontent")
+REASONING_BLOCKS = ("thinking_blocks", "reasoning_details")  # a gateway's copy, which a client may send back alone
+CALL_FIELDS = ("tool_calls", "function_call", "toolcalls", "functioncall", "tool_call", "function_calls", "tool_uses")
+# A turn with one of these holds calls or results in a form that is not read.
+UNREAD_FIELDS = ("tool_results", "tool_responses", "toolresults", "toolinvocations", "invalid_tool_calls")
+ATTACHMENTS = {"files", "attachments", "experimental_attachments"}
+PARENTS = ("parentid", "parent_id", "parentmessageid", "parent_message_id", "parent_message_uuid", "ancestors")
 TRAINED = {
     *("weight", "loss", "train", "trainable", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
 }
@@ -33,8 +41,8 @@ UNTRAINED = (0, "0", "0.0", "false", "False")
 PREFILLS = ("prefix", "partial")  # these mark an answer that the model was asked to continue
 EXCHANGE = {
     "system": ("system",),
-    "user": ("user", "human", "prompt", "question", "query", "input"),
-    "assistant": ("assistant", "gpt", "bot", "response", "answer", "output"),
+    "user": ("user", "human", "prompt", "question", "query", "input", *sorted(columns.PROMPTS)),
+    "assistant": ("assistant", "gpt", "bot", "response", "answer", "output", "ai", "chatbot", *sorted(columns.ANSWERS)),
 }
 
 CALLS = ("function_call", "tool_call", "tool_calls", "tool_use", "custom_tool_call")
@@ -43,7 +51,7 @@ ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "agent"), "assistant"),
-    **dict.fromkeys((*CALLS, "reasoning"), "assistant"),
+    **dict.fromkeys(("chatbot", *CALLS, "reasoning"), "assistant"),
     **dict.fromkeys((*RESULTS, "function_call_output", "custom_tool_call_output"), "tool"),
 }
 PLAIN_SPEAKERS = ("user", "assistant", "system", "human", "gpt")
@@ -52,6 +60,9 @@ REASONING_PARTS = (*REASONING, "reasoning_text", "summary_text")
 OPAQUE_PARTS = ("redacted_thinking", "redacted_reasoning", "step_start")  # they hold nothing that can be read
 SERVER_TOOL_ITEM = re.compile(r"server_tool_\w+|mcp_\w+|\w+_tool_result|(?!function_|tool_|custom_)\w+_call(_output)?")
 LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.S)
+# Open WebUI stores reasoning, and the tools that it ran, as HTML in the answer.
+SHOWN_REASONING = re.compile(r'\s*<details type="reasoning"[^>]*>\s*<summary>[^<]*</summary>(.*?)</details>\s*', re.S)
+SHOWN_TOOL = re.compile(r'<details type="(tool_calls|code_interpreter)" done=')
 PART_READERS = (gemini.to_part, bedrock.to_part)  # for parts that name no type
 TYPED_PART_READERS = (harmony.to_part, otel.to_part)
 
@@ -66,6 +77,7 @@ def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -
     if not isinstance(turns, list):
         raise InvalidRow(MALFORMED, "the messages are not a list")
     messages: list[Message] = []
+    links: list[tuple[str, Any]] = []
     previous = ""
     for turn, default in zip(turns, cycle(speakers)):
         if previous != "reasoning" and (plain := plain_turn(turn)):
@@ -82,7 +94,10 @@ def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -
                 _merge(messages[-1], message)
             elif message["content"] or not results:
                 messages.append(message)
+                if message["role"] != "tool" and "tool_calls" not in message:
+                    links.append((message["role"], first_of(fields, *PARENTS)))
             previous = speaker
+    _refuse_branches(links)
     return messages
 
 
@@ -130,6 +145,13 @@ def text_of(content: Any) -> str:
     return _joined(texts)
 
 
+def _refuse_branches(links: list[tuple[str, Any]]) -> None:
+    """Raise InvalidRow if two turns of one role have the same parent, as when a chat app keeps every retry and edit."""
+    named = [str(link) for link in links if link[1] is not None]
+    if len(set(named)) < len(named) and any(parent != links[0][1] for _, parent in links):
+        raise InvalidRow("several branches", "two of its turns follow the same turn")
+
+
 def _unbatched(turns: Any) -> Any:
     """Return the turns decoded, and out of the batch of one conversation in which LangChain puts them."""
     turns = decoded(turns)
@@ -152,7 +174,7 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
         stored = decoded(turn)
         turn = stored if is_turn(stored) else {"role": default, "content": turn}
     elif isinstance(turn, list) and len(turn) == 2:  # a role and its text, or Alpaca's history
-        has_role = turn[0] in ("system", "user", "human", "assistant", "ai")
+        has_role = isinstance(turn[0], str) and turn[0].lower() in (*PLAIN_SPEAKERS, "ai")
         turn = dict(zip(("role", "content") if has_role else ("user", "assistant"), turn, strict=True))
     if not isinstance(turn, dict):
         raise InvalidRow(MALFORMED, "a turn is not an object")
@@ -161,8 +183,7 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
     if speaker := _speaker(fields):
         yield from _spoken_turns(speaker, fields)
     elif first_of(fields, *EXCHANGE["user"]) is not None:
-        contents = {role: first_of(fields, *names) for role, names in EXCHANGE.items()}
-        yield from ((role, {"content": content}) for role, content in contents.items() if content is not None)
+        yield from _exchange_turns(fields)
     elif is_turn(fields.get("message")):  # a choice of a response
         yield from _turns_in(fields["message"] | {"finish_reason": fields.get("finish_reason")}, default)
     elif fields.keys() == {"content"}:
@@ -171,6 +192,19 @@ def _turns_in(turn: Any, default: str) -> Iterator[tuple[str, Fields]]:
         yield "user", fields
     else:
         raise InvalidRow(MALFORMED, "a turn has no role")
+
+
+def _exchange_turns(fields: Fields) -> Iterator[tuple[str, Fields]]:
+    """Yield the speaker and the fields of each turn in an object that holds a prompt and its answer."""
+    contents = {role: first_of(fields, *names) for role, names in EXCHANGE.items()}
+    if contents["assistant"] is None and (columns.may_hide_an_answer(fields) or first_of(fields, *CONTENT)):
+        raise InvalidRow(MALFORMED, f"a turn has neither a role nor an answer among {', '.join(fields):.80}")
+    if "instruction" in fields and contents["user"] is fields.get("input"):
+        contents["user"] = f"{text_of(fields['instruction'])}\n\n{text_of(fields['input'])}"
+    for role, content in contents.items():
+        reasoning = first_of(fields, *REASONING) if role == "assistant" else None
+        if content is not None:
+            yield role, {"content": content} | ({"reasoning": reasoning} if isinstance(reasoning, str) else {})
 
 
 def _spoken_turns(speaker: str, fields: Fields) -> Iterator[tuple[str, Fields]]:
@@ -195,7 +229,8 @@ def _speaker(fields: Fields) -> str:
     speaker = first_of(fields, *SPEAKER)
     if "source" in fields and speaker is fields["source"] and "message" not in fields:  # elsewhere it names a dataset
         return ""
-    return plain_name(speaker.get("role") if isinstance(speaker, dict) else speaker or "")
+    name = plain_name(speaker.get("role") if isinstance(speaker, dict) else speaker or "")
+    return "reasoning" if fields.get("isthought") is True else name
 
 
 @dataclass
@@ -219,14 +254,16 @@ def _turn_messages(speaker: str, fields: Fields) -> list[Message]:
         raise InvalidRow("unknown role", speaker[:40])
     role = ROLES[speaker]
     content = _sort_content(speaker, fields)
+    _refuse_unread(role, fields, content)
     message: Message = {"role": role, "content": _joined(content.texts)}
-    if reasoning := _joined(content.reasoning):
+    field_reasoning, *parts = content.reasoning
+    if reasoning := _joined(parts if _joined(parts) == field_reasoning else content.reasoning):  # it may be in both
         message["reasoning_content"] = reasoning
     if content.calls:
         message["tool_calls"] = content.calls
     if "name" in fields and speaker not in CALLS:
         message["name"] = text_of(fields["name"])
-    call_id = first_of(fields, "tool_call_id", "tool_use_id", "call_id")
+    call_id = first_of(fields, "tool_call_id", "tool_use_id", "call_id", "toolcallid")
     if role == "tool" and call_id is not None:
         message["tool_call_id"] = text_of(call_id)
     if role == "assistant":
@@ -238,13 +275,33 @@ def _turn_messages(speaker: str, fields: Fields) -> list[Message]:
     return [*content.results, _refuse_media(message)]
 
 
+def _refuse_unread(role: str, fields: Fields, content: _Content) -> None:
+    """Raise InvalidRow if the turn holds something that the model saw or wrote, and that its message would lack."""
+    name = next((name for name in UNREAD_FIELDS if isinstance(fields.get(name), list)), None)
+    if name and role != "tool":
+        raise InvalidRow(MALFORMED, f"'{name}' is not read, so give calls as tool_calls and results as tool turns")
+    if role == "user" and any(isinstance(fields[name], list) for name in fields.keys() & ATTACHMENTS):
+        raise InvalidRow(NOT_TEXT, "an attached file")
+    if role == "assistant" and ((content.calls and content.results) or any(map(SHOWN_TOOL.search, content.texts))):
+        raise InvalidRow(SERVER_TOOL, "a call and its result are inside one answer")
+
+
+def reasoning_of(fields: Fields) -> str:
+    """Return the reasoning that a turn holds beside its content, without any tags around it."""
+    reasoning = first_of(fields, *REASONING, "tool_plan")
+    if reasoning is None and isinstance(blocks := first_of(fields, *REASONING_BLOCKS), list):
+        return "".join(_part_text(fields_of(block)) for block in blocks if isinstance(block, dict))
+    text = "" if is_switch(reasoning) else text_of(reasoning)
+    tagged = LEADING_REASONING.match(text)
+    return tagged[1].strip("\n") if tagged and not tagged[2].strip() else text
+
+
 def _sort_content(speaker: str, fields: Fields) -> _Content:
     value = first_of(fields, *CONTENT)
-    reasoning = first_of(fields, *REASONING)
-    content = _Content(
-        reasoning=[] if is_switch(reasoning) else [text_of(reasoning)],
-        calls=to_calls(first_of(fields, "tool_calls", "function_call")),
-    )
+    calls = first_of(fields, *CALL_FIELDS) if ROLES[speaker] == "assistant" else first_of(fields, *CALL_FIELDS[:2])
+    content = _Content(reasoning=[reasoning_of(fields)], calls=[] if type(calls) in (bool, int) else to_calls(calls))
+    if value is None and speaker not in CALLS and not content.calls:
+        value = first_of(fields, *OTHER_CONTENT)
     if speaker in CALLS:
         if isinstance(value, str) and (found := LEADING_REASONING.match(value)):
             content.reasoning.append(found[1].strip("\n"))
@@ -254,6 +311,9 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
         content.calls = content.calls or to_calls(fields if value is None else value)
     elif speaker == "reasoning":
         content.reasoning.append(text_of(value or fields.get("summary")))
+    elif speaker == "assistant" and isinstance(value, str) and (shown := SHOWN_REASONING.match(value)):
+        content.reasoning.append(html.unescape(re.sub(r"(?m)^(>|&gt;) ?", "", shown[1])).strip("\n"))
+        content.texts.append(value[shown.end() :])
     elif not isinstance(value, list | dict):
         content.texts.append(text_of(value))
     elif ROLES[speaker] == "tool" and not _is_parts(value):
@@ -264,7 +324,7 @@ def _sort_content(speaker: str, fields: Fields) -> _Content:
                 known_ids = {call.get("id") for call in content.calls} - {None}  # a framework may list a call twice
                 calls = to_calls(first_of(part, "value", kind) or part)
                 content.calls += [
-                    call for call in calls if call.get("id") not in known_ids or "tool_calls" not in fields
+                    call for call in calls if call.get("id") not in known_ids or fields.keys().isdisjoint(CALL_FIELDS)
                 ]
             elif kind in RESULTS:
                 content.results += _turn_messages("tool", part)
@@ -310,6 +370,9 @@ def _generation_fields(fields: Fields, message: Message) -> Message:
         refuse_cut(fields_of(metadata) | fields if isinstance(metadata, dict) else fields)
         if fields.get("status") == "incomplete":
             raise InvalidRow(CUT_OFF, "status: incomplete")
+        is_open = fields.get("done") is False or any(map(fields.get, ("interrupted", "unfinished", "error")))
+        if is_open and first_of(fields, *PARENTS):  # outside a chat app, these may be about a task
+            raise InvalidRow(CUT_OFF, "the chat app did not finish it")
     if any(fields.get(name) is True for name in PREFILLS):
         found["prefill"] = message["content"]
     elif isinstance(fields.get("prefill"), str) and message["content"].startswith(fields["prefill"]):

@@ -1,7 +1,9 @@
 """OpenAI's Chat Completions and Completions, with the token ids that vLLM and SGLang add to them."""
 
+from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields, first_of
 from hs_assets.conversations.formats.responses import (
+    SERVER_TOOL,
     Response,
     append_text,
     checked,
@@ -27,6 +29,7 @@ def is_response(body: Fields) -> bool:
 def read_response(body: Fields) -> Response:
     choice = checked(first_object(checked(body)["choices"]))
     message = object_of(choice.get("message")) or {"content": choice.get("text")}
+    _refuse_search(body, message)
     extras = object_of(choice.get("provider_specific_fields"))  # a gateway moves what OpenAI does not define here
     ids = {key: value for source in (body, extras, choice) for key, value in source.items() if value}
     return Response(
@@ -54,6 +57,9 @@ def join_events(events: list[Fields]) -> Fields:
                 continue
             finished |= bool(checked(choice).get("finish_reason"))
             delta = object_of(choice.get("delta")) or {"content": choice.get("text")}
+            _refuse_search(event, delta)
+            if isinstance(delta.get("content"), list):
+                delta = delta | _texts_in(delta["content"])
             for key in TEXT_FIELDS:
                 append_text(message, key, delta.get(key))
             for piece in objects_of(delta.get("tool_calls")):
@@ -67,6 +73,25 @@ def join_events(events: list[Fields]) -> Fields:
     prompt_ids = events[0].get("prompt_token_ids") or first_object(events[0].get("choices")).get("prompt_token_ids")
     choice = {"message": message | {"tool_calls": calls}, "token_ids": answer_ids}
     return {"choices": [choice], "prompt_token_ids": prompt_ids}
+
+
+def _refuse_search(body: Fields, message: Fields) -> None:
+    """Raise InvalidRow if the server searched for the model, whose prompt then held more than the request."""
+    context = message.get("context")
+    is_grounded = isinstance(context, dict) and context.get("citations")
+    if is_grounded or message.get("executed_tools") or body.get("search_results") or body.get("citations"):
+        raise InvalidRow(SERVER_TOOL, "search")
+
+
+def _texts_in(parts: list[Fields]) -> Fields:
+    """Return the text and the reasoning in a delta's content parts, as Mistral streams them."""
+    texts: Fields = {"content": ""}
+    for part in objects_of(parts):
+        append_text(texts, "content", part.get("text"))
+        thinking = part.get("thinking")
+        thought = _texts_in(thinking)["content"] if isinstance(thinking, list) else thinking
+        append_text(texts, "reasoning_content", thought)
+    return texts
 
 
 def _add_to_call(calls: list[Fields], piece: Fields) -> None:

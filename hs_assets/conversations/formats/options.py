@@ -38,6 +38,9 @@ def refuse_missing_history(sources: list[Fields]) -> None:
             if name in fields:
                 raise InvalidRow(MISSING_HISTORY, name)
         prompt = fields.get("prompt")
+        context = fields.get("context") if fields is sources[0] and "response" not in fields else None
+        if prompt and "model" in fields and isinstance(context, list) and type(context[0]) is int:  # Ollama's
+            raise InvalidRow(MISSING_HISTORY, "it is token ids under `context`")
         if isinstance(prompt, dict) and str(prompt.get("id")).startswith("pmpt_"):
             raise InvalidRow(MISSING_HISTORY, "a stored prompt")
         stored = fields.get("conversation")

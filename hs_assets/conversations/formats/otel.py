@@ -3,7 +3,7 @@
 from typing import Any
 
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of, unflattened
-from hs_assets.conversations.formats.responses import first_object
+from hs_assets.conversations.formats.responses import first_object, objects_of
 
 NAMESPACES = ("gen_ai", "llm", "ai")
 # Where each namespace has a part of a call, with the newest convention first.
@@ -92,12 +92,13 @@ def to_call(namespace: Fields) -> Fields | None:
     request = fields_of({"system": found["system"], "tools": _items(found["tools"])}) | request
     answer = _items(found["answer"])
     response = namespace.get("response")
-    if first_object(answer):  # there is one message for each choice
-        answer = [{"role": "assistant"} | answer[0]]
+    parameters = first_of(namespace, "invocation_parameters", "request")
+    if first_object(answer):
+        answer = [_one_answer([item for item in answer if isinstance(item, dict)], decoded(parameters))]
     elif answer is None and isinstance(response, dict):
         answer = [{"role": "assistant", "content": response.get("text"), "tool_calls": response.get("toolCalls")}]
         answer[0]["reasoning"] = response.get("reasoning")
-    settings = {"parameters": first_of(namespace, "invocation_parameters", "request"), "outcome": response}
+    settings = {"parameters": parameters, "outcome": response}
     return {"request": request, "output": answer} | settings
 
 
@@ -112,6 +113,20 @@ def to_part(part: Fields) -> Fields | None:
     return None
 
 
+def _one_answer(items: list[Fields], parameters: Any) -> Fields:
+    """Return the first choice. A tracer may list its reasoning, its text and each of its calls as messages."""
+    thoughts = [item for item in items if item.get("role") == "thinking"]
+    first, *others = [item for item in items if item not in thoughts] or [{}]
+    answer = {"role": "assistant"} | first
+    if thoughts:
+        answer["reasoning"] = [item.get("content") or "" for item in thoughts]
+    has_choices = isinstance(parameters, dict) and parameters.get("n") not in (None, 1)
+    for item in () if has_choices else others:
+        if "finish_reason" not in item and isinstance(calls := item.get("tool_calls"), list):
+            answer["tool_calls"] = [*objects_of(answer.get("tool_calls")), *calls]
+    return answer
+
+
 def _first_at(namespace: Fields, places: tuple[str, ...]) -> Any:
     for place in places:
         value: Any = namespace
@@ -120,6 +135,12 @@ def _first_at(namespace: Fields, places: tuple[str, ...]) -> Any:
         if value:
             return value
     return None
+
+
+def _is_parts(value: Any) -> bool:
+    """Return whether the value is a list of content parts, each of which has its payload under its type's name."""
+    part = first_object(value)
+    return part.get("type") in ("text", "image_url", "thinking") and part["type"] in part
 
 
 def _items(value: Any) -> Any:
@@ -134,6 +155,8 @@ def _items(value: Any) -> Any:
         if isinstance(item, dict):
             if "contents" in item:
                 item = {"content": _items(item["contents"])} | item
+            elif item.get("role") != "tool" and _is_parts(parts := decoded(item.get("content"))):
+                item = item | {"content": parts}  # an attribute can hold them only as JSON
             if "tool_calls" in item:
                 item = item | {"tool_calls": _items(item["tool_calls"])}
         items.append(item)

@@ -19,7 +19,8 @@ TURN_LISTS = ("messages", "conversations", "conversation")
 TELLING_NAMES = {
     *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
-    *("call_type", "options", "option_a", "c", "continue_final_message", *options.HISTORY_NAMES),
+    *(*columns.THOUGHTS, *columns.SECOND_OPTIONS, "rejected"),
+    *("call_type", "options", "c", "continue_final_message", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
 OUTCOMES = {*FINISH_NAMES, *STATUS_NAMES, "success"}
 FINISHED = ("stop", "end_turn", "completed", "success", 200, True)
@@ -47,6 +48,8 @@ def plain_messages(fields: Fields, named: tuple[str, ...]) -> list[Message] | No
         return None
     for name in layout.others:
         if not _is_inert(fields[name]) or (name in spans.MARKS and spans.named_kind(fields[name])):
+            return None
+        if name in columns.LABELS and str(fields[name]).lower() == "false":
             return None
         if name in OUTCOMES and fields[name] not in FINISHED:
             return None
@@ -119,7 +122,9 @@ def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:
 
 
 def _is_plain_text(value: Any) -> bool:
-    return type(value) is str and not (value.startswith(SUSPECT_STARTS) or STRUCTURED.match(value) or value.isspace())
+    if type(value) is not str or not value or value.isspace():
+        return False
+    return not (value.startswith(SUSPECT_STARTS) or STRUCTURED.match(value))
 
 
 def _is_inert(value: Any) -> bool:

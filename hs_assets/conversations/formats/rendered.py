@@ -74,6 +74,13 @@ def turns_in_rollout(prompt: str, answer: str) -> list[Fields] | None:
     return None
 
 
+def without_header(answer: str) -> str:
+    """Return the answer to a rendered prompt without the assistant's header, if it starts with that."""
+    found = next(filter(None, (header.match(answer) for header in HEADERS)), None)
+    is_header = found and SPEAKERS.get(found[1], found[1]).lower() in ("assistant", "model")
+    return answer[found.end() :] if found and is_header else answer
+
+
 def without_end(answer: str, is_raw: bool) -> str:
     """Return an answer without the end-of-turn markers and padding after it. `is_raw` says that they are likely."""
     if not answer.rstrip().endswith((">", "]")):

@@ -18,11 +18,11 @@ UNKNOWN_RESPONSE = "unknown response format"
 
 FINISH_NAMES = (
     *("finish_reason", "finish_reasons", "finishreason", "finish_details"),
-    *("stop_reason", "stopreason", "done_reason", "completionreason"),
+    *("stop_reason", "stopreason", "done_reason", "completionreason", "stop_type"),
 )
 UNFINISHED = {
     *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded", "incomplete"),
-    *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "abort", "error", "repetition"),
+    *("content_filter", "content_filtered", "guardrail_intervened", "refusal", "abort", "error", "repetition", "limit"),
     *("safety", "recitation", "blocklist", "prohibited_content", "spii", "malformed_function_call", "pause_turn"),
     *("other", "language", "unexpected_tool_call", "too_many_tool_calls", "insufficient_system_resource", "sensitive"),
     *("max_length", "aborted", "cancelled", "canceled", "timeout", "network_error", "error_limit", "error_toxic"),

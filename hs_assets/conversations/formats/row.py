@@ -18,6 +18,7 @@ from hs_assets.conversations.formats.messages import (
     is_turn,
     is_turns,
     plain_message,
+    reasoning_of,
     text_of,
     to_messages,
 )
@@ -61,10 +62,15 @@ class RowConverter:
         if not response and messages and messages[-1]["role"] == "assistant" and "cut" not in messages[-1]:
             for fields in settings:
                 refuse_cut(fields)
+        if self._is_undesirable():
+            messages = _untrained(messages[:-1] if messages and has_answer(messages[-1]) else messages)
         messages, settings = _take_settings(messages, settings)
         system = self._system_prompt(response)
-        if system.strip() and not any(message["role"] == "system" for message in messages):
+        given = [message["content"] for message in messages if message["role"] == "system"]
+        if system.strip() and not (given and (messages[0]["role"] == "system" or system in given)):
             messages.insert(0, {"role": "system", "content": system})
+        elif system.strip() and messages[0] == {"role": "system", "content": ""}:
+            messages[0]["content"] = system
         elif call.request and call.request.fields.get("instructions") == system and messages:
             _add_instructions(messages, system)
         while messages and messages[-1]["role"] == "assistant" and not has_answer(messages[-1]):
@@ -85,6 +91,14 @@ class RowConverter:
         if variables := options.template_options(settings):
             next(message for message in messages if message["role"] == "user")["template_options"] = variables
         return Conversation(row_id, messages, offered, category=category)
+
+    def _is_undesirable(self) -> bool:
+        """Return whether the row is an unpaired preference, as KTO takes them, that counts against its answer."""
+        fields = self.call.fields
+        is_kto = "kto_tag" in fields or "completion" in fields or columns.list_column(fields)
+        if not is_kto or self.call.is_logged or self.named.assistant or self.named.messages:
+            return False
+        return str(first_of(fields, *columns.LABELS)).lower() == "false"
 
     def _token_columns(self, response: Response | None) -> Fields | None:
         """Return the token ids and masks, if the row is read from them. Turns suit any tokenizer, and win."""
@@ -133,6 +147,9 @@ class RowConverter:
         for fields in self.call.settings:
             if found := first_of(fields, "system_instruction", "systeminstruction"):
                 return found
+        for node in self.call.nodes:  # elsewhere, `system` may name the provider
+            if node.name in ("params", "model_parameters") and "system" in node.fields:
+                return node.fields["system"]
         instructions = response.settings.get("instructions") if response else None
         return instructions if isinstance(instructions, str) else None
 
@@ -147,6 +164,8 @@ class RowConverter:
         if is_list:
             _apply_turn_weights(messages, call.fields)
             messages = self._without_rendering(messages)
+        if messages and has_answer(messages[-1]) and self._has_other_chosen(messages[-1]):
+            messages.pop()
         last = messages[-1] if messages else {"role": "", "content": ""}
         is_whole = is_list and has_answer(last) and not (call.is_request or named.assistant)
         if is_whole and not response and not (self._is_prefill(last, None) and columns.answer_columns(call.fields)):
@@ -157,12 +176,22 @@ class RowConverter:
         if is_whole and (not answer or _is_same_answer(last, answer[-1])):
             return messages
         if answer and answer[0]["role"] in ("system", "user"):  # a preference set's `chosen` repeats the prompt
-            return answer
+            starts = (turn for turn in range(len(messages)) if messages[turn:] == answer[: len(messages) - turn])
+            return _untrained(messages[: next(starts, 0)]) + answer
         if answer and answer[0]["role"] == "assistant" and self._is_prefill(last, response):
             _continue(messages.pop(), answer[0])
         if call.is_request or (is_list and answer):  # earlier answers are trained in another row, or are made up
-            messages = [message | {"train": False} if has_answer(message) else message for message in messages]
+            messages = _untrained(messages)
         return messages + answer
+
+    def _has_other_chosen(self, last: Message) -> bool:
+        """Return whether the row is a preference pair whose list of turns ends in another answer than the chosen."""
+        fields = self.call.fields
+        if self.named.messages or self.named.assistant or not {"chosen", "rejected"} <= fields.keys():
+            return False
+        if is_turns(fields["chosen"]):
+            return not _is_same_answer(last, to_messages(fields["chosen"])[-1])
+        return fields["chosen"] != fields["rejected"] == last["content"]
 
     def _without_rendering(self, messages: list[Message]) -> list[Message]:
         """Return the turns with a rendered prompt taken apart, where a tracer or a script has made it the user's."""
@@ -199,7 +228,7 @@ class RowConverter:
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
         if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
             found = ["input"]
-        if not found and isinstance(fields.get("chosen"), list):
+        if not found and (isinstance(fields.get("chosen"), list) or _chosen_in_text(fields)):
             return [], True
         found = found or _other_prompt_columns(fields)
         if len(found) != 1:
@@ -214,9 +243,24 @@ class RowConverter:
             return to_messages(prompt, ("user",)), True
         if isinstance(prompt, list) and self.call.request and not isinstance(prompt[0], dict):
             raise InvalidRow(NOT_LOGGED, "its prompt is token ids, and its answer has none")
-        text = self._with_context(found[0], text_of(prompt))
-        history = first_of(fields, *columns.HISTORIES)
-        return [*(to_messages(history) if history else ()), plain_message("user", text)], False
+        if columns.is_record(prompt) and not self.call.is_logged:
+            raise AmbiguousColumns(UNKNOWN, self.row)
+        asked = plain_message("user", self._with_context(found[0], text_of(prompt)))
+        return [*self._history(asked), asked], False
+
+    def _history(self, asked: Message) -> list[Message]:
+        """Return the turns before the prompt. An application may have added the prompt, and its answer, to them."""
+        fields = self.call.fields
+        turns = first_of(fields, *columns.HISTORIES) or (
+            fields["context"] if _is_turn_list(fields.get("context")) else []
+        )
+        history = to_messages(turns)
+        if history[-1:] == [asked]:
+            return history[:-1]
+        is_repeated = history[-2:-1] == [asked] and history[-1]["content"] in map(
+            fields.get, columns.answer_columns(fields)
+        )
+        return history[:-2] if is_repeated else history
 
     def _unquoted(self, value: Any) -> Any:
         """Return a text without its JSON encoding, if the row is a span that stores both its input and output so."""
@@ -247,8 +291,9 @@ class RowConverter:
         if plain_name(column) not in columns.KNOWN:
             return prompt
         names = [name for name in columns.CONTEXTS if name in fields and name not in (column, *self.named_columns)]
-        texts = [text_of(fields[name]) for name in names]
-        if not self.named.user and columns.has_options(fields):
+        values = [fields[name] for name in names if name != "context" or not _is_turn_list(fields[name])]
+        texts = [text_of(value) for value in values if not columns.is_record(value)]
+        if not self.named.user and (columns.has_options(fields) or len(texts) < len(values)):
             raise AmbiguousColumns(AMBIGUOUS, self.row)
         contexts = [text for text in texts if text.strip() and text != prompt]
         return "\n\n".join(filter(None, [prompt, *contexts]))
@@ -270,7 +315,7 @@ class RowConverter:
             text = messages[0]["content"]
             prompt = str(first_of(fields, "prompt", "input", "inputs") or "")
             if self._is_rendered or any(source.get("echo") is True for source in self.call.settings):
-                text = text.removeprefix(prompt)
+                text = rendered.without_header(text.removeprefix(prompt))
             if self._is_rendered and (turns := rendered.turns_in_rollout(prompt, text)):
                 return to_messages(turns)
             messages[0]["content"] = rendered.without_end(text, self._is_rendered)
@@ -286,10 +331,16 @@ class RowConverter:
             return to_messages(turns)
         elif column := self._find_answer_column(is_structured):
             answer = fields[column]
+        elif tools.are_calls(fields.get("tool_calls")):
+            return to_messages([{"role": "assistant", "tool_calls": fields["tool_calls"]}])
         else:
             return []
         if column == "response":
             refuse_error_status(fields)
+        if column == "chosen" and (turns := _chosen_in_text(fields)):
+            return to_messages(turns)
+        if column == "answers" and "tools" in fields and tools.are_calls(answer):
+            return to_messages([{"role": "assistant", "tool_calls": answer}])
         answer = self._unquoted(answer)
         answer = text_lists.as_answer(answer, column, self.call, is_structured)
         if turns := answers.turns_in(answer, is_structured, self.call.is_logged):
@@ -299,10 +350,19 @@ class RowConverter:
         answer = answers.single_answer(answer, column)
         content = answer if isinstance(answer, list) else text_of(answer)
         messages = to_messages([{"role": "assistant", "content": content}])
-        reasoning = first_of(fields, *REASONING)
-        if isinstance(reasoning, str) and not isinstance(answer, list) and not options.is_switch(reasoning):
+        if isinstance(content, str) and (reasoning := self._reasoning_in_column(content)):
             messages[0]["reasoning_content"] = reasoning
         return messages
+
+    def _reasoning_in_column(self, answer: str) -> str:
+        """Return the reasoning in a column of its own, which holds a text or a list of steps, or else nothing."""
+        fields = self.call.fields
+        others = [name for name in columns.THOUGHTS if name not in self.named_columns]
+        value = first_of(fields, *REASONING, *others)
+        if not all(isinstance(step, str) for step in (value if isinstance(value, list) else [value])):
+            return ""
+        reasoning = reasoning_of({"reasoning": value})
+        return "" if fields.keys().isdisjoint(REASONING) and reasoning.strip() in answer else reasoning
 
     def _find_answer_column(self, is_structured: bool) -> str | None:
         """Return the one column that holds the answer, or None. Raise where leaving it out might lose an answer."""
@@ -351,6 +411,25 @@ def _apply_turn_weights(messages: list[Message], fields: Fields) -> None:
     for message, weight in zip(turns, weights, strict=True) if len(turns) == len(weights) else ():
         if message["role"] == "assistant" and weight in UNTRAINED:
             message["train"] = False
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    return [message | {"train": False} if has_answer(message) else message for message in messages]
+
+
+def _is_turn_list(value: Any) -> bool:
+    return isinstance(value, list) and is_turns(value)
+
+
+def _chosen_in_text(fields: Fields) -> list[Fields] | None:
+    """Return the turns of `chosen`, if it is a text that holds them as a list or rendered. Else return None."""
+    chosen = fields.get("chosen")
+    if not isinstance(chosen, str) or "rejected" not in fields:
+        return None
+    if is_turns(chosen) and is_turns(fields["rejected"]) and answers.is_said_by_model(decoded(chosen)[-1]):
+        return decoded(chosen)
+    turns = rendered.turns_of(chosen)
+    return [{key: value for key, value in turn.items() if key != "prefix"} for turn in turns] if turns else None
 
 
 def _is_same_answer(first: Message, second: Message) -> bool:

@@ -10,6 +10,7 @@ from hs_assets.conversations.formats.fields import Fields, decoded, first_of, wi
 
 SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 TOOL_NAMES = ("tools", "functions", "available_tools", "tool_definitions", "tool_schemas", "tool_specs", "oai_tools")
+ARGUMENT_NAMES = ("arguments", "parameters", "input", "args", "params", "tool_input", "tool_args", "tool_arguments")
 GROUP_NAMES = ("functionDeclarations", "function_declarations", "tools")
 # Tools that the server runs and describes to the model itself. They have no name and no schema.
 HOSTED_TOOL = re.compile(
@@ -32,7 +33,7 @@ def to_tools(value: Any) -> list[Fields] | None:
 
 def find_tools(sources: list[Fields]) -> list[Fields] | None:
     """Return the first tool definitions in these objects. Only the first object's `tools` must be well formed."""
-    if tools := first_of(sources[0], "tools", "functions"):
+    if tools := _as_list(sources[0].get("tools")) or sources[0].get("functions"):
         return to_tools(tools)
     for fields in sources:
         for name in TOOL_NAMES:
@@ -85,6 +86,14 @@ def are_listed_in(system: Message, tools: list[Fields]) -> bool:
 def to_calls(value: Any) -> list[Fields]:
     """Return the tool calls in OpenAI's form, with their arguments as objects."""
     return [_call(call) for call in _as_list(value)]
+
+
+def are_calls(value: Any) -> bool:
+    """Return whether the value is a list of tool calls, or holds one as text."""
+    functions = [decoded(item.get("function", item)) if isinstance(item, dict) else None for item in _as_list(value)]
+    return bool(functions) and all(
+        isinstance(call, dict) and {"name", "arguments"} <= call.keys() for call in functions
+    )
 
 
 def is_padded(tools: Any) -> bool:
@@ -157,7 +166,7 @@ def _custom_tool_as_function(tool: Fields) -> Fields:
 
 def _call(call: Any) -> Fields:
     function = _function(call, "malformed tool call")
-    arguments = decoded(first_of(function, "arguments", "parameters", "input", "args")) or {}
+    arguments = decoded(first_of(function, *ARGUMENT_NAMES)) or {}
     if function.get("type") == "custom_tool_call":
         arguments = {"input": function.get("input", "")}
     if not isinstance(arguments, dict):  # templates encode them, so they must not be text

@@ -1,0 +1,175 @@
+"""Rows in the shapes of published datasets, chat apps and tracers. Each is read whole, or refused for its cause."""
+
+import json
+
+import pytest
+
+from hs_assets.conversations.conversation import InvalidRow
+from hs_assets.conversations.formats.detect import FormatDetector
+from hs_assets.recipe.data import Columns
+from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.reading import assistant, jsonl, read, user
+
+SYSTEM = {"role": "system", "content": "S"}
+PAIR = [user("Q"), assistant("A")]
+WORSE = [user("Q"), assistant("B")]
+TWICE = [*PAIR, user("Q2"), assistant("A2")]
+LAST_ONLY = [user("Q"), assistant("A", train=False), *TWICE[2:]]
+THOUGHT = [user("Q"), assistant("A", reasoning_content="R")]
+FUNCTION = {"name": "f", "arguments": {"x": 1}}
+CALL = {"type": "function", "function": FUNCTION}
+CALLED = [user("Q"), assistant("", tool_calls=[CALL])]
+TRANSCRIPT = "\n\nHuman: Q\n\nAssistant: "
+REQUEST = {"model": "m", "messages": [user("Q")]}
+REPLY = {"choices": [{"message": assistant("A"), "finish_reason": "stop"}]}
+THINKING = {"type": "thinking", "thinking": "R"}
+TEXT = {"type": "text", "text": "A"}
+
+
+def convert(row, **named):
+    return FormatDetector(Columns(**named)).conversation(row)
+
+
+def answered(content, **fields):
+    return {"messages": [user("Q"), assistant(content, **fields)]}
+
+
+def span(*answers, prompt="Q"):
+    return {"attributes": {"gen_ai.prompt": [user(prompt)], "gen_ai.completion": list(answers)}}
+
+
+def stream(*contents):
+    events = [{"choices": [{"delta": {"content": content}}]} for content in contents]
+    return [*events, {"choices": [{"delta": {}, "finish_reason": "stop"}]}]
+
+
+SHAPES = {
+    "a pair of transcripts": ({"rejected": TRANSCRIPT + "B", "chosen": TRANSCRIPT + "A"}, PAIR),
+    "a pair as pandas prints it": ({"prompt": "Q", "chosen": repr(PAIR), "rejected": repr(WORSE)}, PAIR),
+    "a pair beside the rejected turns": ({"messages": WORSE, "chosen": PAIR, "rejected": WORSE}, PAIR),
+    "a pair of texts beside them": ({"messages": WORSE, "chosen": "A", "rejected": "B"}, PAIR),
+    "a pair without its system turn": ({"prompt": [SYSTEM, user("Q")], "chosen": PAIR}, [SYSTEM, *PAIR]),
+    "a pair without its history": ({"prompt": "Q2", "history": PAIR, "chosen": TWICE[2:]}, LAST_ONLY),
+    "a chosen response": ({"messages": [user("Q")], "rejected_response": "B", "chosen_response": "A"}, PAIR),
+    "an answer with its header": ({"prompt": "<|user|>\nQ</s>\n", "chosen": "<|assistant|>\nA</s>\n"}, PAIR),
+    "an undesirable completion": ({"prompt": "Q", "completion": "B", "label": "False"}, [user("Q")]),
+    "an undesirable last turn": ({"messages": TWICE, "label": False}, LAST_ONLY[:3]),
+    "a desirable completion": ({"prompt": "Q", "completion": "A", "label": True}, PAIR),
+    "another kind of label": ({"question": "Q", "answer": "A", "label": False}, PAIR),
+    "ranked answers": ({"prompt": "Q", "answers": [{"answer": "B", "rank": 2}, {"answer": "A", "rank": 1}]}, PAIR),
+    "scored answers": ({"question": "Q", "answers": {"text": ["B", "A"], "score": [1, 9]}}, PAIR),
+    "answers with their models": ({"question": "Q", "responses": [{"model": "m", "response": "A"}]}, PAIR),
+    "answers in a cell": ({"question": "Q", "answers": "['A', 'B']"}, PAIR),
+    "no answers": ({"question": "Q", "answers": {"text": [], "answer_start": []}}, [user("Q")]),
+    "an answer that has a type": (
+        {"prompt": "Q", "output": {"type": "depth", "value": 4, "unit": "m"}},
+        [user("Q"), assistant('{"type": "depth", "value": 4, "unit": "m"}')],
+    ),
+    "a chain of thought": ({"Question": "Q", "Complex_CoT": "R", "Response": "A"}, THOUGHT),
+    "one that the answer repeats": ({"question": "Q", "cot": "A", "answer": "A"}, PAIR),
+    "steps of reasoning": ({"question": "Q", "reasoning": ["R"], "answer": "A"}, THOUGHT),
+    "reasoning in tags": ({"question": "Q", "reasoning": "<think>\nR\n</think>", "answer": "A"}, THOUGHT),
+    "a message as columns": ({"input": "Q", "content": "A", "reasoning_content": "R"}, THOUGHT),
+    "reasoning as a field and a part": (answered([THINKING, TEXT], reasoning_content="R"), THOUGHT),
+    "reasoning in camel case": (answered("A", reasoningContent="R"), THOUGHT),
+    "a gateway's reasoning": (answered("A", thinking_blocks=[THINKING]), THOUGHT),
+    "reasoning as HTML": (
+        answered('<details type="reasoning" done="true">\n<summary>Done</summary>\n> R\n</details>\nA', id="2"),
+        THOUGHT,
+    ),
+    "a turn that is a thought": ({"messages": [user("Q"), assistant("R", isThought=True), PAIR[1]]}, THOUGHT),
+    "calls as answers": ({"query": "Q", "answers": json.dumps([FUNCTION]), "tools": [{"name": "f"}]}, CALLED),
+    "calls in a column": ({"prompt": "Q", "response": "", "tool_calls": [CALL]}, CALLED),
+    "calls in camel case": (answered("", toolCalls=[CALL]), CALLED),
+    "arguments under another name": (answered("", tool_calls=[{"name": "f", "params": {"x": 1}}]), CALLED),
+    "a result under its own name": (
+        {"messages": [*CALLED, {"role": "tool", "result": "7"}]},
+        [*CALLED, {"role": "tool", "content": "7"}],
+    ),
+    "an exchange": ({"conversation": [{"human": "Q", "reasoning": "R", "completion": "A"}]}, THOUGHT),
+    "an exchange with an input": (
+        {"conversation": [{"instruction": "Q", "input": "I", "output": "A"}]},
+        [user("Q\n\nI"), PAIR[1]],
+    ),
+    "roles and texts": ({"conversations": [["Human", "Q"], ["gpt", "A"]]}, PAIR),
+    "a history with the prompt": ({"history": TWICE[:3], "query": "Q2", "response": "A2"}, TWICE),
+    "a history with the answer": ({"history": TWICE, "query": "Q2", "response": "A2"}, TWICE),
+    "a history as the context": ({"context": PAIR, "question": "Q2", "answer": "A2"}, TWICE),
+    "a history in a request": ({"request": {"chat_history": PAIR, "message": "Q2"}, "response": "A2"}, LAST_ONLY),
+    "retrieved texts": ({"question": "Q", "contexts": ["C"], "answer": "A"}, [user("Q\n\nC"), PAIR[1]]),
+    "a system prompt in camel case": ({"systemPrompt": "S", "messages": PAIR}, [SYSTEM, *PAIR]),
+    "one beside an empty turn": ({"system": "S", "messages": [SYSTEM | {"content": ""}, *PAIR]}, [SYSTEM, *PAIR]),
+    "one beside a later turn": (
+        {"system": "T", "messages": [*PAIR, SYSTEM]},
+        [SYSTEM | {"content": "T"}, *PAIR, SYSTEM],
+    ),
+    "one among the parameters": ({**REQUEST, "response": REPLY, "model_parameters": {"system": "S"}}, [SYSTEM, *PAIR]),
+    "one branch of a tree": (
+        {"messages": [user("Q", id="1", parentId=None), assistant("A", parentId="1", done=True)]},
+        PAIR,
+    ),
+    "turns that all name their thread": ({"messages": [turn | {"parent_id": "t"} for turn in TWICE]}, TWICE),
+    "streamed parts": ({"request": REQUEST, "response": stream([THINKING], [TEXT])}, THOUGHT),
+    "llama.cpp": ({"request": {"prompt": "Q"}, "response": {"content": "A", "tokens_predicted": 1}}, PAIR),
+    "a span's reasoning": (span({"role": "thinking", "content": "R"}, assistant("A")), THOUGHT),
+    "a span's call": (span(assistant(""), assistant("", tool_calls=[CALL])), CALLED),
+    "a span's choices": (span(assistant("A"), assistant("B")), PAIR),
+    "a span's parts": (span(assistant("A"), prompt=json.dumps([TEXT | {"text": "Q"}])), PAIR),
+}
+DROPS = [
+    ({"messages": [user("Q", id=1), assistant("B", parentId=1), assistant("A", parentId=1)]}, "several branches"),
+    (answered("It", parentId="1", done=False), "answer cut off"),
+    ({"messages": [user("Q", attachments=[{"file_name": "a.txt"}]), PAIR[1]]}, "content that is not text"),
+    (answered([{"type": "tool_use", "name": "f"}, {"type": "tool_result", "content": "7"}, TEXT]), "server-side tool"),
+    (answered('<details type="tool_calls" done="true" name="f"></details>A', id="2"), "server-side tool"),
+    (answered("A", toolInvocations=[{"toolName": "f", "result": 7}]), "malformed message"),
+    (answered("A", function_calls="f(x=1)"), "malformed tool call"),
+    ({"messages": [*CALLED, user("", tool_results=[{"result": "7"}]), PAIR[1]]}, "malformed message"),
+    ({"messages": [{"user": "ann", "text": "Q"}, {"user": "bot", "text": "A"}]}, "malformed message"),
+    ({"conversation": [{"user": "Q", "final_reply": "A"}]}, "malformed message"),
+    ({"prompt": "Q", "chosen": repr(PAIR).replace("}, {", "}\n {")}, "malformed message"),
+    ({"question": "Q", "answers": "{'text': array(['A'], dtype=object)}"}, "malformed message"),
+    ({"question": "Q", "option1": "x", "option2": "y", "answer": "1"}, "ambiguous columns"),
+    ({"question": "Q", "options": "a) x, b) y", "answer": "a"}, "ambiguous columns"),
+    ({"request": REQUEST, "response": REPLY | {"search_results": [{"title": "t"}]}}, "server-side tool"),
+    ({"request": {"model": "m", "prompt": "Q", "context": [1, 2]}, "response": "A"}, "history not in the log"),
+    ({"request": {"prompt": "Q"}, "response": {"content": "It", "stop_type": "limit"}}, "answer cut off"),
+    ({"inputs": "Q", "response": {"generated_text": "It", "details": {"finish_reason": "length"}}}, "answer cut off"),
+]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_row_is_read_whole(name):
+    row, expected = SHAPES[name]
+    assert convert(row).messages == expected
+
+
+@pytest.mark.parametrize(("row", "reason"), DROPS)
+def test_a_row_that_cannot_be_read_whole_is_dropped(row, reason):
+    with pytest.raises(InvalidRow) as raised:
+        convert(row)
+    assert raised.value.reason == reason
+
+
+def test_naming_the_answer_overrules_its_label():
+    assert convert({"prompt": "Q", "completion": "A", "label": False}, assistant="completion").messages == PAIR
+
+
+def test_an_empty_list_of_tools_hides_no_functions():
+    assert convert({"messages": PAIR, "tools": "[]", "functions": [{"name": "f"}]}).tools
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        ({"prompt": "Q", "response": "B", "chosen": "A"}, "assistant: chosen"),
+        ({"prompt": "Q", "response_0": "B", "response_1": "A", "better_response_id": 1}, "compares two answers"),
+        ({"instruction": "S", "user": "Q", "assistant": "A"}, "system: instruction, user: user"),
+        ({"inputs": {"question": "Q"}, "outputs": {"answer": "A"}}, "user: inputs.question, assistant: outputs.answer"),
+        ({"question": "Q", "answer": "A", "context": {"title": ["t"]}}, "will then lack its context"),
+        ({"question": "Q", "answer": "A", "options": ["x", "y"]}, "will then lack its choices"),
+    ],
+)
+def test_the_advice_leads_to_the_right_turns(tmp_path, row, advice):
+    with pytest.raises(UserError, match=advice):
+        read(jsonl(tmp_path, [row]))
