@@ -2,10 +2,12 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from hs_assets import api
 from hs_assets.engines.vllm.installation import import_vllm, vllm_installed
@@ -29,10 +31,14 @@ def test_a_swapped_draft_is_accepted_as_after_a_cold_start_and_changes_no_answer
     project.target = target_of_two_kinds(tmp_path / "target", CASES[method](**SIZES))
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     draft = {"type": method, "epochs": 12, "learning_rate": 0.002}
+    if method != "dspark":
+        draft["vocab_size"] = 128  # so that the two versions map their vocabularies differently
     write_recipe(project, draft, target={"dtype": dtype}, states={"engine": "torch"}, refresh={"enabled": False})
     for rows in (tiny.sums(0, 48), flags(0, 48)):  # only v0002 knows the flags
         project.data(rows)
         night(project)
+    first, second = (load_file(Path(draft["path"], "model.safetensors")) for draft in project.status()["drafts"])
+    assert method == "dspark" or not first["d2t"].equal(second["d2t"])
     folder, server, asked = tmp_path / "draft", Server(), flags(200, 202)
 
     def release(version):

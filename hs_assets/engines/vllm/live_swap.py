@@ -17,6 +17,7 @@ from typing import Any
 
 CURRENT_LINK = ".current"  # in the folder, to the copy that is in force
 RELEASE_FILE = "release.json"
+WEIGHTS_FILE = "model.safetensors"
 VERSION_HEADER = "x-draft-version"  # on the replies of /metrics
 POLL_SECONDS = 1
 # The first vLLM that can reload each method's drafts. In 0.33, a block draft's fused buffers crash the next step.
@@ -51,7 +52,7 @@ class FollowReleases:
         if not link.is_symlink():
             log.error("The draft will not be swapped: its folder is not one that `hs-assets release --out` keeps.")
             return
-        config = (link / "config.json").read_bytes()
+        served = _fixed_parts(link)
         handled = None
         if _is_older_than_this_process(link):  # or else the workers may have loaded the copy before it
             handled = link.readlink()
@@ -60,23 +61,23 @@ class FollowReleases:
             try:
                 if link.readlink() != handled:
                     handled = link.readlink()
-                    await self._swap(state.engine_client, link.parent / handled, config)
+                    await self._swap(state.engine_client, link.parent / handled, served)
             except FileNotFoundError:  # the folder is being made again
                 handled = None
             except Exception:
                 log.exception("The draft could not be swapped. Restart the server to serve the released one.")
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _swap(self, engine: Any, copy: Path, served_config: bytes) -> None:
+    async def _swap(self, engine: Any, copy: Path, served: dict[str, Any]) -> None:
         """Load a copy's weights between two steps. Running requests wait, and then continue."""
         version = _release_in(copy)["version"]
-        if obstacle := _obstacle(copy, served_config):
+        if obstacle := _obstacle(copy, served):
             log.warning("Draft %s is not swapped in: %s. Restart the server to serve it.", version, obstacle)
             return
         # The cache holds the old draft's keys and values, with which the new one would be accepted less.
         await engine.pause_generation(mode="keep", clear_cache=True)
         try:
-            errors = await engine.collective_rpc("load_draft_weights", args=(str(copy / "model.safetensors"),))
+            errors = await engine.collective_rpc("load_draft_weights", args=(str(copy / WEIGHTS_FILE),))
         finally:
             await engine.resume_generation()
         if any(errors):
@@ -130,16 +131,29 @@ def _without_shared_modules(draft: Any, target: Any) -> Iterator[set[str]]:
             setattr(parent, name, child)
 
 
-def _obstacle(copy: Path, served_config: bytes) -> str | None:
+def _obstacle(copy: Path, served: dict[str, Any]) -> str | None:
     """Return why a copy's weights cannot replace the served ones, or None if they can."""
     import vllm
 
     method = _release_in(copy)["method"]
     if method not in SWAPPABLE_FROM or vllm.__version_tuple__[:2] < SWAPPABLE_FROM[method]:
         return f"{method} drafts cannot be swapped in vLLM {vllm.__version__}"
-    if json.loads((copy / "config.json").read_bytes()) != json.loads(served_config):
-        return "its config differs from the served one"
+    for name, part in _fixed_parts(copy).items():
+        if part != served.get(name):
+            return f"its {name} differs from the served one"
     return None
+
+
+def _fixed_parts(copy: Path) -> dict[str, Any]:
+    """Return, by name, the parts of a draft that vLLM reads only as it starts."""
+    from safetensors import safe_open
+
+    parts = {"config": json.loads((copy / "config.json").read_bytes())}
+    if _release_in(copy)["method"] == "dspark":  # for probabilistic drafts, its speculator keeps a copy of the map
+        with safe_open(copy / WEIGHTS_FILE, "numpy") as tensors:
+            names = tensors.keys()
+            parts["vocabulary"] = tensors.get_tensor("d2t").tolist() if "d2t" in names else None
+    return parts
 
 
 def _release_in(copy: Path) -> dict[str, Any]:
