@@ -1,6 +1,7 @@
 """Chooses the reduced vocabulary that a draft's LM head scores, and converts it to and from the servers' maps."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 
 DEFAULT_SIZE = 32_000
 VOCABULARY_MAPS = ("d2t", "t2d")  # the tensors that map the draft's ids to the target's, and back
+HEAD_START = 1.5  # added to the count of a token that the draft has, so that none gives way to one that appears once
+
+# Returns a warm start's new vocabulary, from its present one, the tokens' counts and the recipe's `vocab_size`.
+VocabularyUpdate = Callable[[Tensor, np.ndarray, int | None], Tensor]
 
 
 def default_vocabulary_size(used: int) -> int:
@@ -20,6 +25,18 @@ def choose_vocabulary(counts: np.ndarray, size: int | None) -> Tensor:
     size = size or default_vocabulary_size(int(np.count_nonzero(counts)))
     most_frequent = np.argsort(-counts, kind="stable")[:size]
     return torch.from_numpy(np.sort(most_frequent))
+
+
+def reselect_vocabulary(ids: Tensor, counts: np.ndarray, size: int | None) -> Tensor:
+    """Return `ids` with the rarest replaced by more frequent answer tokens.
+
+    The size grows only if the answers' distinct tokens outnumber it, since a server must restart for another size.
+    """
+    used = int(np.count_nonzero(counts))
+    wanted = (size or default_vocabulary_size(used)) if used > len(ids) else 0
+    scores = counts.astype(float)
+    scores[ids.cpu().numpy()] += HEAD_START
+    return choose_vocabulary(scores, max(len(ids), wanted))
 
 
 def extend_vocabulary(ids: Tensor, counts: np.ndarray, size: int | None) -> Tensor:

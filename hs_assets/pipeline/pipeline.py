@@ -365,6 +365,7 @@ class Pipeline:
             settings=defaults.fill("draft", self.recipe.draft),
             validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
             start=start,
+            replaces_tokens=True,
         )
 
     @property

@@ -70,9 +70,12 @@ class DraftDataset:
         return random.permutation(self.training.repeat(repeats))
 
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
-        """Return each token's weighted count in the training answers. A refresh counts only the new answers."""
+        """Return each token's weighted count in the training answers.
+
+        A refresh that can only add tokens counts only the new answers.
+        """
         counts = np.zeros(vocabulary_size)
-        only_new = self._inputs.refresh and not self._inputs.adaptation
+        only_new = self._inputs.refresh and not (self._inputs.adaptation or self._inputs.replaces_tokens)
         counted = self._unmerged[~self.replay_plan.seen[self._unmerged]] if only_new else self._unmerged
         by_chunk = np.split(counted, np.searchsorted(counted, self.loader.chunk_starts[1:-1]))
         for chunk, samples in zip(self._inputs.chunks, by_chunk, strict=True):

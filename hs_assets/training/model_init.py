@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import from_export, load_draft, new_draft
-from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, choose_vocabulary, extend_vocabulary, vocabulary_tensors
+from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, VocabularyUpdate, choose_vocabulary, vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.warm_start import require_match
 from hs_assets.states.shards import Batch
@@ -28,20 +28,20 @@ def init_draft(
     device: torch.device,
     dtype: torch.dtype,
     folder: str | None = None,
-    add_tokens: bool = False,
+    update_vocabulary: VocabularyUpdate | None = None,
 ) -> Draft:
     """Return a new draft, or the one in `folder`, calibrated on the data.
 
     `token_counts` returns how often each token appears in the answers. A draft from a folder keeps its vocabulary,
-    and `add_tokens` extends that with the data's tokens as far as there is room.
+    unless `update_vocabulary` is given.
     """
     torch.manual_seed(settings.seed)
     if folder:
         draft = load_draft(folder, target, settings)
         require_match(draft.method, draft.layers, draft.max_steps, settings, layers, folder)
         is_as_wide = draft.config.get("hidden_size") == target.embedding.shape[1]  # so it can take the target's rows
-        if add_tokens and is_as_wide and len(draft.vocabulary) < len(target.embedding):
-            vocabulary = extend_vocabulary(draft.vocabulary, token_counts(), settings.vocab_size)
+        if update_vocabulary and is_as_wide and len(draft.vocabulary) < len(target.embedding):
+            vocabulary = update_vocabulary(draft.vocabulary, token_counts(), settings.vocab_size)
             draft = _with_vocabulary(draft, target, vocabulary)
         draft.to(device)
     else:
@@ -70,15 +70,16 @@ def trains_in_float8(settings: DraftSettings, hidden_size: int, device: torch.de
 
 
 def _with_vocabulary(draft: Draft, target: TargetParts, vocabulary: Tensor) -> Draft:
-    """Return the draft with a larger vocabulary. A new token gets the target's row of the LM head, and else zeros."""
+    """Return the draft with another vocabulary. A new token gets the target's row of the LM head, and else zeros."""
     tensors = draft.export() | draft.extra_tensors
     tensors = {name: tensor for name, tensor in tensors.items() if name not in VOCABULARY_MAPS}
     is_old = torch.isin(vocabulary, draft.vocabulary)
+    is_kept = torch.isin(draft.vocabulary, vocabulary)
     for name in draft.vocabulary_row_tensors:
         rows = tensors[name].new_zeros(len(vocabulary), tensors[name].shape[1])
         if name == "lm_head.weight":
             rows.copy_(target.head.weight[vocabulary] * target.head.scale)
-        tensors[name] = rows.index_put_((is_old,), tensors[name])
+        tensors[name] = rows.index_put_((is_old,), tensors[name][is_kept])
     tensors |= vocabulary_tensors(vocabulary, len(target.embedding))
     config = draft.config | {"draft_vocab_size": len(vocabulary)}
     return from_export(config, tensors, target, "the starting draft", draft.settings)

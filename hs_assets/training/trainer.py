@@ -10,6 +10,7 @@ import torch
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import save_draft
+from hs_assets.drafts.vocabulary import VocabularyUpdate, extend_vocabulary, reselect_vocabulary
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.states.shards import Batch
 from hs_assets.store.artifacts import Manifest, Writer
@@ -187,11 +188,17 @@ class Trainer:
             self._device,
             self._dtype,
             folder=self._warm_start_folder(),
-            add_tokens=bool(self._inputs.refresh),
+            update_vocabulary=self._vocabulary_update(),
         )
         for tensor in draft.state_dict().values():
             self._ranks.broadcast(tensor)
         return draft
+
+    def _vocabulary_update(self) -> VocabularyUpdate | None:
+        """Return how a warm start's vocabulary follows the data. A version keeps the rule that its checkpoints have."""
+        if self._inputs.replaces_tokens:
+            return reselect_vocabulary
+        return extend_vocabulary if self._inputs.refresh else None
 
     def _warm_start_folder(self) -> str | None:
         """Return the folder of the draft to warm-start from, after verifying its checksums, or None."""

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from hs_assets.drafts.vocabulary import vocabulary_of
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.release import gate
 from hs_assets.stages.worker import Worker
 from hs_assets.training.dataset import DraftDataset
@@ -20,7 +21,7 @@ from hs_assets.utils.errors import UserError
 from hs_assets_tests.support.fitted import altered
 from hs_assets_tests.support.model_hub import hub
 from hs_assets_tests.support.nights import finish, night, planned, write_recipe
-from hs_assets_tests.support.tiny import VOCABULARY, sums
+from hs_assets_tests.support.tiny import VOCABULARY, make_tokenizer, sums
 
 
 def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(released):
@@ -140,21 +141,31 @@ def test_datasets_share_the_replay_evenly_as_far_as_their_rows_go(replay, tokens
     assert lesson.weight_factors(np.arange(4), sizes) * sizes == pytest.approx([*tokens, 100])
 
 
-def test_a_refresh_keeps_what_each_row_of_the_head_means(project):
+@pytest.mark.parametrize("kind", ["refresh", "start", "refresh that 0.1 planned"])
+def test_a_full_vocabulary_admits_the_tokens_of_new_traffic_and_keeps_what_each_row_means(project, kind):
     def head(draft):
         tensors = load_file(f"{draft['path']}/model.safetensors")
         return dict(zip(vocabulary_of(tensors, VOCABULARY).tolist(), tensors["lm_head.weight"], strict=True))
 
-    write_recipe(project, draft={"epochs": 1, "vocab_size": 64})
+    draft = {"epochs": 1, "vocab_size": 64, "learning_rate": 0.001}
+    write_recipe(project, draft)
     project.data(sums(0, 12))
     night(project)
-    project.data(
-        sums(0, 12) + [{"question": f"Say {n}", "answer": f"Zebras quiz jumpy foxes, why? {n}"} for n in range(12)]
-    )
-    Worker().draft(project.pipeline(), planned(project).inputs)
+    answer = "Zebras quiz jumpy foxes, why?"
+    project.data(sums(0, 12) + [{"question": f"Say {n}", "answer": answer} for n in range(12)])
+    if kind == "start":
+        write_recipe(project, draft | {"start": "v0001"})
+    inputs = planned(project).inputs
+    assert bool(inputs.refresh) == (kind != "start")
+    if "0.1" in kind:
+        inputs = DraftSpec(**inputs.model_dump(exclude={"replaces_tokens"}))
+    Worker().draft(project.pipeline(), inputs)
+
     before, after = map(head, project.status()["drafts"])
-    assert before.keys() <= after.keys()
-    assert all(torch.cosine_similarity(row, after[token], 0) > 0.95 for token, row in before.items())
+    new_tokens = set(make_tokenizer().encode(answer)) - before.keys()
+    assert new_tokens and len(after) == 64
+    assert after.keys() - before.keys() == (set() if "0.1" in kind else new_tokens)
+    assert all(torch.cosine_similarity(before[token], after[token], 0) > 0.95 for token in before.keys() & after.keys())
 
 
 def test_a_start_is_pinned_by_its_content_wherever_it_comes_from(released):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hs_assets.drafts.checkpoint_io import load_draft, save_draft
+from hs_assets.drafts.vocabulary import extend_vocabulary, reselect_vocabulary
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.training.model_init import init_draft
@@ -17,12 +18,12 @@ each_kind = pytest.mark.parametrize("keys", KINDS, ids=str)
 NEW_TOKENS = np.arange(512) % 16 == 2
 
 
-def warm(folder, target, settings, add_tokens=False, layers=(1, 3, 4)):
+def warm(folder, target, settings, update=None, layers=(1, 3, 4)):
     def sample():
         return make_batch(seed=5)
 
     return init_draft(
-        target, settings, list(layers), lambda: NEW_TOKENS * 9.0, sample, CPU, torch.float32, folder, add_tokens
+        target, settings, list(layers), lambda: NEW_TOKENS * 9.0, sample, CPU, torch.float32, folder, update
     )
 
 
@@ -41,11 +42,24 @@ def test_a_warm_start_on_new_data_keeps_the_vocabulary_map_and_what_the_draft_co
 @each_kind
 def test_extending_the_vocabulary_adds_the_new_tokens_and_moves_no_old_row(tmp_path, keys):
     old, target = make_draft(**keys)
-    new = warm(write(tmp_path, old.config, old.export()), target, old.settings, add_tokens=True)
+    new = warm(write(tmp_path, old.config, old.export()), target, old.settings, extend_vocabulary)
     assert set(new.vocabulary.tolist()) == {*old.vocabulary.tolist(), *np.flatnonzero(NEW_TOKENS)}
     kept, head = torch.isin(new.vocabulary, old.vocabulary), new.export()["lm_head.weight"]
     assert head[kept].equal(old.export()["lm_head.weight"])
     assert head[~kept].equal(target.head.weight[NEW_TOKENS])
+
+
+@each_kind
+def test_new_tokens_take_the_place_of_unused_ones_and_every_kept_token_keeps_its_rows(tmp_path, keys):
+    old, target = make_draft(**keys)
+    new = warm(write(tmp_path, old.config, old.export()), target, old.settings, reselect_vocabulary)
+    assert new.config == old.config
+    kept = old.vocabulary[: -NEW_TOKENS.sum()]  # the highest ids give way
+    assert set(new.vocabulary.tolist()) == {*kept.tolist(), *np.flatnonzero(NEW_TOKENS)}
+    is_kept = torch.isin(new.vocabulary, kept)
+    for name in old.vocabulary_row_tensors:
+        assert new.export()[name][is_kept].equal(old.export()[name][: len(kept)])
+    assert new.export()["lm_head.weight"][~is_kept].equal(target.head.weight[NEW_TOKENS])
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
