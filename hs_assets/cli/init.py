@@ -63,12 +63,13 @@ def init(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The recipe file to write. Default: recipes/MODEL.yaml.")
+        str | None,
+        typer.Option(metavar="PATH", help="The recipe file to write, or its folder. Default: recipes/MODEL.yaml."),
     ] = None,
 ) -> None:
     """Write a commented recipe, and a schema for editors beside it."""
     _check_arguments(model, data)
-    file = output_path(out) if out else _default_file(model)
+    file = _recipe_file(model, out)
     if os.path.lexists(file):
         raise UserError(f"{file} exists already. Edit it, or choose another --out.")
     model = _model_in_recipe(file, os.path.expanduser(model))
@@ -109,11 +110,15 @@ def _check_arguments(model: str, data: str | None) -> None:
         raise UserError("MODEL is a web address. Give a hub id such as Qwen/Qwen3-8B, a folder or a bucket's URL.")
 
 
-def _default_file(model: str) -> Path:
+def _recipe_file(model: str, out: str | None) -> Path:
+    """Return the file to write. In a folder, it is named after the model."""
     from hs_assets.recipe import recipes_folder
 
+    path = output_path(out) if out else recipes_folder()
+    if out and not (out.endswith("/") or os.path.isdir(path)):
+        return path
     name = re.sub(r"[^\w.]+", "-", Path(os.path.abspath(model)).name.lower()).strip("-.") or "draft"
-    return recipes_folder() / f"{name}.yaml"
+    return path / f"{name}.yaml"
 
 
 def _model_in_recipe(file: Path, model: str) -> str:

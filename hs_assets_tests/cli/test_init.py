@@ -28,6 +28,12 @@ def test_every_commented_key_can_be_switched_on(project, cli):
     assert (recipe.datasets["main"].path, recipe.datasets["main"].limit) == ("hf://datasets/owner/name", 10000)
 
 
+@pytest.mark.parametrize(("out", "file"), [("new/", "new/b.yaml"), (".", "b.yaml")])
+def test_in_a_folder_the_recipe_is_named_after_the_model(project, cli, out, file):
+    assert cli("init", "a/b", "--out", out)[0] == 0
+    assert load_recipe(file).target.model == "a/b"
+
+
 def test_prompts_alone_are_answered_by_the_target(project, cli):
     project.data([{"prompt": "Why?"}])
     assert "the target will write them" in cli("init", "a/b", "*.jsonl")[1]
