@@ -18,6 +18,7 @@ from hs_assets.target.remote_code import other_code_repository
 from hs_assets.utils.errors import UserError, first_line
 
 NOT_GENERATING = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
+DRAFT_KEYS = ("draft_vocab_size", "dflash_config")  # which a draft's config has, and a target's does not
 SHAPE_KEYS = ("vocab_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
@@ -231,6 +232,8 @@ def _text_config(named: NamedModel, whole: Any) -> Any:
     """Return the text model's config. Raises UserError unless it is a decoder-only model that generates text."""
     from transformers.models.auto import modeling_auto as auto
 
+    if any(hasattr(whole, key) for key in DRAFT_KEYS):
+        raise named.error("is a draft. Name the model that it drafts for, and give the draft as draft.start.")
     config = whole.get_text_config()
     kinds = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
     if (

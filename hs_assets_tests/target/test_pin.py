@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from transformers import BertConfig, T5Config, ViTConfig
 
 from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.drafts import make_draft
 from hs_assets_tests.support.families import pinned
 
 
@@ -89,4 +90,12 @@ def test_a_revision_cannot_pin_the_code_of_another_repository(target, tmp_path, 
 def test_other_kinds_of_model_are_refused_by_name(folder, store, config, name):
     config.save_pretrained(folder)
     with pytest.raises(UserError, match=f"is a {name}. A target must be a decoder-only"):
+        pinned(folder, store)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "dspark"])
+def test_a_draft_is_refused_as_a_target(folder, store, method):
+    draft, _ = make_draft(type=method)
+    (folder / "config.json").write_text(json.dumps(draft.config))
+    with pytest.raises(UserError, match=r"is a draft\. Name the model that it drafts for"):
         pinned(folder, store)
