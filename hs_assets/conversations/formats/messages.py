@@ -116,6 +116,11 @@ def role_of(turn: Fields) -> str | None:
     return ROLES.get(_speaker(langchain.to_turn(fields_of(turn))))
 
 
+def is_same_answer(first: Message, second: Message) -> bool:
+    """Return whether two answers have the same text, and either both call tools or neither does."""
+    return first["content"].strip() == second["content"].strip() and ("tool_calls" in first) == ("tool_calls" in second)
+
+
 def is_turns(value: Any) -> bool:
     """Return whether the value is a list of turns, or holds one as text."""
     turns = _unbatched(value)

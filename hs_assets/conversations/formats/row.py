@@ -7,7 +7,17 @@ from typing import Any
 
 from hs_assets.conversations.columnar import plain_name
 from hs_assets.conversations.conversation import MALFORMED, Conversation, InvalidRow, Message, has_answer
-from hs_assets.conversations.formats import answers, columns, logs, options, rendered, text_lists, tokenized, tools
+from hs_assets.conversations.formats import (
+    answers,
+    columns,
+    logs,
+    options,
+    preferences,
+    rendered,
+    text_lists,
+    tokenized,
+    tools,
+)
 from hs_assets.conversations.formats.columns import AMBIGUOUS, UNKNOWN, AmbiguousColumns, column_value
 from hs_assets.conversations.formats.envelopes import opened
 from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of
@@ -15,6 +25,7 @@ from hs_assets.conversations.formats.media import refuse_placeholders
 from hs_assets.conversations.formats.messages import (
     REASONING,
     UNTRAINED,
+    is_same_answer,
     is_turn,
     is_turns,
     plain_message,
@@ -62,7 +73,7 @@ class RowConverter:
         if not response and messages and messages[-1]["role"] == "assistant" and "cut" not in messages[-1]:
             for fields in settings:
                 refuse_cut(fields)
-        if self._is_undesirable():
+        if not (call.is_logged or self._names_the_answer) and preferences.is_undesirable(call.fields):
             messages = _untrained(messages[:-1] if messages and has_answer(messages[-1]) else messages)
         messages, settings = _take_settings(messages, settings)
         system = self._system_prompt(response)
@@ -82,9 +93,8 @@ class RowConverter:
         refuse_blanked(messages, call.is_logged)
 
         offered = tools.find_tools(settings)
-        if (
-            self._is_rendered or not call.is_logged
-        ):  # a log holds what was really sent, even if the template then repeated it
+        # A log holds what was really sent, even if the template then repeated it.
+        if self._is_rendered or not call.is_logged:
             if offered and tools.are_listed_in(messages[0], offered):
                 offered = None
             messages = tools.without_result_tags(messages)
@@ -92,13 +102,10 @@ class RowConverter:
             next(message for message in messages if message["role"] == "user")["template_options"] = variables
         return Conversation(row_id, messages, offered, category=category)
 
-    def _is_undesirable(self) -> bool:
-        """Return whether the row is an unpaired preference, as KTO takes them, that counts against its answer."""
-        fields = self.call.fields
-        is_kto = "kto_tag" in fields or "completion" in fields or columns.list_column(fields)
-        if not is_kto or self.call.is_logged or self.named.assistant or self.named.messages:
-            return False
-        return str(first_of(fields, *columns.LABELS)).lower() == "false"
+    @property
+    def _names_the_answer(self) -> bool:
+        """Whether the recipe says where the answer is, which overrules a row's preferences."""
+        return bool(self.named.assistant or self.named.messages)
 
     def _token_columns(self, response: Response | None) -> Fields | None:
         """Return the token ids and masks, if the row is read from them. Turns suit any tokenizer, and win."""
@@ -164,7 +171,7 @@ class RowConverter:
         if is_list:
             _apply_turn_weights(messages, call.fields)
             messages = self._without_rendering(messages)
-        if messages and has_answer(messages[-1]) and self._has_other_chosen(messages[-1]):
+        if messages and not self._names_the_answer and preferences.is_not_chosen(messages[-1], call.fields):
             messages.pop()
         last = messages[-1] if messages else {"role": "", "content": ""}
         is_whole = is_list and has_answer(last) and not (call.is_request or named.assistant)
@@ -173,7 +180,7 @@ class RowConverter:
                 last.pop("prefill", None)
             return messages[:-1] if self._is_prefill(last, None) else messages
         answer = self._answer(response, is_structured=is_list or call.is_logged)
-        if is_whole and (not answer or _is_same_answer(last, answer[-1])):
+        if is_whole and (not answer or is_same_answer(last, answer[-1])):
             return messages
         if answer and answer[0]["role"] in ("system", "user"):  # a preference set's `chosen` repeats the prompt
             starts = (turn for turn in range(len(messages)) if messages[turn:] == answer[: len(messages) - turn])
@@ -183,15 +190,6 @@ class RowConverter:
         if call.is_request or (is_list and answer):  # earlier answers are trained in another row, or are made up
             messages = _untrained(messages)
         return messages + answer
-
-    def _has_other_chosen(self, last: Message) -> bool:
-        """Return whether the row is a preference pair whose list of turns ends in another answer than the chosen."""
-        fields = self.call.fields
-        if self.named.messages or self.named.assistant or not {"chosen", "rejected"} <= fields.keys():
-            return False
-        if is_turns(fields["chosen"]):
-            return not _is_same_answer(last, to_messages(fields["chosen"])[-1])
-        return fields["chosen"] != fields["rejected"] == last["content"]
 
     def _without_rendering(self, messages: list[Message]) -> list[Message]:
         """Return the turns with a rendered prompt taken apart, where a tracer or a script has made it the user's."""
@@ -228,7 +226,7 @@ class RowConverter:
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
         if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
             found = ["input"]
-        if not found and (isinstance(fields.get("chosen"), list) or _chosen_in_text(fields)):
+        if not found and (isinstance(fields.get("chosen"), list) or preferences.chosen_turns(fields)):
             return [], True
         found = found or _other_prompt_columns(fields)
         if len(found) != 1:
@@ -251,15 +249,12 @@ class RowConverter:
     def _history(self, asked: Message) -> list[Message]:
         """Return the turns before the prompt. An application may have added the prompt, and its answer, to them."""
         fields = self.call.fields
-        turns = first_of(fields, *columns.HISTORIES) or (
-            fields["context"] if _is_turn_list(fields.get("context")) else []
-        )
-        history = to_messages(turns)
+        context = fields["context"] if _is_turn_list(fields.get("context")) else []
+        history = to_messages(first_of(fields, *columns.HISTORIES) or context)
         if history[-1:] == [asked]:
             return history[:-1]
-        is_repeated = history[-2:-1] == [asked] and history[-1]["content"] in map(
-            fields.get, columns.answer_columns(fields)
-        )
+        own_answers = [fields[name] for name in columns.answer_columns(fields)]
+        is_repeated = history[-2:-1] == [asked] and history[-1]["content"] in own_answers
         return history[:-2] if is_repeated else history
 
     def _unquoted(self, value: Any) -> Any:
@@ -337,7 +332,7 @@ class RowConverter:
             return []
         if column == "response":
             refuse_error_status(fields)
-        if column == "chosen" and (turns := _chosen_in_text(fields)):
+        if column == "chosen" and (turns := preferences.chosen_turns(fields)):
             return to_messages(turns)
         if column == "answers" and "tools" in fields and tools.are_calls(answer):
             return to_messages([{"role": "assistant", "tool_calls": answer}])
@@ -419,21 +414,6 @@ def _untrained(messages: list[Message]) -> list[Message]:
 
 def _is_turn_list(value: Any) -> bool:
     return isinstance(value, list) and is_turns(value)
-
-
-def _chosen_in_text(fields: Fields) -> list[Fields] | None:
-    """Return the turns of `chosen`, if it is a text that holds them as a list or rendered. Else return None."""
-    chosen = fields.get("chosen")
-    if not isinstance(chosen, str) or "rejected" not in fields:
-        return None
-    if is_turns(chosen) and is_turns(fields["rejected"]) and answers.is_said_by_model(decoded(chosen)[-1]):
-        return decoded(chosen)
-    turns = rendered.turns_of(chosen)
-    return [{key: value for key, value in turn.items() if key != "prefix"} for turn in turns] if turns else None
-
-
-def _is_same_answer(first: Message, second: Message) -> bool:
-    return first["content"].strip() == second["content"].strip() and ("tool_calls" in first) == ("tool_calls" in second)
 
 
 def _continue(prefill: Message, answer: Message) -> None:

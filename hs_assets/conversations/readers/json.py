@@ -137,11 +137,8 @@ def _rows_in(value: Any, hints: RowHints) -> list[Any]:
     if isinstance(value, list):
         return value if value and hints.is_row(value[0]) else [value]
     if isinstance(value, dict) and not hints.is_row(value):
-        by_id = (
-            []
-            if all(len(key) > 1 and hints.is_column(key) for key in value) and len(value) > 1
-            else list(value.values())
-        )
+        is_keyed_by_column = len(value) > 1 and all(len(key) > 1 and hints.is_column(key) for key in value)
+        by_id = [] if is_keyed_by_column else list(value.values())
         for rows in (by_id, columns_to_rows(value)):
             if rows and all(isinstance(row, dict) for row in rows) and hints.is_row(rows[0]):
                 return rows
