@@ -15,6 +15,7 @@ PAIR = [user("Q"), assistant("A")]
 WORSE = [user("Q"), assistant("B")]
 TWICE = [*PAIR, user("Q2"), assistant("A2")]
 LAST_ONLY = [user("Q"), assistant("A", train=False), *TWICE[2:]]
+SO = [user("Q"), assistant("It is so.")]
 THOUGHT = [user("Q"), assistant("A", reasoning_content="R")]
 FUNCTION = {"name": "f", "arguments": {"x": 1}}
 CALL = {"type": "function", "function": FUNCTION}
@@ -97,6 +98,23 @@ SHAPES = {
     "a history as the context": ({"context": PAIR, "question": "Q2", "answer": "A2"}, TWICE),
     "a history in a request": ({"request": {"chat_history": PAIR, "message": "Q2"}, "response": "A2"}, LAST_ONLY),
     "retrieved texts": ({"question": "Q", "contexts": ["C"], "answer": "A"}, [user("Q\n\nC"), PAIR[1]]),
+    "an article": ({"article": "It is so.", "question": "Q", "answer": "A"}, [user("Q\n\nIt is so."), PAIR[1]]),
+    "an article that answers": ({"instruction": "Q", "article": "It is so.", "output": "It is so."}, SO),
+    "a schema": ({"question": "Q", "schema": "TABLE t", "answer": "A"}, [user("Q\n\nTABLE t"), PAIR[1]]),
+    "a schema's version": ({"question": "Q", "schema": "v2", "answer": "A"}, PAIR),
+    "documents": ({"question": "Q", "documents": ["b c", "d"], "answer": "A"}, [user("Q\n\nb c\nd"), PAIR[1]]),
+    "an instruction's text": ({"instruction": "Q", "text": "b c", "output": "A"}, [user("Q\n\nb c"), PAIR[1]]),
+    "an instruction's inputs": ({"instruction": "Q", "inputs": "b c", "output": "A"}, [user("Q\n\nb c"), PAIR[1]]),
+    "the whole example as a text": ({"instruction": "Q", "output": "A", "text": "### Task: Q ### Reply: A"}, PAIR),
+    **{
+        f"an input of {empty}": ({"instruction": "Q", "input": empty, "output": "A"}, PAIR)
+        for empty in ("nan", "NULL", "<noinput>", "<No input>")
+    },
+    "a history beside the turns": ({"history": PAIR, "messages": [SYSTEM, *TWICE[2:]]}, [SYSTEM, *TWICE]),
+    "one that they repeat": ({"history": PAIR, "messages": TWICE}, TWICE),
+    "stripped transcripts": ({"rejected": TRANSCRIPT[2:] + "B", "chosen": TRANSCRIPT[2:] + "A"}, PAIR),
+    "a prompt that names a human": ({"prompt": "Human: Q", "response": "A"}, [user("Human: Q"), PAIR[1]]),
+    "a log's own system": ({"system": "billing", "request": REQUEST, "response": REPLY}, PAIR),
     "a system prompt in camel case": ({"systemPrompt": "S", "messages": PAIR}, [SYSTEM, *PAIR]),
     "one beside an empty turn": ({"system": "S", "messages": [SYSTEM | {"content": ""}, *PAIR]}, [SYSTEM, *PAIR]),
     "one beside a later turn": (
@@ -117,6 +135,8 @@ SHAPES = {
     "a span's parts": (span(assistant("A"), prompt=json.dumps([TEXT | {"text": "Q"}])), PAIR),
 }
 DROPS = [
+    ({"prompt": "Q", "response": "A", "tool_calls": [CALL]}, "malformed message"),
+    ({"prompt": "Q", "response_a": "A", "response_b": "B"}, "ambiguous columns"),
     ({"messages": [user("Q", id=1), assistant("B", parentId=1), assistant("A", parentId=1)]}, "several branches"),
     (answered("It", parentId="1", done=False), "answer cut off"),
     ({"messages": [user("Q", attachments=[{"file_name": "a.txt"}]), PAIR[1]]}, "content that is not text"),

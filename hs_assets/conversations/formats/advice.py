@@ -18,7 +18,6 @@ Convert = Callable[[Columns, Any], Conversation]
 LABEL_NAME = re.compile(r"(^|_)(id|uuid|rid|event|type|kind|status|level|model|url|path|date|time|timestamp)$")
 PROMPT_LIKE_NAME = re.compile(r"prompt|question|query|problem|instruction|input|ask")
 VERDICT_NAME = re.compile(r"winner(_model_a)?|better_response_id|overall_preference")
-PHRASE = re.compile(r"[^\W\d]\W*\s\W*\w|\w[.?!]\Z|[^\x00-\u2e7f]")  # words, or a script that has no spaces
 MAX_GUESSES = 4  # for each of the two columns
 
 
@@ -77,7 +76,7 @@ def _may_be_a_turn(name: str) -> bool:
 
 def _is_phrase(name: str, rows: list[dict[Any, Any]]) -> bool:
     values = (columns.column_value(fields_of(row), name) for row in rows)
-    return any(isinstance(value, str) and PHRASE.search(value[:1000]) for value in values)
+    return any(isinstance(value, str) and columns.PHRASE.search(value[:1000]) for value in values)
 
 
 def _works(guess: dict[str, str], row: Any, convert: Convert) -> bool:

@@ -44,6 +44,7 @@ KNOWN = {*IDS, *SYSTEMS, *MESSAGES, *CONTEXTS, *PROMPTS, *ANSWERS, *FALLBACK_PRO
 
 ANSWER_LIKE_NAME = re.compile(r"answer|response|output|completion|reply|solution")
 REFERENCE_NAME = re.compile(r"(expected|reference|gold|ground_truth)_answer")  # for grading, so no model wrote it
+PHRASE = re.compile(r"[^\W\d]\W*\s\W*\w|\w[.?!]\Z|[^\x00-\u2e7f]")  # words, or a script that has no spaces
 FIRST_OPTION = re.compile(r"\W{0,2}[aA] ?[).:]")
 METADATA_SUFFIX = re.compile(r"_(id|type|format|len|length|tokens|time|ms|count|model)$")
 

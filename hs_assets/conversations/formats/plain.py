@@ -5,7 +5,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hs_assets.conversations.conversation import Message
-from hs_assets.conversations.formats import columns, harmony, logs, media, options, rendered, spans, tokenized, tools
+from hs_assets.conversations.formats import (
+    columns,
+    context,
+    harmony,
+    logs,
+    media,
+    options,
+    rendered,
+    spans,
+    tokenized,
+    tools,
+)
 from hs_assets.conversations.formats.envelopes import STRUCTURED
 from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.messages import REASONING, plain_message, plain_turn
@@ -19,7 +30,7 @@ TURN_LISTS = ("messages", "conversations", "conversation")
 TELLING_NAMES = {
     *(*tools.TOOL_NAMES, *options.NAMES, *REASONING, *RESPONSE_KEYS, *TURN_WEIGHTS, *tokenized.COLUMNS),
     *(*columns.HISTORIES, *columns.MESSAGES, *spans.KIND_NAMES, *spans.SPAN_IDS, *media.COLUMNS),
-    *(*columns.THOUGHTS, *columns.SECOND_OPTIONS, "rejected"),
+    *(*columns.THOUGHTS, *columns.SECOND_OPTIONS, "rejected", "tool_calls"),
     *("call_type", "options", "c", "continue_final_message", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
 OUTCOMES = {*FINISH_NAMES, *STATUS_NAMES, "success"}
@@ -33,7 +44,7 @@ class _Layout(NamedTuple):
 
     turns: str | None
     system: str | None
-    prompts: list[str]  # the prompt, and its context
+    prompt: str  # empty beside a list of turns
     answer: str | None
     others: list[str]
 
@@ -75,16 +86,14 @@ def _layout(names: tuple[str, ...], named: tuple[str, ...]) -> _Layout | None:
     answer_like = answers or [name for name in names if columns.ANSWER_LIKE_NAME.search(name)]
     if named:
         prompts, answers = [named[0]], [named[1]]
-        if not fields.keys() >= set(named) or not fields.keys().isdisjoint(set(columns.CONTEXTS) - set(named)):
+        if not fields.keys() >= set(named) or fields.keys() & {*columns.CONTEXTS, *context.SOURCES} - set(named):
             return None
     elif turns := next((name for name in TURN_LISTS if name in fields), None):
-        return _Layout(turns, system, [], next(iter(answer_like), None), [name for name in names if name != turns])
+        return _Layout(turns, system, "", next(iter(answer_like), None), [name for name in names if name != turns])
     elif len(prompts) != 1 or len(answers) > 1 or (answer_like and not answers):
         return None
-    else:
-        prompts += [name for name in columns.CONTEXTS if name in fields and name not in prompts]
     others = [name for name in names if name not in (*prompts, *answers)]
-    return _Layout(None, system, prompts, next(iter(answers), None), others)
+    return _Layout(None, system, prompts[0], next(iter(answers), None), others)
 
 
 def _listed_turns(turns: Any, answer_column: str | None) -> list[Message] | None:
@@ -103,7 +112,8 @@ def _listed_turns(turns: Any, answer_column: str | None) -> list[Message] | None
 
 
 def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:
-    texts = [fields[name] for name in layout.prompts]
+    names = [layout.prompt, *context.context_columns(fields, layout.prompt, layout.answer)]
+    texts = [fields[name] for name in names]
     if not all(map(_is_plain_text, texts)) or texts[0] in texts[1:]:
         return None
     messages = [plain_message("user", "\n\n".join(texts))]

@@ -28,7 +28,7 @@ BARE_HEADER = re.compile(r"(?:\A|\n)(system|user|assistant)\n")  # ChatML, decod
 BARE_END = re.compile(r"\nassistant\n(?:<think>\s*(?:</think>\s*)?)?\Z")
 SPEAKERS = {"begin▁of▁sentence": "system", "SYSTEM_PROMPT": "system", "INST": "user", "/INST": "assistant"}
 START = re.compile(r"(?:<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|\[gMASK\]|<sop>|<\|endoftext\|>|<pad>)* ?")
-MAY_START = ("<", "[", "]~", "\n\nHuman:", " [INST]", "system\n", "user\n")
+MAY_START = ("<", "[", "]~", "\n\nHuman:", "Human:", " [INST]", "system\n", "user\n")
 _END = r"<[|\uff5c](?:im_end|eot_id|eom_id|eot|end|endoftext|end_of_text|return|end▁of▁sentence)[|\uff5c]>"
 _END += "|<end_of_turn>|<eos>|<pad>"
 END = re.compile(rf"(?:(?:{_END}|</s>|<s>|\[/SYSTEM_PROMPT\])\s*){{1,4}}\Z")
@@ -53,6 +53,8 @@ def turns_of(text: str) -> list[Fields] | None:
         return turns
     if text.startswith(("system\n", "user\n")):
         return _split(text, list(BARE_HEADER.finditer(text))) if BARE_END.search(text[-50:]) else None
+    if text.startswith("Human:"):  # a transcript that was stripped
+        text = f"\n\n{text}"
     start = START.match(text)
     body = text[start.end() :] if start else text
     for header in HEADERS:

@@ -10,6 +10,7 @@ from hs_assets.conversations.conversation import MALFORMED, Conversation, Invali
 from hs_assets.conversations.formats import (
     answers,
     columns,
+    context,
     logs,
     options,
     preferences,
@@ -221,7 +222,8 @@ class RowConverter:
         list_column = named_list or (None if named_user else columns.list_column(fields))
         if list_column:
             speakers = ("user",) if plain_name(list_column) == "turns" else ("user", "assistant")
-            return to_messages(decoded(column_value(fields, list_column)) or [], speakers), True
+            messages = to_messages(decoded(column_value(fields, list_column)) or [], speakers)
+            return messages if named_list or self.call.is_logged else _with_history(messages, fields), True
         answered = bool(self.named.assistant or columns.answer_columns(fields))
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
         if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
@@ -249,8 +251,8 @@ class RowConverter:
     def _history(self, asked: Message) -> list[Message]:
         """Return the turns before the prompt. An application may have added the prompt, and its answer, to them."""
         fields = self.call.fields
-        context = fields["context"] if _is_turn_list(fields.get("context")) else []
-        history = to_messages(first_of(fields, *columns.HISTORIES) or context)
+        turns = fields["context"] if _is_turn_list(fields.get("context")) else []
+        history = to_messages(first_of(fields, *columns.HISTORIES) or turns)
         if history[-1:] == [asked]:
             return history[:-1]
         own_answers = [fields[name] for name in columns.answer_columns(fields)]
@@ -285,7 +287,10 @@ class RowConverter:
         fields = self.call.fields
         if plain_name(column) not in columns.KNOWN:
             return prompt
-        names = [name for name in columns.CONTEXTS if name in fields and name not in (column, *self.named_columns)]
+        found = [plain_name(self.named.assistant)] if self.named.assistant else columns.answer_columns(fields)
+        answer_column = found[0] if found and not self.call.is_logged else None
+        names = context.context_columns(fields, plain_name(column), answer_column)
+        names = [name for name in names if name not in self.named_columns]
         values = [fields[name] for name in names if name != "context" or not _is_turn_list(fields[name])]
         texts = [text_of(value) for value in values if not columns.is_record(value)]
         if not self.named.user and (columns.has_options(fields) or len(texts) < len(values)):
@@ -330,6 +335,8 @@ class RowConverter:
             return to_messages([{"role": "assistant", "tool_calls": fields["tool_calls"]}])
         else:
             return []
+        if not (self.named.assistant or self.call.is_logged) and tools.are_calls(fields.get("tool_calls")):
+            raise InvalidRow(MALFORMED, "it has both an answer and tool calls, so give their order in `messages`")
         if column == "response":
             refuse_error_status(fields)
         if column == "chosen" and (turns := preferences.chosen_turns(fields)):
@@ -406,6 +413,18 @@ def _apply_turn_weights(messages: list[Message], fields: Fields) -> None:
     for message, weight in zip(turns, weights, strict=True) if len(turns) == len(weights) else ():
         if message["role"] == "assistant" and weight in UNTRAINED:
             message["train"] = False
+
+
+def _with_history(messages: list[Message], fields: Fields) -> list[Message]:
+    """Return the turns with those of the row's history before them, unless the two have a user's turn in common."""
+    turns = first_of(fields, *columns.HISTORIES)
+    history = to_messages(turns) if is_turns(turns) else []
+    asked = {message["content"] for message in messages if message["role"] == "user"}
+    if not history or any(turn["role"] == "user" and turn["content"] in asked for turn in history):
+        return messages
+    if messages and messages[0]["role"] == "system":
+        return [messages[0], *(turn for turn in history if turn["role"] != "system"), *messages[1:]]
+    return history + messages
 
 
 def _untrained(messages: list[Message]) -> list[Message]:
