@@ -76,7 +76,7 @@ def _may_be_a_turn(name: str) -> bool:
 
 def _is_phrase(name: str, rows: list[dict[Any, Any]]) -> bool:
     values = (columns.column_value(fields_of(row), name) for row in rows)
-    return any(isinstance(value, str) and columns.PHRASE.search(value[:1000]) for value in values)
+    return any(isinstance(value, str) and columns.is_phrase(value) for value in values)
 
 
 def _works(guess: dict[str, str], row: Any, convert: Convert) -> bool:

@@ -109,6 +109,11 @@ def is_record(value: Any) -> bool:
     return isinstance(item, dict) and fields_of(item).keys().isdisjoint(("type", "text"))
 
 
+def is_phrase(text: str) -> bool:
+    """Return whether the text reads as words, unlike a name, a number or an id. Only its start is searched."""
+    return bool(PHRASE.search(text[:1000]))
+
+
 def prompt_columns(fields: Fields, answered: bool) -> list[str]:
     """Return the columns that may hold the prompt. More than one means that the row is ambiguous."""
     if "instruction" in fields and "input" in fields and "question" not in fields:

@@ -6,11 +6,11 @@ from typing import Any
 from hs_assets.conversations.formats import columns
 from hs_assets.conversations.formats.fields import Fields
 
-# These may also hold an answer, a label or the whole example, so they count only after a look at the row.
+# These may also hold an answer, a label or the whole example, so their value decides whether they are context.
 SOURCES = ("inputs", "article", "document", "documents", "schema", "text")
 NO_CONTEXT = re.compile(r"\s*(?:nan|NaN|NULL|\\N|(?i:<no ?input>))\s*")  # as tables and Alpaca write an empty cell
-COMPARED = 60  # a copy is recognised by this many characters
-MAX_END_MARKER = 20
+COMPARED_CHARACTERS = 60  # of a prompt or an answer, to tell whether another column repeats it
+MAX_END_MARKER = 20  # the characters that may follow the answer in a whole example, such as `</s>`
 
 
 def context_columns(fields: Fields, prompt_column: str, answer_column: str | None) -> list[str]:
@@ -32,10 +32,17 @@ def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str
     text = "\n".join(texts).strip()
     prompt = str(fields.get(prompt_column)).strip()
     answer = str(fields.get(answer_column)).strip()
-    if prompt[:COMPARED] in text or text in prompt or text == answer:
+    if prompt[:COMPARED_CHARACTERS] in text or text in prompt or text == answer:
         return False
-    is_example = len(answer) > COMPARED and answer[-COMPARED:] in text[-COMPARED - MAX_END_MARKER :]
-    return not (name == "text" and is_example) and bool(columns.PHRASE.search(text[:1000]))
+    if name == "text" and _ends_with_answer(text, answer):  # it holds the whole example
+        return False
+    return columns.is_phrase(text)
+
+
+def _ends_with_answer(text: str, answer: str) -> bool:
+    """Return whether the text ends as the answer does. A short answer does not count, since it may match by chance."""
+    ending = text[-COMPARED_CHARACTERS - MAX_END_MARKER :]
+    return len(answer) > COMPARED_CHARACTERS and answer[-COMPARED_CHARACTERS:] in ending
 
 
 def _is_empty(value: Any) -> bool:

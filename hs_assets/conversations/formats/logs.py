@@ -241,7 +241,7 @@ def _with_request(row: Fields, request: Node) -> Fields:
     prompt["system"] = first_of(body, *columns.SYSTEMS, "instructions", "preamble")
     prompt["prompt_token_ids"] = first_of(body, "prompt_token_ids", "input_ids")
     left_out = {request.path[0], *PROMPT_COLUMNS, *columns.MESSAGES}
-    if name == "messages" and "model" in body and not columns.PHRASE.search(str(row.get("system"))[:1000]):
+    if name == "messages" and "model" in body and not columns.is_phrase(str(row.get("system"))):
         left_out.add("system")  # one word beside a whole request names the provider or the service
     outer = {key: value for key, value in row.items() if key not in left_out}
     if answers := next(filter(None, (_answer_columns(node, request) for node in request.lineage())), None):

@@ -33,6 +33,7 @@ TELLING_NAMES = {
     *(*columns.THOUGHTS, *columns.SECOND_OPTIONS, "rejected", "tool_calls"),
     *("call_type", "options", "c", "continue_final_message", *options.HISTORY_NAMES),
 } - set(TURN_LISTS)
+CONTEXT_NAMES = {*columns.CONTEXTS, *context.SOURCES}
 OUTCOMES = {*FINISH_NAMES, *STATUS_NAMES, "success"}
 FINISHED = ("stop", "end_turn", "completed", "success", 200, True)
 PLAIN_KEY = re.compile(r"[a-z0-9_]+")
@@ -86,7 +87,7 @@ def _layout(names: tuple[str, ...], named: tuple[str, ...]) -> _Layout | None:
     answer_like = answers or [name for name in names if columns.ANSWER_LIKE_NAME.search(name)]
     if named:
         prompts, answers = [named[0]], [named[1]]
-        if not fields.keys() >= set(named) or fields.keys() & {*columns.CONTEXTS, *context.SOURCES} - set(named):
+        if not fields.keys() >= set(named) or not CONTEXT_NAMES.isdisjoint(fields.keys() - named):
             return None
     elif turns := next((name for name in TURN_LISTS if name in fields), None):
         return _Layout(turns, system, "", next(iter(answer_like), None), [name for name in names if name != turns])
@@ -112,8 +113,9 @@ def _listed_turns(turns: Any, answer_column: str | None) -> list[Message] | None
 
 
 def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:
-    names = [layout.prompt, *context.context_columns(fields, layout.prompt, layout.answer)]
-    texts = [fields[name] for name in names]
+    texts = [fields[layout.prompt]]
+    if not CONTEXT_NAMES.isdisjoint(layout.others):  # most rows have none, and skip the search
+        texts += [fields[name] for name in context.context_columns(fields, layout.prompt, layout.answer)]
     if not all(map(_is_plain_text, texts)) or texts[0] in texts[1:]:
         return None
     messages = [plain_message("user", "\n\n".join(texts))]

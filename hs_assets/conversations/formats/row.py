@@ -223,7 +223,9 @@ class RowConverter:
         if list_column:
             speakers = ("user",) if plain_name(list_column) == "turns" else ("user", "assistant")
             messages = to_messages(decoded(column_value(fields, list_column)) or [], speakers)
-            return messages if named_list or self.call.is_logged else _with_history(messages, fields), True
+            if not named_list and not self.call.is_logged:
+                messages = _with_history(messages, fields)
+            return messages, True
         answered = bool(self.named.assistant or columns.answer_columns(fields))
         found = [named_user] if named_user else columns.prompt_columns(fields, answered)
         if found == ["instructions"] and not named_user and self._has_instructions_beside_input():
@@ -255,9 +257,10 @@ class RowConverter:
         history = to_messages(first_of(fields, *columns.HISTORIES) or turns)
         if history[-1:] == [asked]:
             return history[:-1]
+        if history[-2:-1] != [asked]:
+            return history
         own_answers = [fields[name] for name in columns.answer_columns(fields)]
-        is_repeated = history[-2:-1] == [asked] and history[-1]["content"] in own_answers
-        return history[:-2] if is_repeated else history
+        return history[:-2] if history[-1]["content"] in own_answers else history
 
     def _unquoted(self, value: Any) -> Any:
         """Return a text without its JSON encoding, if the row is a span that stores both its input and output so."""
