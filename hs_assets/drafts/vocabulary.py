@@ -9,7 +9,7 @@ from torch import Tensor
 
 DEFAULT_SIZE = 32_000
 VOCABULARY_MAPS = ("d2t", "t2d")  # the tensors that map the draft's ids to the target's, and back
-HEAD_START = 1.5  # added to the count of a token that the draft has, so that none gives way to one that appears once
+KEEP_BONUS = 1.5  # added to the count of a token that the draft has, so that a token seen once does not replace it
 
 # Returns a warm start's new vocabulary, from its present one, the tokens' counts and the recipe's `vocab_size`.
 VocabularyUpdate = Callable[[Tensor, np.ndarray, int | None], Tensor]
@@ -35,7 +35,7 @@ def reselect_vocabulary(ids: Tensor, counts: np.ndarray, size: int | None) -> Te
     used = int(np.count_nonzero(counts))
     wanted = (size or default_vocabulary_size(used)) if used > len(ids) else 0
     scores = counts.astype(float)
-    scores[ids.cpu().numpy()] += HEAD_START
+    scores[ids.cpu().numpy()] += KEEP_BONUS
     return choose_vocabulary(scores, max(len(ids), wanted))
 
 

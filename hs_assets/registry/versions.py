@@ -49,7 +49,8 @@ class DraftSpec(BaseModel):
     adaptation: Adaptation | None = None
     left_out: list[PinnedChunk] = []  # the chunks that an adaptation did not need. No stage computes them
     stored_layers: list[int] | None = None  # not hashed. Those of the stored states, where they hold more than it needs
-    # Not hashed. Whether a warm start may replace tokens of its vocabulary. The checkpoints of 0.1 rule that out.
+    # Not hashed. Whether a warm start may replace tokens of its vocabulary. It is false in versions that 0.1 planned,
+    # because their checkpoints resume only with the vocabulary that 0.1 chose.
     replaces_tokens: bool = False
     recipe_file: str = ""  # not hashed. Only versions from before names had owners have it: see identity/unowned.py
 

@@ -72,7 +72,7 @@ class DraftDataset:
     def answer_counts(self, vocabulary_size: int) -> np.ndarray:
         """Return each token's weighted count in the training answers.
 
-        A refresh that can only add tokens counts only the new answers.
+        A refresh that 0.1 planned replaces no tokens, so it counts only the new answers.
         """
         counts = np.zeros(vocabulary_size)
         only_new = self._inputs.refresh and not (self._inputs.adaptation or self._inputs.replaces_tokens)

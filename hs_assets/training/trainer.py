@@ -195,7 +195,7 @@ class Trainer:
         return draft
 
     def _vocabulary_update(self) -> VocabularyUpdate | None:
-        """Return how a warm start's vocabulary follows the data. A version keeps the rule that its checkpoints have."""
+        """Return the function that updates a warm start's vocabulary, or None to keep the vocabulary."""
         if self._inputs.replaces_tokens:
             return reselect_vocabulary
         return extend_vocabulary if self._inputs.refresh else None
