@@ -72,7 +72,7 @@ GROUPS: list[Group] = [
     {"generate_vllm": ("generate_with_vllm",)},
     {"capture_vllm": ("capture", "vllm")},
     {"capture_float8": ("capture", "auto", "float8")},
-    {"regenerate_float8": ("regenerate", {"float8": True})},
+    {"regenerate_bfloat16": ("regenerate", {"float8": False})},
     {"regenerate_speculating": ("regenerate_speculating",)},
     {"regenerate_with_states": ("regenerate_with_states",)},
 ]

@@ -126,7 +126,6 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--max-tokens", type=int, help="of an answer")
-    parser.add_argument("--float8", action="store_true", help="set our answers.float8, which is not a default")
     parser.add_argument("--targets", type=absolute, help="a folder that keeps the random target for later runs")
     parser.add_argument("--caches", type=absolute, help="a folder that keeps compiled kernels for later runs")
     parser.add_argument("--until", default="release", help="our last stage")
@@ -144,7 +143,7 @@ def main() -> None:
         recipe = {
             "target": {"model": options.model or str(target)},
             "datasets": {"prompts": {"path": str(options.prompts or "prompts.jsonl")}},
-            "answers": {"regenerate": True, "max_tokens": options.max_tokens, "float8": options.float8},
+            "answers": {"regenerate": True, "max_tokens": options.max_tokens},
         }
         if not options.model:
             recipe["draft"] = {"batch_tokens": STEP_TOKENS}

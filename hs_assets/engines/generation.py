@@ -40,8 +40,8 @@ class GenerationOptions:
 
     concurrency: int | None = None
     replicas: int | None = None
-    float8: bool = False
-    rows: int = 0  # the number of rows to answer. Replicas pay for their start only if there are many
+    float8: bool | None = None
+    rows: int = 0  # the number of rows to answer. Replicas and float8 pay for their start only if there are many
     processes: int = 1  # the number of processes that each load an engine, and so share this machine's cores
 
 

@@ -176,9 +176,9 @@ class AnswerSettings(Section):
     concurrency: Concurrency | None = None
     """The number of requests in flight, at most 4096. Default: 64 for a URL, 1024 for vLLM or 512 for each of
     its replicas, 16 for torch."""
-    float8: bool = False
+    float8: bool | None = None
     """Whether vLLM answers with [float8 weights and a float8 cache](answers.md#speed), if the target passes a check.
-    That is faster for a large target, and changes the answers' distribution slightly."""
+    That changes the answers' distribution slightly. Default: `true` for a large dense target on a Hopper GPU."""
     replicas: int | None = Field(default=None, ge=1, le=16)
     """The number of [copies of vLLM that share the GPU](answers.md#speed). Default: up to 4 for a small dense target,
     and otherwise 1."""

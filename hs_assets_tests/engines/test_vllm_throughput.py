@@ -1,4 +1,4 @@
-"""When regeneration takes replicas, on a machine that is only described."""
+"""When regeneration takes replicas or float8, on a machine that is only described."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,22 @@ from hs_assets.engines.vllm import throughput
 from hs_assets.engines.vllm.memory import GIB
 
 SMALL, LARGE = GIB // 4, 16 * GIB
-MACHINE = {"weights": SMALL, "is_plain": True, "cores": 16, "free_share": 1.0, "engine_args": {}}
+MACHINE = {"weights": SMALL, "is_plain": True, "is_hopper": True, "cores": 16, "free_share": 1.0, "engine_args": {}}
+
+
+def choose(monkeypatch, differences, options):
+    machine = SimpleNamespace(**MACHINE | differences)
+    platforms = SimpleNamespace(current_platform=SimpleNamespace(is_cuda=lambda: True))
+    memory = {"kv_cache_memory_bytes": 10 * GIB, "gpu_memory_utilization": 0.2}
+    monkeypatch.setattr(throughput, "import_vllm", lambda: SimpleNamespace(platforms=platforms))
+    monkeypatch.setattr(throughput, "is_plain_and_fits", lambda setup: machine.is_plain and not setup.engine_args)
+    monkeypatch.setattr(throughput, "stored_bytes", lambda target: machine.weights)
+    monkeypatch.setattr(throughput, "gpu_defaults", lambda *_: memory)
+    monkeypatch.setattr(throughput, "_is_hopper", lambda: machine.is_hopper)
+    monkeypatch.setattr(throughput.os, "sched_getaffinity", lambda _: range(machine.cores), raising=False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (machine.free_share * 80 * GIB, 80 * GIB))
+    setup = EngineSetup(None, "auto", 4096, machine.engine_args)
+    return throughput.choose_throughput(setup, GenerationOptions(**{"rows": 20_000} | options))
 
 
 @pytest.mark.parametrize(
@@ -31,17 +46,25 @@ MACHINE = {"weights": SMALL, "is_plain": True, "cores": 16, "free_share": 1.0, "
     ],
 )
 def test_a_small_target_gets_the_replicas_that_pay(monkeypatch, differences, options, replicas):
-    machine = SimpleNamespace(**MACHINE | differences)
-    platforms = SimpleNamespace(current_platform=SimpleNamespace(is_cuda=lambda: True))
-    memory = {"kv_cache_memory_bytes": 10 * GIB, "gpu_memory_utilization": 0.2}
-    monkeypatch.setattr(throughput, "import_vllm", lambda: SimpleNamespace(platforms=platforms))
-    monkeypatch.setattr(throughput, "is_plain_and_fits", lambda setup: machine.is_plain and not setup.engine_args)
-    monkeypatch.setattr(throughput, "stored_bytes", lambda target: machine.weights)
-    monkeypatch.setattr(throughput, "gpu_defaults", lambda *_: memory)
-    monkeypatch.setattr(throughput, "_is_hopper", lambda: True)
-    monkeypatch.setattr(throughput.os, "sched_getaffinity", lambda _: range(machine.cores), raising=False)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (machine.free_share * 80 * GIB, 80 * GIB))
-    setup = EngineSetup(None, "auto", 4096, machine.engine_args)
-    chosen = throughput.choose_throughput(setup, GenerationOptions(**{"rows": 20_000} | options))
+    chosen = choose(monkeypatch, differences, options)
     assert chosen.replicas == replicas
     assert max(chosen.arguments["compilation_config"]["cudagraph_capture_sizes"]) == chosen.concurrency
+
+
+@pytest.mark.parametrize(
+    ("differences", "options", "float8"),
+    [
+        ({}, {}, True),
+        ({"engine_args": {"gpu_memory_utilization": 0.3}}, {}, True),
+        ({}, {"float8": False}, False),
+        ({}, {"rows": 511}, False),
+        ({}, {"replicas": 2}, False),
+        ({"weights": SMALL}, {"rows": 1000}, False),
+        ({"is_plain": False}, {}, False),
+        ({"is_hopper": False}, {}, False),
+        ({"engine_args": {"quantization": "awq"}}, {}, False),
+        ({"is_plain": False, "is_hopper": False}, {"float8": True, "rows": 1}, True),
+    ],
+)
+def test_a_large_dense_target_answers_in_float8_where_that_pays(monkeypatch, differences, options, float8):
+    assert choose(monkeypatch, {"weights": LARGE} | differences, options).float8 is float8

@@ -37,7 +37,7 @@ def load_generation(setup: EngineSetup, options: GenerationOptions, progress: Pr
     if throughput.replicas > 1:
         progress.say(f"Answering with {throughput.replicas} replicas of the target")
         return ReplicatedEngine(load_replica, throughput.replicas)
-    if options.float8 and (llm := start_in_float8(setup, partial(_start, setup, throughput), progress)):
+    if throughput.float8 and (llm := start_in_float8(setup, partial(_start, setup, throughput), progress)):
         return VllmGenerationEngine(llm, throughput.concurrency)
     return load_replica()
 

@@ -24,6 +24,7 @@ GRAPH_BATCH_SIZES = [1, 2, 4, 8, 16, 32, *range(64, DEFAULT_CONCURRENCY + 1, 64)
 
 SMALL_TARGET_BYTES = 3 * GIB
 HOPPER_CAPABILITY = 9
+FLOAT8_ROWS = 512  # for fewer, float8 saves less time than its check takes
 
 MAX_REPLICAS = 4
 REPLICA_CONCURRENCY = 512
@@ -36,6 +37,7 @@ class Throughput:
     """How to run vLLM for a queue of requests."""
 
     replicas: int
+    float8: bool  # whether to try it
     concurrency: int  # of one replica
     workload: Workload  # of one replica
     arguments: dict[str, Any]  # which the recipe's `engine_args` may replace
@@ -55,10 +57,14 @@ def choose_throughput(setup: EngineSetup, options: GenerationOptions) -> Through
         concurrency = max(1, options.concurrency // replicas)
     is_cuda = import_vllm().platforms.current_platform.is_cuda()
     arguments = _cuda_arguments(setup, concurrency, is_small) if is_cuda else {}
-    if options.float8 and is_cuda and _is_hopper():
+    is_hopper = is_cuda and _is_hopper()
+    float8 = options.float8
+    if float8 is None:
+        float8 = is_plain and not is_small and is_hopper and replicas == 1 and options.rows >= FLOAT8_ROWS
+    if float8 and is_hopper:
         arguments["attention_config"] = {"flash_attn_version": 3}  # vLLM would take 4, and compile it as it starts
     workload = Workload(_cache_tokens(setup, concurrency, replicas), replicas=replicas)
-    return Throughput(replicas, concurrency, workload, arguments)
+    return Throughput(replicas, float8, concurrency, workload, arguments)
 
 
 def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dict[str, Any]:
