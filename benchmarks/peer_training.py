@@ -12,7 +12,7 @@ from transformers import LlamaConfig, get_linear_schedule_with_warmup
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import from_export
-from hs_assets.drafts.layers.decoder import decoder_like
+from hs_assets.drafts.sizes import decoder_like
 from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.states.shards import Batch

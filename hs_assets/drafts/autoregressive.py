@@ -10,7 +10,7 @@ from torch import Tensor
 from hs_assets.drafts.base import Config, Draft, Proposals
 from hs_assets.drafts.distillation import LogitTerm, Teacher, distillation_loss, greedy_tokens
 from hs_assets.drafts.layers.rollout import Rollouts, find_rollouts
-from hs_assets.drafts.losses import choose_loss
+from hs_assets.drafts.losses import LOSSES, choose_loss
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
@@ -23,7 +23,7 @@ class AutoregressiveDraft(Draft):
 
     def __init__(self, target: TargetParts, config: Config, vocabulary: Tensor, settings: DraftSettings) -> None:
         super().__init__(target, config, vocabulary, settings)
-        self.objective = choose_loss(settings, default="kl")
+        self.objective = choose_loss(settings, default=LOSSES["kl"])
         self.teacher = Teacher(target.head, vocabulary, self.objective)
         self.probe: StateProbe | None = None
 

@@ -39,12 +39,13 @@ class Draft(nn.Module, ABC):
     # The exported tensors that have a row for each token of the draft's vocabulary.
     vocabulary_row_tensors: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
     has_own_rope: ClassVar[bool] = True  # if not, the target's config decides its RoPE
+    can_widen_attention: ClassVar[bool] = False  # whether its own config gives the sizes of its attention
 
     layers: list[int]  # the target's layers whose hidden states it reads
     vocabulary: Tensor  # the target's id of each token that it can draft
     max_steps: int | None = None  # the most speculative tokens that it supports, if there is a limit
     in_float8 = False  # whether the loss multiplies by the LM head in float8
-    lr_multiplier = 1.0  # of the default learning rate
+    is_shipped = False  # whether its first weights come with the target's, so that training only fine-tunes them
     target_overrides: Config | None = None  # keys that vLLM must add to the target's config to serve it
     mismatch_hint: str | None = None  # what to check first if vLLM accepts fewer tokens than predicted
     vllm_problem: str | None = None  # why vLLM would misread the folder that it was loaded from, and the fix

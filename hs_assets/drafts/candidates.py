@@ -7,7 +7,7 @@ before it were accepted, so training and the prediction can both use the true to
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +16,11 @@ from torch import Tensor
 from hs_assets.drafts.dflash import DFlash
 from hs_assets.drafts.distillation import distillation_loss, logit_chunks
 from hs_assets.drafts.layers.blocks import Blocks
-from hs_assets.drafts.losses import Loss
+from hs_assets.drafts.losses import LOSSES, Loss, choose_loss
 from hs_assets.states.shards import Batch
 
 CANDIDATES = 16  # of each slot, in a new draft
+DEFAULT_LOSS = replace(LOSSES["kl"], temperature=0.6)
 SEARCH_GROUP = 128  # logits. See `top_tokens`.
 
 
@@ -40,6 +41,9 @@ class CandidateDraft(DFlash):
     @abstractmethod
     def run_blocks(self, batch: Batch, blocks: Blocks) -> SlotOutputs:
         """Run the layers on the blocks."""
+
+    def _objective(self) -> Loss:
+        return choose_loss(self.settings, DEFAULT_LOSS)
 
     def _block_loss(self, batch: Batch, blocks: Blocks, teacher: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
         """Return the loss of the logits that find the candidates, plus that of the candidates' final logits."""

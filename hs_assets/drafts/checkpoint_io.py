@@ -16,6 +16,7 @@ from torch import Tensor
 from hs_assets.drafts.base import Config, Draft
 from hs_assets.drafts.files import CONFIG, INDEX_SUFFIX, MASK_EMBEDDING, WEIGHTS, files_in
 from hs_assets.drafts.formats import FIXES, declared_type
+from hs_assets.drafts.sizes import wider_attention
 from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, vocabulary_of
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.methods import METHODS
@@ -32,10 +33,18 @@ def draft_class(method: str) -> type[Draft]:
     return resolve_name(METHODS[method].draft_class)
 
 
-def new_draft(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Draft:
-    """Return a randomly initialized draft of the method that the settings name."""
+def new_draft(
+    target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor, widens_attention: bool = True
+) -> Draft:
+    """Return a randomly initialized draft of the method that the settings name.
+
+    With `widens_attention`, the draft of a narrow target gets `wider_attention`, if its method chooses its own sizes.
+    """
     cls = draft_class(settings.type)
-    return cls(target, cls.new_config(target, settings, layers, vocabulary), vocabulary, settings)
+    config = cls.new_config(target, settings, layers, vocabulary)
+    if widens_attention and cls.can_widen_attention:
+        config |= wider_attention(target.config)
+    return cls(target, config, vocabulary, settings)
 
 
 def save_draft(writer: Writer, draft: Draft, target: TargetParts, dtype: torch.dtype) -> None:

@@ -20,16 +20,10 @@ from hs_assets.drafts.formats import layer_config
 from hs_assets.drafts.layers.block_attention import TILE, BlockAttention
 from hs_assets.drafts.layers.block_layer import DFlashLayer
 from hs_assets.drafts.layers.blocks import Blocks, all_blocks, sample_blocks
-from hs_assets.drafts.layers.decoder import (
-    Rope,
-    answer_states,
-    decoder_like,
-    final_state_rms,
-    linear,
-    set_input_scale,
-)
+from hs_assets.drafts.layers.decoder import Rope, answer_states, final_state_rms, linear, set_input_scale
 from hs_assets.drafts.layers.rollout import step_weights
-from hs_assets.drafts.losses import Loss, choose_loss
+from hs_assets.drafts.losses import LOSSES, Loss, choose_loss
+from hs_assets.drafts.sizes import decoder_like
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
@@ -37,7 +31,6 @@ from hs_assets.target.weights import TargetParts
 from hs_assets.utils.device import compiled_on_cuda, upload
 
 DEFAULT_DEPTH = 5
-DEFAULT_ANCHOR_SHARE = 0.25
 MAX_PROPOSED_BLOCKS = 2048  # in one forward pass
 
 
@@ -47,6 +40,7 @@ class DFlash(Draft):
     method = "dflash"
     architecture = ARCHITECTURES[method]
     reads_mask_file = True
+    can_widen_attention = True
     samples_from_anchor = False  # whether the anchor's slot drafts a token too, in a new draft
     embedding: Tensor
     own_head: Tensor | None  # a frozen LM head in place of the target's
@@ -111,7 +105,7 @@ class DFlash(Draft):
         return DFlashLayer(config)
 
     def _objective(self) -> Loss:
-        return choose_loss(self.settings, default="dpace")
+        return choose_loss(self.settings, default=LOSSES["dpace"])
 
     def calibrate(self, batch: Batch, warm: bool) -> None:
         set_input_scale(self.input_scale, self.fc, answer_states(batch)[:, :-1], warm)
@@ -122,7 +116,7 @@ class DFlash(Draft):
 
     def loss(self, batch: Batch, step: int) -> Tensor:
         device = batch.states.device
-        share = self.settings.anchor_share or DEFAULT_ANCHOR_SHARE
+        share = self.settings.anchor_share or 1.0
         blocks = sample_blocks(batch, self.steps, share, [self.settings.seed, step], self._min_blocks(batch))
         # The weight falls by a factor of e over 4 steps in a block of 8, and over 7 steps in a block of 16.
         decay = math.exp(-1 / (1 + 3 * (self.steps + 1) / 8))

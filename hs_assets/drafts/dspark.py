@@ -12,7 +12,7 @@ from hs_assets.drafts.block_config import ARCHITECTURES
 from hs_assets.drafts.dflash import DFlash
 from hs_assets.drafts.distillation import LogitTerm, distillation_loss
 from hs_assets.drafts.layers.blocks import Blocks
-from hs_assets.drafts.losses import Loss, choose_loss
+from hs_assets.drafts.losses import LOSSES, Loss, choose_loss
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import TargetParts
@@ -56,7 +56,7 @@ class DSpark(DFlash):
 
     def _objective(self) -> Loss:
         # The confidence head learns the true probability of acceptance, which needs the full softmax.
-        return replace(choose_loss(self.settings, default="l1"), full_softmax=True)
+        return replace(choose_loss(self.settings, default=LOSSES["l1"]), full_softmax=True)
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:

@@ -4,6 +4,7 @@ Training unrolls the steps as a server runs them (training-time test). Each step
 output of the step before.
 """
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -22,9 +23,10 @@ from hs_assets.drafts.eagle3_config import (
     sliding_window,
 )
 from hs_assets.drafts.formats import layer_config, served_layers
-from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, decoder_like, linear, rotate, set_input_scale
+from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, linear, rotate, set_input_scale
 from hs_assets.drafts.layers.rollout import Rollouts
 from hs_assets.drafts.layers.rollout_attention import KeysValues, attend
+from hs_assets.drafts.sizes import decoder_like
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
@@ -55,6 +57,7 @@ class Eagle3(AutoregressiveDraft):
 
     method = "eagle3"
     architecture = LLAMA
+    can_widen_attention = True
     embedding_lr_multipliers: ClassVar = {"head.weight": 0.08}  # the head starts as a copy of the target's
     embedding: Tensor
     input_scale: Tensor
@@ -62,9 +65,10 @@ class Eagle3(AutoregressiveDraft):
     @staticmethod
     def new_config(target: TargetParts, settings: DraftSettings, layers: list[int], vocabulary: Tensor) -> Config:
         norms = UNNAMED_NORMS if settings.norms is None else settings.norms
+        has_qk_norms = "qk_norm" in norms
         return {
-            "architectures": [LLAMA],
-            "model_type": "llama",
+            "architectures": [QWEN3 if has_qk_norms else LLAMA],
+            "model_type": "qwen3" if has_qk_norms else "llama",
             "num_hidden_layers": 1,
             **decoder_like(target.config),
             "vocab_size": len(target.embedding),
@@ -124,13 +128,16 @@ class Eagle3(AutoregressiveDraft):
 
     @torch.no_grad()
     def _init_attention_to_self(self, head_dim: int) -> None:
-        """Align the queries of each group's first head with its keys, so that a position attends most to itself.
+        """Align the queries of some heads with their keys, so that there a position attends most to itself.
 
+        These are the first heads of their groups, and at most a third of all heads.
         The newest token reaches the residual stream only through attention, which is slow to learn this by itself.
         """
+        groups = min(self.kv_heads, math.ceil(self.heads / 3))
         for query, kv in ((self.token_q, self.token_kv), (self.hidden_q, self.hidden_kv)):
             keys = kv.weight.view(2, self.kv_heads, head_dim, -1)[0].mul_(2)  # the two halves' variances add up to 1
-            query.weight.view(self.kv_heads, -1, *keys.shape[1:])[:, 0] = keys * SELF_ATTENTION_SCORE / head_dim**0.5
+            queries = query.weight.view(self.kv_heads, -1, *keys.shape[1:])
+            queries[:groups, 0] = keys[:groups] * SELF_ATTENTION_SCORE / head_dim**0.5
 
     @torch.no_grad()
     def calibrate(self, batch: Batch, warm: bool) -> None:

@@ -10,11 +10,11 @@ from hs_assets.drafts.formats import (
     require_implemented,
     served_layers,
 )
-from hs_assets.drafts.sglang import eagle3_layer_list
+from hs_assets.drafts.sglang import EAGLE3_WITH_QK_NORMS, eagle3_layer_list
 from hs_assets.target.weights import TargetParts
 
 LLAMA = "LlamaForCausalLMEagle3"
-QWEN3 = "Eagle3Qwen3ForCausalLM"  # its layer also has norms on the queries and the keys
+QWEN3 = EAGLE3_WITH_QK_NORMS
 # The names that vLLM serves with the same class as LLAMA.
 LLAMA_ALIASES = (LLAMA, *(f"Eagle3{family}ForCausalLM" for family in ("Llama", "MiniMaxM2", "Qwen2_5vl", "Qwen3vl")))
 NORMS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")

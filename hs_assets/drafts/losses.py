@@ -54,7 +54,7 @@ class Loss:
 LOSSES = {"kl": Loss(kl, full_softmax=False), "lk": Loss(lk), "dpace": Loss(dpace, temperature=0), "l1": Loss(l1)}
 
 
-def choose_loss(settings: DraftSettings, default: str) -> Loss:
+def choose_loss(settings: DraftSettings, default: Loss) -> Loss:
     """Return the recipe's loss, or else the method's `default`, at the recipe's temperature if it gives one."""
-    loss = LOSSES[settings.loss or default]
+    loss = LOSSES[settings.loss] if settings.loss else default
     return loss if settings.temperature is None else replace(loss, temperature=settings.temperature)

@@ -6,14 +6,18 @@ from typing import Any
 
 import fsspec
 
+from hs_assets.drafts.sizes import HEAD_DIM_FACTOR, MAX_KV_HEADS_FACTOR, NARROW_HIDDEN_SIZE
 from hs_assets.recipe.draft import DEFAULT_NORMS
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
 
 # The methods that SGLang serves. A method that is not listed gets no command for SGLang.
 ARCHITECTURES = {"eagle3": "LlamaForCausalLMEagle3", "dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel"}
+EAGLE3_WITH_QK_NORMS = "Eagle3Qwen3ForCausalLM"
+NORMS_ADVICE = f"Set draft.norms: [{', '.join(DEFAULT_NORMS)}], without draft.start, to train one that SGLang serves."
 # SGLang runs these families, by the type of their text model, with DeepSeek's code or a copy of it.
 DEEPSEEK_TYPES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa")
+MEMORY_FRACTION = 0.8  # of a GPU, for the weights and all caches
 
 
 def eagle3_layer_list(layers: list[int], model_type: str) -> list[int]:
@@ -42,12 +46,26 @@ def sglang_length_options(method: str, length: int) -> dict[str, int]:
     return options[method]
 
 
+def sglang_memory_options(method: str, target: Target) -> dict[str, float]:
+    """Return the options that leave room for the cache of a narrow target's EAGLE3 draft, whose attention is wider.
+
+    SGLang fills the GPU on the assumption that such a draft's layer caches as much as one of the target's.
+    """
+    if method != "eagle3" or target.pin.hidden_size >= NARROW_HIDDEN_SIZE:
+        return {}
+    layers = target.pin.num_layers
+    assumed_share = (layers + 1) / (layers + MAX_KV_HEADS_FACTOR * HEAD_DIM_FACTOR)
+    return {"mem_fraction_static": round(MEMORY_FRACTION * assumed_share, 2)}
+
+
 def sglang_problem(method: str, folder: str, target: Target) -> str | None:
     """Return why SGLang would serve the draft in this folder wrongly or not at all, or None if no reason is known."""
     if method not in ARCHITECTURES:
         return f"A draft of type {method} is laid out only for vLLM. For SGLang, set draft.type: eagle3."
     try:
         config, tensors = _read_config_and_names(folder)
+        if config.get("architectures") == [EAGLE3_WITH_QK_NORMS]:
+            return f"SGLang has no EAGLE3 layer with norms on its queries and keys. {NORMS_ADVICE}"
         if config.get("architectures") != [ARCHITECTURES[method]] or "transformer_layer_config" in config:
             return "Its folder is in another tool's format, which SGLang does not load."
         if any(name.endswith("embed_tokens.weight") for name in tensors):
@@ -59,10 +77,7 @@ def sglang_problem(method: str, folder: str, target: Target) -> str | None:
 
 def _eagle3_problem(config: dict[str, Any], target: Target) -> str | None:
     if config.get("norm_before_residual"):
-        return (
-            "SGLang ignores its norm_before_residual, and would accept far fewer of its tokens. "
-            f"Set draft.norms: [{', '.join(DEFAULT_NORMS)}], without draft.start, to train one that SGLang serves."
-        )
+        return f"SGLang ignores its norm_before_residual, and would accept far fewer of its tokens. {NORMS_ADVICE}"
     depth = target.pin.num_layers
     default = [1, depth // 2 - 1, depth - 4]  # of both servers
     layers = [index - 1 for index in config.get("eagle_aux_hidden_state_layer_ids") or ()] or default

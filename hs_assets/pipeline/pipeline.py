@@ -365,7 +365,7 @@ class Pipeline:
             settings=defaults.fill("draft", self.recipe.draft),
             validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
             start=start,
-            replaces_tokens=True,
+            is_from_0_1=False,
         )
 
     @property

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     MethodName = one_of(*METHODS)
 
-Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"], AnyCase]
+Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support each of these
 
@@ -30,8 +30,8 @@ class DraftSettings(Section):
     vocab_size: PositiveInt | None = None
     """The size of the draft's vocabulary. Default: up to 32,000 for `eagle3`, and the target's for other methods."""
     norms: Norms | None = DEFAULT_NORMS
-    """For `eagle3`: any of `fc_norm`, `norm_before_fc`, `norm_output` and `norm_before_residual`. SGLang cannot serve
-    `norm_before_residual`."""
+    """For `eagle3`: any of `fc_norm`, `norm_before_fc`, `norm_output`, `norm_before_residual` and `qk_norm`. SGLang
+    cannot serve the last two."""
     prompt_weight: float | None = Field(default=None, ge=0, le=1)
     """For `eagle3`: also train on the prompts' tokens, with this weight. It helps on a small dataset, and is slower."""
     state_weight: float | None = Field(default=None, ge=0, le=100)
@@ -40,14 +40,16 @@ class DraftSettings(Section):
     depth: int | None = Field(default=None, ge=1, le=16)
     """For the block methods: the number of layers. Default: 5."""
     anchor_share: float | None = Field(default=None, gt=0, le=1)
-    """For the block methods: the share of answer tokens that start a block in each epoch. Default: 0.25."""
+    """For the block methods: the share of answer tokens that start a block in each epoch. Default: 0.25, or
+    [more for a small corpus](methods.md#dflash-and-dspark)."""
     heads: DraftLength | None = None
     """For `mtp`: the number of heads. Step `k` uses head `k`, or all steps share a single head. Default: as many as the
     target ships, or 1."""
     loss: Annotated[Literal["kl", "lk", "dpace", "l1"], AnyCase] | None = None
     """The loss: `kl`, `lk`, `dpace` or `l1`. Default: [set by the method](methods.md)."""
     temperature: float | None = Field(default=None, ge=0, le=2)
-    """The temperature of the target's distribution that the draft learns. 0 is greedy. Default: set by the loss."""
+    """The temperature of the target's distribution that the draft learns. 0 is greedy. Default: [set by the loss and
+    the method](methods.md#losses)."""
     optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "muon"
     """The optimizer: `muon` or `adamw`."""
     batch_tokens: PositiveInt | None = None

@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import Any
 
-from hs_assets.drafts.sglang import sglang_length_options, sglang_problem
+from hs_assets.drafts.sglang import sglang_length_options, sglang_memory_options, sglang_problem
 from hs_assets.engines.vllm.support import listed_support
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.methods import METHODS, served_method
@@ -87,6 +87,7 @@ def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, lengt
         **_target_options(recipe, target),
         **sglang_adapter_options(target),
         "tp_size": recipe.engine_args("evaluation")[0].get("tensor_parallel_size"),
+        **sglang_memory_options(method, target),
         "speculative_algorithm": served_method(method).upper(),
         "speculative_draft_model_path": folder,
         **sglang_length_options(method, length),

@@ -49,9 +49,9 @@ class DraftSpec(BaseModel):
     adaptation: Adaptation | None = None
     left_out: list[PinnedChunk] = []  # the chunks that an adaptation did not need. No stage computes them
     stored_layers: list[int] | None = None  # not hashed. Those of the stored states, where they hold more than it needs
-    # Not hashed. Whether a warm start may replace tokens of its vocabulary. It is false in versions that 0.1 planned,
-    # because their checkpoints resume only with the vocabulary that 0.1 chose.
-    replaces_tokens: bool = False
+    # Not hashed. Release 0.1 did not store this key. A version that it planned keeps that release's vocabulary and
+    # attention sizes, because its checkpoints resume only with those.
+    is_from_0_1: bool = True
     recipe_file: str = ""  # not hashed. Only versions from before names had owners have it: see identity/unowned.py
 
     @property

@@ -17,11 +17,12 @@ from hs_assets.tools.evaluation_estimate import evaluation_cost
 from hs_assets.tools.preflight import check_recipe
 from hs_assets.tools.profiling_run import Rates, profile
 from hs_assets.tools.token_estimate import TokenEstimate, estimate_tokens
+from hs_assets.training.defaults import with_anchor_share
 from hs_assets.training.schedule import default_batch_tokens
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
-GUESSED_ROW_TOKENS = 500  # used only to size the profiling run's batches before the target has written any answer
+GUESSED_ROW_TOKENS = 500  # used only to choose the profiling run's settings before the target has written any answer
 
 
 def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
@@ -99,7 +100,7 @@ def _total_tokens(recipe: Recipe, sizes: list[TokenEstimate], tokens_per_row: fl
 
 
 def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: ChatTokenizer) -> DraftSettings:
-    """Return the draft's settings with the batch and vocabulary sizes of the real run. A few rows would get less."""
+    """Return the draft's settings with the batch size, vocabulary size and anchor share of the real run."""
     draft = recipe.draft
     _, trained_tokens = _total_tokens(recipe, sizes, GUESSED_ROW_TOKENS if recipe.answers.regenerate else None)
     batch_tokens = draft.batch_tokens or default_batch_tokens(round(trained_tokens))
@@ -107,7 +108,8 @@ def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: C
     if not vocab_size and not draft.method.full_vocabulary:
         used_ids = set().union(*(size.answer_ids for size in sizes))
         vocab_size = default_vocabulary_size(len(used_ids) or len(tokenizer.tokenizer))
-    return draft.model_copy(update={"batch_tokens": batch_tokens, "vocab_size": vocab_size})
+    sized = draft.model_copy(update={"batch_tokens": batch_tokens, "vocab_size": vocab_size})
+    return with_anchor_share(sized, trained_tokens)
 
 
 def _stage_costs(

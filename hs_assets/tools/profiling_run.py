@@ -119,6 +119,7 @@ def _time_stages(
         chunks=[PinnedChunk(key="", digest=DIGEST, rows=len(rows), absent=[])],
         settings=settings.model_copy(update={"epochs": 50, "checkpoint_seconds": 3600}),
         validation_share=0.01,
+        is_from_0_1=False,
     )
     timer.limit = TRAINING_SECONDS
     began = time.monotonic()

@@ -75,7 +75,7 @@ class DraftDataset:
         A refresh that 0.1 planned replaces no tokens, so it counts only the new answers.
         """
         counts = np.zeros(vocabulary_size)
-        only_new = self._inputs.refresh and not (self._inputs.adaptation or self._inputs.replaces_tokens)
+        only_new = self._inputs.refresh and self._inputs.is_from_0_1 and not self._inputs.adaptation
         counted = self._unmerged[~self.replay_plan.seen[self._unmerged]] if only_new else self._unmerged
         by_chunk = np.split(counted, np.searchsorted(counted, self.loader.chunk_starts[1:-1]))
         for chunk, samples in zip(self._inputs.chunks, by_chunk, strict=True):

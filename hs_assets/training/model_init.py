@@ -29,11 +29,12 @@ def init_draft(
     dtype: torch.dtype,
     folder: str | None = None,
     update_vocabulary: VocabularyUpdate | None = None,
+    widens_attention: bool = True,
 ) -> Draft:
     """Return a new draft, or the one in `folder`, calibrated on the data.
 
     `token_counts` returns how often each token appears in the answers. A draft from a folder keeps its vocabulary,
-    unless `update_vocabulary` is given.
+    unless `update_vocabulary` is given. `widens_attention` is for `new_draft`.
     """
     torch.manual_seed(settings.seed)
     if folder:
@@ -50,7 +51,7 @@ def init_draft(
         else:
             vocabulary = choose_vocabulary(token_counts(), settings.vocab_size)
         with device:
-            draft = new_draft(target, settings, layers, vocabulary).to(device)
+            draft = new_draft(target, settings, layers, vocabulary, widens_attention).to(device)
     draft.calibrate(calibration_batch(), warm=bool(folder))
     if trains_in_float8(settings, target.embedding.shape[1], device, dtype):
         draft.train_in_float8()

@@ -13,7 +13,6 @@ from torch import Tensor
 from hs_assets.utils.device import compiled_on_cuda
 
 MOMENTUM = 0.9
-WEIGHT_DECAY = 0.1
 MAX_BLOCK_ROWS = 1024  # the iteration's cost grows with a block's shorter side
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 NEWTON_SCHULZ_ROUNDS = (2, 3)  # five steps. Rounding errors grow with each, until the Gram matrix is computed anew
@@ -21,10 +20,14 @@ UPDATE_RMS = 0.2  # that of AdamW's updates, so that one learning rate serves bo
 
 
 def update(
-    weight: Tensor, gradient: Tensor, master: Tensor, momentum: Tensor, clip: Tensor, lr: Tensor, shape: torch.Size
+    weight: Tensor, gradient: Tensor, master: Tensor, momentum: Tensor, clip: Tensor, rates: Tensor, shape: torch.Size
 ) -> None:
-    """Take one step on a matrix of this shape. The tensors are flat, so that one compiled kernel serves all shapes."""
-    _apply_update(weight, master, orthogonalize(_nesterov(gradient, momentum, clip).view(shape)).flatten(), lr)
+    """Take one step on a matrix of this shape. `rates` holds the learning rate and the weight decay.
+
+    The tensors are flat, so that one compiled kernel serves all shapes.
+    """
+    direction = orthogonalize(_nesterov(gradient, momentum, clip).view(shape))
+    _apply_update(weight, master, direction.flatten(), *rates)
 
 
 @compiled_on_cuda
@@ -35,8 +38,8 @@ def _nesterov(gradient: Tensor, momentum: Tensor, clip: Tensor) -> Tensor:
 
 
 @compiled_on_cuda
-def _apply_update(weight: Tensor, master: Tensor, direction: Tensor, lr: Tensor) -> None:
-    weight.copy_(master.sub_(lr * (direction.float() + WEIGHT_DECAY * master)))
+def _apply_update(weight: Tensor, master: Tensor, direction: Tensor, lr: Tensor, decay: Tensor) -> None:
+    weight.copy_(master.sub_(lr * (direction.float() + decay * master)))
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hs_assets.training import muon
+from hs_assets.training.defaults import MIN_WEIGHT_DECAY
 from hs_assets.training.parallel import Parallelism
 from hs_assets.utils.cuda_graph import CudaGraph
 from hs_assets.utils.device import compiled_on_cuda, upload
@@ -32,8 +33,13 @@ class Optimizer:
         dtype: torch.dtype,
         kind: str = "adamw",
         parallelism: Parallelism | None = None,
+        weight_decay: float = MIN_WEIGHT_DECAY,
     ) -> None:
-        """Copy the master weights from `model`, then move the model to `device` and `dtype`, and parallelize it."""
+        """Copy the master weights from `model`, then move the model to `device` and `dtype`, and parallelize it.
+
+        Only Muon's matrices have a weight decay.
+        """
+        self._weight_decay = weight_decay
         self._parallelism = parallelism or Parallelism()
         self._device = device
         self._lr_multipliers: dict[str, float] = {}
@@ -74,7 +80,7 @@ class Optimizer:
             factors = factors_by_multiplier[self._lr_multipliers.get(name, 1.0)]
             tensors = [local(parameter).view(-1).data, gradient.view(-1).data, *self._state[name].values()]
             if "momentum" in self._state[name]:
-                self._muon_update(tensors, clip, factors[2], parameter.shape)
+                self._muon_update(tensors, clip, factors[2:], parameter.shape)
             elif gradient.numel():  # a rank's shard may be empty
                 weight, flat_gradient, master, mean, square = tensors
                 _adamw_update(weight, flat_gradient, master, mean, square, clip, factors)
@@ -108,17 +114,18 @@ class Optimizer:
             setattr(self._model.get_submodule(module), attribute, full)
 
     def _step_factors(self, number: int, learning_rate: float) -> Tensor:
-        """Return a row for each LR multiplier, with AdamW's bias-corrected step size and epsilon, and Muon's rate."""
+        """Return a row for each LR multiplier, with AdamW's bias-corrected step size and epsilon, and Muon's rates."""
         correction1, correction2 = 1 - np.array(BETAS) ** (number + 1)
         step_size = learning_rate * correction2**0.5 / correction1
-        rows = [[step_size * multiplier, EPSILON * correction2**0.5, learning_rate] for multiplier in self._multipliers]
+        shared = [EPSILON * correction2**0.5, learning_rate, self._weight_decay]
+        rows = [[step_size * multiplier, *shared] for multiplier in self._multipliers]
         return upload(np.array(rows, np.float32), self._device)
 
-    def _muon_update(self, shards: list[Tensor], clip: Tensor, lr: Tensor, shape: torch.Size) -> None:
+    def _muon_update(self, shards: list[Tensor], clip: Tensor, rates: Tensor, shape: torch.Size) -> None:
         """Take Muon's step. It needs the full matrix, so every rank takes the same step and keeps only its shard."""
         tensors = [self._parallelism.all_gather(shard, shape).view(-1).data for shard in shards]
         weight, gradient, master, momentum = tensors
-        muon.update(weight, gradient, master, momentum, clip, lr, shape)
+        muon.update(weight, gradient, master, momentum, clip, rates, shape)
         if self._parallelism.is_sharded:
             for shard, full in zip(shards, tensors, strict=True):
                 shard.copy_(self._parallelism.shard(full.view(shape)).view(-1))

@@ -18,6 +18,7 @@ from hs_assets.store.store import Store
 from hs_assets.target.weights import TargetParts
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.dataset import DraftDataset, pack
+from hs_assets.training.defaults import default_learning_rate, weight_decay, with_anchor_share
 from hs_assets.training.distributed import SINGLE_RANK, Ranks
 from hs_assets.training.history import LossHistory
 from hs_assets.training.loader import Loader
@@ -30,9 +31,6 @@ from hs_assets.utils.device import default_device, draft_dtype
 from hs_assets.utils.progress import Progress
 from hs_assets.utils.signals import on_sigterm
 
-# The default peak learning rate is LR_TIMES_HIDDEN_SIZE over the hidden size, but at most MAX_DEFAULT_LR.
-LR_TIMES_HIDDEN_SIZE = {"adamw": 1.2, "muon": 4.0}
-MAX_DEFAULT_LR = {"adamw": 3e-3, "muon": 8e-3}
 CALIBRATION_CANDIDATES = 256  # evenly spaced training samples, from which the calibration batch is packed
 
 
@@ -78,7 +76,9 @@ class Trainer:
         self._draft = self._initial_draft()
         self._peak_lr = self._peak_learning_rate()
         self._parallelism = choose_parallelism(self._draft, ranks, self._device)
-        self._optimizer = Optimizer(self._draft, self._device, self._dtype, settings.optimizer, self._parallelism)
+        self._optimizer = Optimizer(
+            self._draft, self._device, self._dtype, settings.optimizer, self._parallelism, self._weight_decay()
+        )
         self._accumulator = GradientAccumulator(
             self._dataset, self._schedule, ranks, self._device, self._dtype, progress
         )
@@ -173,15 +173,19 @@ class Trainer:
 
     def _peak_learning_rate(self) -> float:
         settings = self._inputs.settings
-        by_width = LR_TIMES_HIDDEN_SIZE[settings.optimizer] / self._inputs.states.hidden_size
-        default = self._draft.lr_multiplier * min(MAX_DEFAULT_LR[settings.optimizer], by_width)
+        default = default_learning_rate(settings.optimizer, self._inputs.states.hidden_size, self._draft.is_shipped)
         return (settings.learning_rate or default) * self._dataset.replay_plan.lr_multiplier(len(self._schedule))
+
+    def _weight_decay(self) -> float:
+        is_warm_start = bool(self._inputs.origin(self._store)) or self._draft.is_shipped
+        return weight_decay(self._peak_lr, len(self._schedule), is_warm_start)
 
     def _initial_draft(self) -> Draft:
         """Return the draft to start from, with the same weights on every rank."""
+        settings = self._inputs.settings
         draft = init_draft(
             self._target,
-            self._inputs.settings,
+            with_anchor_share(settings, settings.epochs * self._dataset.tokens),
             self._inputs.states.layers,
             self._token_counts,
             self._calibration_batch,
@@ -189,6 +193,7 @@ class Trainer:
             self._dtype,
             folder=self._warm_start_folder(),
             update_vocabulary=self._vocabulary_update(),
+            widens_attention=not self._inputs.is_from_0_1,
         )
         for tensor in draft.state_dict().values():
             self._ranks.broadcast(tensor)
@@ -196,7 +201,7 @@ class Trainer:
 
     def _vocabulary_update(self) -> VocabularyUpdate | None:
         """Return the function that updates a warm start's vocabulary, or None to keep the vocabulary."""
-        if self._inputs.replaces_tokens:
+        if not self._inputs.is_from_0_1:
             return reselect_vocabulary
         return extend_vocabulary if self._inputs.refresh else None
 

@@ -6,7 +6,7 @@ from transformers import DeepseekV3Config, GptOssConfig, Qwen3Config
 
 from hs_assets.drafts.checkpoint_io import load_draft, new_draft, save_draft
 from hs_assets.drafts.eagle3 import Eagle3
-from hs_assets.drafts.layers.decoder import decoder_like
+from hs_assets.drafts.sizes import decoder_like
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.utils.errors import UserError

@@ -28,9 +28,9 @@ def test_rollouts_by_hand():
     assert valid == {1: [True, True], 2: [True, True], 3: [True, False], 7: [True, False]}
 
 
-@pytest.mark.parametrize("steps", [1, 4])
-def test_the_unrolled_pass_equals_drafting_token_by_token(steps):
-    (draft, target), batch = make_draft(steps), make_batch()
+@pytest.mark.parametrize("keys", [{"steps": 1}, {"steps": 4}, {"norms": ["fc_norm", "qk_norm"]}], ids=str)
+def test_the_unrolled_pass_equals_drafting_token_by_token(keys):
+    (draft, target), batch = make_draft(**keys), make_batch()
     rollouts, logits = logits_of(draft, batch)
     served = list(served_steps(draft, target, batch))
     assert len(served) == rollouts.valid.sum() > 0
@@ -93,17 +93,17 @@ def test_a_rollout_sees_no_later_state_no_later_token_and_no_other_conversation(
 
 
 @torch.no_grad()
-def test_a_new_draft_attends_to_the_newest_token_with_one_head_of_each_group(monkeypatch):
+@pytest.mark.parametrize(("widens_attention", "expected"), [(False, [0, 2]), (True, [0, 1])])
+def test_a_new_draft_attends_to_the_newest_token_with_some_heads(monkeypatch, widens_attention, expected):
     (other, target), batch, seen = make_draft(), make_batch(["1" * 40]), []
-    draft = new_draft(target, DraftSettings(steps=1), [1, 3, 4], other.vocabulary)
+    draft = new_draft(target, DraftSettings(steps=1), [1, 3, 4], other.vocabulary, widens_attention)
     draft.calibrate(batch, warm=False)
     monkeypatch.setattr(eagle3, "attend", lambda query, context, *_: seen.append((query, context[0])) or query)
     draft.unroll(batch, find_rollouts(batch, 1, CPU))
     [(queries, keys)] = seen
-    scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(2, 1))
+    scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(draft.heads // draft.kv_heads, 1))
     to_self = (scores.argmax(-1) == torch.arange(40)).float().mean(1)
-    assert to_self[::2].min() > 0.8
-    assert to_self[1::2].max() < 0.2
+    assert all(share > 0.8 if head in expected else share < 0.2 for head, share in enumerate(to_self))
 
 
 def test_prompt_rows_get_no_rollout():

@@ -13,7 +13,7 @@ from hs_assets.recipe.draft import DraftSettings
 from hs_assets.target.weights import read_parts
 from hs_assets.training import model_init
 from hs_assets.utils.errors import UserError
-from hs_assets_tests.support.drafts import assert_float8_is_close, make_batch
+from hs_assets_tests.support.drafts import FLOAT8_DRAFTS, assert_float8_is_close, make_batch
 from hs_assets_tests.support.families import pinned
 from hs_assets_tests.support.tiny import VOCABULARY
 
@@ -34,7 +34,7 @@ def test_which_weights_multiply_in_float8(target, store, monkeypatch, method, ex
     assert shapes & weights == expected
 
 
-@pytest.mark.parametrize("keys", [{}, {"type": "dspark", "depth": 1}])
+@pytest.mark.parametrize("keys", FLOAT8_DRAFTS)
 def test_logits_in_several_chunks_give_nearly_the_same_loss_and_gradients(monkeypatch, keys):
     monkeypatch.setattr(distillation, "MAX_CPU_LOGITS", 2048)
     assert_float8_is_close("cpu", **keys)

@@ -117,7 +117,7 @@ def test_fine_tuning_starts_from_the_shipped_head_and_exports_nothing_else(folde
     shipped = {key: tensor for key, tensor in shipped.items() if "mtp" in key or "layers.4." in key}
     shipped |= {key: tensor - tensor.min() for key, tensor in shipped.items() if "correction_bias" in key}
     torch.testing.assert_close(draft.export(), shipped, rtol=0, atol=0)
-    assert draft.target_overrides is None and draft.lr_multiplier < 1
+    assert draft.target_overrides is None and draft.is_shipped
 
 
 def test_experts_may_be_shipped_as_stacks(tmp_path, store, targets):

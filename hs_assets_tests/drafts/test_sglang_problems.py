@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,10 +33,18 @@ def test_a_new_draft_has_a_line_which_may_name_a_copy(target, tmp_path, keys):
     assert '"model": "team/draft"' in lines["command"] and lines["sglang_problem"] is None
 
 
+def test_the_line_leaves_room_for_the_cache_of_a_narrow_targets_draft(target, tmp_path):
+    exported = Exported(target, tmp_path)
+    assert " --mem-fraction-static 0.51 " in exported.lines()["sglang_command"]  # 0.8 * (8 + 1) / (8 + 6)
+    exported.target = replace(exported.target, pin=exported.target.pin.model_copy(update={"hidden_size": 4096}))
+    assert "--mem-fraction-static" not in exported.lines()["sglang_command"]
+
+
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
         ({"norms": ["norm_before_residual", "norm_output"]}, "Set draft.norms: [fc_norm, norm_output]"),
+        ({"norms": ["qk_norm"]}, "Set draft.norms: [fc_norm, norm_output]"),
         ({"layers": [3]}, "Name two or more"),
         ({"layers": [1, 7]}, "Take 7 out"),
         ({"type": "dflash", "layers": [1, 7]}, "Take 7 out"),

@@ -7,7 +7,7 @@ import torch
 
 from hs_assets.target.weights import read_parts
 from hs_assets.utils.device import has_float8
-from hs_assets_tests.support.drafts import assert_float8_is_close, make_batch, make_draft
+from hs_assets_tests.support.drafts import FLOAT8_DRAFTS, assert_float8_is_close, make_batch, make_draft
 from hs_assets_tests.support.families import pinned
 from hs_assets_tests.support.mtp_drafts import make_draft as make_mtp_draft
 from hs_assets_tests.support.mtp_heads import save_with_head
@@ -60,7 +60,7 @@ def test_a_compiled_mtp_pass_matches_the_plain_one_in_loss_and_gradients(tmp_pat
     assert (found - expected).norm() < 0.1 * expected.norm()  # rounding sends the odd token to another expert
 
 
-@pytest.mark.parametrize("keys", [{}, {"type": "dspark", "depth": 1}], ids=str)
+@pytest.mark.parametrize("keys", FLOAT8_DRAFTS, ids=str)
 def test_compiled_float8_products_give_nearly_the_same_loss_and_gradients(keys):
     if not has_float8(torch.device("cuda"), torch.bfloat16):
         pytest.skip("needs a GPU with float8")

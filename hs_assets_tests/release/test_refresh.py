@@ -158,7 +158,7 @@ def test_a_full_vocabulary_admits_the_tokens_of_new_traffic_and_keeps_what_each_
     inputs = planned(project).inputs
     assert bool(inputs.refresh) == (kind != "start")
     if "0.1" in kind:
-        inputs = DraftSpec(**inputs.model_dump(exclude={"replaces_tokens"}))
+        inputs = DraftSpec(**inputs.model_dump(exclude={"is_from_0_1"}))
     Worker().draft(project.pipeline(), inputs)
 
     before, after = map(head, project.status()["drafts"])

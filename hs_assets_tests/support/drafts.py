@@ -63,6 +63,10 @@ def served_steps(draft, target, batch):
                 yield start + row, step, logits
 
 
+# The gradient of DSpark's own loss jumps where the draft's probability crosses the target's, at any small rounding.
+FLOAT8_DRAFTS = [{}, {"type": "dspark", "depth": 1, "loss": "kl"}]
+
+
 def assert_float8_is_close(device, **keys):
     batch, results = make_batch(), []
     for float8 in (False, True):

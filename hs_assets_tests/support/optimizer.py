@@ -11,8 +11,8 @@ def assert_steps_equal_muon(device):
     ours = torch.nn.Sequential(torch.nn.Linear(24, 64, False), torch.nn.Tanh(), torch.nn.Linear(64, 16, False))
     ours.to(device)
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
-    optimizer = Optimizer(ours, torch.device(device), torch.float32, "muon")
-    keys = {"momentum": muon.MOMENTUM, "weight_decay": muon.WEIGHT_DECAY, "adjust_lr_fn": "match_rms_adamw"}
+    optimizer = Optimizer(ours, torch.device(device), torch.float32, "muon", weight_decay=3.0)
+    keys = {"momentum": muon.MOMENTUM, "weight_decay": 3.0, "adjust_lr_fn": "match_rms_adamw"}
     reference = torch.optim.Muon(theirs.parameters(), 0.01, **keys)
     for step in range(5):
         inputs, wanted = torch.randn(200, 24, device=device), torch.randn(200, 16, device=device)

@@ -4,6 +4,8 @@ from collections import namedtuple
 import pytest
 
 from hs_assets.conversations.conversation import Conversation
+from hs_assets.drafts import dflash
+from hs_assets.drafts.layers import blocks
 from hs_assets.tokens.chunks import distinct_tokens
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools import profiling_run
@@ -33,6 +35,19 @@ def test_the_plan_gives_the_bytes_that_a_run_then_writes_and_leaves_none(project
     assert planned["bytes"] == pytest.approx(stored["bytes"], rel=0.05)
     rate = planned["stages"]["draft"]["tokens_per_second"]
     assert planned["read_bytes_per_second"] == pytest.approx(rate * stored["bytes"] / stored["tokens"], rel=0.05)
+
+
+def test_a_block_draft_is_timed_with_the_anchors_of_the_whole_corpus(project, monkeypatch):
+    def sample_blocks(batch, steps, share, *others):
+        shares.add(share)
+        return blocks.sample_blocks(batch, steps, share, *others)
+
+    shares = set()
+    monkeypatch.setattr(dflash, "sample_blocks", sample_blocks)
+    project.data(sums(0, 30))
+    project.recipe(draft={"type": "dflash", "depth": 1, "epochs": 10**6, "batch_tokens": 256})
+    plan(project.pipeline(), Progress())
+    assert shares == {0.25}
 
 
 def test_prompts_alone_are_planned_from_a_few_answers(project):

@@ -65,9 +65,10 @@ def arguments(line):
     parsed = prepare_server_args([*words[2:], "--device", "cuda"])
     handle_speculative_decoding(parsed)
     names = ("model_path", "host", "revision", "dtype", "trust_remote_code", "chat_template", "tp_size")
-    return {
-        name: getattr(resolved_view(parsed), name) for name in (*names, "default_chat_template_kwargs", *SPECULATIVE)
-    }
+    names += ("default_chat_template_kwargs", *SPECULATIVE)
+    if "--mem-fraction-static" in words:
+        names += ("mem_fraction_static",)
+    return {name: getattr(resolved_view(parsed), name) for name in names}
 
 
 @torch.no_grad()

@@ -62,3 +62,9 @@ def test_dflash_with_interleaved_rope_and_a_mask_file(project, cli, tmp_path_fac
     config = with_mask_file(folder, config, read_parts(project.pipeline().target).embedding)
     tensors = interleaved(tensors, config["head_dim"])
     assert_served_as_predicted(cli, write_shards(folder, config | {"is_neox_style": False}, tensors, pickled=True))
+
+
+def test_our_own_eagle3_draft_with_query_and_key_norms_is_served_as_predicted(project, cli):
+    config, tensors = trained(project, norms=["fc_norm", "norm_output", "qk_norm"])
+    assert config["architectures"] == ["Eagle3Qwen3ForCausalLM"] and "layers.0.self_attn.k_norm.weight" in tensors
+    assert_served_as_predicted(cli, project.status()["drafts"][0]["path"])

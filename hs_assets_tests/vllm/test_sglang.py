@@ -130,6 +130,7 @@ def test_sglang_reads_every_option_of_the_line(sglang, target, tmp_path, method)
         "chat_template": str(tmp_path / "chat.jinja"),
         "default_chat_template_kwargs": {"enable_thinking": False},
         "tp_size": 2,
+        **({"mem_fraction_static": 0.51} if method == "eagle3" else {}),
         "speculative_algorithm": method.upper(),
         "speculative_draft_model_path": exported.folder,
         "speculative_num_steps": 2 if method == "eagle3" else 1,

@@ -1,6 +1,5 @@
-"""The config of a draft's Llama-style decoder layer, the modules that it is made of, and their initialization."""
+"""The modules that a draft's Llama-style decoder layer is made of, and their initialization."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,53 +11,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from hs_assets.drafts.layers import float8
 from hs_assets.states.shards import Batch
 from hs_assets.utils.device import upload
-
-
-def decoder_like(config: Any) -> dict[str, Any]:
-    """Return the config keys for a Llama layer that is as close to the target's layers as every server allows.
-
-    The draft gets plain RoPE and is trained with it, so the target's RoPE scaling does not matter.
-    """
-    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, where only each layer's config has the sizes
-        config = config.per_layer_config[0]
-    hidden = config.hidden_size
-    intermediate = getattr(config, "intermediate_size", None)
-    if not isinstance(intermediate, int) or intermediate < 2 * hidden:  # a small one is that of a single expert
-        intermediate = 3 * hidden
-    rope = getattr(config, "rope_parameters", None) or {}
-    theta = float((rope.get("full_attention") or rope).get("rope_theta", 1e6))
-    return {
-        "hidden_size": hidden,
-        **_attention_like(config),
-        "intermediate_size": intermediate,
-        "hidden_act": "silu",
-        "rms_norm_eps": getattr(config, "rms_norm_eps", None) or 1e-6,
-        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
-        "rope_theta": theta,
-        "max_position_embeddings": getattr(config, "max_position_embeddings", None) or 32768,
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-    }
-
-
-def _attention_like(config: Any) -> dict[str, int]:
-    """Return the config keys for the number and size of the attention heads."""
-    target_heads = getattr(config, "num_attention_heads", None) or 8
-    divisors = [count for count in range(1, target_heads + 1) if config.hidden_size % count == 0]
-    # vLLM splits the heads over the target's GPUs, so their number keeps the target's factors of two.
-    heads = max(divisors, key=lambda count: (math.gcd(count, target_heads, 8), count))
-    if getattr(config, "kv_lora_rank", None):  # latent attention has a small KV cache, whatever its config counts
-        kv_heads = 8
-        head_dim = config.hidden_size // heads
-    else:
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    next_power_of_two = 1 << (head_dim - 1).bit_length()
-    return {
-        "num_attention_heads": heads,
-        "num_key_value_heads": math.gcd(heads, kv_heads),
-        "head_dim": min(128, max(32, next_power_of_two)),
-    }
 
 
 class Rope:

@@ -35,7 +35,6 @@ from hs_assets.target.weights import TargetParts, Weights
 from hs_assets.utils.device import upload
 from hs_assets.utils.errors import UserError
 
-FINE_TUNING_LR_MULTIPLIER = 0.1  # for heads that the target ships
 MAX_HEADS = 16
 
 
@@ -76,8 +75,7 @@ class Mtp(AutoregressiveDraft):
             self.max_steps = self.plan.heads
             self.steps = min(self.steps, self.max_steps)
             self.mismatch_hint = "Above all, check that this vLLM gives each step its own head, as 0.36 does."
-        if self.plan.shipped:
-            self.lr_multiplier = FINE_TUNING_LR_MULTIPLIER
+        self.is_shipped = bool(self.plan.shipped)
 
         self.family = ModelFamily(self.plan.layer_config)
         # In some layouts, all heads share one set of the modules around the layer.
