@@ -132,11 +132,20 @@ class Garbage:
             for path in map(file_index_path, sorted(filter(paths.snapshot.matches, retired))):
                 self._add(path, OLD_SETTINGS, [path])
             for path in sorted(retired & self._inventory.records):
-                self._add(path, OLD_SETTINGS, [path, paths.COPIES + path])  # in the order of Store.delete
+                self._add(path, OLD_SETTINGS, self._files_of_record(path))
         for folder in sorted(retired & self._artifacts_in.keys()):
             files = (file for path in self._artifacts_in[folder] for file in self._inventory.artifacts[path])
             if not any(writer_process(file) in self._running for file in files):
                 self._add_artifacts(self._artifacts_in[folder], OLD_SETTINGS)
+
+    def _files_of_record(self, path: str) -> list[str]:
+        """Return a record and its copy, in an order in which a kill between their deletions leaves no new damage.
+
+        `verify` takes a copy alone for a lost record. But if the two differ, the copy may be the only sound one.
+        """
+        copy = paths.COPIES + path
+        are_equal = copy in self._inventory.sizes and self._store.checksum(copy) == self._store.checksum(path)
+        return [copy, path] if are_equal else [path, copy]
 
     def _find_removed_rows(self) -> None:
         """Find the chunks that nothing needs, and the unneeded rows of the other chunks, in every stage."""

@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
+from itertools import count
 
 import pytest
 import torch
 
+from hs_assets.conversations.catalog import snapshot_path
 from hs_assets.conversations.ingest import ingest
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.registry.releases import Pointer
@@ -23,10 +25,11 @@ from hs_assets.store.store import Store
 from hs_assets.tools.gc import Garbage
 from hs_assets.tools.gc_roots import record_gc_root
 from hs_assets.tools.store_listing import store_layout, take_inventory
+from hs_assets.tools.verify import verify
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.project import Project
-from hs_assets_tests.support.stores import captured, collect, contents, live_states, text_of, writers
+from hs_assets_tests.support.stores import captured, collect, contents, flip, live_states, text_of, writers
 from hs_assets_tests.support.tiny import sums
 
 
@@ -120,6 +123,49 @@ def test_old_settings_go_but_not_those_of_a_recipe_that_is_out_of_reach(project,
     assert not (project.store / shared).exists()
     assert [project.count(stage) for stage in ("conversations", "tokens", "states")] == [1, 1, 1]
     assert len(live_states(project.pipeline())) == 8
+
+
+def collect_until_killed(deletions, monkeypatch):
+    """Run gc, and stop it once it has deleted so many files. Return whether it was stopped."""
+    delete_files, deleted = Store.delete_files, count(1)
+
+    def delete_until_killed(store, files):
+        for file in files:
+            delete_files(store, [file])
+            if not file.startswith("leases/") and next(deleted) == deletions:
+                raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "delete_files", delete_until_killed)
+        try:
+            collect()
+        except KeyboardInterrupt:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_killed_gc_leaves_no_new_damage_and_the_next_one_finishes(project, tmp_path_factory, monkeypatch, is_damaged):
+    project.data(sums(0, 16))
+    project.recipe(dataset={"limit": 16})
+    retired = snapshot_path(*captured(project).sources)
+    project.data(sums(0, 7))
+    project.recipe(dataset={"max_lost": 1})
+    captured(project)
+    if is_damaged:
+        flip(project.store / retired)
+    before = shutil.copytree(project.store, tmp_path_factory.mktemp("before") / "store")
+
+    for deletions in count(1):
+        shutil.rmtree(project.store)
+        shutil.copytree(before, project.store)
+        if not collect_until_killed(deletions, monkeypatch):
+            break
+        Garbage(Store())  # this raises if a damaged record has lost its copy
+        assert verify(project.pipeline(), Progress())[0].keys() <= ({retired} if is_damaged else set())
+        collect()
+        assert not Garbage(Store()).bytes
+    assert deletions > 10 and not (project.store / retired).exists()
 
 
 def test_what_is_in_doubt_is_kept(project):
