@@ -44,7 +44,36 @@ def stream(*contents):
     return [*events, {"choices": [{"delta": {}, "finish_reason": "stop"}]}]
 
 
+def item(text, **fields):
+    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}], **fields}
+
+
+def responded(*output, asked="Q"):
+    return {"request": {"model": "m", "input": asked}, "response": {"object": "response", "output": list(output)}}
+
+
+def delta(index, text):
+    return {"type": "response.output_text.delta", "output_index": index, "delta": text}
+
+
+JOINED = [user("Q"), assistant("A\nB")]
 SHAPES = {
+    "two output messages": (responded(item("A", phase="commentary"), item("B", phase="final_answer")), JOINED),
+    "two without a type": (responded(assistant("A"), assistant("B")), JOINED),
+    "two in a column": ({"input": "Q", "output": [item("A"), item("B")]}, JOINED),
+    "two as deltas": (
+        responded() | {"response": [delta(0, "A"), delta(1, "B"), delta(1, "C"), {"type": "response.completed"}]},
+        [user("Q"), assistant("A\nBC")],
+    ),
+    "two before a call": (
+        responded(item("A"), item("B"), {"type": "function_call", **FUNCTION}),
+        [user("Q"), assistant("A\nB", tool_calls=[CALL])],
+    ),
+    "two that a later request repeats": (
+        responded(item("A2"), asked=[user("Q"), item("A"), item("B"), user("Q2")]),
+        [user("Q"), assistant("A\nB", train=False), *TWICE[2:]],
+    ),
+    "two turns that are no items": ({"messages": [*PAIR, assistant("B", id=1)]}, [*PAIR, assistant("B")]),
     "a pair of transcripts": ({"rejected": TRANSCRIPT + "B", "chosen": TRANSCRIPT + "A"}, PAIR),
     "a pair as pandas prints it": ({"prompt": "Q", "chosen": repr(PAIR), "rejected": repr(WORSE)}, PAIR),
     "a pair beside the rejected turns": ({"messages": WORSE, "chosen": PAIR, "rejected": WORSE}, PAIR),

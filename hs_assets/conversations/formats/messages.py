@@ -79,17 +79,20 @@ def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -
     messages: list[Message] = []
     links: list[tuple[str, Any]] = []
     previous = ""
+    follows_item = False  # whether the previous turn is a message item of the Responses API
     for turn, default in zip(turns, cycle(speakers)):
         if previous != "reasoning" and (plain := plain_turn(turn)):
             messages.append(plain)
             previous = plain["role"]
+            follows_item = False
             continue
         for speaker, fields in _turns_in(turn, default):
             *results, message = _turn_messages(speaker, fields)
             messages += results
             # Some formats write one answer's reasoning, text and calls as turns of their own.
             is_piece = speaker in (*CALLS, "reasoning") or previous == "reasoning" or "channel" in fields
-            is_piece = is_piece or (previous in CALLS and fields.get("type") == "message")
+            is_item = fields.get("type") == "message"
+            is_piece = is_piece or (is_item and (follows_item or previous in CALLS))
             if is_piece and ROLES.get(previous) == message["role"] == "assistant":
                 _merge(messages[-1], message)
             elif message["content"] or not results:
@@ -97,6 +100,7 @@ def to_messages(turns: Any, speakers: tuple[str, ...] = ("user", "assistant")) -
                 if message["role"] != "tool" and "tool_calls" not in message:
                     links.append((message["role"], first_of(fields, *PARENTS)))
             previous = speaker
+            follows_item = is_item and "stop_reason" not in fields  # Anthropic's whole responses have that type too
     _refuse_branches(links)
     return messages
 

@@ -1,5 +1,7 @@
 """OpenAI's Responses API. `messages` reads its items, which are turns."""
 
+from itertools import groupby
+
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.fields import Fields
 from hs_assets.conversations.formats.responses import (
@@ -30,7 +32,8 @@ def read_response(body: Fields) -> Response:
         raise InvalidRow(FAILED)
     if status in ("incomplete", "cancelled", "in_progress", "queued"):
         raise InvalidRow(CUT_OFF, f"status: {status}")
-    return Response(objects_of(body.get("output")), {key: body[key] for key in REPEATED if body.get(key)})
+    items = [{"type": "message"} | item if "role" in item else item for item in objects_of(body.get("output"))]
+    return Response(items, {key: body[key] for key in REPEATED if body.get(key)})
 
 
 def is_event(event: Fields) -> bool:
@@ -45,7 +48,13 @@ def join_events(events: list[Fields]) -> Fields:
             raise InvalidRow(FAILED)
         if event.get("type") in LAST_EVENTS:
             body = object_of(event.get("response"))
-            deltas = [str(event.get("delta")) for event in events if event.get("type") == "response.output_text.delta"]
-            output = body.get("output") or items or [{"role": "assistant", "content": "".join(deltas)}]
+            output = body.get("output") or items or _messages_in_deltas(events)
             return {"status": event["type"].removeprefix("response.")} | body | {"output": output}
     raise unfinished_stream("response.completed")
+
+
+def _messages_in_deltas(events: list[Fields]) -> list[Fields]:
+    """Return a message for each item whose text the events stream."""
+    deltas = (event for event in events if event.get("type") == "response.output_text.delta")
+    items = groupby(deltas, lambda event: event.get("output_index"))
+    return [{"role": "assistant", "content": "".join(str(event.get("delta")) for event in item)} for _, item in items]
