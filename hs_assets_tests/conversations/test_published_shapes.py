@@ -16,6 +16,8 @@ WORSE = [user("Q"), assistant("B")]
 TWICE = [*PAIR, user("Q2"), assistant("A2")]
 LAST_ONLY = [user("Q"), assistant("A", train=False), *TWICE[2:]]
 SO = [user("Q"), assistant("It is so.")]
+ASKED = [user("Say how deep it is."), assistant("A")]
+BRIEF = SYSTEM | {"content": "Be brief."}
 THOUGHT = [user("Q"), assistant("A", reasoning_content="R")]
 FUNCTION = {"name": "f", "arguments": {"x": 1}}
 CALL = {"type": "function", "function": FUNCTION}
@@ -139,6 +141,22 @@ SHAPES = {
         f"an input of {empty}": ({"instruction": "Q", "input": empty, "output": "A"}, PAIR)
         for empty in ("nan", "NULL", "<noinput>", "<No input>")
     },
+    **{
+        f"turns beside {name}": ({"messages": ASKED, **column}, ASKED)
+        for name, column in {
+            "their first prompt": {"instruction": "Say how deep it is."},
+            "a copy in other case and spacing": {"prompt": "say how  deep it is.\n"},
+            "a part of their prompt": {"problem": "how deep it is"},
+            "their prompt in a template": {"prompt": "### Task: Say how deep it is. ### Reply:"},
+            "their prompt as a list": {"prompt": ASKED[:1]},
+            "Alpaca's columns": {"instruction": "Say how", "input": "deep it is.", "prompt": "Task: Say how\nInput:"},
+            "a prompt's name": {"prompt": "support-v2", "question": 7, "user": "Ann Lee"},
+        }.items()
+    },
+    "an instruction that repeats the system prompt": (
+        {"instruction": "Be brief.", "system": "Be brief.", "messages": ASKED},
+        [BRIEF, *ASKED],
+    ),
     "a history beside the turns": ({"history": PAIR, "messages": [SYSTEM, *TWICE[2:]]}, [SYSTEM, *TWICE]),
     "one that they repeat": ({"history": PAIR, "messages": TWICE}, TWICE),
     "stripped transcripts": ({"rejected": TRANSCRIPT[2:] + "B", "chosen": TRANSCRIPT[2:] + "A"}, PAIR),
@@ -164,6 +182,8 @@ SHAPES = {
     "a span's parts": (span(assistant("A"), prompt=json.dumps([TEXT | {"text": "Q"}])), PAIR),
 }
 DROPS = [
+    ({"instruction": "Be brief.", "chosen": ASKED, "rejected": WORSE}, "ambiguous columns"),
+    ({"conversation": ASKED, "question": "And how wide?", "answer": "B"}, "ambiguous columns"),
     ({"prompt": "Q", "response": "A", "tool_calls": [CALL]}, "malformed message"),
     ({"prompt": "Q", "response_a": "A", "response_b": "B"}, "ambiguous columns"),
     ({"messages": [user("Q", id=1), assistant("B", parentId=1), assistant("A", parentId=1)]}, "several branches"),
@@ -202,6 +222,27 @@ def test_a_row_that_cannot_be_read_whole_is_dropped(row, reason):
 
 def test_naming_the_answer_overrules_its_label():
     assert convert({"prompt": "Q", "completion": "A", "label": False}, assistant="completion").messages == PAIR
+
+
+@pytest.mark.parametrize("key", ["instruction", "instructions", "prompt", "question", "input", "preamble"])
+@pytest.mark.parametrize("more", [{}, {"tools": [{"name": "f"}]}], ids=["plain", "with tools"])
+def test_a_prompt_that_the_turns_lack_is_refused_with_settings_that_work(tmp_path, key, more):
+    row = {key: "Be brief.", "messages": ASKED, **more}
+    with pytest.raises(UserError, match=f"'{key}' would be left out.*messages: messages}}.*messages, system: {key}}}"):
+        read(jsonl(tmp_path, [row]))
+    assert convert(row, messages="messages").messages == ASKED
+    assert convert(row, messages="messages", system=key).messages == [BRIEF, *ASKED]
+    assert convert(row, system=key).messages == [BRIEF, *ASKED]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"instruction": "Be brief.", "messages": [SYSTEM, *ASKED]}, {"prompt": [BRIEF, ASKED[0]], "messages": ASKED}],
+)
+def test_a_column_that_cannot_be_the_system_prompt_is_not_suggested_as_one(tmp_path, row):
+    with pytest.raises(UserError, match="would be left out") as raised:
+        read(jsonl(tmp_path, [row]))
+    assert "system:" not in str(raised.value)
 
 
 def test_an_empty_list_of_tools_hides_no_functions():

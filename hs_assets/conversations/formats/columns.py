@@ -58,6 +58,14 @@ class AmbiguousColumns(InvalidRow):
         super().__init__(reason, ", ".join(map(str, row))[:300])
 
 
+class UnreadColumn(AmbiguousColumns):
+    """Raised for a row with a column that may belong to its prompt, and that reading the row would leave out."""
+
+    def __init__(self, column: str, fix: str) -> None:
+        InvalidRow.__init__(self, AMBIGUOUS, f"'{column}' would be left out of the prompt")
+        self.advice = lambda: fix
+
+
 def column_value(fields: Fields, column: str) -> Any:
     """Return the value of a column that the recipe names, or None. Dots in the name lead into nested objects."""
     if plain_name(column) in fields:

@@ -15,7 +15,7 @@ from hs_assets.conversations.conversation import (
 )
 from hs_assets.conversations.formats import columns, logs, spans, tokenized
 from hs_assets.conversations.formats.advice import advise
-from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns, has_column, named_or_usual
+from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns, UnreadColumn, has_column, named_or_usual
 from hs_assets.conversations.formats.fields import Fields, Row, decoded, fields_of, first_of, without_nulls
 from hs_assets.conversations.formats.media import refuse_media_columns
 from hs_assets.conversations.formats.nesting import nodes_of
@@ -81,6 +81,8 @@ class FormatDetector:
             _refuse_unstorable(conversation)
         except RecursionError:
             raise InvalidRow(TOO_DEEP) from None
+        except UnreadColumn:  # it has its own advice
+            raise
         except AmbiguousColumns as problem:
             if len(self._unclear_rows) < MAX_UNCLEAR_ROWS:
                 self._unclear_rows.append(row)

@@ -14,6 +14,7 @@ from hs_assets.conversations.formats import (
     options,
     rendered,
     spans,
+    spare_prompts,
     tokenized,
     tools,
 )
@@ -73,6 +74,8 @@ def plain_messages(fields: Fields, named: tuple[str, ...]) -> list[Message] | No
             return None
         messages.insert(0, {"role": "system", "content": fields[layout.system]})
     refuse_blanked(messages, is_logged=False)
+    if layout.turns:
+        spare_prompts.refuse_spare_prompt(fields, layout.turns, messages, named=set())
     return messages
 
 

@@ -15,6 +15,7 @@ from hs_assets.conversations.formats import (
     options,
     preferences,
     rendered,
+    spare_prompts,
     text_lists,
     tokenized,
     tools,
@@ -92,6 +93,7 @@ class RowConverter:
         if not any(message["role"] == "user" and message["content"].strip() for message in messages):
             raise InvalidRow(NOT_LOGGED, "its prompt is empty") if call.is_span else InvalidRow(NO_PROMPT)
         refuse_blanked(messages, call.is_logged)
+        self._refuse_spare_prompt(messages)
 
         offered = tools.find_tools(settings)
         # A log holds what was really sent, even if the template then repeated it.
@@ -107,6 +109,14 @@ class RowConverter:
     def _names_the_answer(self) -> bool:
         """Whether the recipe says where the answer is, which overrules a row's preferences."""
         return bool(self.named.assistant or self.named.messages)
+
+    def _refuse_spare_prompt(self, messages: list[Message]) -> None:
+        """Raise if a list of turns has displaced a prompt column. A log or the recipe settles what the prompt is."""
+        call = self.call
+        if call.request or call.is_span or self.named.messages or self.named.user:
+            return
+        if column := columns.list_column(call.fields) or ("chosen" if is_turns(call.fields.get("chosen")) else None):
+            spare_prompts.refuse_spare_prompt(call.fields, column, messages, self.named_columns)
 
     def _token_columns(self, response: Response | None) -> Fields | None:
         """Return the token ids and masks, if the row is read from them. Turns suit any tokenizer, and win."""
