@@ -310,8 +310,10 @@ def test_any_row_is_either_dropped_or_plain(row, turn):
 def test_the_shortcut_for_plain_rows_changes_no_result(monkeypatch):
     names = ["prompt", "instruction", "input", "context", "output", "answer", "system", "messages", "conversations"]
     names += ["type", "metadata", "request", "user", "text", "final_answer", "finish_reason", "image", "tools", "id"]
+    names += ["article", "schema"]
     values = [
         "Q",
+        "It is so.",
         "Q2",
         "A",
         " ",

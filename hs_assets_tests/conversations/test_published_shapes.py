@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from hs_assets.conversations.conversation import InvalidRow
 from hs_assets.conversations.formats.detect import FormatDetector
@@ -133,6 +134,24 @@ SHAPES = {
     "an article that answers": ({"instruction": "Q", "article": "It is so.", "output": "It is so."}, SO),
     "a schema": ({"question": "Q", "schema": "TABLE t", "answer": "A"}, [user("Q\n\nTABLE t"), PAIR[1]]),
     "a schema's version": ({"question": "Q", "schema": "v2", "answer": "A"}, PAIR),
+    "an article without an answer": ({"question": "Q", "article": "It is so."}, [user("Q\n\nIt is so.")]),
+    "a schema without an answer": ({"prompt": "Q", "schema": "TABLE t"}, [user("Q\n\nTABLE t")]),
+    "a schema without spaces": ({"prompt": "Q", "schema": ["t(a,b)"]}, [user("Q\n\nt(a,b)")]),
+    "a schema that the prompt spells out": (
+        {"prompt": 'Fill {\n "depth": "int"\n}', "schema": {"depth": "int", "width": None}},
+        [user('Fill {\n "depth": "int"\n}')],
+    ),
+    **{
+        f"a schema of {schema} as metadata": ({"question": "Q", "schema": schema}, [user("Q")])
+        for schema in (
+            *(2, "v2", "alpaca v1", "chat format", "https://example.com/qa.json", '{"name": "qa", "version": 2}'),
+            *({"name": "qa", "version": 2}, {"$ref": "qa.json"}, {"question": "string"}, ["id", "question"]),
+            {"fields": [{"name": "question", "type": "string"}]},
+        )
+    },
+    "an article's address": ({"question": "Q", "article": {"id": 7, "url": "a.html"}, "answer": "A"}, PAIR),
+    "a template's inputs": ({"prompt": "On sea tides", "inputs": {"topic": "sea tides"}}, [user("On sea tides")]),
+    "a log's schema": ({"request": {"model": "m", "prompt": "Q"}, "response": REPLY, "schema": "TABLE t"}, PAIR),
     "documents": ({"question": "Q", "documents": ["b c", "d"], "answer": "A"}, [user("Q\n\nb c\nd"), PAIR[1]]),
     "an instruction's text": ({"instruction": "Q", "text": "b c", "output": "A"}, [user("Q\n\nb c"), PAIR[1]]),
     "an instruction's inputs": ({"instruction": "Q", "inputs": "b c", "output": "A"}, [user("Q\n\nb c"), PAIR[1]]),
@@ -243,6 +262,34 @@ def test_a_column_that_cannot_be_the_system_prompt_is_not_suggested_as_one(tmp_p
     with pytest.raises(UserError, match="would be left out") as raised:
         read(jsonl(tmp_path, [row]))
     assert "system:" not in str(raised.value)
+
+
+@pytest.mark.parametrize("answer", [{}, {"answer": "A"}], ids=["prompt", "answered"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("article", {"title": "Tides", "text": "It is so."}),
+        ("article", [["It is so."]]),
+        ("documents", [{"text": "It is so."}]),
+        ("schema", {"type": "object", "properties": {"depth": {"type": "number"}}}),
+        ("schema", {"harbours": ["name", "depth"]}),
+        ("schema", [{"table": "harbours"}]),
+    ],
+)
+def test_a_context_that_is_an_object_is_refused_with_a_setting_that_works(tmp_path, key, value, answer):
+    row = {"question": "Q", key: value, **answer}
+    setting = "user: question, assistant: answer" if answer else "user: question"
+    with pytest.raises(UserError, match=f"'{key}' would be left out.*`context`.*{{{setting}}}"):
+        read(jsonl(tmp_path, [row]))
+    assert convert(row, **yaml.safe_load(f"{{{setting}}}")).messages == PAIR[: 1 + len(answer)]
+
+
+def test_an_article_that_may_be_the_answer_is_refused_with_settings_that_work(tmp_path):
+    row = {"instruction": "Q", "article": "It is so."}
+    with pytest.raises(UserError, match=r"`context`.*{user: instruction, assistant: article}.*{user: instruction}"):
+        read(jsonl(tmp_path, [row]))
+    assert convert(row, user="instruction", assistant="article").messages == SO
+    assert convert(row, user="instruction").messages == [user("Q")]
 
 
 def test_an_empty_list_of_tools_hides_no_functions():

@@ -118,7 +118,12 @@ def _listed_turns(turns: Any, answer_column: str | None) -> list[Message] | None
 def _exchange(fields: Fields, layout: _Layout) -> list[Message] | None:
     texts = [fields[layout.prompt]]
     if not CONTEXT_NAMES.isdisjoint(layout.others):  # most rows have none, and skip the search
-        texts += [fields[name] for name in context.context_columns(fields, layout.prompt, layout.answer)]
+        names = context.context_columns(fields, layout.prompt, layout.answer)
+        try:
+            names += context.source_columns(fields, layout.prompt, layout.answer, named=())
+        except columns.UnreadColumn:  # `row` may find an earlier fault
+            return None
+        texts += [fields[name] for name in names]
     if not all(map(_is_plain_text, texts)) or texts[0] in texts[1:]:
         return None
     messages = [plain_message("user", "\n\n".join(texts))]

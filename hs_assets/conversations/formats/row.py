@@ -304,6 +304,8 @@ class RowConverter:
         answer_column = found[0] if found and not self.call.is_logged else None
         names = context.context_columns(fields, plain_name(column), answer_column)
         names = [name for name in names if name not in self.named_columns]
+        if not self.call.is_logged:
+            names += context.source_columns(fields, plain_name(column), answer_column, self.named_columns)
         values = [fields[name] for name in names if name != "context" or not _is_turn_list(fields[name])]
         texts = [text_of(value) for value in values if not columns.is_record(value)]
         if not self.named.user and (columns.has_options(fields) or len(texts) < len(values)):
