@@ -34,6 +34,14 @@ def gemma(tmp_path_factory):
     return save_target(tmp_path_factory.mktemp("gemma"), transformers.Gemma3TextConfig(**SIZES))
 
 
+def test_a_class_that_vllm_has_not_cached_is_inspected_without_another_process(gemma, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(registry, "subprocess", None)
+    registry._try_inspect_model_cls.cache_clear()
+    assert model_config(pinned(gemma), "float32", {}, "the test").architecture == "Gemma3ForCausalLM"
+    assert list(tmp_path.glob("modelinfos/*Gemma3ForCausalLM*"))  # where workers in other processes find it
+
+
 def test_auto_takes_torch_where_vllm_gives_no_states_and_says_why(gemma):
     target, progress = pinned(gemma), Listener()
     with pytest.raises(UserError, match=r"hidden states of a Gemma3ForCausalLM\. Set states\.engine: auto"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.memory import Workload, footprint_of, memory_arguments
-from hs_assets.engines.vllm.process_state import restoring_config_classes
+from hs_assets.engines.vllm.process_state import inspecting_models_here, restoring_config_classes
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError, suggestion
 
@@ -69,7 +69,7 @@ def model_config(target: Target, dtype: str, engine_args: Mapping[str, Any], key
     names = {field.name for field in dataclasses.fields(ModelConfig)} - {"max_model_len"}  # each stage sets that
     arguments = {name: value for name, value in engine_args.items() if name in names}
     try:
-        with restoring_config_classes():
+        with restoring_config_classes(), inspecting_models_here():
             pinned = pinned_arguments(target, dtype, with_weights=False)
             return vllm.EngineArgs(**arguments, **pinned).create_model_config()
     except Exception as error:  # vLLM has no exception type for this

@@ -1,4 +1,4 @@
-"""Undoes the changes that vLLM makes to the whole process, in which other stages run after it.
+"""Fits vLLM into a process in which other stages run too, and undoes its changes to that process.
 
 Importing this module loads neither vLLM nor torch.
 """
@@ -44,6 +44,23 @@ def restoring_config_classes() -> Iterator[None]:
         yield
     finally:
         CONFIG_MAPPING._extra_content = before
+
+
+@contextmanager
+def inspecting_models_here() -> Iterator[None]:
+    """Have vLLM inspect model classes in this process, which loads them anyway.
+
+    For each class that it has not cached, vLLM starts a process that imports torch and vLLM again. It does that so
+    that it can still fork workers, but ours are spawned.
+    """
+    from vllm.model_executor.models import registry
+
+    run_in_subprocess = registry._run_in_subprocess
+    registry._run_in_subprocess = lambda function: function()
+    try:
+        yield
+    finally:
+        registry._run_in_subprocess = run_in_subprocess
 
 
 @contextmanager

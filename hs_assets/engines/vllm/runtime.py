@@ -9,6 +9,7 @@ from hs_assets.engines.vllm.arguments import CannotStart, check_arguments, cpu_d
 from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.memory import Workload
 from hs_assets.engines.vllm.process_state import (
+    inspecting_models_here,
     no_progress_bars,
     release_device,
     restoring_config_classes,
@@ -56,7 +57,8 @@ def start_vllm(
             undo.enter_context(restoring_threads())
             # vLLM points this at a folder for its own config, where a trainer would not find what it compiled before.
             undo.enter_context(environment({}, also_restore=["TORCHINDUCTOR_CACHE_DIR"]))
-            llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned_arguments(target, dtype))
+            with inspecting_models_here():
+                llm = vllm.LLM(**{**defaults, **engine_args, **fixed}, **pinned_arguments(target, dtype))
             _running[llm] = undo.pop_all()
         return llm
     except UserError:
