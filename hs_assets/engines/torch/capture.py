@@ -17,6 +17,12 @@ from hs_assets.target.pin import Target
 from hs_assets.utils.device import upload
 from hs_assets.utils.errors import UserError
 
+CPU_BATCH_TOKENS = 2048
+GPU_BATCH_TOKENS = 16384
+# A narrower target computes such a batch in less time than the host takes to launch it, so it gets a larger one.
+FILLING_HIDDEN_SIZE = 2048
+MAX_BATCH_FACTOR = 3
+
 
 class TorchForward:
     """A forward pass of the target, with hooks that copy the chosen layers' outputs."""
@@ -34,7 +40,9 @@ class TorchForward:
         several_devices = len({weight.device for weight in model.parameters()}) > 1  # the layout lives on one device
         self.packs = not several_devices and enable_packing(model, len(blocks))
         # Large enough to fill the device; small enough for a CPU's cache, and for 1 GiB of states.
-        wanted = 16384 if self.device.type == "cuda" else 2048
+        wanted = CPU_BATCH_TOKENS
+        if self.device.type == "cuda":
+            wanted = GPU_BATCH_TOKENS * min(max(1, FILLING_HIDDEN_SIZE // config.hidden_size), MAX_BATCH_FACTOR)
         self.batch_tokens = min(wanted, 2**29 // (self._shape[0] * self._shape[1]))
         if self.packs and self.device.type == "cuda":
             for block in blocks:  # the layers share one graph, and the hooks stay outside it
