@@ -14,7 +14,6 @@ One setting is not a default at that shape: both trainers take 8,192 tokens a st
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -29,25 +28,24 @@ from typing import Any
 import numpy as np
 import yaml
 
-from benchmarks.command import COMMAND
+from benchmarks.command import COMMAND, with_caches
 from benchmarks.job_peers import STAGES, STEP_TOKENS
 from benchmarks.options import absolute
 from benchmarks.timeline import stage_times
 from benchmarks.workload import ANSWER_SHARE, MARKERS, SHAPES, mixed_lengths, save_random_target
 
-CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
 SAMPLE_MILLISECONDS = 500
 
 
 def our_plan(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     """Return what `hs-assets plan` predicts."""
-    environment = _with_caches(options.caches or folder / "plan-caches") | {"HS_ASSETS_HOME": str(folder / "plan")}
+    environment = with_caches(options.caches or folder / "plan-caches") | {"HS_ASSETS_HOME": str(folder / "plan")}
     return json.loads(subprocess.check_output([*COMMAND, "plan", folder / "job.yaml", "--json"], env=environment))
 
 
 def our_job(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     """Run the recipe, and return its seconds by stage, and how often vLLM started."""
-    environment = _with_caches(options.caches or folder / "our-caches") | {"HS_ASSETS_HOME": str(folder / "home")}
+    environment = with_caches(options.caches or folder / "our-caches") | {"HS_ASSETS_HOME": str(folder / "home")}
     recipe, events = folder / "job.yaml", folder / "events.jsonl"
     command = [sys.executable, "-m", "benchmarks.timeline", events, "run", recipe, "--until", options.until]
     log = []
@@ -75,7 +73,7 @@ def peers_job(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
         for stage in STAGES:
             began = time.time()
             command = [sys.executable, "-m", "benchmarks.job_peers", stage, folder]
-            subprocess.run(command, env=_with_caches(options.caches or folder / "their-caches"), check=True)
+            subprocess.run(command, env=with_caches(options.caches or folder / "their-caches"), check=True)
             work = json.loads((folder / f"peers-{stage}.json").read_text())
             stages[stage] = {"start": time.time() - began - work["work"], **work}
             print(f"The peers' {stage}: {json.dumps(stages[stage])}", flush=True)
@@ -84,10 +82,6 @@ def peers_job(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
 
 
 SIDES = {"plan": our_plan, "ours": our_job, "peers": peers_job}
-
-
-def _with_caches(folder: Path) -> dict[str, str]:
-    return os.environ | {name: str(folder / name.lower()) for name in CACHES}
 
 
 @contextmanager

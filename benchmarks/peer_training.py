@@ -18,6 +18,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.states.shards import Batch
 from hs_assets.target.weights import read_parts
 from hs_assets.training.dataset import DraftDataset, pack
+from hs_assets.training.loader import Loader
 from hs_assets.utils.device import default_device, fast_dtype, upload
 from hs_assets.utils.progress import Progress
 
@@ -53,11 +54,17 @@ def optimizers_of(
     return import_peer().train.optimizers.build_optimizers(model, config)
 
 
-def train_peer(pipeline: Pipeline, keys: dict[str, Any], progress: Progress, whole_compiled: bool = False) -> Draft:
+def train_peer(
+    pipeline: Pipeline,
+    keys: dict[str, Any],
+    progress: Progress,
+    whole_compiled: bool = False,
+    loader: Loader | None = None,
+) -> Draft:
     """With our vocabulary and our order of samples. Compiled whole it is faster, after minutes for each setting."""
     peer, inputs, target, device = import_peer(), pipeline.inputs(), read_parts(pipeline.target), default_device()
     corpus, dtype, seed, on_gpu = (
-        DraftDataset(pipeline.store, inputs),
+        DraftDataset(pipeline.store, inputs, loader),
         fast_dtype(device),
         inputs.settings.seed,
         device.type != "cpu",

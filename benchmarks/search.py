@@ -5,9 +5,13 @@
     python -m benchmarks.search benchmarks/variants.yaml --out results.jsonl
 
 The variants map a name to keys of `draft`, plus `layers`, `codec`, and `against`: the name of the variant to compare
-it with. They are trained in order, on states that are captured once. Each is scored on the target's greedy answers to
-prompts of the validation split and of --tuning, and apart from those to each file of --report. A result is printed and
-saved as soon as it is known, so the search may be stopped at any time. The second command compares saved results.
+it with. With `speculators`, that package trains an EAGLE3 draft instead, with those changes to the settings in
+`peer_training.py`.
+
+They are trained in order, on states that are captured once. Each is scored on the target's greedy answers to prompts
+of the validation split and of --tuning, and apart from those to each file of --report. A result is printed and saved
+as soon as it is known, with the draft's folder, so the search may be stopped at any time. The second command compares
+saved results.
 """
 
 import argparse
@@ -29,11 +33,12 @@ import torch
 import transformers
 import yaml
 
+from benchmarks import peer_training
 from benchmarks.memory_states import MemoryLoader, MemoryStates, Tokens, write_part
 from benchmarks.trial_ground import pipeline, pool
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.base import Draft
-from hs_assets.drafts.checkpoint_io import load_draft
+from hs_assets.drafts.checkpoint_io import load_draft, save_draft
 from hs_assets.engines.generation import GenerationRequest, generate
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.engines.torch.generate import TorchGenerationEngine
@@ -46,6 +51,7 @@ from hs_assets.registry.versions import DraftSpec
 from hs_assets.stages.worker import Worker
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.shards import Batch
+from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.specs import tokens_artifact
 from hs_assets.target.weights import read_parts
 from hs_assets.tokens.chunks import read_samples
@@ -59,6 +65,7 @@ from hs_assets.utils.memory import free_memory
 from hs_assets.utils.progress import Progress
 
 Keys = dict[str, Any]
+SEARCH_KEYS = ("layers", "codec", "against", "speculators")
 PART_SAMPLES = 480
 CAPTURING_WORKERS = 3
 LONGEST_PROMPT = 384
@@ -136,7 +143,7 @@ class Search:
         return [prompt.ids for prompt in prompts]
 
     def _spec(self, keys: Keys) -> DraftSpec:
-        draft_keys = {key: value for key, value in keys.items() if key not in ("layers", "codec", "against")}
+        draft_keys = {key: value for key, value in keys.items() if key not in SEARCH_KEYS}
         settings = DraftSettings(**{"epochs": self._options.epochs, "checkpoint_seconds": 3600} | draft_keys)
         layers = layer_ids(keys.get("layers", settings.method.default_layers), self._inputs.states.num_layers)
         states = self._inputs.states.model_copy(
@@ -171,25 +178,40 @@ class Search:
         self._show(answered=len(answers))
 
     def _try_variant(self, name: str) -> None:
-        spec = self._spec(self._variants[name])
+        keys = self._variants[name]
+        spec = self._spec(keys)
         store = self._lab.store
-        if not all(part.exists() for part in self._parts):
+        is_ours = "speculators" not in keys
+        if is_ours and not all(part.exists() for part in self._parts):
             noise = NoiseLoader(self._indexes, self._samples, spec.states.shape)
             with suppress(WarmedUp):
                 trainer.train(store, spec, self._target, StopAfterOneStep(), noise)
         places = [self._layers.index(layer) for layer in spec.states.layers]
         loader = MemoryLoader(self._indexes, MemoryStates(self._parts, places), spec.states.codec)
         started = time.monotonic()
-        manifest = trainer.train(store, spec, self._target, Progress(), loader)
+        if is_ours:
+            trainer.train(store, spec, self._target, Progress(), loader)
+        artifact = spec.draft(store) if is_ours else self._train_peer(name, spec, loader)
         seconds = round(time.monotonic() - started)
-        assert manifest
-        draft = load_draft(store.url(spec.draft(store).folder()), self._target, spec.settings)
+        folder = store.url(artifact.folder())
+        draft = load_draft(folder, self._target, spec.settings)
         counts = {group: self._score(draft, group, places).tolist() for group in self._prompts}
         lengths = {group: round(float(_length(np.array(counted))), 4) for group, counted in counts.items()}
-        result = {"name": name, **lengths, "seconds": seconds, "loss": round(manifest.facts["loss_curve"][-1], 3)}
+        result = {"name": name, **lengths, "seconds": seconds}
         with self._options.out.open("a") as file:
-            file.write(json.dumps(result | {"keys": self._variants[name], "counts": counts}) + "\n")
+            file.write(json.dumps(result | {"keys": keys, "folder": folder, "counts": counts}) + "\n")
         self._show(**result)
+
+    def _train_peer(self, name: str, spec: DraftSpec, loader: Loader) -> Artifact:
+        """Return the draft that speculators trains with the variant's seed and epochs, on the default layers."""
+        lab = pipeline(self._options, seed=spec.settings.seed, epochs=spec.settings.epochs)
+        settings = peer_training.DEFAULTS | self._variants[name]["speculators"]
+        draft = peer_training.train_peer(lab, settings, Progress(), loader=loader)
+        artifact = Artifact(lab.store, f"speculators/{name}")
+        with Writer(artifact) as writer:
+            save_draft(writer, draft, self._target, torch.bfloat16)
+            writer.commit()
+        return artifact
 
     def _score(self, draft: Draft, group: str, places: list[int]) -> np.ndarray:
         """Return each answer's steps and accepted tokens. Gradients stay on, so that nothing is compiled again."""

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hs_assets.cli import display
 from hs_assets.cli.main import main
@@ -33,21 +33,39 @@ class NotingLines(display._Lines):
             print(json.dumps([self.label, time.time()]), file=events)
 
 
+class StageWork(NamedTuple):
+    began: float  # the time at which its start-up was over
+    ended: float  # the time of its last commit
+    tokens: int
+
+
+def stage_work(events: Path, store: Path, stage: str) -> StageWork | None:
+    """Return when a stage worked, or None if it has committed nothing."""
+    manifests = list((store / STAGE_FOLDERS[stage]).rglob(MANIFEST))
+    if not manifests:
+        return None
+    committed = max(file.stat().st_mtime for file in manifests)
+    tokens = sum(json.loads(file.read_text())["facts"]["tokens"] for file in manifests)
+    return StageWork(_beginnings(events)[stage], committed, tokens)
+
+
 def stage_times(events: Path, store: Path, began: float, ended: float) -> dict[str, dict[str, Any]]:
     """Return each stage's tokens, and its seconds of start-up and of work. The seconds add up to the whole command."""
-    work_began = dict(map(json.loads, reversed(events.read_text().splitlines())))
     stages = {}
-    for stage, folder in STAGE_FOLDERS.items():
-        manifests = list((store / folder).rglob(MANIFEST))
-        if not manifests:
+    for stage in STAGE_FOLDERS:
+        work = stage_work(events, store, stage)
+        if not work:
             return stages
-        committed = max(file.stat().st_mtime for file in manifests)
-        tokens = sum(json.loads(file.read_text())["facts"]["tokens"] for file in manifests)
-        stages[stage] = {"start": work_began[stage] - began, "work": committed - work_began[stage], "tokens": tokens}
-        began = committed
-    if "evaluation" in work_began:  # with the release
-        stages["evaluation"] = {"start": work_began["evaluation"] - began, "work": ended - work_began["evaluation"]}
+        stages[stage] = {"start": work.began - began, "work": work.ended - work.began, "tokens": work.tokens}
+        began = work.ended
+    if evaluation_began := _beginnings(events).get("evaluation"):  # with the release
+        stages["evaluation"] = {"start": evaluation_began - began, "work": ended - evaluation_began}
     return stages
+
+
+def _beginnings(events: Path) -> dict[str, float]:
+    """Return the time at which each task first began to work."""
+    return dict(map(json.loads, reversed(events.read_text().splitlines())))
 
 
 if __name__ == "__main__":
