@@ -169,6 +169,12 @@ SHAPES = {
             "their prompt in a template": {"prompt": "### Task: Say how deep it is. ### Reply:"},
             "their prompt as a list": {"prompt": ASKED[:1]},
             "Alpaca's columns": {"instruction": "Say how", "input": "deep it is.", "prompt": "Task: Say how\nInput:"},
+            "a context that they quote": {"context": "how deep  it is"},
+            "documents of which they quote one": {"documents": [{"text": "how deep it is"}, {"text": "It is wide."}]},
+            "such documents as JSON in a cell": {"documents": '["how deep it is", "It is wide."]'},
+            "an empty context": {"context": "<no input>"},
+            "an application's state": {"context": {"page": "Account settings"}},
+            "the name of their schema": {"schema": "chat v2"},
             "a prompt's name": {"prompt": "support-v2", "question": 7, "user": "Ann Lee"},
         }.items()
     },
@@ -177,6 +183,7 @@ SHAPES = {
         [BRIEF, *ASKED],
     ),
     "a history beside the turns": ({"history": PAIR, "messages": [SYSTEM, *TWICE[2:]]}, [SYSTEM, *TWICE]),
+    "one that is called context": ({"context": PAIR, "messages": TWICE[2:]}, TWICE),
     "one that they repeat": ({"history": PAIR, "messages": TWICE}, TWICE),
     "stripped transcripts": ({"rejected": TRANSCRIPT[2:] + "B", "chosen": TRANSCRIPT[2:] + "A"}, PAIR),
     "a prompt that names a human": ({"prompt": "Human: Q", "response": "A"}, [user("Human: Q"), PAIR[1]]),
@@ -243,7 +250,7 @@ def test_naming_the_answer_overrules_its_label():
     assert convert({"prompt": "Q", "completion": "A", "label": False}, assistant="completion").messages == PAIR
 
 
-@pytest.mark.parametrize("key", ["instruction", "instructions", "prompt", "question", "input", "preamble"])
+@pytest.mark.parametrize("key", ["instruction", "instructions", "prompt", "question", "input", "preamble", "context"])
 @pytest.mark.parametrize("more", [{}, {"tools": [{"name": "f"}]}], ids=["plain", "with tools"])
 def test_a_prompt_that_the_turns_lack_is_refused_with_settings_that_work(tmp_path, key, more):
     row = {key: "Be brief.", "messages": ASKED, **more}
@@ -274,6 +281,8 @@ def test_a_column_that_cannot_be_the_system_prompt_is_not_suggested_as_one(tmp_p
         ("schema", {"type": "object", "properties": {"depth": {"type": "number"}}}),
         ("schema", {"harbours": ["name", "depth"]}),
         ("schema", [{"table": "harbours"}]),
+        ("schema", {"name": "string", "id": "integer"}),
+        ("schema", {"package": "str", "version": "str"}),
     ],
 )
 def test_a_context_that_is_an_object_is_refused_with_a_setting_that_works(tmp_path, key, value, answer):
@@ -290,6 +299,23 @@ def test_an_article_that_may_be_the_answer_is_refused_with_settings_that_work(tm
         read(jsonl(tmp_path, [row]))
     assert convert(row, user="instruction", assistant="article").messages == SO
     assert convert(row, user="instruction").messages == [user("Q")]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("article", "The harbour is nine metres deep."),
+        ("passage", "Say how deep it is. Nobody could."),
+        ("contexts", ["The harbour is deep.", "It is wide."]),
+        ("documents", [{"title": "Harbour", "text": "It is nine metres deep."}]),
+        ("schema", "harbours(name,depth)"),
+    ],
+)
+def test_a_context_that_the_turns_lack_is_refused_with_a_setting_that_works(tmp_path, key, value):
+    row = {key: value, "messages": ASKED}
+    with pytest.raises(UserError, match=f"'{key}' would be left out.*messages: messages}}"):
+        read(jsonl(tmp_path, [row]))
+    assert convert(row, messages="messages").messages == ASKED
 
 
 def test_an_empty_list_of_tools_hides_no_functions():

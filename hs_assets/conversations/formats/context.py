@@ -12,6 +12,7 @@ SOURCES = ("inputs", "article", "document", "documents", "schema", "text")
 NEVER_ANSWERS = ("inputs", "schema")  # the others may be what the prompt asks for, in a row with no other answer
 FORMAT_NAME = re.compile(r"[\w ./-]{0,40}(?:\d|format)")  # such as `alpaca v1`
 FORMAT_KEYS = {"name", "id", "$id", "url", "uri", "$ref", "$schema", "format", "type", "schema_version"}
+TYPE_NAMES = {"string", "str", "text", "integer", "int", "number", "float", "boolean", "bool", "array", "list", "date"}
 NO_CONTEXT = re.compile(r"\s*(?:nan|NaN|NULL|\\N|(?i:<no ?input>))\s*")  # as tables and Alpaca write an empty cell
 COMPARED_CHARACTERS = 60  # of a prompt or an answer, to tell whether another column repeats it
 MAX_END_MARKER = 20  # the characters that may follow the answer in a whole example, such as `</s>`
@@ -50,6 +51,16 @@ def source_columns(fields: Fields, prompt_column: str, answer_column: str | None
     return found
 
 
+def texts_beside_turns(name: str, value: Any, list_column: str) -> list[str]:
+    """Return the texts of a context column in a row that holds a list of turns. Metadata gives none."""
+    value = decoded(value)
+    if name == "schema" and _describes_the_row(value, list_column):
+        return []
+    if _is_empty(value) or (name == "context" and isinstance(value, dict)):  # an application's own state
+        return []
+    return list(_texts_in(value, with_keys=False))
+
+
 def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str | None) -> bool:
     """Return whether the column holds words that are no metadata, and no copy of the prompt, the answer or both."""
     value = fields[name]
@@ -77,7 +88,8 @@ def _describes_the_row(schema: Any, prompt_column: str) -> bool:
         return bool(FORMAT_NAME.fullmatch(schema))
     if isinstance(schema, dict) and not any(isinstance(value, dict | list) for value in schema.values()):
         names = fields_of(schema).keys()
-        if names <= FORMAT_KEYS or "version" in names:
+        has_only_types = all(str(value).lower() in TYPE_NAMES for value in schema.values() if value is not None)
+        if (names <= FORMAT_KEYS or "version" in names) and not has_only_types:
             return True
     listed = schema.get("fields", schema) if isinstance(schema, dict) else schema
     return isinstance(listed, dict | list) and prompt_column in (

@@ -263,8 +263,7 @@ class RowConverter:
     def _history(self, asked: Message) -> list[Message]:
         """Return the turns before the prompt. An application may have added the prompt, and its answer, to them."""
         fields = self.call.fields
-        turns = fields["context"] if _is_turn_list(fields.get("context")) else []
-        history = to_messages(first_of(fields, *columns.HISTORIES) or turns)
+        history = to_messages(_earlier_turns(fields))
         if history[-1:] == [asked]:
             return history[:-1]
         if history[-2:-1] != [asked]:
@@ -430,9 +429,15 @@ def _apply_turn_weights(messages: list[Message], fields: Fields) -> None:
             message["train"] = False
 
 
+def _earlier_turns(fields: Fields) -> Any:
+    """Return the value of the row's history column, or its `context` if that is a list of turns."""
+    turns = fields["context"] if _is_turn_list(fields.get("context")) else []
+    return first_of(fields, *columns.HISTORIES) or turns
+
+
 def _with_history(messages: list[Message], fields: Fields) -> list[Message]:
     """Return the turns with those of the row's history before them, unless the two have a user's turn in common."""
-    turns = first_of(fields, *columns.HISTORIES)
+    turns = _earlier_turns(fields)
     history = to_messages(turns) if is_turns(turns) else []
     asked = {message["content"] for message in messages if message["role"] == "user"}
     if not history or any(turn["role"] == "user" and turn["content"] in asked for turn in history):

@@ -1,27 +1,40 @@
-"""Refuse a row that has a prompt column beside its list of turns, unless the column only repeats them."""
+"""Refuse a row that has a prompt or context column beside its list of turns, unless the column only repeats them."""
 
 from typing import Any
 
 from hs_assets.conversations.conversation import Message
-from hs_assets.conversations.formats import columns
+from hs_assets.conversations.formats import columns, context
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.messages import CONTENT, is_turns, role_of
 
-NAMES = {*columns.PROMPTS, "input", "inputs", "preamble"}  # a row that has none of these needs no check
+CONTEXTS = ("context", "contexts", "retrieved_contexts", "passage", "article", "document", "documents", "schema")
+NAMES = {*columns.PROMPTS, *CONTEXTS, "input", "inputs", "preamble"}  # a row that has none of these needs no check
 
 
 def refuse_spare_prompt(fields: Fields, list_column: str, messages: list[Message], named: set[str]) -> None:
-    """Raise UnreadColumn if a prompt column that the recipe does not name has words that the messages lack."""
+    """Raise UnreadColumn if a prompt or context that the recipe does not name has words that the messages lack."""
     if NAMES.isdisjoint(fields):
         return
-    for name in (*columns.prompt_columns(fields, answered=False), "preamble"):
+    for name in (*columns.prompt_columns(fields, answered=False), "preamble", *CONTEXTS):
         value = fields.get(name)
-        if name in named or all(_is_repeated(text, messages) for text in _texts(value) if columns.is_phrase(text)):
+        if value is None or name in named:
+            continue
+        if name in CONTEXTS:
+            unread = _lacks_context(name, context.texts_beside_turns(name, value, list_column), messages)
+        else:
+            unread = not all(_is_repeated(text, messages) for text in _texts(value) if columns.is_phrase(text))
+        if not unread:
             continue
         fix = f"To read only the turns, set `columns: {{messages: {list_column}}}` beside its path."
         if isinstance(value, str) and not is_turns(value) and messages[0]["role"] != "system":
             fix += f" If '{name}' is the system prompt, set `columns: {{messages: {list_column}, system: {name}}}`."
         raise columns.UnreadColumn(name, f"{fix} Otherwise add its text to the turns.")
+
+
+def _lacks_context(name: str, texts: list[str], messages: list[Message]) -> bool:
+    """Return whether the turns hold none of a context's words. A prompt often quotes only some of the documents."""
+    phrases = [text for text in texts if columns.is_phrase(text) or (name == "schema" and text.endswith(")"))]
+    return bool(phrases) and not any(_is_in_turns(text, messages) for text in phrases)
 
 
 def _texts(value: Any) -> list[str]:
@@ -36,11 +49,16 @@ def _texts(value: Any) -> list[str]:
 
 def _is_repeated(text: str, messages: list[Message]) -> bool:
     """Return whether the text is part of the turns, or is the first user turn within a template."""
+    if _is_in_turns(text, messages):
+        return True
+    asked = next(turn["content"] for turn in messages if turn["role"] == "user" and turn["content"].strip())
+    return _folded(asked) in _folded(text)
+
+
+def _is_in_turns(text: str, messages: list[Message]) -> bool:
     if any(text in message["content"] for message in messages):  # most copies are exact, and this is faster
         return True
-    text = _folded(text)
-    asked = next(turn["content"] for turn in messages if turn["role"] == "user" and turn["content"].strip())
-    return text in _folded("".join(message["content"] for message in messages)) or _folded(asked) in text
+    return _folded(text) in _folded("".join(message["content"] for message in messages))
 
 
 def _folded(text: str) -> str:
