@@ -27,9 +27,12 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
     artifacts = sorted(wanted & inventory.artifacts.keys())
     sizes = {path: sum(inventory.sizes[file] for file in inventory.artifacts[path]) for path in artifacts}
     progress.start("verify", sum(sizes.values()), "bytes")
+    checked_bytes = 0  # unlike `sizes`, this leaves out the files that no manifest names
     for start in range(0, len(artifacts), REQUESTS):
         batch = artifacts[start : start + REQUESTS]
-        problems |= _by_path(batch, store.each(partial(_discard_if_damaged, inventory), batch))
+        results = store.each(partial(_discard_if_damaged, inventory), batch)
+        problems |= _by_path(batch, [problem for problem, _ in results])
+        checked_bytes += sum(size for _, size in results)
         progress.advance(sum(sizes[path] for path in batch))
 
     store.each(partial(row_keys_of, store), digests)  # this rewrites a lost list of row keys
@@ -39,26 +42,28 @@ def verify(pipeline: Pipeline, progress: Progress) -> tuple[dict[str, str], int]
     if released and not Artifact(store, released).committed():  # this matters most, so it is listed first
         problems.pop(released, None)
         problems = {released: f"The released draft is not whole. {_how_to_restore_release(pipeline)}"} | problems
-    return problems, sum(sizes.values())
+    return problems, checked_bytes
 
 
 def _by_path(checked: list[str], problems: list[str | None]) -> dict[str, str]:
     return {path: problem for path, problem in zip(checked, problems, strict=True) if problem}
 
 
-def _discard_if_damaged(inventory: Inventory, path: str) -> str | None:
-    """Check all of an artifact's files. If one is damaged, discard the artifact and return what was wrong."""
+def _discard_if_damaged(inventory: Inventory, path: str) -> tuple[str | None, int]:
+    """Discard an artifact if one of its files is damaged. Returns what was wrong, and the number of bytes checked."""
     artifact = Artifact(inventory.store, path)
     manifest_path = f"{path}/{paths.MANIFEST}"
     if manifest := artifact.committed():
         damaged = artifact.damaged_files(manifest, thorough=True)
         if damaged and artifact.committed() == manifest:
             artifact.discard(manifest)
-            return f"{damaged[0]} was missing or did not match its checksum, so the result is discarded."
-    elif manifest_path in inventory.sizes and inventory.store.repair(manifest_path):
+            problem = f"{damaged[0]} was missing or did not match its checksum, so the result is discarded."
+            return problem, manifest.bytes
+        return None, manifest.bytes
+    if manifest_path in inventory.sizes and inventory.store.repair(manifest_path):
         artifact.discard(None)
-        return "Its manifest was damaged, so the result is discarded."
-    return None
+        return "Its manifest was damaged, so the result is discarded.", 0
+    return None, 0
 
 
 def _lost_conversations(pipeline: Pipeline, digests: list[str]) -> list[str]:

@@ -49,6 +49,15 @@ def recomputed(before, project):
     return {path for path, writer in writers(project).items() if before.get(path) != writer}
 
 
+def test_a_killed_writers_files_do_not_count_as_checked(finished):
+    problems, size = verify(finished.pipeline(), Progress())
+    path, part = files(finished, "states", 0, "part-*")
+    assert not problems
+    assert size > part.stat().st_size
+    shutil.copytree(part.parent, finished.store / path / ("0" * 16))
+    assert verify(finished.pipeline(), Progress()) == ({}, size)
+
+
 def test_each_kind_of_damage_is_named_and_only_it_is_computed_again(finished, cli):
     before, whole = writers(finished), contents(finished.store)
     assert cli("verify", "demo.yaml")[0] == 0
