@@ -12,7 +12,7 @@ from vllm import SamplingParams
 from hs_assets.engines.generation import GenerationRequest, generate
 from hs_assets.engines.vllm.generate import VllmGenerationEngine
 from hs_assets.engines.vllm.process_state import THREAD_VARIABLES
-from hs_assets.engines.vllm.runtime import running_vllm
+from hs_assets.engines.vllm.runtime import running_vllm, stop_vllm
 from hs_assets.target.pin import pin_target
 from hs_assets.utils.errors import UserError
 
@@ -38,6 +38,21 @@ def pinned(project, store):
 def test_bad_arguments_are_named(pinned, arguments, message):
     with pytest.raises(UserError, match=message), running_vllm(pinned, "float32", 64, arguments, KEY, seed=1):
         pass
+
+
+def test_a_finalizer_may_stop_an_engine_that_is_being_stopped(pinned):
+    with running_vllm(pinned, "float32", 64, {}, KEY) as llm:
+        core = llm.llm_engine.engine_core
+        shutdown = core.shutdown
+        calls = []
+
+        def shutdown_while_garbage_is_collected():
+            calls.append(stop_vllm(llm))
+            shutdown()
+
+        core.shutdown = shutdown_while_garbage_is_collected
+    assert len(calls) == 1
+    assert not torch.distributed.is_initialized()
 
 
 def test_it_starts_after_a_failed_start_and_leaves_nothing_behind(pinned, capfd):

@@ -71,12 +71,13 @@ def start_vllm(
 
 def stop_vllm(llm: Any) -> None:
     """End the workers of a `vllm.LLM` and free its device memory, even if other objects still refer to it."""
-    if engine := vars(llm).get("llm_engine"):
-        with _running.pop(llm):
-            engine.engine_core.shutdown()
-            vars(llm).clear()
-        del engine
-        release_device()
+    undo = _running.pop(llm, None)
+    if undo is None:  # it has stopped, or a finalizer has called this while it is stopping
+        return
+    with undo:
+        llm.llm_engine.engine_core.shutdown()
+        vars(llm).clear()
+    release_device()
 
 
 @contextmanager
