@@ -35,7 +35,8 @@ def gemma(tmp_path_factory):
 
 
 def test_a_class_that_vllm_has_not_cached_is_inspected_without_another_process(gemma, monkeypatch, tmp_path):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    # vLLM does not read its variables again while an earlier test's engine is alive.
+    monkeypatch.setitem(vars(vllm.envs), "VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setattr(registry, "subprocess", None)
     registry._try_inspect_model_cls.cache_clear()
     assert model_config(pinned(gemma), "float32", {}, "the test").architecture == "Gemma3ForCausalLM"
