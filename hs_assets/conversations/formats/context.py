@@ -52,13 +52,14 @@ def source_columns(fields: Fields, prompt_column: str, answer_column: str | None
 
 
 def texts_beside_turns(name: str, value: Any, list_column: str) -> list[str]:
-    """Return the texts of a context column in a row that holds a list of turns. Metadata gives none."""
+    """Return the texts of a context column that a row's turns should quote. Names, numbers and metadata give none."""
     value = decoded(value)
-    if name == "schema" and _describes_the_row(value, list_column):
+    is_schema = name == "schema"
+    is_application_state = name == "context" and isinstance(value, dict)
+    if _is_empty(value) or is_application_state or (is_schema and _describes_the_row(value, list_column)):
         return []
-    if _is_empty(value) or (name == "context" and isinstance(value, dict)):  # an application's own state
-        return []
-    return list(_texts_in(value, with_keys=False))
+    texts = _texts_in(value, with_keys=False)
+    return [text for text in texts if columns.is_phrase(text) or (is_schema and text.endswith(")"))]
 
 
 def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str | None) -> bool:
@@ -82,8 +83,8 @@ def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str
     return columns.is_phrase(text) or (name == "schema" and text.endswith((")", "]", "}")))
 
 
-def _describes_the_row(schema: Any, prompt_column: str) -> bool:
-    """Return whether a schema only names the row's format, or lists its columns."""
+def _describes_the_row(schema: Any, column: str) -> bool:
+    """Return whether a schema only names the row's format, or lists the row's columns, of which `column` is one."""
     if isinstance(schema, str):
         return bool(FORMAT_NAME.fullmatch(schema))
     if isinstance(schema, dict) and not any(isinstance(value, dict | list) for value in schema.values()):
@@ -92,7 +93,7 @@ def _describes_the_row(schema: Any, prompt_column: str) -> bool:
         if (names <= FORMAT_KEYS or "version" in names) and not has_only_types:
             return True
     listed = schema.get("fields", schema) if isinstance(schema, dict) else schema
-    return isinstance(listed, dict | list) and prompt_column in (
+    return isinstance(listed, dict | list) and column in (
         item.get("name") if isinstance(item, dict) else item for item in listed
     )
 

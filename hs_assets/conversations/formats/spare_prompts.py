@@ -7,7 +7,8 @@ from hs_assets.conversations.formats import columns, context
 from hs_assets.conversations.formats.fields import Fields, decoded, fields_of, first_of
 from hs_assets.conversations.formats.messages import CONTENT, is_turns, role_of
 
-CONTEXTS = ("context", "contexts", "retrieved_contexts", "passage", "article", "document", "documents", "schema")
+# Beside turns, `input` and `inputs` are checked as prompts, and `text` is the rendered conversation.
+CONTEXTS = tuple(name for name in (*columns.CONTEXTS, *context.SOURCES) if name not in ("input", "inputs", "text"))
 NAMES = {*columns.PROMPTS, *CONTEXTS, "input", "inputs", "preamble"}  # a row that has none of these needs no check
 
 
@@ -17,13 +18,7 @@ def refuse_spare_prompt(fields: Fields, list_column: str, messages: list[Message
         return
     for name in (*columns.prompt_columns(fields, answered=False), "preamble", *CONTEXTS):
         value = fields.get(name)
-        if value is None or name in named:
-            continue
-        if name in CONTEXTS:
-            unread = _lacks_context(name, context.texts_beside_turns(name, value, list_column), messages)
-        else:
-            unread = not all(_is_repeated(text, messages) for text in _texts(value) if columns.is_phrase(text))
-        if not unread:
+        if value is None or name in named or not _is_left_out(name, value, list_column, messages):
             continue
         fix = f"To read only the turns, set `columns: {{messages: {list_column}}}` beside its path."
         if isinstance(value, str) and not is_turns(value) and messages[0]["role"] != "system":
@@ -31,10 +26,12 @@ def refuse_spare_prompt(fields: Fields, list_column: str, messages: list[Message
         raise columns.UnreadColumn(name, f"{fix} Otherwise add its text to the turns.")
 
 
-def _lacks_context(name: str, texts: list[str], messages: list[Message]) -> bool:
-    """Return whether the turns hold none of a context's words. A prompt often quotes only some of the documents."""
-    phrases = [text for text in texts if columns.is_phrase(text) or (name == "schema" and text.endswith(")"))]
-    return bool(phrases) and not any(_is_in_turns(text, messages) for text in phrases)
+def _is_left_out(name: str, value: Any, list_column: str, messages: list[Message]) -> bool:
+    """Return whether the turns lack any text of a prompt column, or every text of a context column."""
+    if name in CONTEXTS:  # a prompt often quotes only some of the documents
+        texts = context.texts_beside_turns(name, value, list_column)
+        return bool(texts) and not _is_any_quoted(texts, messages)
+    return not all(_is_repeated(text, messages) for text in _texts(value) if columns.is_phrase(text))
 
 
 def _texts(value: Any) -> list[str]:
@@ -49,16 +46,18 @@ def _texts(value: Any) -> list[str]:
 
 def _is_repeated(text: str, messages: list[Message]) -> bool:
     """Return whether the text is part of the turns, or is the first user turn within a template."""
-    if _is_in_turns(text, messages):
+    if _is_any_quoted([text], messages):
         return True
     asked = next(turn["content"] for turn in messages if turn["role"] == "user" and turn["content"].strip())
     return _folded(asked) in _folded(text)
 
 
-def _is_in_turns(text: str, messages: list[Message]) -> bool:
-    if any(text in message["content"] for message in messages):  # most copies are exact, and this is faster
+def _is_any_quoted(texts: list[str], messages: list[Message]) -> bool:
+    """Return whether one of the texts is part of the turns, whatever its spacing and letter case."""
+    if any(text in message["content"] for text in texts for message in messages):  # most copies are exact
         return True
-    return _folded(text) in _folded("".join(message["content"] for message in messages))
+    turns = _folded("".join(message["content"] for message in messages))
+    return any(_folded(text) in turns for text in texts)
 
 
 def _folded(text: str) -> str:
