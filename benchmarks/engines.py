@@ -43,6 +43,7 @@ from hs_assets.engines.generation import GenerationRequest, generate
 from hs_assets.engines.table import load_capture_engine, open_generation_engine
 from hs_assets.engines.vllm.installation import import_vllm
 from hs_assets.engines.vllm.runtime import start_vllm
+from hs_assets.engines.vllm.throughput import GRAPH_BATCH_SIZES
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import AnswerSettings
 from hs_assets.registry.versions import DraftSpec
@@ -61,7 +62,8 @@ ROWS = {"qwen3-8b": 512, "tiny": 8}
 CHUNKS = 4
 MAX_LENGTH = 4096
 SAMPLING = AnswerSettings()
-SIMULATED_ACCEPTANCE = [0.63, 0.41]  # by position, as SmolLM2's EAGLE3 draft has it on MT-Bench
+SIMULATED_ACCEPTANCE = [0.63, 0.41, 0.28]  # by position, as an EAGLE3 draft for SmolLM2 has it on MT-Bench
+DRAFT_LENGTHS = [[1, 128, 3], [129, 512, 2], [513, 1024, 1]]  # from and to a batch size
 ROW_SECONDS = 240  # after which a row counts as hung
 
 # The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.
@@ -186,10 +188,17 @@ class Bench:
             "method": "eagle3",
             "model": str(folder),
             "num_speculative_tokens": len(SIMULATED_ACCEPTANCE),
+            "num_speculative_tokens_per_batch_size": DRAFT_LENGTHS,
             "rejection_sample_method": "synthetic",
             "synthetic_acceptance_rates": SIMULATED_ACCEPTANCE,
         }
-        return self.regenerate({"float8": True, "engine_args": {"speculative_config": speculation}})
+        graphs = {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "decode_cudagraph_capture_request_sizes": GRAPH_BATCH_SIZES,
+            "max_decode_cudagraph_capture_tokens": max(size * (length + 1) for _, size, length in DRAFT_LENGTHS),
+        }
+        arguments = {"speculative_config": speculation, "compilation_config": graphs}
+        return self.regenerate({"float8": torch.cuda.is_available(), "engine_args": arguments})
 
     def regenerate_with_states(self) -> Figures:
         """Time answers while vLLM extracts their states, which are not even read. So this favours a single pass."""

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, get_linear_schedule_with_warmup
 
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import from_export
-from hs_assets.drafts.sizes import decoder_like
+from hs_assets.drafts.sizes import decoder_like, wider_attention
 from hs_assets.drafts.vocabulary import choose_vocabulary, vocabulary_tensors
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.states.shards import Batch
@@ -33,6 +33,7 @@ DEFAULTS: dict[str, Any] = {  # its own, but for the batch, which suits no small
     "step_decay": 1.0,
     "warm_up": 0.01,
     "trained_head": False,
+    "wider_attention": False,  # the sizes that we give a narrow target's draft, as its --draft-config could
     "norms": ["norm_before_residual", "norm_before_fc", "norm_output"],
 }
 
@@ -71,6 +72,8 @@ def train_peer(
     )
     vocabulary = choose_vocabulary(corpus.answer_counts(len(target.embedding)), inputs.settings.vocab_size)
     layer = decoder_like(target.config) | {"vocab_size": len(target.embedding), "num_hidden_layers": 1}
+    if keys["wider_attention"]:
+        layer |= wider_attention(target.config)
     config = {norm: norm in keys["norms"] for norm in NORMS} | {
         "draft_vocab_size": len(vocabulary),
         "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in inputs.states.layers],
@@ -107,7 +110,15 @@ def train_peer(
         progress.advance(len(batch.input_ids))
 
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items() if name not in ("d2t", "t2d")}
-    config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layer}
+    config |= {
+        "speculators_model_type": "eagle3",
+        "transformer_layer_config": layer | {"model_type": "llama"},
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {"name_or_path": pipeline.target.model},
+        },
+    }
     return from_export(config, tensors | vocabulary_tensors(vocabulary, len(target.embedding)), target, "peer", None)
 
 

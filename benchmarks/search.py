@@ -5,8 +5,8 @@
     python -m benchmarks.search benchmarks/variants.yaml --out results.jsonl
 
 The variants map a name to keys of `draft`, plus `layers`, `codec`, and `against`: the name of the variant to compare
-it with. With `speculators`, that package trains an EAGLE3 draft instead, with those changes to the settings in
-`peer_training.py`.
+it with. `every: 4` trains on every fourth row. With `speculators`, that package trains an EAGLE3 draft instead, with
+those changes to the settings in `peer_training.py`. With `folder`, the draft in that folder is only scored.
 
 They are trained in order, on states that are captured once. Each is scored on the target's greedy answers to prompts
 of the validation split and of --tuning, and apart from those to each file of --report. A result is printed and saved
@@ -35,7 +35,8 @@ import yaml
 
 from benchmarks import peer_training
 from benchmarks.memory_states import MemoryLoader, MemoryStates, Tokens, write_part
-from benchmarks.trial_ground import pipeline, pool
+from benchmarks.search_results import compare, save_result
+from benchmarks.trial_ground import LONGEST_PROMPT, pipeline, pool, prompts_in
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import load_draft, save_draft
@@ -43,11 +44,11 @@ from hs_assets.engines.generation import GenerationRequest, generate
 from hs_assets.engines.torch.capture import TorchForward
 from hs_assets.engines.torch.generate import TorchGenerationEngine
 from hs_assets.evaluation.acceptance import accepted_lengths
-from hs_assets.evaluation.held_out import given_prompts, held_out_prompts
+from hs_assets.evaluation.held_out import held_out_prompts
 from hs_assets.evaluation.statistics import steps_and_accepted
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.states import StateSettings
-from hs_assets.registry.versions import DraftSpec
+from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.stages.worker import Worker
 from hs_assets.states.layers import layer_ids
 from hs_assets.states.shards import Batch
@@ -65,11 +66,9 @@ from hs_assets.utils.memory import free_memory
 from hs_assets.utils.progress import Progress
 
 Keys = dict[str, Any]
-SEARCH_KEYS = ("layers", "codec", "against", "speculators")
+SEARCH_KEYS = ("layers", "codec", "against", "every", "speculators", "folder")
 PART_SAMPLES = 480
 CAPTURING_WORKERS = 3
-LONGEST_PROMPT = 384
-BOOTSTRAP_SAMPLES = 2000
 
 
 class WarmedUp(Exception):
@@ -121,8 +120,8 @@ class Search:
         self._target = read_parts(self._lab.target)
         self._prompts = {"tuning": self._held_out_prompts()}
         for file in options.tuning:
-            self._prompts["tuning"] += self._prompts_in(file)
-        self._prompts |= {file.name.split(".")[0]: self._prompts_in(file) for file in options.report}
+            self._prompts["tuning"] += prompts_in(options, file)
+        self._prompts |= {file.name.split(".")[0]: prompts_in(options, file) for file in options.report}
         self._show(prompts={name: len(prompts) for name, prompts in self._prompts.items()}, layers=self._layers)
 
     def tasks(self) -> list[Callable[[], None]]:
@@ -135,13 +134,6 @@ class Search:
         datasets = held_out_prompts(self._lab.store, self._inputs, self._tokenizer, LONGEST_PROMPT, count)
         return [prompt.ids for prompts in datasets.values() for prompt in prompts]
 
-    def _prompts_in(self, file: Path) -> list[list[int]]:
-        lab = pipeline(self._options, prompts=file)
-        lab.read_prompts()
-        assert lab.prompts
-        prompts = given_prompts(lab.prompts.rows, self._tokenizer, LONGEST_PROMPT, self._options.prompts)
-        return [prompt.ids for prompt in prompts]
-
     def _spec(self, keys: Keys) -> DraftSpec:
         draft_keys = {key: value for key, value in keys.items() if key not in SEARCH_KEYS}
         settings = DraftSettings(**{"epochs": self._options.epochs, "checkpoint_seconds": 3600} | draft_keys)
@@ -149,7 +141,8 @@ class Search:
         states = self._inputs.states.model_copy(
             update={"layers": layers, "codec": keys.get("codec", StateSettings().codec)}
         )
-        return self._inputs.model_copy(update={"settings": settings, "states": states})
+        chunks = [_thinned(chunk, keys.get("every", 1)) for chunk in self._inputs.chunks]
+        return self._inputs.model_copy(update={"settings": settings, "states": states, "chunks": chunks})
 
     def _load_target(self) -> TorchForward:
         return TorchForward.load(self._lab.target, self._inputs.states.model_copy(update={"layers": self._layers}))
@@ -180,33 +173,37 @@ class Search:
     def _try_variant(self, name: str) -> None:
         keys = self._variants[name]
         spec = self._spec(keys)
+        places = [self._layers.index(layer) for layer in spec.states.layers]
+        result: Keys = {"name": name}
+        if "folder" in keys:
+            folder = keys["folder"]
+        else:
+            folder, result["seconds"] = self._train(name, spec, places)
+        draft = load_draft(folder, self._target, spec.settings)
+        counts = {group: self._score(draft, group, places).tolist() for group in self._prompts}
+        result |= save_result(self._options.out, result | {"keys": keys, "folder": folder}, counts)
+        self._show(**result)
+
+    def _train(self, name: str, spec: DraftSpec, places: list[int]) -> tuple[str, int]:
+        """Return the folder of the variant's draft, and the seconds that it took once the states were there."""
         store = self._lab.store
-        is_ours = "speculators" not in keys
+        is_ours = "speculators" not in self._variants[name]
         if is_ours and not all(part.exists() for part in self._parts):
             noise = NoiseLoader(self._indexes, self._samples, spec.states.shape)
             with suppress(WarmedUp):
                 trainer.train(store, spec, self._target, StopAfterOneStep(), noise)
-        places = [self._layers.index(layer) for layer in spec.states.layers]
         loader = MemoryLoader(self._indexes, MemoryStates(self._parts, places), spec.states.codec)
         started = time.monotonic()
         if is_ours:
             trainer.train(store, spec, self._target, Progress(), loader)
         artifact = spec.draft(store) if is_ours else self._train_peer(name, spec, loader)
-        seconds = round(time.monotonic() - started)
-        folder = store.url(artifact.folder())
-        draft = load_draft(folder, self._target, spec.settings)
-        counts = {group: self._score(draft, group, places).tolist() for group in self._prompts}
-        lengths = {group: round(float(_length(np.array(counted))), 4) for group, counted in counts.items()}
-        result = {"name": name, **lengths, "seconds": seconds}
-        with self._options.out.open("a") as file:
-            file.write(json.dumps(result | {"keys": keys, "folder": folder, "counts": counts}) + "\n")
-        self._show(**result)
+        return store.url(artifact.folder()), round(time.monotonic() - started)
 
     def _train_peer(self, name: str, spec: DraftSpec, loader: Loader) -> Artifact:
         """Return the draft that speculators trains with the variant's seed and epochs, on the default layers."""
         lab = pipeline(self._options, seed=spec.settings.seed, epochs=spec.settings.epochs)
         settings = peer_training.DEFAULTS | self._variants[name]["speculators"]
-        draft = peer_training.train_peer(lab, settings, Progress(), loader=loader)
+        draft = peer_training.train_peer(lab, settings, Progress(), default_device().type == "cuda", loader)
         artifact = Artifact(lab.store, f"speculators/{name}")
         with Writer(artifact) as writer:
             save_draft(writer, draft, self._target, torch.bfloat16)
@@ -229,6 +226,12 @@ class Search:
 
     def _show(self, **row: Any) -> None:
         print(json.dumps(row | {"at": round(time.monotonic() - self._started)}), flush=True)
+
+
+def _thinned(chunk: PinnedChunk, every: int) -> PinnedChunk:
+    """Return the chunk with only one row in `every`."""
+    absent = {*chunk.absent, *(row for row in range(chunk.rows) if row % every)}
+    return chunk.model_copy(update={"absent": sorted(absent)})
 
 
 def _tokenize(options: argparse.Namespace, digest: str) -> None:
@@ -265,28 +268,6 @@ def run_all(tasks: list[Callable[[], None]], workers: int) -> None:
         running = [process for process in running if process.is_alive()]
 
 
-def compare(file: Path, variants: dict[str, Keys]) -> None:
-    """Print each result's change against its baseline, with a 95% interval from resampling the prompts in pairs."""
-    results = {result["name"]: result for result in map(json.loads, file.read_text().splitlines())}
-    for name in [name for name in variants if name in results]:
-        baseline = variants[name].get("against")
-        cells = []
-        for group, counts in results[name]["counts"].items():
-            cells.append(f"{group} {results[name][group]:.3f}")
-            if baseline in results:
-                pair = np.array([counts, results[baseline]["counts"][group]])
-                draws = np.random.default_rng(0).integers(len(counts), size=(BOOTSTRAP_SAMPLES, len(counts)))
-                low, high = np.quantile(np.divide(*_length(pair[:, draws])) - 1, [0.025, 0.975])
-                cells[-1] += f" {np.divide(*_length(pair)) - 1:+.1%} ({low:+.1%} to {high:+.1%})"
-        print(f"{name}, against {baseline}, {results[name]['seconds']} s: {', '.join(cells)}")
-
-
-def _length(counts: np.ndarray) -> np.ndarray:
-    """Return the acceptance length, given the steps and the accepted tokens of each answer."""
-    total = counts.sum(-2)
-    return 1 + total[..., 1] / total[..., 0]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("variants", type=Path)
@@ -313,7 +294,7 @@ def main() -> None:
         torch._dynamo.config.recompile_limit = 64
         torch._dynamo.config.automatic_dynamic_shapes = False
         run_all(Search(options, variants).tasks(), options.workers)
-    compare(options.out, variants)
+    compare(options.out, {name: keys.get("against") for name, keys in variants.items()})
 
 
 if __name__ == "__main__":

@@ -21,16 +21,19 @@ from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.ingest import ingest
 from hs_assets.drafts.base import Draft
 from hs_assets.drafts.checkpoint_io import load_draft
+from hs_assets.evaluation.held_out import given_prompts
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.stages.worker import Worker
 from hs_assets.store.store import Store
 from hs_assets.target.weights import read_parts
+from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training import trainer
 from hs_assets.training.dataset import DraftDataset, pack
 from hs_assets.utils.device import default_device, fast_dtype
 from hs_assets.utils.progress import Progress
 
+LONGEST_PROMPT = 384
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
@@ -65,6 +68,15 @@ def pipeline(options: Any, codec: str = "int8", prompts: Path | None = None, **d
         evaluation={"validation_share": options.validation_share, "prompts": prompts and str(prompts.absolute())},
     )
     return Pipeline(recipe, Store(options.scratch / "store"))
+
+
+def prompts_in(options: Any, file: Path) -> list[list[int]]:
+    """Return the token ids of a file's prompts, as many as `options.prompts` says."""
+    lab = pipeline(options, prompts=file)
+    lab.read_prompts()
+    assert lab.prompts
+    tokenizer = ChatTokenizer.load(lab.target, lab.tokens)
+    return [prompt.ids for prompt in given_prompts(lab.prompts.rows, tokenizer, LONGEST_PROMPT, options.prompts)]
 
 
 def prepare(options: Any, variants: list[dict[str, Any]]) -> None:
