@@ -30,6 +30,12 @@ STEPS_AHEAD = 4  # of tokens in vLLM's queue: two steps in flight, and two more 
 IDLE_STEPS = 1000  # in a row, after which a result counts as lost
 # These arguments would leave part of a request's states with other workers than the first.
 SPLITTING = ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
+START_ENVIRONMENT = {
+    # vLLM wants room for one token after the longest prompt, even past the target's last position.
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    # It would compile float8 kernels for every batch size, but almost all of our batches are full.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+}
 
 
 @dataclass(frozen=True)
@@ -196,8 +202,7 @@ def _start(
     )
     # CUDA graphs serve small batches only, which capture does not have, and recording them slows the start.
     defaults = {} if platform.is_cpu() else {"compilation_config": {"cudagraph_mode": "NONE"}}
-    # vLLM wants room for one token after the longest prompt, even past the target's last position.
-    with environment_defaults({"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}):
+    with environment_defaults(START_ENVIRONMENT):
         return start_vllm(
             target,
             spec.dtype,
