@@ -309,6 +309,8 @@ def test_an_article_that_may_be_the_answer_is_refused_with_settings_that_work(tm
         ("contexts", ["The harbour is deep.", "It is wide."]),
         ("documents", [{"title": "Harbour", "text": "It is nine metres deep."}]),
         ("schema", "harbours(name,depth)"),
+        ("schema", "harbours[name,depth]"),
+        ("schema", "harbours{name,depth}\n"),
     ],
 )
 def test_a_context_that_the_turns_lack_is_refused_with_a_setting_that_works(tmp_path, key, value):

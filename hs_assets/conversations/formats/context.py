@@ -54,12 +54,11 @@ def source_columns(fields: Fields, prompt_column: str, answer_column: str | None
 def texts_beside_turns(name: str, value: Any, list_column: str) -> list[str]:
     """Return the texts of a context column that a row's turns should quote. Names, numbers and metadata give none."""
     value = decoded(value)
-    is_schema = name == "schema"
     is_application_state = name == "context" and isinstance(value, dict)
-    if _is_empty(value) or is_application_state or (is_schema and _describes_the_row(value, list_column)):
+    if _is_empty(value) or is_application_state or (name == "schema" and _describes_the_row(value, list_column)):
         return []
     texts = _texts_in(value, with_keys=False)
-    return [text for text in texts if columns.is_phrase(text) or (is_schema and text.endswith(")"))]
+    return [text for text in texts if _is_more_than_a_name(name, text)]
 
 
 def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str | None) -> bool:
@@ -80,7 +79,12 @@ def _is_source(fields: Fields, name: str, prompt_column: str, answer_column: str
         return False
     if name == "text" and _ends_with_answer(text, answer):  # it holds the whole example
         return False
-    return columns.is_phrase(text) or (name == "schema" and text.endswith((")", "]", "}")))
+    return _is_more_than_a_name(name, text)
+
+
+def _is_more_than_a_name(column: str, text: str) -> bool:
+    """Return whether a column's text has several words, or is a schema without spaces, such as `ports(name,depth)`."""
+    return columns.is_phrase(text) or (column == "schema" and text.rstrip().endswith((")", "]", "}")))
 
 
 def _describes_the_row(schema: Any, column: str) -> bool:
