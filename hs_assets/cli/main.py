@@ -19,6 +19,7 @@ from hs_assets.cli.run import run
 from hs_assets.cli.text import counted, printable
 from hs_assets.cli.verify import verify
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.garbage_collection import collect_less_often
 from hs_assets.utils.output import output_path
 
 INTERRUPTED = 130  # what Typer exits with on Ctrl-C
@@ -168,6 +169,7 @@ for command in (compare, release.release, release.rollback, release.report, veri
 def main() -> None:
     """Run the command line. A UserError or Ctrl-C ends it with a message and no traceback."""
     sys.unraisablehook = _report_unless_interrupt
+    collect_less_often()
     try:
         _run_command()
     except KeyboardInterrupt:  # a second Ctrl-C, while the first is being handled

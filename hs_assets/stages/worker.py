@@ -29,6 +29,7 @@ from hs_assets.tokens.chunks import tokenize
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.training.trackers import tracked
 from hs_assets.utils.errors import UserError
+from hs_assets.utils.garbage_collection import collect_less_often
 from hs_assets.utils.progress import Progress
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Worker:
         self._tokenizers: dict[str, ChatTokenizer] = {}
         self._cleanup = ExitStack()
         use_compile_cache()
+        collect_less_often()
 
     def chat_tokenizer(self, pipeline: Pipeline) -> ChatTokenizer:
         """Return the recipe's tokenizer with its chat template, which is loaded once."""

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from hs_assets.utils.errors import UserError, first_line
+from hs_assets.utils.garbage_collection import collect_less_often
 
 
 class Isolated:
@@ -81,6 +82,7 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
+    collect_less_often()
     try:
         _serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):
