@@ -13,6 +13,8 @@ from benchmarks.servers.seaweed import BUCKET
 from hs_assets.store import transfers
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.store import Damaged, Record, Store
+from hs_assets.tools.gc import Garbage
+from hs_assets.tools.verify import verify
 from hs_assets.training.checkpoints import Checkpoints
 from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.distributed import Ranks
@@ -20,6 +22,8 @@ from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support import tiny
 from hs_assets_tests.support.artifacts import race
+from hs_assets_tests.support.stores import captured, collect_until_killed, live_states
+from hs_assets_tests.support.tiny import sums
 
 
 @pytest.fixture
@@ -170,3 +174,18 @@ def test_a_record_whose_write_was_sent_twice_gets_its_copy(store, monkeypatch):
     monkeypatch.setattr(store.fs, "pipe_file", lambda *given, **mode: [put(*given, **mode) for _ in range(2)])
     store.publish("targets/a.json", Record())
     assert store.names("copies/targets") == ["a.json"]
+
+
+def test_a_gc_that_is_stopped_again_and_again_leaves_no_damage_and_ends(project, store, monkeypatch):
+    project.data(sums(0, 16))
+    project.recipe(dataset={"limit": 16})
+    captured(project)
+    project.data(sums(0, 7))
+    project.recipe(dataset={"max_lost": 1})
+    captured(project)
+    deletions = 1
+    while collect_until_killed(deletions, monkeypatch):
+        deletions += 1  # since `verify` restores a record's copy, each gc must get further than the last
+        assert not verify(project.pipeline(), Progress())[0]
+    assert deletions > 4 and not Garbage(store).bytes
+    assert len(live_states(project.pipeline())) == 7

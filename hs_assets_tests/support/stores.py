@@ -1,6 +1,7 @@
 """Looking into a store on a disk, and harming it."""
 
 import json
+from itertools import count
 
 import pyarrow.parquet as pq
 import torch
@@ -56,3 +57,22 @@ def captured(project, name="demo"):
 
 def collect(*forget):
     return collect_garbage(Store(), forget, Progress())
+
+
+def collect_until_killed(deletions, monkeypatch):
+    """Run gc, and stop it once it has deleted so many files. Return whether it was stopped."""
+    delete_files, deleted = Store.delete_files, count(1)
+
+    def delete_until_killed(store, files):
+        for file in files:
+            delete_files(store, [file])
+            if not file.startswith("leases/") and next(deleted) == deletions:
+                raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "delete_files", delete_until_killed)
+        try:
+            collect()
+        except KeyboardInterrupt:
+            return True
+    return False

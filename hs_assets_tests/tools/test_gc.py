@@ -29,7 +29,16 @@ from hs_assets.tools.verify import verify
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 from hs_assets_tests.support.project import Project
-from hs_assets_tests.support.stores import captured, collect, contents, flip, live_states, text_of, writers
+from hs_assets_tests.support.stores import (
+    captured,
+    collect,
+    collect_until_killed,
+    contents,
+    flip,
+    live_states,
+    text_of,
+    writers,
+)
 from hs_assets_tests.support.tiny import sums
 
 
@@ -123,25 +132,6 @@ def test_old_settings_go_but_not_those_of_a_recipe_that_is_out_of_reach(project,
     assert not (project.store / shared).exists()
     assert [project.count(stage) for stage in ("conversations", "tokens", "states")] == [1, 1, 1]
     assert len(live_states(project.pipeline())) == 8
-
-
-def collect_until_killed(deletions, monkeypatch):
-    """Run gc, and stop it once it has deleted so many files. Return whether it was stopped."""
-    delete_files, deleted = Store.delete_files, count(1)
-
-    def delete_until_killed(store, files):
-        for file in files:
-            delete_files(store, [file])
-            if not file.startswith("leases/") and next(deleted) == deletions:
-                raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Store, "delete_files", delete_until_killed)
-        try:
-            collect()
-        except KeyboardInterrupt:
-            return True
-    return False
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
