@@ -7,6 +7,7 @@ speculators: {speculators: {}, against: eagle3}
 speculators_tuned:
   speculators: &tuned {learning_rate: 0.006, momentum: 0.9, weight_decay: 0.3, step_decay: 0.8, warm_up: 0.03}
   against: eagle3
+speculators_wide: {speculators: {<<: *tuned, wider_attention: true}, against: eagle3}
 speculators_trained_head: {speculators: {<<: *tuned, trained_head: true}, against: speculators_tuned}
 
 six_layers: {layers: [1, 8, 14, 20, 26, 28], against: eagle3}
@@ -19,6 +20,12 @@ dspine: {type: dspine, against: dflash2}
 dspark: {type: dspark, against: dflash2}
 dflash2_few_anchors: {type: dflash2, anchor_share: 0.25, against: dflash2}
 dflash2_hard_labels: {type: dflash2, loss: dpace, against: dflash2}
+
+# Acceptance length against the amount of data.
+eagle3_quarter: {every: 4, against: eagle3}
+eagle3_sixteenth: {every: 16, against: eagle3}
+dflash2_quarter: {type: dflash2, every: 4, against: eagle3_quarter}
+dflash2_sixteenth: {type: dflash2, every: 16, against: eagle3_sixteenth}
 
 # What float8 training costs, and what finer states gain.
 float8: {float8: true, against: eagle3}
