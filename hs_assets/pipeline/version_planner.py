@@ -18,7 +18,7 @@ class PlannedVersion(NamedTuple):
     """A version that need not have been made yet."""
 
     inputs: DraftSpec
-    parent: str | None  # the name of the released version, if training starts from its draft
+    parent: str | None  # the name of the version whose draft training starts from
 
 
 class VersionPlanner:
@@ -70,12 +70,22 @@ class VersionPlanner:
                 return None
             if not grows:
                 return self._refresh(parent, _without(requested, parent.inputs.left_out_digests))
-        elif parent.inputs.training_hash != requested.training_hash or requested.draft(self._store).committed():
-            return None  # a draft that is stored already, as after a return to earlier weights, costs nothing
+        elif requested.draft(self._store).committed():
+            return None  # a draft that is stored already, as after a return to earlier weights, needs no training
+        elif earlier := self._released_earlier_for(requested):
+            return self._refresh(earlier, _without(requested, earlier.inputs.left_out_digests))
+        elif parent.inputs.training_hash != requested.training_hash:
+            return None
         if misfit(self._store, parent.inputs, TargetTraits.of_inputs(requested)):
             return None
         adaptation, left_out = self._size_adaptation(parent, requested, grows)
         return self._refresh(parent, _without(requested, left_out).model_copy(update={"adaptation": adaptation}))
+
+    def _released_earlier_for(self, requested: DraftSpec) -> Version | None:
+        """Return the last version that was released with the requested weights and settings, if its draft is stored."""
+        history = (self._releases.versions.get(name) for name in reversed(self._releases.pointer.history))
+        alike = (one for one in history if one and one.inputs.config_hash == requested.config_hash)
+        return next((version for version in alike if version.inputs.draft(self._store).is_whole()), None)
 
     def _refresh(self, parent: Version, asked: DraftSpec) -> PlannedVersion | None:
         """Return the spec as a refresh of the parent, or None if its rows or the gate's last decision rule that out."""
