@@ -68,7 +68,7 @@ def is_report_current(pipeline: Pipeline, version: Version, evaluation: Artifact
     draft = version.inputs.draft(pipeline.store).committed()
     if not report or not draft or report.facts["draft"] != draft.writer:
         return False
-    return pipeline.releases().gate_decision(version.name, gate_fingerprint(pipeline, evaluation)) is not None
+    return pipeline.releases().standing_decision(version.name, gate_fingerprint(pipeline, evaluation)) is not None
 
 
 def _prompts_digest(pipeline: Pipeline) -> str | None:

@@ -100,12 +100,18 @@ class Releases:
         """Return the last decision on a version, whether the gate or a person made it."""
         return next((decision for decision in reversed(self.decisions) if decision.version == version), None)
 
-    def gate_decision(self, version: str, gate: str | None = None) -> Pointer | None:
-        """Return the gate's last decision on a version or, given `gate`, its last one with that fingerprint."""
-        for decision in reversed(self.decisions):
-            if decision.version == version and decision.gate and gate in (None, decision.gate):
-                return decision
-        return None
+    def gate_decision(self, version: str) -> Pointer | None:
+        """Return the gate's last decision on a version."""
+        return next((one for one in reversed(self.decisions) if one.version == version and one.gate), None)
+
+    def standing_decision(self, version: str, gate: str) -> Pointer | None:
+        """Return the gate's decision with this fingerprint, unless other evidence has overruled it since.
+
+        A release or a rollback by hand is no evidence, so it does not make the gate decide again.
+        """
+        by_evidence = (one for one in reversed(self.decisions) if one.gate or not one.passed)
+        last = next((one for one in by_evidence if one.version == version), None)
+        return last if last and last.gate == gate else None
 
     def kept(self, start: str | None = None) -> set[str]:
         """Return the store paths of the drafts that `gc` must keep. `start` is the recipe's `draft.start`.

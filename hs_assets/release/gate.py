@@ -20,7 +20,7 @@ from hs_assets.utils.errors import UserError
 def release(pipeline: Pipeline, version: Version, load_answerer: LoadAnswerer) -> tuple[Manifest, Pointer]:
     """Put a version through the gate, and return the manifest of its report and the gate's decision.
 
-    A version is judged only once for each evaluation and settings, so running again does not undo a rollback.
+    A version is judged again only if its evaluation or the settings change, so running again does not undo a rollback.
     `load_answerer` is called only if drafts have to be compared.
     """
     pipeline.read_prompts()
@@ -30,10 +30,10 @@ def release(pipeline: Pipeline, version: Version, load_answerer: LoadAnswerer) -
     gate = gate_fingerprint(pipeline, evaluation)
     releases = pipeline.releases()
 
-    decision = releases.gate_decision(version.name, gate)
+    decision = releases.standing_decision(version.name, gate)
     if decision and is_report_current(pipeline, version, evaluation):
         return report.manifest(), decision
-    if report.committed():  # its decision is lost, or its draft was trained again
+    if report.committed():  # its decision is lost or overruled, or its draft was trained again
         pipeline.store.delete(report.path)
     _require_current_weights(pipeline, version)
 
@@ -112,7 +112,8 @@ def _decide(
     """Return the gate's decision with this fingerprint. It is made and published unless some process already has."""
 
     def decision() -> Pointer:
-        return releases.gate_decision(version.name, gate) or judge(pipeline, releases, version, gate, load_answerer)
+        standing = releases.standing_decision(version.name, gate)
+        return standing or judge(pipeline, releases, version, gate, load_answerer)
 
     return releases.decide(decision)
 

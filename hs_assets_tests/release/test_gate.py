@@ -277,3 +277,12 @@ def test_a_withdrawn_first_release_leaves_the_hub(released):
         gate.withdraw_if_refuted(pipeline, version)
         assert list(served.files["acme/draft"]) == ["README.md"]
         assert b"withdrawn" in served.files["acme/draft"]["README.md"]
+
+
+def test_undoing_an_edit_undoes_the_withdrawal_that_it_caused(twice_released):
+    for min_length, expected in ((12, "v0001"), (1, "v0002")):
+        write_recipe(twice_released, release={"min_length": min_length})
+        twice_released.run()
+        status = twice_released.status()
+        assert (status["released"], status["drafts"][-1]["gate"]["passed"]) == (expected, expected == "v0002")
+    assert twice_released.run() == 0
