@@ -12,6 +12,7 @@ from hs_assets.registry.releases import last_reports
 from hs_assets.registry.versions import DraftSpec, Version
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, Manifest
+from hs_assets.store.store import Store
 from hs_assets.target.pin import Target, pinned_target
 from hs_assets.utils.errors import UserError
 
@@ -108,7 +109,8 @@ def released_for(pipeline: Pipeline) -> str | None:
 def evaluation_of(pipeline: Pipeline, spec: DraftSpec) -> tuple[Manifest | None, EvaluationReport]:
     """Return the manifest of a draft's evaluation, if one counts as done, and the best report that there is.
 
-    The latest result from vLLM, even a failure, takes precedence over a prediction that was made without it.
+    The latest result from vLLM, even a failure, takes precedence over a prediction that was made without it. A run
+    evaluates only the newest version, so an older one's report may have other settings than the recipe has now.
     """
     if served := served_evaluation(pipeline, spec).committed():
         return served, EvaluationReport.model_validate(served.facts)
@@ -116,4 +118,16 @@ def evaluation_of(pipeline: Pipeline, spec: DraftSpec) -> tuple[Manifest | None,
     if last_served and last_served.problems:
         return None, last_served
     predicted = predicted_evaluation(pipeline, spec).committed()
-    return predicted, last_served or EvaluationReport.model_validate(predicted.facts if predicted else {})
+    if last_served:
+        return predicted, last_served
+    shown = predicted or _latest_evaluation(pipeline.store, spec)
+    return predicted, EvaluationReport.model_validate(shown.facts if shown else {})
+
+
+def _latest_evaluation(store: Store, spec: DraftSpec) -> Manifest | None:
+    """Return the manifest of the draft's latest evaluation, under whatever settings."""
+    folder = paths.evaluation.folder()
+    names = [name for name in store.names(folder) if name.startswith(spec.fingerprint)]
+    ours = [f"{folder}/{name}" for name in names if not name.endswith(".json")]
+    ages = {path: age for path in ours if (age := store.age(f"{path}/{paths.MANIFEST}")) is not None}
+    return Artifact(store, min(ages, key=ages.__getitem__)).committed() if ages else None

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from hs_assets.pipeline.drafts import evaluation_of
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe.monitor import MonitorSettings
+from hs_assets.registry.eval_reports import EvaluationReport
 from hs_assets.registry.production import Baseline, Counts, Drop, Production, Reading, read_production
 from hs_assets.registry.releases import Releases
-from hs_assets.registry.versions import Version
 from hs_assets.release.scrape import Engine, scrape
 from hs_assets.store import paths
 
@@ -19,7 +19,10 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     version = releases.require_released()
     settings = pipeline.recipe.monitor
     production = read_production(pipeline.store, pipeline.recipe.name)
-    production.expected[version.name] = _expected(pipeline, version) or production.expected.get(version.name, [])
+    _, report = evaluation_of(pipeline, version.inputs)
+    mismatch = _sampling_mismatch(report, pipeline.recipe.evaluation.temperature)
+    expected = _expected(report) or production.expected.get(version.name, [])
+    production.expected[version.name] = [] if mismatch else expected
 
     now = datetime.now(UTC)
     engines, problems = scrape(settings.metrics_url)
@@ -28,12 +31,13 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     for engine in engines:
         current = Baseline(**dict(engine.counts), time=now, draft=_served_draft(engine, releases))
         if current.draft == releases.pointer.draft:
-            is_new = engine.started is not None and engine.started > last_time.timestamp()
-            increases.append(_increase(production.baselines.get(engine.id), current, is_new))
+            increases.append(_increase(production.baselines.get(engine.id), current, engine.started, last_time))
         else:
             problems.append(f"{engine.host} does not serve {version.name} yet. Deliver it, and restart the server.")
         production.baselines[engine.id] = current
-    if not production.expected[version.name]:
+    if mismatch:
+        problems.append(f"{version.name} {mismatch}. Materialize its partition of `evaluation` in Dagster's UI.")
+    elif not expected:
         problems.append(f"{version.name} has no evaluation to compare with. `hs-assets run` evaluates the newest.")
 
     production.baselines = {key: one for key, one in production.baselines.items() if now - one.time < BASELINES_KEPT}
@@ -44,9 +48,15 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     return production, len(increases)
 
 
-def _expected(pipeline: Pipeline, version: Version) -> list[float]:
+def _sampling_mismatch(report: EvaluationReport, temperature: float | None) -> str | None:
+    """Return a clause that says why the evaluation does not show what to expect at the recipe's temperature, if so."""
+    if not report.figures or temperature in (None, report.temperature):
+        return None
+    return f"was evaluated at temperature {report.temperature:g}, and evaluation.temperature is now {temperature:g}"
+
+
+def _expected(report: EvaluationReport) -> list[float]:
     """Return the evaluation's acceptance by position, for the options of the serving command."""
-    _, report = evaluation_of(pipeline, version.inputs)
     is_probabilistic = "draft_sample_method" in (report.serving_options or {})
     figures = report.probabilistic if is_probabilistic else report.figures
     return figures["per_position"] if figures else []
@@ -62,13 +72,17 @@ def _served_draft(engine: Engine, releases: Releases) -> str | None:
     return earlier[-1].draft if earlier else None
 
 
-def _increase(before: Baseline | None, now: Baseline, is_new: bool) -> Counts:
+def _increase(before: Baseline | None, now: Baseline, started: float | None, last_reading: datetime) -> Counts:
     """Return what an engine has counted since its last reading, or nothing if that may be another draft's."""
     if before is None:
+        is_new = started is not None and started > last_reading.timestamp()
         return now if is_new else Counts()
     if before.draft != now.draft:
         return Counts()
-    return now.since(before) or now  # after a restart, the counters begin again
+    if increase := now.since(before):
+        return increase
+    # A restart begins the counters again, but it would also have changed the start time, and with it the engine's id.
+    return now if started is None else Counts()
 
 
 def _lasting_drop(production: Production, releases: Releases, settings: MonitorSettings) -> Drop | None:

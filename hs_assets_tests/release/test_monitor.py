@@ -16,6 +16,7 @@ from hs_assets.registry.production import Counts, Production, Reading, refresh_r
 from hs_assets.release import gate, scrape
 from hs_assets.release.index import render_index
 from hs_assets.release.monitor import take_reading
+from hs_assets.stages.worker import Worker
 from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.endpoint import endpoint
 from hs_assets_tests.support.nights import write_recipe
@@ -25,6 +26,7 @@ from hs_assets_tests.support.tiny import sums
 class Server:
     def __init__(self):
         self.is_up, self.has_start_time, self.headers = True, True, {}
+        self.left_out = None  # the lines that hold this
         self.restart()
 
     def restart(self):
@@ -41,6 +43,7 @@ class Server:
 
     def __call__(self, *_):
         lines = generate_latest(self.registry).splitlines(keepends=True)
+        lines = [line for line in lines if not self.left_out or self.left_out not in line]
         page = b"".join(line for line in lines if self.has_start_time or b"_created" not in line)
         return (200, page, self.headers) if self.is_up else None
 
@@ -222,3 +225,32 @@ def test_a_drop_fails_the_check_and_gets_one_refresh_of_rows_that_would_have_wai
         assert daemon.settle()[-1] == "release v0002"
         released.data(sums(0, 73))
         assert daemon.settle() == []
+
+
+def test_a_page_that_lacks_a_series_is_no_restart(released, watch):
+    server = Server()
+    server.decode(900, 9, 9)
+    watch(server)
+    read(released)
+    server.left_out = b'position="1"'
+    server.decode(10, 8, 4)
+    assert counted(released) == (0,)
+    server.left_out = None
+    assert counted(released) == (0,)
+    server.decode(20, 10, 5)
+    assert counted(released) == (20, 10, 5)
+
+
+def test_a_release_that_was_evaluated_at_another_temperature_keeps_its_line_but_is_not_judged(released, watch):
+    before = released.status()["drafts"][0]
+    server = Server()
+    watch(server, evaluation={"temperature": 0.5})
+    assert before["command"] and released.status()["drafts"][0] == before
+    for _ in range(3):
+        server.decode(100, 0)
+        production = read(released)
+    assert not production.drop and "at temperature 0, and evaluation.temperature is now 0.5" in production.problems[0]
+    pipeline = released.pipeline()
+    Worker().evaluation(pipeline, pipeline.releases().released.inputs)
+    production = read(released)
+    assert production.drop and not production.problems
