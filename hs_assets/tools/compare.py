@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ def compare(names: list[str], recipe: Path | None, timed: bool, progress: Progre
     if len(names) < 2 or not recipe:
         raise UserError("Name at least two drafts. If none of them is a recipe, give the target's with --recipe.")
     pipeline = Pipeline(load_recipe(recipe), store)
+    files = [file for file, _ in map(_split, names) if os.path.isfile(file)]
+    _refuse_namesakes([pipeline, *(Pipeline(load_recipe(file), store) for file in files)])
     entries = [_find(name, pipeline) for name in names]
     read_evaluation_prompts(pipeline, progress)
     answerer = Answerer(pipeline.recipe, pipeline.target, pipeline.inputs(), progress, pipeline.serves())
@@ -90,6 +93,17 @@ def _split(name: str) -> tuple[Path, str | None]:
     return Path(os.path.expanduser(name)), None
 
 
+def _refuse_namesakes(pipelines: list[Pipeline]) -> None:
+    """Refuse a recipe whose name would lead to another recipe's versions."""
+    for one, other in combinations(pipelines, 2):
+        has_same_history = one.recipe.name == other.recipe.name and one.versions() == other.versions()
+        if has_same_history and not one.recipe.file.samefile(other.recipe.file):
+            raise UserError(
+                f"{one.recipe.file} and {other.recipe.file} are both named '{one.recipe.name}', so both stand for the "
+                "same versions. Give one a `name` of its own and run it, or name its draft's folder."
+            )
+
+
 def _find(name: str, pipeline: Pipeline) -> _Entry:
     """Return the draft that a name stands for. A recipe stands for its newest version."""
     path, wanted = _split(name)
@@ -102,6 +116,7 @@ def _find(name: str, pipeline: Pipeline) -> _Entry:
         owner, wanted = pipeline, name
     else:
         raise UserError(f"{name} is no recipe, version or folder. Write one as recipe.yaml, recipe.yaml@v3 or v3.")
+    owner.identity.refuse_namesake()
     versions = owner.versions()
     version = find_version(wanted, versions) if wanted else next(reversed(versions), None)
     if not version or not version.inputs.draft(store).committed():

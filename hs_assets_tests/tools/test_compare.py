@@ -47,3 +47,12 @@ def test_a_wrong_name_is_refused_with_the_fix(project, cli, names, message):
     project.recipe()
     status, _, error = cli("compare", *names)
     assert (status, message in error) == (1, True), error
+
+
+def test_two_recipes_of_one_name_are_not_taken_for_each_other(project, cli):
+    recipe = project.recipe()
+    (project.folder / "experiment").mkdir()
+    (project.folder / "experiment/demo.yaml").write_text(recipe.read_text())
+    for names in (["demo.yaml", "experiment/demo.yaml"], ["--recipe", "demo.yaml", "v1", "experiment/demo.yaml@v1"]):
+        status, _, error = cli("compare", *names)
+        assert status == 1 and "are both named 'demo'" in error
