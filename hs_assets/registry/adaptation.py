@@ -49,11 +49,20 @@ def needs_more_data(releases: Releases, version: Version) -> bool:
         return False
     if releases.draft_path(version.name) in releases.pointer.withdrawn:
         return False
-    on_all_prompts = [comparison for comparison in decision.comparisons if comparison.on == ALL_PROMPTS]
-    if any(comparison.candidate < (1 + MIN_GAIN) * comparison.released for comparison in on_all_prompts):
-        return False
     length = reported_length(releases, version)
-    return length is not None and length < (1 - SHORTFALL) * adaptation.goal
+    if length is None or length >= (1 - SHORTFALL) * adaptation.goal:
+        return False
+    pairs = [(one.candidate, one.released) for one in decision.comparisons if one.on == ALL_PROMPTS]
+    if not pairs and (before := _length_of_round_before(releases, version)):  # it was refused before any comparison
+        pairs = [(length, before)]
+    return all(after >= (1 + MIN_GAIN) * before for after, before in pairs)
+
+
+def _length_of_round_before(releases: Releases, version: Version) -> float | None:
+    """Return the reported acceptance length of the version before this one, if that was made for the same weights."""
+    names = list(releases.versions)
+    before = releases.versions[names[names.index(version.name) - 1]]  # an adaptation is never the first version
+    return reported_length(releases, before) if before.inputs.states.weights == version.inputs.states.weights else None
 
 
 def _present_rows(chunk: PinnedChunk) -> int:

@@ -72,7 +72,7 @@ def not_worth_serving(report: EvaluationReport, min_length: float) -> str | None
     if report.figures and report.figures["length"] < min_length:
         return (
             f"Its acceptance length is {report.figures['length']:.3f}, under release.min_length ({min_length:g}), so "
-            "it would hardly speed the target up. Train on more rows, or on the target's own answers with "
+            "it would hardly speed the target up. Train on more rows and, if the answers are not the target's own, set "
             "`answers: {regenerate: true}`."
         )
     best = fastest(speedups(report.speeds))

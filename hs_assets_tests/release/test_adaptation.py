@@ -167,3 +167,24 @@ def test_verify_checks_the_chunks_that_an_adaptation_left_out(project, cli, monk
     assert status == 1 and chunk.path in output
     project.run()
     assert chunk.committed() and cli("verify", "demo.yaml")[0] == 0
+
+
+def test_rounds_that_are_refused_without_a_comparison_end_when_one_gains_little(tuned, monkeypatch):
+    monkeypatch.setattr(adaptation, "SHORTFALL", -9)
+    monkeypatch.setattr(adaptation, "MIN_GAIN", 9)
+    write_recipe(tuned, **SECTIONS | {"release": {"min_length": 12}})
+    assert [night(tuned).version for _ in range(3)] == ["v0002", "v0003", "v0003"]
+    assert len(tuned.pipeline().left_out()) == 6
+
+
+def test_a_return_to_earlier_weights_continues_from_the_draft_that_was_released_for_them(tuned, summing_target):
+    adapter, tuned.target = tuned.target, summing_target
+    write_recipe(tuned, **SECTIONS)
+    tuned.data(sums(0, 72))
+    refreshed = night(tuned)
+    for tuned.target in (adapter, summing_target):
+        write_recipe(tuned, **SECTIONS)
+        tuned.pipeline().pin_specs()
+        decision = night(tuned)
+    assert (decision.released, decision.against, decision.draft) == ("v0004", "v0003", refreshed.draft)
+    assert not tuned.pipeline().left_out() and planned(tuned).name == "v0004"
