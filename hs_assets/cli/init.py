@@ -12,7 +12,7 @@ import typer
 
 from hs_assets.cli.text import printable
 from hs_assets.utils.errors import UserError, has_secret
-from hs_assets.utils.output import output_path
+from hs_assets.utils.output import output_file
 
 if TYPE_CHECKING:
     from hs_assets.conversations.conversation import Conversation
@@ -114,11 +114,8 @@ def _recipe_file(model: str, out: str | None) -> Path:
     """Return the file to write. In a folder, it is named after the model."""
     from hs_assets.recipe import recipes_folder
 
-    path = output_path(out) if out else recipes_folder()
-    if out and not (out.endswith("/") or os.path.isdir(path)):
-        return path
     name = re.sub(r"[^\w.]+", "-", Path(os.path.abspath(model)).name.lower()).strip("-.") or "draft"
-    return path / f"{name}.yaml"
+    return recipes_folder() / f"{name}.yaml" if out is None else output_file(out, f"{name}.yaml")
 
 
 def _model_in_recipe(file: Path, model: str) -> str:

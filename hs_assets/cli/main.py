@@ -139,7 +139,7 @@ def show(
 def export(
     recipe: RecipeFile,
     format: Annotated[Literal["modelopt", "specforge", "speculators"], typer.Option(help="The trainer to export for.")],
-    out: Annotated[Path, typer.Option(help="The folder to write to.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write to.")],
 ) -> None:
     """Write the stored hidden states in another trainer's format."""
     from hs_assets.cli.display import display

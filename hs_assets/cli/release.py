@@ -11,7 +11,7 @@ import typer
 from hs_assets.cli.arguments import RecipeFile, open_pipeline, read_only_pipeline
 from hs_assets.cli.text import printable
 from hs_assets.utils.errors import UserError
-from hs_assets.utils.output import output_path
+from hs_assets.utils.output import output_file, output_path
 from hs_assets.utils.secrets import redact
 
 if TYPE_CHECKING:
@@ -27,15 +27,19 @@ def release(
         str | None, typer.Option("--set", metavar="VERSION", help="Release this version, even if the gate refused it.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep a checked copy of the released draft in this folder.")
+        str | None, typer.Option(metavar="DIR", help="Keep a checked copy of the released draft in this folder.")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep running, and update --out at each release.")] = False,
 ) -> None:
     """Print the released draft's folder, or copy the draft to where servers load it."""
     if watch and not out:
         raise UserError("--watch needs --out DIR, the folder to keep up to date.")
-    folder = output_path(out).absolute() if out else None
+    folder = None if out is None else output_path(out).absolute()
     if version is not None:
+        if folder:  # so that a mistake in it changes no release
+            from hs_assets.release.delivery import check_folder
+
+            check_folder(folder)
         _set_release(recipe, version)
     if not folder:
         _print_released(recipe)
@@ -57,7 +61,7 @@ def report(
         str | None, typer.Argument(metavar="[VERSION]", help="The version to report on. Default: the newest.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The file to write. Default: ./RECIPE-VERSION.html.")
+        str | None, typer.Option(metavar="FILE", help="The file or folder. Default: ./RECIPE-VERSION.html.")
     ] = None,
     index: Annotated[bool, typer.Option("--index", help="Write the list of versions and production's chart.")] = False,
 ) -> None:
@@ -74,14 +78,24 @@ def report(
     else:
         chosen = _trained_version(pipeline, version)
         name, html = chosen.name, render_page("report", template_context(pipeline, chosen))
-    file = (output_path(out) if out else Path(f"{pipeline.recipe.name}-{name}.html")).absolute()
-    if os.path.isfile(file) and os.path.getsize(file) and file.suffix.lower() not in ("", ".html", ".htm"):
-        raise UserError(f"{file} exists, and is no HTML page. Give another --out.")
+    default_name = f"{pipeline.recipe.name}-{name}.html"
+    file = (Path(default_name) if out is None else output_file(out, default_name)).absolute()
     try:
+        if _holds_something_else(file):
+            raise UserError(f"{file} exists, and is no HTML page. Give another --out.")
         file.write_text(html, encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}. Give another --out.") from None
     print(printable(file.as_uri()))
+
+
+def _holds_something_else(file: Path) -> bool:
+    """Return whether the file exists, is not empty, and is no HTML page by its name or by its start."""
+    if not os.path.isfile(file) or file.suffix.lower() in (".html", ".htm"):
+        return False
+    with open(file, "rb") as stream:
+        start = stream.read(100).lstrip().lower()
+    return bool(start) and not start.startswith(b"<!doctype html")
 
 
 def _trained_version(pipeline: "Pipeline", name: str | None) -> "Version":

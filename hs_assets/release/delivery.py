@@ -24,7 +24,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import load_recipe
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.releases import Releases
-from hs_assets.registry.versions import Version, list_versions
+from hs_assets.registry.versions import list_versions
 from hs_assets.registry.warm_start import FILES
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact, FileEntry
@@ -118,7 +118,8 @@ def follow(read_releases: Callable[[], Releases], folder: Path, interval: float)
         try:
             releases = releases or read_releases()
             decisions = releases.store.names(paths.decision.folder(releases.recipe))
-            if not delivered or decisions != handled or held_in(folder) != delivered:
+            is_whole = held_in(folder) == delivered and all(os.path.exists(folder / name) for name in FILES)
+            if not delivered or decisions != handled or not is_whole:
                 releases = read_releases()
                 _require_same_target(releases, folder)
                 delivered = deliver(releases, folder)
@@ -139,23 +140,30 @@ def held_in(folder: Path) -> Delivered | None:
 def _require_same_target(releases: Releases, folder: Path) -> None:
     """Refuse a draft with which the server that loads this folder could not start again."""
     held = held_in(folder)
-    if held and held.recipe != releases.recipe:
+    if not held:
+        return
+    if held.recipe != releases.recipe:
         raise UserError(
             f"{folder} holds a draft of {held.recipe}, and not of {releases.recipe}. Give each recipe its own --out, "
             "or deliver once without --watch to replace it."
         )
-    earlier: Version | None = releases.versions.get(held.version) if held else None
-    if not earlier:
-        return
     version = releases.require_released()
-    why = misfit(releases.store, version.inputs, TargetTraits.of_inputs(earlier.inputs))
-    if version.inputs.settings.type != earlier.inputs.settings.type:
-        why = f"its method is {version.inputs.settings.type}, and not {earlier.inputs.settings.type}"
+    why = None
+    if version.inputs.settings.type != held.method:
+        why = f"its method is {version.inputs.settings.type}, and not {held.method}"
+    elif earlier := releases.versions.get(held.version):
+        why = misfit(releases.store, version.inputs, TargetTraits.of_inputs(earlier.inputs))
     if why:
         raise UserError(
-            f"{version.name} cannot be served with the command that serves {earlier.name}: {why}. Change the server's "
-            "command, and deliver it once without --watch."
+            f"{version.name} cannot be served with the command that serves the draft in {folder}: {why}. Change the "
+            "server's command, and deliver it once without --watch."
         )
+
+
+def check_folder(folder: Path) -> None:
+    """Make the folder, and raise UserError if a draft cannot be delivered there."""
+    with _exclusive(folder):
+        pass
 
 
 @contextmanager

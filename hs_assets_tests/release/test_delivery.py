@@ -141,7 +141,33 @@ def test_a_report_replaces_a_page_and_not_the_recipe(released, cli):
     recipe = Path("demo.yaml").read_text()
     assert "is no HTML page" in cli("report", "demo.yaml", "--out", "demo.yaml")[2]
     assert Path("demo.yaml").read_text() == recipe
-    assert [cli("report", "demo.yaml", "--out", "page.html")[0] for _ in range(2)] == [0, 0]
+    Path(".env").write_text("mine")
+    assert "is no HTML page" in cli("report", "demo.yaml", "--out", ".env")[2]
+    assert [cli("report", "demo.yaml", "--out", name)[0] for name in ["page.html", "page"] * 2] == [0] * 4
+    assert "Cannot write" in cli("report", "demo.yaml", "--out", "pages/")[2]
+    os.mkdir("pages")
+    assert cli("report", "demo.yaml", "--out", "pages/")[0] == 0 and os.listdir("pages") == ["demo-v0001.html"]
+
+
+def test_an_empty_output_is_not_taken_for_the_working_folder(released, cli):
+    export = ["export", "demo.yaml", "--format", "specforge"]
+    for command in (["release", "demo"], ["report", "demo.yaml"], ["init", released.target], export):
+        assert "cannot be empty" in cli(*command, "--out", "")[2]
+
+
+def test_a_folder_that_is_refused_changes_no_release(twice_released, cli):
+    assert "Give --out a new" in cli("release", "demo.yaml", "--set", "v1", "--out", twice_released.target)[2]
+    assert twice_released.status()["released"] == "v0002"
+
+
+def test_watching_restores_a_deleted_file_and_goes_by_the_method_that_the_folder_holds(released, tmp_path):
+    out = tmp_path / "draft"
+    looks = follow(lambda: open_releases("demo", print), out, 0)
+    ours = next(looks)
+    (out / "model.safetensors").unlink()
+    assert next(looks) == ours and (out / "model.safetensors").is_file()
+    (out / "release.json").write_text(ours.model_copy(update={"method": "dflash"}).model_dump_json())  # another store's
+    assert "its method is eagle3, and not dflash" in str(next(looks))
 
 
 @pytest.mark.parametrize("path", ["x" * 300 + "/demo.yaml", "~no-such-user/demo.yaml"], ids=["too long", "no home"])
