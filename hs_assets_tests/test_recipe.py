@@ -47,6 +47,7 @@ def test_values_as_people_type_them(tmp_path):
         (BASE.replace("path", "pth"), "unknown key 'datasets.chat.pth'. Did you mean 'path'?"),
         (BASE.replace("datasets", "dataset"), "unknown key 'dataset'. Did you mean 'datasets'?"),
         (BASE.replace("l}}", "l, columns: {usr: Q}}}"), "Did you mean 'user'?"),
+        (BASE + "release: {webhook:https://host/secret}", "put a space after 'release.webhook:'."),
         (BASE + "epochs: 2", "unknown key 'epochs'. Did you mean 'draft.epochs'?"),
         (BASE + "tokens: {limit: 2}", "Did you mean 'datasets.NAME.limit'?"),
         (BASE.replace("{chat: {path: data/chat.jsonl}}", "{path: a}"), "each dataset needs a name"),

@@ -79,6 +79,8 @@ def _explain(problem: dict[str, Any]) -> str:
     given = problem["input"]
     reason = problem["msg"].removeprefix("Value error, ")
     match problem["type"]:
+        case "extra_forbidden" if ":" in key:  # what follows is a value, which may be a secret
+            return f"put a space after '{place.partition(':')[0]}:'."
         case "extra_forbidden":
             return f"unknown key '{place}'. {_suggest_section(key) or suggestion(key, _keys_under(parents))}"
         case "dict_type" | "model_type" if place == "datasets" or (parents == ["datasets"] and key == "path"):
