@@ -99,3 +99,13 @@ def test_a_drop_is_sent_only_while_its_version_is_released(twice_released, hook,
     pipeline.store.replace(paths.production("demo"), Production(drop=drop))
     assert webhook.send_events(pipeline) is None
     assert hook.bodies[-1]["event"] == last_event
+
+
+def test_a_run_with_nothing_to_do_sends_what_is_left(released, hook):
+    released.run()
+    write_recipe(released, release={"webhook": "$HOOK"})
+    released.run()
+    released.pipeline().store.delete(paths.sent_events("demo"))
+    hook.bodies.clear()
+    assert released.run() == 0
+    assert [body["event"] for body in hook.bodies] == ["released"]

@@ -19,6 +19,7 @@ from hs_assets.defs.resources import build_resources
 from hs_assets.evaluation.gate_answers import Handover
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.retry_state import retry_state_path
+from hs_assets.release.webhook import send_events
 from hs_assets.stages.local_parallel import begin_stage
 from hs_assets.stages.table import chunked_stages, stages_until, versioned_stages
 from hs_assets.stages.worker import Worker
@@ -55,6 +56,8 @@ def run(pipeline: Pipeline, until: str, progress: Progress, home: Path | None = 
             finished = list(_run_and_replan(pipeline, stages, progress, home))
     if finished:
         pipeline.store.delete(retry_state_path(pipeline.recipe))  # what the sensor gave up on may be fixed now
+    elif warning := send_events(pipeline):  # which a step would have done
+        logging.getLogger(__name__).warning(warning)
     return len(finished)
 
 
