@@ -16,14 +16,19 @@ from hs_assets.conversations.source import Source
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import DatasetSettings
-from hs_assets.registry.warm_start import VERSION
+from hs_assets.recipe.metrics import MetricSettings
+from hs_assets.recipe.monitor import MonitorSettings
+from hs_assets.registry.warm_start import pin_warm_start
 from hs_assets.store import paths
+from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.leases import lease
 from hs_assets.store.locks import trial_lock
+from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.store.store import Store, home
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools.scratch import scratch_store
+from hs_assets.training.trackers import require_trackers
 from hs_assets.utils.errors import UserError
 
 TOTAL_ROWS = 48
@@ -50,6 +55,7 @@ def trial_of(real: Pipeline, name: str) -> Iterator[Trial]:
 
     Each trial starts afresh. Its files stay until the recipe's next trial, or until `gc --delete`.
     """
+    require_trackers(real.recipe)  # the trial logs to none, but a real run would stop at a missing library
     try:
         lock = trial_lock(name).acquire(blocking=False)
     except Timeout:
@@ -63,20 +69,48 @@ def trial_of(real: Pipeline, name: str) -> Iterator[Trial]:
         # A store outside the home is tried where it is, so that the trial also tests the access to it.
         is_in_home = real.store.url("") == Store(home() / "store").url("")
         store = scratch_store(real.store, str(trial_home / "store") if is_in_home else real.store.url(path_in_store))
-        yield Trial(Pipeline(_small_recipe(Pipeline(real.recipe, store)), store), trial_home)
+        small = _small_recipe(Pipeline(without_outside_effects(real.recipe), store))
+        yield Trial(_with_real_start(Pipeline(small, store), real), trial_home)
+
+
+def without_outside_effects(recipe: Recipe) -> Recipe:
+    """Return the recipe with no push to the hub, no webhook, no experiment tracker and no monitor."""
+    release = recipe.release.model_copy(update={"push": None, "webhook": None})
+    return recipe.model_copy(update={"release": release, "metrics": MetricSettings(), "monitor": MonitorSettings()})
+
+
+def _with_real_start(trial: Pipeline, real: Pipeline) -> Pipeline:
+    """Return the trial's pipeline, with a copy of the warm start that the real store holds for `draft.start`.
+
+    Raises the UserError of a real run if the recipe has no such version, or if the draft does not fit.
+    """
+    recipe = trial.recipe
+    name = recipe.draft.start
+    if not name:
+        return trial
+    store = ReadOnlyStore(real.store.url(""))
+    path = pin_warm_start(recipe, store, real.versions(), trial.target, recipe.draft, trial.needed_states.layers)
+    if not path:  # no run has pinned this draft from outside, so the trial fetches it
+        return trial
+    folder = store.url(Artifact(store, path).folder())
+    draft = recipe.draft.model_copy(update={"start": folder})
+    warm = Pipeline(recipe.model_copy(update={"draft": draft}), trial.store)
+    try:
+        warm.start()
+    except UserError as error:
+        raise UserError(str(error).replace(folder, name)) from None
+    return warm
 
 
 def _small_recipe(pipeline: Pipeline) -> Recipe:
-    """Return the recipe with few rows, short training and a short evaluation. It pushes nothing to the hub."""
+    """Return the recipe with few rows, short training and a short evaluation."""
     recipe = pipeline.recipe
     changes: dict[str, dict[str, Any]] = {}
     for section, caps in CAPS.items():
         settings = getattr(recipe, section)
         changes[section] = {key: min(getattr(settings, key) or cap, cap) for key, cap in caps.items()}
     changes["evaluation"] |= {"concurrency": [2], "draft_lengths": [recipe.draft.steps]}
-    if VERSION.fullmatch(recipe.draft.start or ""):  # the trial's store has no version to warm-start from
-        changes["draft"]["start"] = None
-    changes["release"] = {"push": None, "min_length": 1.0}  # a trial's draft is expected to be poor
+    changes["release"] = {"min_length": 1.0}  # a trial's draft is expected to be poor
     sections = {section: getattr(recipe, section).model_copy(update=keys) for section, keys in changes.items()}
 
     rows = max(MIN_DATASET_ROWS, TOTAL_ROWS // len(recipe.datasets))
