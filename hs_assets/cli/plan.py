@@ -10,7 +10,7 @@ from hs_assets.recipe import Recipe
 
 
 def print_plan(plan: dict[str, Any], recipe: Recipe) -> None:
-    """Print the rows and tokens, the disk space, and then the time and memory of each stage."""
+    """Print the rows and tokens, the disk space, each stage's time and memory, and how the next run differs."""
     print(f"{counted(plan['rows'], 'rows')} in {counted(plan['chunks'], 'chunks')}, about {plan['tokens']:,} tokens")
     if recipe.answers.regenerate and plan["untimed"]:
         print("That counts the recorded answers. The target's answers may be much longer, especially if it reasons.")
@@ -24,6 +24,10 @@ def print_plan(plan: dict[str, Any], recipe: Recipe) -> None:
         print(printable(f"\nTime and memory were not measured. {plan['untimed']}"))
     else:
         _print_stages(plan, recipe)
+    if plan["next_run"]:
+        print("\nThese figures are for a whole run from nothing. The next run differs:")
+        for difference in plan["next_run"]:
+            print(printable(f"  {difference}"))
 
 
 def _print_disk_space(plan: dict[str, Any]) -> None:

@@ -1,8 +1,9 @@
-"""Estimates the cost of a whole recipe for `hs-assets plan`, from a count of its tokens and a short profiling run."""
+"""Estimates a whole run from nothing for `hs-assets plan`, from a count of its tokens and a short profiling run."""
 
 import math
 from typing import Any
 
+from hs_assets.conversations.catalog import chunk_digests
 from hs_assets.conversations.conversation import DropStats
 from hs_assets.conversations.source import Source
 from hs_assets.drafts.vocabulary import default_vocabulary_size
@@ -22,12 +23,13 @@ from hs_assets.training.schedule import default_batch_tokens
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
-GUESSED_ROW_TOKENS = 500  # used only to choose the profiling run's settings before the target has written any answer
+GUESSED_ROW_TOKENS = 500.0  # used only to choose the profiling run's settings before the target has written any answer
 
 
 def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     """Return the object that `plan --json` prints.
 
+    Its figures are for a whole run from nothing. `next_run` says how the next run differs from that.
     If the target cannot run on this machine, `untimed` says why. Then there are no times, and the recorded answers
     stand in for the target's.
     """
@@ -36,12 +38,12 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     tokenizer = ChatTokenizer.load(pipeline.target, pipeline.tokens)
     untimed = _why_target_cannot_run(pipeline)
     sizes = [_dataset_size(pipeline, source, tokenizer, untimed, progress) for source in pipeline.sources]
-    rows = sum(size.rows for size in sizes)
+    rows = [size.rows for size in sizes]
     rates = None
     if not untimed:
         rates = profile(pipeline, tokenizer, _full_size_settings(recipe, sizes, tokenizer), rows, progress)
 
-    tokens_per_row = rates.tokens_per_row if rates and recipe.answers.regenerate else None
+    tokens_per_row = [dataset.tokens_per_row for dataset in rates.answers] if rates else []
     tokens, trained_tokens = _total_tokens(recipe, sizes, tokens_per_row)
     datasets = zip(sizes, recipe.datasets.values(), strict=True)
     chunks = sum(math.ceil(size.rows / dataset.chunk_rows) for size, dataset in datasets)
@@ -50,7 +52,7 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
     if rates and (evaluation := evaluation_cost(pipeline, round(rates.fixed_seconds["states"]))):
         stages["evaluation"] = evaluation
     return {
-        "rows": rows,
+        "rows": sum(rows),
         "chunks": chunks,
         "tokens": round(tokens),
         "bytes": state_bytes(pipeline.states, tokens, chunks) if keeps_states else 0,
@@ -61,7 +63,27 @@ def plan(pipeline: Pipeline, progress: Progress) -> dict[str, Any]:
         "stages": stages,
         "seconds": sum(cost["seconds"] + cost["start_seconds"] for cost in stages.values()) if rates else None,
         "untimed": untimed,
+        "next_run": _how_next_run_differs(pipeline),
     }
+
+
+def _how_next_run_differs(pipeline: Pipeline) -> list[str]:
+    """Return a sentence for each way in which the next run differs from a whole run from nothing."""
+    differences = [
+        f"It keeps the stored chunks of dataset '{source.label}', and applies chunk_rows only to new rows."
+        for source in pipeline.sources
+        if any(chunk_digests(pipeline.store, source.id).values())
+    ]
+    if differences:
+        differences.append("It computes only the results that the store lacks.")
+    if left_out := pipeline.left_out():
+        differences.append(
+            f"It leaves out {len(left_out):,} of the {len(pipeline.all_digests()):,} stored chunks, since the draft is "
+            "adapted to the target's new weights on a share of the rows. More are added if the draft needs them."
+        )
+    elif pipeline.recipe.refresh.enabled and (released := pipeline.releases().released):
+        differences.append(f"It may warm-start from the released draft, {released.name}, and train on fewer rows.")
+    return differences
 
 
 def _why_target_cannot_run(pipeline: Pipeline) -> str | None:
@@ -90,11 +112,16 @@ def _dataset_size(
     return size
 
 
-def _total_tokens(recipe: Recipe, sizes: list[TokenEstimate], tokens_per_row: float | None) -> tuple[float, float]:
-    """Return the tokens that are captured, and the tokens that are trained on over all epochs."""
-    counts = [size.tokens if tokens_per_row is None else size.rows * tokens_per_row for size in sizes]
+def _total_tokens(recipe: Recipe, sizes: list[TokenEstimate], tokens_per_row: list[float]) -> tuple[float, float]:
+    """Return the tokens that are captured, and the tokens that are trained on over all epochs.
+
+    `tokens_per_row` is each dataset's mean with the target's answers. If it is empty, the recorded answers count.
+    """
+    counts = [size.tokens for size in sizes]
+    if tokens_per_row:
+        counts = [size.rows * mean for size, mean in zip(sizes, tokens_per_row, strict=True)]
     weighted = sum(count * dataset.weight for count, dataset in zip(counts, recipe.datasets.values(), strict=True))
-    if tokens_per_row is not None:  # with new answers, a log's requests are trained apart but still share their states
+    if tokens_per_row:  # with new answers, a log's requests are trained apart but still share their states
         counts = [count * (1 - size.repeated_prompt_share) for count, size in zip(counts, sizes, strict=True)]
     return sum(counts), weighted * recipe.draft.epochs * (1 - recipe.evaluation.validation_share)
 
@@ -102,7 +129,9 @@ def _total_tokens(recipe: Recipe, sizes: list[TokenEstimate], tokens_per_row: fl
 def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: ChatTokenizer) -> DraftSettings:
     """Return the draft's settings with the batch size, vocabulary size and anchor share of the real run."""
     draft = recipe.draft
-    _, trained_tokens = _total_tokens(recipe, sizes, GUESSED_ROW_TOKENS if recipe.answers.regenerate else None)
+    _, trained_tokens = _total_tokens(
+        recipe, sizes, [GUESSED_ROW_TOKENS] * len(sizes) if recipe.answers.regenerate else []
+    )
     batch_tokens = draft.batch_tokens or default_batch_tokens(round(trained_tokens))
     vocab_size = draft.vocab_size
     if not vocab_size and not draft.method.full_vocabulary:
@@ -113,13 +142,14 @@ def _full_size_settings(recipe: Recipe, sizes: list[TokenEstimate], tokenizer: C
 
 
 def _stage_costs(
-    recipe: Recipe, rates: Rates, rows: int, tokens: float, trained_tokens: float
+    recipe: Recipe, rates: Rates, rows: list[int], tokens: float, trained_tokens: float
 ) -> dict[str, dict[str, int]]:
     """Return each timed stage's seconds of work and of start-up, its speed and its memory."""
     costs = {}
-    if rates.answer_rows:
-        costs["answers"] = {"seconds": round(rows / rates.answer_rows)}
-    costs["tokens"] = {"seconds": round(rows / rates.tokenizing)}
+    if rates.answers:
+        datasets = zip(rows, rates.answers, strict=True)
+        costs["answers"] = {"seconds": round(sum(count / dataset.rows_per_second for count, dataset in datasets))}
+    costs["tokens"] = {"seconds": round(sum(rows) / rates.tokenizing)}
     if recipe.states.keep:
         costs["states"] = _cost(tokens, rates.capture, rates.capture_memory)
         costs["draft"] = _cost(trained_tokens, rates.training, rates.training_memory)

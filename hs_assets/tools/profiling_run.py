@@ -2,24 +2,26 @@
 
 import heapq
 import math
+import random
 import resource
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import accumulate, islice, zip_longest
+from itertools import accumulate, islice
 
 import torch
 
+from hs_assets.answers.regenerate import read_answers
 from hs_assets.conversations.chunks import to_row, write_conversations
 from hs_assets.conversations.conversation import Conversation, DropStats, InvalidRow
+from hs_assets.conversations.source import Source
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.cluster import ClusterSettings
 from hs_assets.recipe.draft import DraftSettings
-from hs_assets.recipe.metrics import MetricSettings
 from hs_assets.recipe.states import StateSettings
 from hs_assets.registry.versions import DraftSpec, PinnedChunk
 from hs_assets.stages.worker import Worker
@@ -27,17 +29,27 @@ from hs_assets.store import paths
 from hs_assets.store.leases import lease
 from hs_assets.tokens.tokenizer import ChatTokenizer
 from hs_assets.tools.scratch import scratch_store
+from hs_assets.tools.trial import without_outside_effects
 from hs_assets.utils.device import default_device
+from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
 
-DIGEST = "rehearsal"  # stands in for the digest of the chunk that goes through every stage. store/paths.py knows it
-FILLER_DIGEST = "0" * 20  # a second chunk, which fills the engine as a real run would, and is not captured
+DIGEST = "rehearsal"  # stands in for the digest of the chunk that is captured and trained on. store/paths.py knows it
 TRAINING_SECONDS = 5.0
-SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, or else the rows to regenerate
+SIZES = {"cuda": (131_072, 128), "cpu": (8192, 12)}  # the tokens to capture, and each dataset's rows to regenerate
 WIDE_TARGET = 4096  # the hidden size that the sizes on a GPU are for. A narrower target gets more, since it is faster
-SAMPLED_FROM_ROWS = 50_000  # the first of the recipe's. A file may be sorted by topic, and so by the answers' lengths
-SAMPLE_ROWS = 4096
+SAMPLED_FROM_ROWS = 50_000  # the first of a dataset's. A file may be sorted by topic, and so by the answers' lengths
+SAMPLE_ROWS = 4096  # of each dataset
 STEADY_SHARE = 0.9  # the share of the answers that are timed. The rest are the longest, and leave the engine idle
+
+
+@dataclass
+class AnswerRates:
+    """What the profiling run measured when the target answered a sample of one dataset."""
+
+    tokens_per_row: float  # of the prompts and the new answers together
+    rows_per_second: float
+    fixed_seconds: float  # beyond that rate: loading the engine, and the longest answers, which leave it nearly idle
 
 
 @dataclass
@@ -45,9 +57,8 @@ class Rates:
     """What the profiling run measured. Speeds leave out loading and compiling. Memory is the device's peak bytes."""
 
     device: str
-    tokens_per_row: float
+    answers: list[AnswerRates]  # for each dataset, if answers are regenerated
     tokenizing: float  # rows per second
-    answer_rows: float | None  # rows per second, if answers are regenerated
     capture: float  # tokens per second
     capture_memory: int
     training: float  # tokens per second
@@ -55,33 +66,39 @@ class Rates:
     fixed_seconds: dict[str, float]  # by stage, what it takes however few rows there are
 
 
-def profile(real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, rows: int, progress: Progress) -> Rates:
-    """Return the stages' speeds, up to a few seconds of training with these settings. The real run has `rows`."""
+def profile(
+    real: Pipeline, tokenizer: ChatTokenizer, settings: DraftSettings, real_rows: list[int], progress: Progress
+) -> Rates:
+    """Return the stages' speeds, up to a few seconds of training with these settings.
+
+    `real_rows` is the number of rows in each dataset.
+    """
+    samples = [_sampled_rows(source) for source in real.sources]
     recipe = _single_device_recipe(real)
     path = paths.profiling_run(uuid.uuid4().hex)
     try:
         with lease(real.store):
             pipeline = Pipeline(recipe, scratch_store(real.store, real.store.url(path)))
             with closing(Worker(timer := _Timer(progress))) as worker:
-                return _time_stages(worker, timer, pipeline, _sampled_rows(real), rows, tokenizer, settings)
+                return _time_stages(worker, timer, pipeline, samples, real_rows, tokenizer, settings)
     finally:
         real.store.delete(path)
 
 
 def _single_device_recipe(real: Pipeline) -> Recipe:
-    """Return the recipe on one rank, with its states stored and with no experiment tracker."""
+    """Return the recipe on one rank, with its states stored and with no effect outside its store."""
     engine = real.recipe.states.model_dump(include={"engine", "engine_args"}, exclude_unset=True)
     states = StateSettings.model_validate(engine | {"layers": real.states.layers, "codec": real.states.codec})
     cluster = ClusterSettings(memory=real.recipe.cluster.memory)  # which limits the replicas
-    return real.recipe.model_copy(update={"states": states, "cluster": cluster, "metrics": MetricSettings()})
+    return without_outside_effects(real.recipe).model_copy(update={"states": states, "cluster": cluster})
 
 
 def _time_stages(
     worker: Worker,
     timer: "_Timer",
     pipeline: Pipeline,
-    source: Iterator[Conversation],
-    real_rows: int,
+    samples: list[list[Conversation]],
+    real_rows: list[int],
     tokenizer: ChatTokenizer,
     settings: DraftSettings,
 ) -> Rates:
@@ -89,22 +106,30 @@ def _time_stages(
     scale = max(1, WIDE_TARGET // pipeline.target.pin.hidden_size) if device.type == "cuda" else 1
     most_tokens, most_prompts = (scale * size for size in SIZES[device.type])
     regenerates = pipeline.recipe.answers.regenerate
-    rows = list(islice(source, most_prompts) if regenerates else _first_rows(source, tokenizer, most_tokens))
-    write_conversations(pipeline.artifact("conversations", DIGEST), [to_row(row) for row in rows])
+    answers = []
     fixed_seconds = {}
-    answer_rows = None
+    answered: list[Sequence[Conversation | None]] = list(samples)
     if regenerates:
-        answer_rows, fixed_seconds["answers"] = _time_answers(worker, timer, pipeline, len(rows), source, real_rows)
+        for number, sample in enumerate(samples):
+            digest = f"{number:020x}"
+            answers.append(_time_answers(worker, timer, pipeline, digest, sample, most_prompts, sum(real_rows)))
+            answered[number] = list(read_answers(pipeline.artifact("answers", digest)))
+        fixed_seconds["answers"] = sum(dataset.fixed_seconds for dataset in answers)
 
-    written = {
-        key: one for key in (DIGEST, FILLER_DIGEST) if (one := pipeline.artifact("conversations", key).committed())
-    }
-    all_rows = sum(manifest.facts["rows"] for manifest in written.values())
+    rows = list(_first_rows(_mixed_rows(answered, real_rows), tokenizer, most_tokens))
+    if not rows:
+        raise UserError(
+            f"{pipeline.recipe.file}: none of the sampled rows gives tokens to train on. "
+            "`hs-assets run --trial` says why they are dropped."
+        )
+    write_conversations(
+        pipeline.artifact("answers" if regenerates else "conversations", DIGEST), list(map(to_row, rows))
+    )
     worker.chat_tokenizer(pipeline)  # loaded before the clock starts
-    timer.start("trial: tokens", all_rows, "rows")
-    counts = [manifest.facts["tokens"] for manifest in worker.tokens(pipeline, list(written))]
-    tokens = counts[0]
-    tokenizing = all_rows / timer.elapsed()
+    timer.start("trial: tokens", len(rows), "rows")
+    [tokenized] = worker.tokens(pipeline, [DIGEST])
+    tokenizing = len(rows) / timer.elapsed()
+    tokens = tokenized.facts["tokens"]
 
     timer.start("trial: states", tokens, "tokens")
     [states] = worker.states(pipeline, [DIGEST])
@@ -128,9 +153,8 @@ def _time_stages(
     fixed_seconds["draft"] = time.monotonic() - began - timer.working_seconds()
     return Rates(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "the CPU",
-        tokens_per_row=sum(counts) / all_rows,
+        answers=answers,
         tokenizing=tokenizing,
-        answer_rows=answer_rows,
         capture=capture,
         capture_memory=capture_memory,
         training=timer.rate(),
@@ -140,35 +164,49 @@ def _time_stages(
 
 
 def _time_answers(
-    worker: Worker, timer: "_Timer", pipeline: Pipeline, rows: int, source: Iterator[Conversation], real_rows: int
-) -> tuple[float, float]:
-    """Return the rows per second of a full engine, and the seconds that regeneration takes beyond that rate.
+    worker: Worker,
+    timer: "_Timer",
+    pipeline: Pipeline,
+    digest: str,
+    sample: list[Conversation],
+    wanted_rows: int,
+    real_rows: int,
+) -> AnswerRates:
+    """Return one dataset's rates, after storing the answers to the first rows of its sample under `digest`.
 
-    Those seconds go on loading the engine, and on the longest answers, which finish while it is nearly idle.
+    On a GPU, it takes more than `wanted_rows` if the engine has room for them, as a real run would.
     """
     began = time.monotonic()
     concurrency = worker.generation_engine(pipeline, real_rows).concurrency
-    digests = [DIGEST]
-    filler = list(islice(source, max(0, concurrency - rows))) if torch.cuda.is_available() else []
-    if filler:
-        write_conversations(pipeline.artifact("conversations", FILLER_DIGEST), [to_row(row) for row in filler])
-        digests.append(FILLER_DIGEST)
-    rows += len(filler)
-    timer.start("trial: answers", rows, "rows")
-    list(worker.answers(pipeline, digests))
-    steady_rows = math.ceil(STEADY_SHARE * rows)
+    rows = sample[: max(wanted_rows, concurrency) if torch.cuda.is_available() else wanted_rows]
+    write_conversations(pipeline.artifact("conversations", digest), [to_row(row) for row in rows])
+    worker.chat_tokenizer(pipeline)  # loaded before the clock starts
+    timer.start("trial: answers", len(rows), "rows")
+    list(worker.answers(pipeline, [digest]))
+    steady_rows = math.ceil(STEADY_SHARE * len(rows))
     rate = steady_rows / timer.seconds_until(steady_rows)
-    return rate, max(0.0, time.monotonic() - began - rows / rate)
+    fixed_seconds = max(0.0, time.monotonic() - began - len(rows) / rate)
+    timer.start("trial: tokens", len(rows), "rows")
+    [tokenized] = worker.tokens(pipeline, [digest])
+    return AnswerRates(tokenized.facts["tokens"] / len(rows), rate, fixed_seconds)
 
 
-def _sampled_rows(pipeline: Pipeline) -> Iterator[Conversation]:
-    """Return a sample of the rows, in the random order of their hashes."""
-    streams = zip_longest(*(source.conversations(DropStats()) for source in pipeline.sources))
-    rows = islice((row for turn in streams for row in turn if row), SAMPLED_FROM_ROWS)
-    return iter(heapq.nsmallest(SAMPLE_ROWS, rows, key=lambda row: row.key))
+def _sampled_rows(source: Source) -> list[Conversation]:
+    """Return a sample of a dataset's rows, in the random order of their hashes."""
+    with closing(source.conversations(DropStats())) as rows:
+        return heapq.nsmallest(SAMPLE_ROWS, islice(rows, SAMPLED_FROM_ROWS), key=lambda row: row.key)
 
 
-def _first_rows(rows: Iterator[Conversation], tokenizer: ChatTokenizer, tokens: int) -> Iterator[Conversation]:
+def _mixed_rows(samples: list[Sequence[Conversation | None]], real_rows: list[int]) -> list[Conversation]:
+    """Return the same share of every dataset's rows, taken from their samples and shuffled. None is a dropped row."""
+    datasets = list(zip(samples, real_rows, strict=True))
+    share = min(len(sample) / rows for sample, rows in datasets)
+    mixed = [row for sample, rows in datasets for row in sample[: round(share * rows)] if row]
+    random.Random(0).shuffle(mixed)
+    return mixed
+
+
+def _first_rows(rows: Iterable[Conversation], tokenizer: ChatTokenizer, tokens: int) -> Iterator[Conversation]:
     """Yield the first rows that hold this many tokens."""
     splits = set()  # training and validation each need a value
     for row in rows:

@@ -3,16 +3,19 @@ from collections import namedtuple
 
 import pytest
 
+from hs_assets.cli.plan import print_plan
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.drafts import dflash
 from hs_assets.drafts.layers import blocks
 from hs_assets.tokens.chunks import distinct_tokens
 from hs_assets.tokens.tokenizer import ChatTokenizer
-from hs_assets.tools import profiling_run
+from hs_assets.tools import estimate, profiling_run
 from hs_assets.tools.estimate import plan
 from hs_assets.tools.token_estimate import estimate_tokens
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress
+from hs_assets_tests.support.adapters import save_adapter
+from hs_assets_tests.support.nights import night, write_recipe
 from hs_assets_tests.support.request_log import request_log
 from hs_assets_tests.support.tiny import sums
 
@@ -57,6 +60,59 @@ def test_prompts_alone_are_planned_from_a_few_answers(project):
     assert list(planned["stages"]) == ["answers", "tokens", "states", "draft"]
     assert planned["seconds"] == sum(one["seconds"] + one["start_seconds"] for one in planned["stages"].values())
     assert 30 * 20 < planned["tokens"] < 30 * 50
+
+
+def test_a_plan_is_refused_if_the_target_can_answer_no_sampled_row(project):
+    project.data([{"question": "word " * 100}])
+    project.recipe(answers={"regenerate": True}, tokens={"max_length": 16})
+    with pytest.raises(UserError, match="none of the sampled rows"):
+        plan(project.pipeline(), Progress())
+
+
+def test_datasets_of_unequal_size_and_length_are_each_planned_from_their_own_answers(project, monkeypatch):
+    def profile(*arguments):
+        """Return the real rates, with round speeds in place of this machine's."""
+        rates = profiling_run.profile(*arguments)
+        rates.training = 1.0
+        for dataset, speed in zip(rates.answers, (10, 0.01), strict=True):
+            dataset.rows_per_second = speed
+        return rates
+
+    monkeypatch.setattr(estimate, "profile", profile)
+    project.data([{"question": f"Why {n}?"} for n in range(100, 160)], "short.jsonl")
+    project.data([{"question": "word " * 100}], "long.jsonl")
+    datasets = {"short": {"path": "short.jsonl"}, "long": {"path": "long.jsonl", "weight": 5}}
+    project.recipe(datasets=datasets, answers={"regenerate": True, "max_tokens": 2})
+    planned = plan(project.pipeline(), Progress())
+    pipeline = project.capture()
+    short, long = (
+        pipeline.artifact("tokens", pipeline.chunks(source)[0].digest).manifest().facts["tokens"]
+        for source in pipeline.sources
+    )
+    assert planned["tokens"] == pytest.approx(short + long, rel=0.05)
+    assert planned["bytes"] == pytest.approx(project.status()["stages"]["states"]["bytes"], rel=0.1)
+    assert planned["stages"]["draft"]["seconds"] == pytest.approx(0.95 * (short + 5 * long), rel=0.05)
+    assert planned["stages"]["answers"]["seconds"] == 60 / 10 + 1 / 0.01
+
+
+def test_a_plan_says_how_the_next_run_differs_from_a_whole_one(project, monkeypatch, capsys):
+    def printed(chunk_rows, **sections):
+        write_recipe(project, {"epochs": 1}, {"samples": 2}, dataset={"chunk_rows": chunk_rows}, **sections)
+        pipeline = project.pipeline()
+        print_plan(plan(pipeline, Progress()), pipeline.recipe)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(estimate, "_why_target_cannot_run", lambda _: "Timing is not needed here.")
+    project.data(sums(0, 16))
+    assert "next run" not in printed(4, release={"samples": 2})
+    night(project)
+    output = printed(16)
+    expected = ("in 1 chunk,", "a whole run from nothing", "stored chunks of dataset 'main'", "released draft, v0001")
+    assert all(text in output for text in expected)
+    save_adapter(project.folder / "adapter", project.target)
+    project.target = project.folder / "adapter"
+    assert "leaves out 3 of the 4 stored chunks" in printed(4)
+    assert "draft" not in printed(4, refresh={"enabled": False})
 
 
 def test_a_log_with_new_answers_is_planned_with_its_history_once(project, monkeypatch):
