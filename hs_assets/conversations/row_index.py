@@ -2,18 +2,20 @@
 
 A chunk's digest and the numbers of its rows never change, since all later results refer to them. A row that is deleted
 for good leaves a tombstone, and a chunk that the store has lost is written again from its list of row keys.
+A row is stored a second time if `limit` leaves little of its chunk, since the stages compute whole chunks.
 """
 
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from hs_assets.conversations import catalog, chunks
 from hs_assets.conversations.catalog import Chunk, ChunkPointer, RowKeys, Snapshot, row_keys_of
+from hs_assets.conversations.computed import ComputedChunks
 from hs_assets.conversations.conversation import Conversation, to_json
 from hs_assets.conversations.queue_order import QueueOrder
 from hs_assets.conversations.source import Source
@@ -49,7 +51,15 @@ class RowIndex:
         database.execute(QUEUE)
         self._order = QueueOrder(database)
         self.digests = catalog.chunk_digests(store, source.id)  # empty where gc has removed the chunk
-        self._restore_pointers()
+        self._computed = ComputedChunks(store)
+        last = catalog.last_snapshot(source, store)
+        self._restore_pointers(last.chunks if last else [])
+        # A row that several chunks have is taken from one of these, so that its results stay in use.
+        if last:
+            self._preferred = {chunk.key for chunk in last.chunks}
+        else:
+            self._preferred = {chunk for chunk, digest in self.digests.items() if digest and digest in self._computed}
+        self._passed_over: set[str] = set()
         self.next_number = max(map(int, self.digests), default=-1) + 1
         self._sizes: dict[str, int] = {}  # the number of rows in each chunk
         self._lost: set[str] = set()
@@ -70,10 +80,10 @@ class RowIndex:
         self._order.add(self._queued, conversation)
         return -self._queued, False
 
-    def find_queued(self, passed_over: Iterable[str] = ()) -> None:
+    def find_queued(self) -> None:
         """Give each queued row its position in the first chunk that has it. Call it when every row has been added."""
         self._positions = np.zeros(self._queued + 1, np.int64)
-        for chunk in sorted(self.digests.keys() - set(passed_over)):
+        for chunk in sorted(self.digests.keys() - self._passed_over, key=lambda key: (key not in self._preferred, key)):
             if digest := self.digests[chunk]:
                 self._find_in(chunk, row_keys_of(self._store, digest))
                 if not chunks.conversations_artifact(self._store, digest).committed():
@@ -94,6 +104,7 @@ class RowIndex:
         """See to it that a chunk holds each of these rows, and return the chunks that do."""
         self._is_kept = np.zeros(self._queued + 1, bool)
         self._is_kept[-references[references < 0]] = True
+        self._pass_over_sparse()
         self._rewrite_lost()
         self._adopt_stored()
         self._write_queued()
@@ -109,12 +120,9 @@ class RowIndex:
                 in_use.append(Chunk(key=chunk, digest=self.digests[chunk], rows=size, absent=absent))
         return in_use
 
-    def _restore_pointers(self) -> None:
-        """Publish again the chunk pointers that the last snapshot knows and the store has lost."""
-        last = catalog.last_snapshot(self._source, self._store)
-        if not last:
-            return
-        for chunk in last.chunks:
+    def _restore_pointers(self, known: list[Chunk]) -> None:
+        """Publish again the pointers of these chunks that the store has lost."""
+        for chunk in known:
             if chunk.key not in self.digests:
                 self._publish_pointer(chunk.key, chunk.digest)
 
@@ -142,24 +150,44 @@ class RowIndex:
         values = [*texts, *(json.loads(tokens) if tokens else (None, None))]
         return dict(zip(chunks.COLUMNS, values, strict=True)), sum(map(len, texts)) + len(tokens)
 
+    def _pass_over_sparse(self) -> None:
+        """Give up the chunks that are yet to be computed, and of which `limit` leaves less than half.
+
+        Their rows then count as new. Without a limit, a file may not have been read again, so its rows are not queued.
+        """
+        while self._source.settings.limit and (sparse := set(filter(self._is_sparse, self._sizes))):
+            self._passed_over |= sparse
+            self.find_queued()
+
+    def _is_sparse(self, chunk: str) -> bool:
+        """Return whether computing the chunk would spend more on unwanted rows than on wanted ones."""
+        digest = self.digests[chunk]
+        wanted = len(self._kept_in(chunk))
+        if not 0 < 2 * wanted < self._sizes[chunk] or digest in self._computed:
+            return False
+        return 2 * wanted < sum(map(bool, row_keys_of(self._store, digest)))  # an erased row costs nothing
+
+    def _kept_in(self, chunk: str) -> dict[int, int]:
+        """Return the numbers of the queued rows that are to be stored and that the chunk has, by their rows in it."""
+        offsets = self._positions - first_position(chunk)
+        numbers = np.flatnonzero(self._is_kept & (offsets >= 0) & (offsets < self._sizes[chunk]))
+        return dict(zip(offsets[numbers].tolist(), numbers.tolist(), strict=True))
+
     def _rewrite_lost(self) -> None:
         """Write lost chunks again with each row in its old position, so that what was made from them stays valid."""
         if not self._lost:
             return
         others = catalog.all_snapshots(self._store)
         others.pop(catalog.snapshot_path(self._source), None)
-        passed_over = []
         for chunk in sorted(self._lost):
             if not self._rewrite(chunk, list(others.values())):
-                passed_over.append(chunk)
-                self.find_queued(passed_over)
+                self._passed_over.add(chunk)
+                self.find_queued()
 
     def _rewrite(self, chunk: str, other_snapshots: list[Snapshot]) -> bool:
         """Write a lost chunk again. Returns False if another recipe reads rows of it that this one lacks."""
         size = self._sizes[chunk]
-        offsets = self._positions - first_position(chunk)
-        numbers = np.flatnonzero(self._is_kept & (offsets >= 0) & (offsets < size)).tolist()
-        rows = {int(offsets[number]): self._queued_row(number)[0] for number in numbers}
+        rows = {row: self._queued_row(number)[0] for row, number in self._kept_in(chunk).items()}
         if not rows:
             return True
         digest = self.digests[chunk]

@@ -21,7 +21,7 @@ def ingest(folder, rows, name="rows.jsonl", **settings):
     if rows is not None:
         (folder / name).unlink(missing_ok=True)
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    source = Source("d", DatasetSettings(path=name, chunk_rows=4, **settings), str(folder / name))
+    source = Source("d", DatasetSettings(path=name, **{"chunk_rows": 4} | settings), str(folder / name))
     return ingesting.ingest(source, Store(folder / "store"), Progress())
 
 
@@ -58,6 +58,32 @@ def test_raising_the_limit_appends_and_lowering_it_filters(tmp_path):
     small = ingest(tmp_path, sums(0, 20), limit=6)
     assert ingest(tmp_path, None, limit=12).chunks[:2] == small.chunks
     assert ids(tmp_path, ingest(tmp_path, None, limit=3)) == ["sum-0", "sum-1", "sum-2"]
+
+
+def test_a_lower_limit_moves_its_rows_out_of_a_large_chunk_that_is_yet_to_be_computed(tmp_path):
+    def sizes(limit, rows=None):
+        snapshot = ingest(tmp_path, rows, limit=limit, chunk_rows=20)
+        return [(chunk.rows, len(chunk.absent)) for chunk in snapshot.chunks]
+
+    assert sizes(20, sums(0, 20)) == [(20, 0)]
+    assert sizes(10) == [(20, 10)]
+    assert sizes(8) == [(8, 0)]
+    assert sizes(3) == [(3, 0)]
+    assert sizes(8, sums(0, 7)) == [(8, 1)]  # the rows that moved are not taken for lost
+    assert sizes(20, sums(0, 20)) == [(20, 0)]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_change_of_limit_keeps_the_chunks_that_are_computed(project, keep):
+    def computed(limit):
+        project.recipe(dataset={"limit": limit, "chunk_rows": 20}, states={"keep": keep})
+        inputs = project.capture().inputs() if keep else project.tokenize().version().inputs
+        return sorted((chunk.rows, len(chunk.absent)) for chunk in inputs.chunks)
+
+    project.data(sums(0, 20))
+    project.recipe(dataset={"chunk_rows": 20}, states={"keep": keep})
+    project.tokenize()
+    assert [computed(limit) for limit in (8, 2, 12)] == [[(8, 0)], [(8, 6)], [(4, 0), (8, 0)]]
 
 
 def test_a_large_loss_stops_ingest_and_changes_nothing(tmp_path):
