@@ -14,6 +14,7 @@ from hs_assets.conversations.synthesized import opening_of
 from hs_assets.registry.eval_prompts import NO_CATEGORY, first_prompt, interleave_categories
 from hs_assets.registry.refresh import rows_seen_by
 from hs_assets.registry.versions import DraftSpec
+from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import tokens_artifact
@@ -56,18 +57,22 @@ def held_out_prompts(
     Each is a held-out conversation up to one of its answers. Rows that any of `drafts` was trained on are left out.
     The order is that of a hash, so the first few are nearly the same from night to night.
     """
+    left_out = inputs.left_out_digests
     inputs = inputs.leaving_out(())  # an adapted draft is measured on all the data, and not only on the part it used
     tokens = {chunk.digest: tokens_artifact(store, inputs.tokens, chunk.digest) for chunk in inputs.chunks}
     tokenized = all(store.each(Artifact.committed, tokens.values()))  # `evaluate` may come before any run
     if tokenized:
         indexes = store.each(read_index, [tokens[chunk.digest] for chunk in inputs.chunks])
     else:
-        indexes = [_conversation_index(conversations_artifact(store, chunk.digest)) for chunk in inputs.chunks]
+        indexes = [
+            _conversation_index(_stored_rows(store, inputs, chunk.digest), chunk.digest in left_out)
+            for chunk in inputs.chunks
+        ]
     datasets = _validation_rows(Split(store, inputs, indexes), inputs, drafts)
     found = {}
     for dataset, held_out in sorted(datasets.items()):
         rows = sorted(held_out, key=fingerprint)[: SPARE * count]
-        turns_by_row = _stored_turns(tokens, rows) if tokenized else _first_prompts(store, rows, tokenizer)
+        turns_by_row = _stored_turns(tokens, rows) if tokenized else _first_prompts(store, inputs, rows, tokenizer)
         found[dataset] = list(islice(_distinct(dataset, rows, turns_by_row, longest), count))
     return found
 
@@ -118,26 +123,42 @@ def _before_answers(sample: StoredSample) -> list[np.ndarray]:
     return [ids[: start if start > 1 else len(ids) // 2] for start in starts]
 
 
-def _first_prompts(store: Store, rows: list[Row], tokenizer: ChatTokenizer) -> Turns:
+def _first_prompts(store: Store, inputs: DraftSpec, rows: list[Row], tokenizer: ChatTokenizer) -> Turns:
     """Return the first turn of each of these rows, for a version whose tokens are not stored yet."""
     wanted = set(rows)
     turns_by_row: Turns = {}
     for digest in {digest for digest, _ in rows}:
-        for number, row in enumerate(read_conversations(conversations_artifact(store, digest))):
+        for number, row in enumerate(read_conversations(_stored_rows(store, inputs, digest))):
             if (digest, number) in wanted:
-                if opening_of(row) is not None:
-                    raise UserError(
-                        "The target has not written the synthesized prompts yet. Run the recipe first, or set "
-                        "evaluation.prompts."
-                    )
                 turns_by_row[digest, number] = row.id, [np.array(_encode(first_prompt(row), tokenizer), np.int32)]
     return turns_by_row
 
 
-def _conversation_index(conversations: Artifact) -> np.ndarray:
-    """Return a chunk's index as if each row were one sample with an answer of two tokens."""
-    rows = enumerate(read_conversations(conversations))
-    return np.array([(number, row.split, 0, 2) for number, row in rows if not is_tombstone(row)], INDEX)
+def _stored_rows(store: Store, inputs: DraftSpec, digest: str) -> Artifact:
+    """Return a chunk's answers if they are stored, since only they hold synthesized prompts, or else the chunk."""
+    if inputs.tokens.answers:
+        answers = Artifact(store, paths.chunk("answers", inputs.tokens.answers, digest))
+        if answers.committed():
+            return answers
+    return conversations_artifact(store, digest)
+
+
+def _conversation_index(conversations: Artifact, is_left_out: bool) -> np.ndarray:
+    """Return a chunk's index as if each row were one sample with an answer of two tokens.
+
+    Placeholders are skipped in a chunk that an adaptation leaves out, since no run will write their prompts.
+    """
+    records = []
+    for number, row in enumerate(read_conversations(conversations)):
+        if opening_of(row) is None:
+            if not is_tombstone(row):
+                records.append((number, row.split, 0, 2))
+        elif not is_left_out:
+            raise UserError(
+                "The target has not written the synthesized prompts yet. Run the recipe with `--until answers` "
+                "first, or set evaluation.prompts."
+            )
+    return np.array(records, INDEX)
 
 
 def _encode(row: Conversation, tokenizer: ChatTokenizer) -> list[int]:
