@@ -6,12 +6,11 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import xxhash
 
-from hs_assets.conversations.conversation import NOT_A_CALL, TOO_DEEP, Conversation, DropStats, InvalidRow
+from hs_assets.conversations.conversation import NOT_A_CALL, TOO_DEEP, DropStats, InvalidRow
 from hs_assets.conversations.formats.batch import half_of
 from hs_assets.conversations.formats.columns import UNKNOWN, AmbiguousColumns
 from hs_assets.conversations.formats.detect import FormatDetector
@@ -21,6 +20,7 @@ from hs_assets.conversations.readers.hints import RowHints
 from hs_assets.conversations.readers.records import is_log
 from hs_assets.conversations.reading import read_file
 from hs_assets.conversations.redaction import ONLY_TOKENS, Redactor
+from hs_assets.conversations.samples import sample_of
 from hs_assets.conversations.synthesized import placeholder
 from hs_assets.conversations.where import NOT_WANTED, RowFilter
 from hs_assets.conversations.window import Row, record_time
@@ -130,7 +130,7 @@ class RowReader:
             self._drop(InvalidRow(TOO_DEEP), name, place, stats)
             return []
         self._has_kept_a_row = True
-        return [Row(name, place, _sample_of(conversation, number), time) for number in range(self._samples)]
+        return [Row(name, place, sample_of(conversation, number), time) for number in range(self._samples)]
 
     def _drop(self, problem: InvalidRow, name: str, place: str, stats: DropStats) -> None:
         reason = problem.reason
@@ -146,16 +146,3 @@ class RowReader:
         may_leak = self._settings.redact and reason not in (ONLY_TOKENS, NOT_WANTED)
         stats.drop(reason, place if may_leak else problem.at(place))
         stats.dropped[reason] += self._samples - 1
-
-
-def _sample_of(row: Conversation, number: int) -> Conversation:
-    """Return the row as the prompt of another answer.
-
-    The mark gives it a key, and thus a seed, of its own. Its text is the same, and so is its side of the split.
-    """
-    if not number or not row.messages:  # a tokenized row cannot be answered again, and its copies are duplicates
-        return row
-    first = next(turn for turn, message in enumerate(row.messages) if message["role"] == "user")
-    messages = list(row.messages)
-    messages[first] = messages[first] | {"sample": number}
-    return replace(row, messages=messages)

@@ -49,6 +49,7 @@ class DraftSpec(BaseModel):
     adaptation: Adaptation | None = None
     left_out: list[PinnedChunk] = []  # the chunks that an adaptation did not need. No stage computes them
     stored_layers: list[int] | None = None  # not hashed. Those of the stored states, where they hold more than it needs
+    samples: int = 1  # the rows that each conversation became. Not hashed, since the chunks' digests cover it
     # Not hashed. Release 0.1 did not store this key. A version that it planned keeps that release's vocabulary and
     # attention sizes, because its checkpoints resume only with those.
     is_from_0_1: bool = True

@@ -39,6 +39,8 @@ class ReplayPlan:
         held-out sample is left, the unseen ones with the lowest split hash are held out instead.
         """
         unseen = ~self.seen[usable]
+        if self._inputs.samples > 1:  # a further answer to a prompt that was trained on is not held out either
+            unseen = ~np.isin(splits, splits[~unseen])
         if (held_out & unseen).any():
             return held_out & unseen
         lowest = unseen & (splits == splits[unseen].min(initial=1))

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from hs_assets.conversations.chunks import conversations_artifact, read_conversations
+from hs_assets.conversations.samples import original_of
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.store import Store
@@ -26,23 +28,32 @@ class Split:
             row_hashes.append(random.random(chunk.rows)[part["row"]])
         # The target generates an answer's first token itself, so an answer of one token leaves nothing to draft.
         usable = np.flatnonzero(~np.concatenate(absent) & (index["answer_tokens"] > 1))
-        splits = split_hashes(index["split"][usable], np.concatenate(row_hashes)[usable], inputs.validation_share)
+        is_common = _has_common_prompt(index["split"][usable], np.concatenate(row_hashes)[usable], inputs)
+        if inputs.samples > 1:  # a conversation is then several rows, which must stay on one side
+            for number in np.unique(chunk_of[usable[is_common]]):
+                row_hashes[number] = _conversation_hashes(store, inputs.chunks[number].digest)[indexes[number]["row"]]
+        splits = np.where(is_common, np.concatenate(row_hashes)[usable], index["split"][usable])
         self.replay_plan = ReplayPlan(store, inputs, chunk_of, index["row"])
         held_out = self.replay_plan.exclude_seen(usable, validation_split(splits, inputs.validation_share), splits)
         self.training = usable[~held_out]
         self.validation = usable[held_out]
 
 
-def split_hashes(prompt_hashes: np.ndarray, row_hashes: np.ndarray, share: float) -> np.ndarray:
-    """Return the hash by which each sample is split. It is normally that of the conversation's first prompt.
+def _has_common_prompt(prompt_hashes: np.ndarray, row_hashes: np.ndarray, inputs: DraftSpec) -> np.ndarray:
+    """Return which samples are split by their conversation's hash, and not by that of its first prompt.
 
-    If more conversations share a first prompt than the validation split should hold, as with "Hi", they are split by
-    their rows' hashes instead.
+    That is so if more conversations share a first prompt than the validation split should hold, as with "Hi".
     """
-    _, first_samples = np.unique(row_hashes, return_index=True)  # one sample of each conversation
-    prompts, counts = np.unique(prompt_hashes[first_samples], return_counts=True)
-    is_too_common = (counts > max(SMALL_GROUP, share * len(first_samples))) | (len(prompts) == 1)
-    return np.where(np.isin(prompt_hashes, prompts[is_too_common]), row_hashes, prompt_hashes)
+    _, first_samples = np.unique(row_hashes, return_index=True)  # one sample of each row
+    prompts, rows = np.unique(prompt_hashes[first_samples], return_counts=True)
+    most_rows = max(SMALL_GROUP * inputs.samples, inputs.validation_share * len(first_samples))
+    return np.isin(prompt_hashes, prompts[(rows > most_rows) | (len(prompts) == 1)])
+
+
+def _conversation_hashes(store: Store, digest: str) -> np.ndarray:
+    """Return a hash in [0, 1) for each row of a chunk. The rows that were made of one conversation have the same."""
+    rows = read_conversations(conversations_artifact(store, digest))
+    return np.array([int(original_of(row).key[:12], 16) / 2**48 for row in rows])
 
 
 def validation_split(splits: np.ndarray, share: float) -> np.ndarray:
