@@ -28,7 +28,7 @@ from hs_assets.pipeline.stored_layers import holds_states, pin_stored_layers
 from hs_assets.pipeline.version_planner import VersionPlanner
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.states import StateSettings
-from hs_assets.registry.decontamination import find_contaminated_rows, recorded_contaminated_rows
+from hs_assets.registry.decontamination import find_contaminated_rows
 from hs_assets.registry.eval_prompts import Prompts, pin_prompts, pinned_prompts
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.releases import Releases
@@ -212,7 +212,7 @@ class Pipeline:
         return [
             PinnedChunk(
                 **chunk.model_dump(exclude={"absent"}),
-                absent=sorted({*chunk.absent, *self.repeats(chunk, read_rows)}),
+                absent=sorted({*chunk.absent, *self.repeats(chunk.digest, self.tokens.answers, read_rows)}),
                 weight=source.settings.weight,
                 dataset=source.label,
             )
@@ -229,16 +229,20 @@ class Pipeline:
         if self.prompt_source:
             self.prompts = pin_prompts(self.prompt_source, self.store)
 
-    def repeats(self, chunk: Chunk, read_rows: bool = True) -> dict[int, str]:
-        """Return the ids of the chunk's rows that repeat an evaluation prompt, by row number.
+    def repeats(self, digest: str, answers: str | None, read_rows: bool = True) -> dict[int, str]:
+        """Return the ids of a chunk's rows that repeat an evaluation prompt, by row number.
 
+        `answers` is the fingerprint of the answers that hold the chunk's prompts, if those are synthesized.
         Without `read_rows`, it returns only what an earlier call has recorded.
         """
-        if not self.prompts or not self.artifact("conversations", chunk.digest).committed():
+        if not self.prompts:
             return {}
-        if not read_rows:
-            return recorded_contaminated_rows(self.prompts, self.store, chunk.digest)
-        return find_contaminated_rows(self.prompts, self.store, chunk.digest, lambda: (self.target, self._templating))
+        templating = (lambda: (self.target, self._templating)) if read_rows else None
+        return find_contaminated_rows(self.prompts, self.store, digest, answers, templating)
+
+    def is_contaminated(self, version: Version) -> bool:
+        """Return whether the version's draft was trained on a row that repeats an evaluation prompt."""
+        return self._version_planner(read_rows=True).is_contaminated(version)
 
     # Versions
 
@@ -365,6 +369,7 @@ class Pipeline:
             settings=defaults.fill("draft", self.recipe.draft),
             validation_share=defaults.fill("evaluation", self.recipe.evaluation).validation_share,
             start=start,
+            samples=max(source.samples for source in self.sources),
             is_from_0_1=False,
         )
 

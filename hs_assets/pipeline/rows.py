@@ -47,11 +47,12 @@ def drop_stats_of(pipeline: Pipeline, source: Source, with_tokens: bool = True) 
         return DropStats(), shortened
     stats = snapshot.account  # this holds what was dropped while the dataset was read
     stages = data_stage_names(pipeline.recipe)[1:] if with_tokens else []
+    answers = pipeline.tokens.answers if with_tokens else None
 
     def look_up(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[int, str]]:
         manifests = (pipeline.artifact(stage, chunk.digest).committed() for stage in stages)
         metadata = [manifest.facts for manifest in manifests if manifest]
-        return metadata, pipeline.repeats(chunk, not pipeline.store.read_only)
+        return metadata, pipeline.repeats(chunk.digest, answers, not pipeline.store.read_only)
 
     found = pipeline.store.each(look_up, snapshot.chunks)
     left_out = pipeline.left_out()

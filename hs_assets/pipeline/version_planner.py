@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from hs_assets.conversations.catalog import Chunk
 from hs_assets.recipe import Recipe
 from hs_assets.registry.adaptation import chunks_to_leave_out, needs_more_data, reported_length
 from hs_assets.registry.fit import TargetTraits, misfit
 from hs_assets.registry.history import refresh_lost_ground
-from hs_assets.registry.refresh import count_rows, plan_refresh
+from hs_assets.registry.refresh import count_rows, plan_refresh, rows_seen_by
 from hs_assets.registry.releases import Releases
 from hs_assets.registry.versions import Adaptation, DraftSpec, Refresh, Version
 from hs_assets.store.artifacts import Artifact
+
+# Given a chunk's digest and the fingerprint of its answers, it returns the rows that repeat an evaluation prompt.
+Repeats = Callable[[str, str | None], Iterable[int]]
 
 
 class PlannedVersion(NamedTuple):
@@ -22,11 +24,9 @@ class PlannedVersion(NamedTuple):
 
 
 class VersionPlanner:
-    """Plans a recipe's next version. `repeats` gives a chunk's rows that repeat an evaluation prompt."""
+    """Plans a recipe's next version."""
 
-    def __init__(
-        self, recipe: Recipe, releases: Releases, may_refresh: bool, repeats: Callable[[Chunk], Iterable[int]]
-    ) -> None:
+    def __init__(self, recipe: Recipe, releases: Releases, may_refresh: bool, repeats: Repeats) -> None:
         self._recipe = recipe
         self._releases = releases
         self._store = releases.store
@@ -45,6 +45,23 @@ class VersionPlanner:
                 return PlannedVersion(newest.inputs, newest.parent)
         return self._continued(requested, grows=False) or PlannedVersion(requested, None)
 
+    def is_contaminated(self, version: Version) -> bool:
+        """Return whether the version's draft has seen a row that repeats an evaluation prompt, or would inherit one.
+
+        Rows count that the recipe no longer has, for as long as the store does.
+        """
+        drafts = [version.inputs.draft(self._store), version.inputs.origin(self._store)]
+        seen = rows_seen_by(next((draft for draft in drafts if draft and draft.is_whole()), None))
+        answers = {spec.tokens.answers for spec in self._lineage(version)}  # other weights synthesize other prompts
+        return any(seen[digest] >> row & 1 for digest in seen for one in answers for row in self._repeats(digest, one))
+
+    def _lineage(self, version: Version) -> list[DraftSpec]:
+        """Return the inputs of the version, and then those of its parent and of each further ancestor."""
+        lineage = [version]
+        while parent := self._releases.versions.get(lineage[-1].parent or ""):
+            lineage.append(parent)
+        return [one.inputs for one in lineage]
+
     def _meets_request(self, newest: Version, requested: DraftSpec) -> bool:
         """Return whether the newest version meets the request. A refresh must still be wanted, and possible."""
         if newest.inputs.request_hash != requested.request_hash:
@@ -52,6 +69,8 @@ class VersionPlanner:
         refresh = newest.inputs.refresh
         if not refresh:
             return True
+        if not newest.inputs.is_from_0_1 and self.is_contaminated(newest):  # an upgrade must retrain nothing
+            return False
         drafts = [newest.inputs.draft(self._store), Artifact(self._store, refresh.parent)]
         is_possible = any(draft.committed() for draft in drafts)
         is_wanted = refresh.replay == self._recipe.refresh.replay or newest == self._releases.released
@@ -89,9 +108,8 @@ class VersionPlanner:
 
     def _refresh(self, parent: Version, asked: DraftSpec) -> PlannedVersion | None:
         """Return the spec as a refresh of the parent, or None if its rows or the gate's last decision rule that out."""
-        repeated = {chunk.digest: list(self._repeats(chunk)) for chunk in [*asked.chunks, *asked.left_out]}
-        refresh = plan_refresh(self._store, asked, parent.inputs, self._recipe.refresh.replay, repeated)
-        if not refresh:
+        refresh = plan_refresh(self._store, asked, self._lineage(parent), self._recipe.refresh.replay)
+        if not refresh or self.is_contaminated(parent):
             return None
         if asked.adaptation:  # to other weights, every row is new
             refresh = Refresh(parent=refresh.parent, replay=refresh.replay, new_rows=count_rows(asked))

@@ -5,8 +5,11 @@ from itertools import groupby
 
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.conversation import Conversation
+from hs_assets.conversations.synthesized import opening_of
 from hs_assets.registry.eval_prompts import Prompts
 from hs_assets.store import paths
+from hs_assets.store.artifacts import Artifact
+from hs_assets.store.fingerprints import fingerprint
 from hs_assets.store.specs import TokenSpec
 from hs_assets.store.store import Record, Store
 from hs_assets.target.pin import Target
@@ -15,25 +18,41 @@ from hs_assets.tokens.tokenizer import ChatTokenizer
 PROBE = "a question to find the turn by"
 MAX_ID_CHARACTERS = 80
 
+Templating = Callable[[], tuple[Target, TokenSpec]]
+
 
 class ContaminatedRows(Record):
     """The rows of one chunk that repeat one of a set of evaluation prompts."""
 
     ids: dict[int, str]  # by row number
     template: str | None  # the fingerprint of the token spec that decoded tokens, if either side had any
+    has_placeholders: bool = False  # if so, the prompts to check are in the chunk's answers
 
 
 def find_contaminated_rows(
-    prompts: Prompts, store: Store, digest: str, templating: Callable[[], tuple[Target, TokenSpec]]
+    prompts: Prompts, store: Store, digest: str, answers: str | None, templating: Templating | None
 ) -> dict[int, str]:
     """Return the ids, by row number, of a chunk's rows in which a user says what an evaluation prompt says.
 
-    Letter case and spacing are ignored. The result is recorded. `templating` is called only if there are tokens.
+    Letter case and spacing are ignored. The result is recorded.
+    Synthesized prompts are read from the answers that have the fingerprint `answers`, once those are stored.
+    `templating` is called only if there are tokens. Without it, no rows are read, and only what is recorded is found.
     """
-    path = paths.contamination(prompts.digest, digest)
-    recorded = store.read(path, ContaminatedRows)
-    if recorded and (not recorded.template or recorded.template == templating()[1].fingerprint):
-        return recorded.ids
+    found = _check(prompts, conversations_artifact(store, digest), digest, templating)
+    if found and found.has_placeholders and answers:
+        written = Artifact(store, paths.chunk("answers", answers, digest))
+        found = _check(prompts, written, fingerprint(answers, digest), templating)
+    return found.ids if found else {}
+
+
+def _check(prompts: Prompts, chunk: Artifact, name: str, templating: Templating | None) -> ContaminatedRows | None:
+    """Return the record of this name, after making it from the chunk's rows if it is due and they can be read."""
+    path = paths.contamination(prompts.digest, name)
+    recorded = chunk.store.read(path, ContaminatedRows)
+    if not templating or (recorded and (not recorded.template or recorded.template == templating()[1].fingerprint)):
+        return recorded
+    if not chunk.committed():
+        return recorded
     reader: TurnReader | None = None
 
     def user_turns(row: Conversation) -> list[str]:
@@ -45,16 +64,15 @@ def find_contaminated_rows(
 
     # Only a prompt's last turn counts, since a system prompt may come before it.
     questions = {turns[-1] for turns in map(user_turns, prompts.rows) if turns} - {""}
-    rows = enumerate(read_conversations(conversations_artifact(store, digest)))
-    ids = {number: row.id[:MAX_ID_CHARACTERS] for number, row in rows if not questions.isdisjoint(user_turns(row))}
-    store.replace(path, ContaminatedRows(ids=ids, template=reader.template if reader else None))
-    return ids
-
-
-def recorded_contaminated_rows(prompts: Prompts, store: Store, digest: str) -> dict[int, str]:
-    """Return what `find_contaminated_rows` last found in a chunk, or nothing if it has not looked. Reads no rows."""
-    recorded = store.read(paths.contamination(prompts.digest, digest), ContaminatedRows)
-    return recorded.ids if recorded else {}
+    ids = {}
+    has_placeholders = False
+    for number, row in enumerate(read_conversations(chunk)):
+        has_placeholders |= opening_of(row) is not None
+        if not questions.isdisjoint(user_turns(row)):
+            ids[number] = row.id[:MAX_ID_CHARACTERS]
+    record = ContaminatedRows(ids=ids, template=reader.template if reader else None, has_placeholders=has_placeholders)
+    chunk.store.replace(path, record)
+    return record
 
 
 class TurnReader:

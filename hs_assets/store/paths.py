@@ -94,7 +94,7 @@ chunk_pointer = _declare(Kind.RECORD, "datasets/{id}/chunks/{number}.json", copi
 snapshot = _declare(Kind.RECORD, "datasets/{id}/snapshots/{id}.json", copied=True)  # the dataset, its reader
 file_index = _declare(Kind.RECORD, "file_indexes/{id}.json")  # a hash of the path of its snapshot
 prompts = _declare(Kind.RECORD, "prompts/{id}.json")  # their source
-contamination = _declare(Kind.RECORD, "prompts/{id}/{id}.json")  # the prompts' digest, the chunk's digest
+contamination = _declare(Kind.RECORD, "prompts/{id}/{id}.json")  # the prompts' digest, the chunk or its answers
 
 # Recipes, and what is pinned for them.
 owner = _declare(Kind.RECORD, "owners/{name}.json", copied=True)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from hs_assets.defs.local.instance import local_instance
 from hs_assets.drafts.vocabulary import vocabulary_of
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.release import gate
@@ -18,6 +19,7 @@ from hs_assets.stages.worker import Worker
 from hs_assets.training.dataset import DraftDataset
 from hs_assets.training.replay import ReplayPlan
 from hs_assets.utils.errors import UserError
+from hs_assets_tests.support.daemon import AT_ONCE, Daemon
 from hs_assets_tests.support.fitted import altered
 from hs_assets_tests.support.model_hub import hub
 from hs_assets_tests.support.nights import finish, night, planned, write_recipe
@@ -42,7 +44,7 @@ def test_a_night_costs_what_is_new_and_the_same_request_makes_no_version(release
     assert planned(released, from_scratch=True) == planned(released) == scratch
 
 
-def test_removed_rows_train_nothing_and_rows_that_return_are_new(released):
+def test_removed_rows_train_nothing_and_rows_that_return_are_not_new(released):
     released.data(sums(8, 64))
     assert night(released).passed
     first, second = released.status()["drafts"]
@@ -54,8 +56,37 @@ def test_removed_rows_train_nothing_and_rows_that_return_are_new(released):
     )
     with pytest.raises(UserError, match="nothing to roll back to"):
         gate.set_release(released.pipeline(), None)
-    released.data(sums(4, 64))
-    assert planned(released).inputs.refresh.new_rows == 4
+    released.data(sums(0, 67))  # of those that return, some were trained on and some held out
+    assert planned(released).inputs.refresh.new_rows == 3
+
+
+def test_rows_are_not_new_for_being_in_another_chunk(released):
+    released.data(sums(0, 10) + sums(70, 72), "few.jsonl")
+    write_recipe(released, dataset={"path": "few.jsonl"})
+    version = planned(released)
+    assert (sum(chunk.rows for chunk in version.inputs.chunks), version.inputs.refresh.new_rows) == (12, 2)
+
+
+@pytest.mark.parametrize("removed_before", [False, True])
+def test_prompts_that_match_a_removed_dataset_start_from_scratch(released, removed_before):
+    released.data(sums(64, 80), "other.jsonl")
+    write_recipe(released, dataset={"path": "other.jsonl"})
+    if removed_before:
+        assert planned(released).parent == "v0001"
+    write_recipe(released, dataset={"path": "other.jsonl"}, evaluation={"prompts": "data.jsonl"})
+    version = planned(released)
+    assert (version.parent, version.inputs.refresh) == (None, None)
+    assert planned(released) == version
+
+
+@pytest.mark.slow
+def test_the_sensor_does_not_wait_for_more_rows_with_a_draft_that_saw_the_prompts(released):
+    released.data(sums(0, 65))
+    released.data(sums(0, 8), "learnt.jsonl")
+    write_recipe(released, evaluation={"prompts": "learnt.jsonl"}, automation=AT_ONCE | {"min_new_share": 0.5})
+    with local_instance() as instance:
+        Daemon(released, instance).settle()
+    assert [version.parent for version in released.pipeline().versions()] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -124,10 +155,17 @@ def test_keeping_apart_leaves_both_sides_a_sample(samples):
     known, held, splits = map(np.array, zip(*samples, strict=True))
     held[0], held[1] = True, False
     lesson = ReplayPlan.__new__(ReplayPlan)
-    lesson.seen = known
+    lesson.seen, lesson._inputs = known, SimpleNamespace(samples=1)
     apart = lesson.exclude_seen(np.arange(len(known)), held, splits)
     assert 0 < apart.sum() < len(apart)
     assert known.all() or not (apart & known).any() or not known.any()
+
+
+def test_a_further_answer_to_a_prompt_that_was_learnt_is_not_held_out():
+    lesson = ReplayPlan.__new__(ReplayPlan)
+    lesson.seen, lesson._inputs = np.arange(6) == 0, SimpleNamespace(samples=2)
+    splits = np.repeat([0.1, 0.2, 0.9], 2)
+    assert np.flatnonzero(lesson.exclude_seen(np.arange(6), splits < 0.5, splits)).tolist() == [2, 3]
 
 
 @pytest.mark.parametrize(
