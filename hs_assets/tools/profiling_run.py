@@ -28,8 +28,7 @@ from hs_assets.stages.worker import Worker
 from hs_assets.store import paths
 from hs_assets.store.leases import lease
 from hs_assets.tokens.tokenizer import ChatTokenizer
-from hs_assets.tools.scratch import scratch_store
-from hs_assets.tools.trial import without_outside_effects
+from hs_assets.tools.scratch import scratch_store, without_outside_effects
 from hs_assets.utils.device import default_device
 from hs_assets.utils.errors import UserError
 from hs_assets.utils.progress import Progress

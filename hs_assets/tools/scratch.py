@@ -1,5 +1,8 @@
-"""Makes the scratch store in which `run --trial` and `plan` run a recipe's real stages on a few rows."""
+"""Isolates `run --trial` and `plan`, which run a recipe's real stages on a few rows, from the real recipe."""
 
+from hs_assets.recipe import Recipe
+from hs_assets.recipe.metrics import MetricSettings
+from hs_assets.recipe.monitor import MonitorSettings
 from hs_assets.store import paths
 from hs_assets.store.store import Store
 
@@ -22,3 +25,9 @@ def scratch_store(real: Store, url: str) -> Store:
         files = real.files(pin.folder()) | real.files(paths.COPIES + pin.folder())
         real.each(copy, [path for path in files if pin.matches(path.removeprefix(paths.COPIES))])
     return scratch
+
+
+def without_outside_effects(recipe: Recipe) -> Recipe:
+    """Return the recipe with no push to the hub, no webhook, no experiment tracker and no monitor."""
+    release = recipe.release.model_copy(update={"push": None, "webhook": None})
+    return recipe.model_copy(update={"release": release, "metrics": MetricSettings(), "monitor": MonitorSettings()})

@@ -16,8 +16,6 @@ from hs_assets.conversations.source import Source
 from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.data import DatasetSettings
-from hs_assets.recipe.metrics import MetricSettings
-from hs_assets.recipe.monitor import MonitorSettings
 from hs_assets.registry.warm_start import pin_warm_start
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
@@ -27,7 +25,7 @@ from hs_assets.store.locks import trial_lock
 from hs_assets.store.read_only import ReadOnlyStore
 from hs_assets.store.store import Store, home
 from hs_assets.tokens.tokenizer import ChatTokenizer
-from hs_assets.tools.scratch import scratch_store
+from hs_assets.tools.scratch import scratch_store, without_outside_effects
 from hs_assets.training.trackers import require_trackers
 from hs_assets.utils.errors import UserError
 
@@ -71,12 +69,6 @@ def trial_of(real: Pipeline, name: str) -> Iterator[Trial]:
         store = scratch_store(real.store, str(trial_home / "store") if is_in_home else real.store.url(path_in_store))
         small = _small_recipe(Pipeline(without_outside_effects(real.recipe), store))
         yield Trial(_with_real_start(Pipeline(small, store), real), trial_home)
-
-
-def without_outside_effects(recipe: Recipe) -> Recipe:
-    """Return the recipe with no push to the hub, no webhook, no experiment tracker and no monitor."""
-    release = recipe.release.model_copy(update={"push": None, "webhook": None})
-    return recipe.model_copy(update={"release": release, "metrics": MetricSettings(), "monitor": MonitorSettings()})
 
 
 def _with_real_start(trial: Pipeline, real: Pipeline) -> Pipeline:
