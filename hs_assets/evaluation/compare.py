@@ -13,6 +13,7 @@ from hs_assets.evaluation.evidence import FIRST_ROUND, Answer, Check, compare, s
 from hs_assets.evaluation.gate_answers import GateAnswers
 from hs_assets.evaluation.held_out import Prompt, given_prompts, held_out_prompts
 from hs_assets.evaluation.statistics import steps_and_accepted
+from hs_assets.registry.decontamination import unseen_prompts
 from hs_assets.registry.eval_prompts import Prompts
 from hs_assets.registry.groups import ALL_PROMPTS, EARLIER_ROWS, GIVEN_PROMPTS, category_group, dataset_group
 from hs_assets.registry.releases import Comparison
@@ -56,7 +57,7 @@ def compare_drafts(
 
 
 def expected_answers(answerer: Answerer, store: Store, given: Prompts | None) -> GateAnswers | None:
-    """Return what `compare_drafts` will ask of vLLM, unless a baseline was trained on some of the held-out rows."""
+    """Return what `compare_drafts` will ask of vLLM, unless a baseline was trained on some of the prompts."""
     prompts, schedules, max_tokens = _plan(answerer, store, given, [answerer.inputs])
     wanted = [(prompts[number], variant) for answers in schedules for number, variant in answers]
     return GateAnswers(wanted, max_tokens) if wanted else None
@@ -93,13 +94,15 @@ def _plan(
 def _prompt_sources(
     answerer: Answerer, store: Store, given: Prompts | None, compared: list[DraftSpec]
 ) -> list[list[Prompt]]:
-    """Return each dataset's held-out prompts that no compared draft has seen, and then the given ones."""
+    """Return each dataset's held-out prompts and then the given ones, without those that a compared draft has seen."""
     count = answerer.recipe.release.samples
     drafts = [spec.draft(store) for spec in compared]
     datasets = held_out_prompts(store, answerer.inputs, answerer.chat_tokenizer, answerer.longest_prompt, count, drafts)
     sources = list(datasets.values())
     if given:
-        sources.append(given_prompts(given.rows, answerer.chat_tokenizer, answerer.longest_prompt, count))
+        templating = answerer.inputs.tokens.model_copy(update={"answers": None})
+        rows = unseen_prompts(given, store, compared, lambda: (answerer.target, templating))
+        sources.append(given_prompts(rows, answerer.chat_tokenizer, answerer.longest_prompt, count))
     return [source for source in sources if source]
 
 

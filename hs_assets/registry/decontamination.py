@@ -1,12 +1,14 @@
 """Find the training rows that repeat an evaluation prompt, whether either side is text or tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 from hs_assets.conversations.chunks import conversations_artifact, read_conversations
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.conversations.synthesized import opening_of
 from hs_assets.registry.eval_prompts import Prompts
+from hs_assets.registry.refresh import rows_seen_by
+from hs_assets.registry.versions import DraftSpec
 from hs_assets.store import paths
 from hs_assets.store.artifacts import Artifact
 from hs_assets.store.fingerprints import fingerprint
@@ -38,11 +40,35 @@ def find_contaminated_rows(
     Synthesized prompts are read from the answers that have the fingerprint `answers`, once those are stored.
     `templating` is called only if there are tokens. Without it, no rows are read, and only what is recorded is found.
     """
-    found = _check(prompts, conversations_artifact(store, digest), digest, templating)
+    _, ids = _find(prompts, store, digest, answers, templating)
+    return ids
+
+
+def unseen_prompts(
+    prompts: Prompts, store: Store, specs: Iterable[DraftSpec], templating: Templating
+) -> list[Conversation]:
+    """Return the evaluation prompts that no row repeats on which one of these drafts was trained."""
+    turns = _UserTurns(templating)
+    trained = set()
+    for spec in specs:
+        for digest, mask in rows_seen_by(spec.draft(store)).items():
+            chunk, ids = _find(prompts, store, digest, spec.tokens.answers, templating)
+            if (seen := {number for number in ids if mask >> number & 1}) and chunk.committed():
+                rows = (row for number, row in enumerate(read_conversations(chunk)) if number in seen)
+                trained.update(turn for row in rows for turn in turns.of(row))
+    return [row for row in prompts.rows if trained.isdisjoint(turns.questions([row]))]
+
+
+def _find(
+    prompts: Prompts, store: Store, digest: str, answers: str | None, templating: Templating | None
+) -> tuple[Artifact, dict[int, str]]:
+    """Return the artifact that holds a chunk's prompts, and what `find_contaminated_rows` returns."""
+    chunk = conversations_artifact(store, digest)
+    found = _check(prompts, chunk, digest, templating)
     if found and found.has_placeholders and answers:
-        written = Artifact(store, paths.chunk("answers", answers, digest))
-        found = _check(prompts, written, fingerprint(answers, digest), templating)
-    return found.ids if found else {}
+        chunk = Artifact(store, paths.chunk("answers", answers, digest))
+        found = _check(prompts, chunk, fingerprint(answers, digest), templating)
+    return chunk, found.ids if found else {}
 
 
 def _check(prompts: Prompts, chunk: Artifact, name: str, templating: Templating | None) -> ContaminatedRows | None:
@@ -53,26 +79,41 @@ def _check(prompts: Prompts, chunk: Artifact, name: str, templating: Templating 
         return recorded
     if not chunk.committed():
         return recorded
-    reader: TurnReader | None = None
-
-    def user_turns(row: Conversation) -> list[str]:
-        nonlocal reader
-        if row.input_ids is None:
-            return [_normalized(message["content"]) for message in row.messages if message["role"] == "user"]
-        reader = reader or TurnReader.of(*templating())
-        return reader.turns(row.input_ids)
-
-    # Only a prompt's last turn counts, since a system prompt may come before it.
-    questions = {turns[-1] for turns in map(user_turns, prompts.rows) if turns} - {""}
+    turns = _UserTurns(templating)
+    questions = turns.questions(prompts.rows)
     ids = {}
     has_placeholders = False
     for number, row in enumerate(read_conversations(chunk)):
         has_placeholders |= opening_of(row) is not None
-        if not questions.isdisjoint(user_turns(row)):
+        if not questions.isdisjoint(turns.of(row)):
             ids[number] = row.id[:MAX_ID_CHARACTERS]
-    record = ContaminatedRows(ids=ids, template=reader.template if reader else None, has_placeholders=has_placeholders)
+    record = ContaminatedRows(ids=ids, template=turns.template, has_placeholders=has_placeholders)
     chunk.store.replace(path, record)
     return record
+
+
+class _UserTurns:
+    """Gives the normalized text of what users say. It loads the tokenizer only for a row that came as tokens."""
+
+    def __init__(self, templating: Templating) -> None:
+        self._templating = templating
+        self._reader: TurnReader | None = None
+
+    @property
+    def template(self) -> str | None:
+        """The fingerprint of the token spec with which it has decoded tokens, if it has."""
+        return self._reader.template if self._reader else None
+
+    def of(self, row: Conversation) -> list[str]:
+        """Return a row's user turns."""
+        if row.input_ids is None:
+            return [_normalized(message["content"]) for message in row.messages if message["role"] == "user"]
+        self._reader = self._reader or TurnReader.of(*self._templating())
+        return self._reader.turns(row.input_ids)
+
+    def questions(self, prompts: Iterable[Conversation]) -> set[str]:
+        """Return the last turn of each prompt. Only that counts, since a system prompt may come before it."""
+        return {turns[-1] for turns in map(self.of, prompts) if turns} - {""}
 
 
 class TurnReader:

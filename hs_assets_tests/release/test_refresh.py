@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from hs_assets.defs.local.instance import local_instance
 from hs_assets.drafts.vocabulary import vocabulary_of
+from hs_assets.registry.groups import GIVEN_PROMPTS
 from hs_assets.registry.versions import DraftSpec
 from hs_assets.release import gate
 from hs_assets.stages.worker import Worker
@@ -77,6 +78,16 @@ def test_prompts_that_match_a_removed_dataset_start_from_scratch(released, remov
     version = planned(released)
     assert (version.parent, version.inputs.refresh) == (None, None)
     assert planned(released) == version
+
+
+def test_the_gate_leaves_out_the_prompts_that_a_draft_was_trained_on(released):
+    pipeline = released.pipeline()
+    held_out = len(DraftDataset(pipeline.store, pipeline.inputs()).validation)
+    released.data(sums(0, 67), "prompts.jsonl")
+    released.data(sums(0, 80))
+    write_recipe(released, draft={"epochs": 1}, evaluation={"prompts": "prompts.jsonl", "samples": 2})
+    [on_prompts] = (one for one in night(released).comparisons if one.on == GIVEN_PROMPTS)
+    assert on_prompts.prompts == held_out + 3
 
 
 @pytest.mark.slow
