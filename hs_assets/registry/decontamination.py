@@ -49,7 +49,7 @@ def unseen_prompts(
 ) -> list[Conversation]:
     """Return the evaluation prompts that no row repeats on which one of these drafts was trained."""
     turns = _UserTurns(templating)
-    trained = set()
+    trained: set[str] = set()
     for spec in specs:
         for digest, mask in rows_seen_by(spec.draft(store)).items():
             chunk, ids = _find(prompts, store, digest, spec.tokens.answers, templating)
