@@ -50,6 +50,8 @@ class VersionPlanner:
 
         Rows count that the recipe no longer has, for as long as the store does.
         """
+        if not self._recipe.evaluation.prompts:
+            return False
         drafts = [version.inputs.draft(self._store), version.inputs.origin(self._store)]
         seen = rows_seen_by(next((draft for draft in drafts if draft and draft.is_whole()), None))
         answers = {spec.tokens.answers for spec in self._lineage(version)}  # other weights synthesize other prompts

@@ -59,7 +59,7 @@ def count_rows(inputs: DraftSpec) -> int:
 def count_new_rows(store: Store, asked: DraftSpec, known: Mapping[str, int]) -> int:
     """Return how many of the rows of `asked` are not in `known`, which has a bit mask of rows for each chunk's digest.
 
-    A known row that is now in another chunk, as after a change of `answers.samples`, is recognised by its key.
+    A known row that is now in another chunk, as after a change of `answers.samples`, is recognized by its key.
     """
     wanted = _with_rows({}, asked.chunks)
     added = _without_rows(wanted, known)
