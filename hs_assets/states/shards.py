@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import safetensors.torch
 import torch
 import xxhash
@@ -22,7 +21,7 @@ from torch import Tensor
 from hs_assets.states.codec import Codec
 from hs_assets.store.artifacts import Artifact, Writer
 from hs_assets.store.specs import StateSpec
-from hs_assets.store.tables import write_table
+from hs_assets.store.tables import open_parquet, write_table
 from hs_assets.store.tensors import bytes_of, write_tensors
 from hs_assets.tokens.prefix_tree import ANSWER_BOUNDS, ROOT, SharedPrefixes, mark_answers
 from hs_assets.utils.device import upload
@@ -204,7 +203,7 @@ class Shard:
 
     def _read_columns(self, name: str, columns: list[str]) -> dict[str, pa.Array]:
         with self.artifact.open(name) as stream:
-            table = pq.ParquetFile(stream).read(columns, use_threads=False)
+            table = open_parquet(stream).read(columns, use_threads=False)
         return {column: table[column].combine_chunks() for column in columns}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,7 +20,15 @@ def write_table(writer: Writer, name: str, schema: pa.Schema, rows: Iterable[dic
             table.write_table(pa.Table.from_pylist(group, schema))
 
 
+def open_parquet(stream: IO[bytes]) -> pq.ParquetFile:
+    """Return a reader that does not read ahead.
+
+    Arrow would do that in threads of its own. One that lets go of the stream while Python exits aborts the process.
+    """
+    return pq.ParquetFile(stream, pre_buffer=False)
+
+
 def read_table(artifact: Artifact, name: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     """Yield the rows of a committed Parquet file in small batches."""
     with artifact.open(name) as stream:
-        yield from pq.ParquetFile(stream).iter_batches(ROWS_PER_GROUP, columns=columns, use_threads=False)
+        yield from open_parquet(stream).iter_batches(ROWS_PER_GROUP, columns=columns, use_threads=False)
