@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.search_results import compare, read_results, save_result
-from benchmarks.serving_lines import ratio, show
+from benchmarks.serving_lines import call, ratio, servers, show
 from benchmarks.trial_ground import LONGEST_PROMPT, pipeline, prompts_in
 from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationRequest, generate
@@ -82,15 +82,8 @@ class Server:
         self._engine.close()
 
 
-servers: list[Server] = []  # the one of this process
-
-
 def start(options: argparse.Namespace, name: str) -> None:
     servers.append(Server(options, name))
-
-
-def call(method: str, *arguments: Any) -> Any:
-    return getattr(servers[0], method)(*arguments)
 
 
 def _saved_result(file: Path, variant: str) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Server:
         self.cleanup.close()
 
 
-servers: list[Server] = []  # the one of this process
+servers: list[Any] = []  # the one of this process, on which `call` calls a method
 
 
 def start(options: argparse.Namespace, name: str) -> float:

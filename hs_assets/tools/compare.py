@@ -50,11 +50,11 @@ def compare(names: list[str], recipe: Path | None, timed: bool, progress: Progre
     `recipe`, or else of the first recipe among the names. With `timed`, each draft is also timed, if vLLM serves here.
     """
     store = Store()
-    recipe = recipe or next((file for file, _ in map(_split, names) if os.path.isfile(file)), None)
+    files = [file for file, _ in map(_split, names) if os.path.isfile(file)]
+    recipe = recipe or next(iter(files), None)
     if len(names) < 2 or not recipe:
         raise UserError("Name at least two drafts. If none of them is a recipe, give the target's with --recipe.")
     pipeline = Pipeline(load_recipe(recipe), store)
-    files = [file for file, _ in map(_split, names) if os.path.isfile(file)]
     _refuse_namesakes([pipeline, *(Pipeline(load_recipe(file), store) for file in files)])
     entries = [_find(name, pipeline) for name in names]
     read_evaluation_prompts(pipeline, progress)
