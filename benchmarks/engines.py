@@ -63,7 +63,7 @@ CHUNKS = 4
 MAX_LENGTH = 4096
 SAMPLING = AnswerSettings()
 SIMULATED_ACCEPTANCE = [0.63, 0.41, 0.28]  # by position, as an EAGLE3 draft for SmolLM2 has it on MT-Bench
-DRAFT_LENGTHS = [[1, 128, 3], [129, 512, 2], [513, 1024, 1]]  # from and to a batch size
+DRAFT_LENGTHS = [[1, 128, 3], [129, 512, 2], [513, 1024, 1]]  # lowest batch size, highest, and tokens drafted
 ROW_SECONDS = 240  # after which a row counts as hung
 
 # The rows of a group share a process, and so an engine. Each names a method of Bench, and its arguments.

@@ -36,10 +36,10 @@ def release(
         raise UserError("--watch needs --out DIR, the folder to keep up to date.")
     folder = None if out is None else output_path(out).absolute()
     if version is not None:
-        if folder:  # so that a mistake in it changes no release
-            from hs_assets.release.delivery import check_folder
+        if folder:  # refuse a bad --out before the release changes
+            from hs_assets.release.delivery import prepare_folder
 
-            check_folder(folder)
+            prepare_folder(folder)
         _set_release(recipe, version)
     if not folder:
         _print_released(recipe)
@@ -61,7 +61,7 @@ def report(
         str | None, typer.Argument(metavar="[VERSION]", help="The version to report on. Default: the newest.")
     ] = None,
     out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The file or folder. Default: ./RECIPE-VERSION.html.")
+        str | None, typer.Option(metavar="FILE", help="Where to write it. Default: ./RECIPE-VERSION.html.")
     ] = None,
     index: Annotated[bool, typer.Option("--index", help="Write the list of versions and production's chart.")] = False,
 ) -> None:

@@ -205,7 +205,7 @@ def _version_that_waits(context: Context, pipeline: Pipeline) -> Version | None:
     if not min_new_share or refresh_request(pipeline.releases()):
         return None
     version = standing_version(pipeline.store, pipeline.releases(), pipeline.inputs(), min_new_share)
-    # What `draft.start` was trained on would be in the next draft too.
+    # A contaminated draft is replaced at once. With `draft.start`, its replacement could be contaminated too.
     if version and not version.inputs.start and pipeline.is_contaminated(version):
         return None
     if version and pipeline.is_outdated(version):

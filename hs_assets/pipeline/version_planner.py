@@ -1,6 +1,7 @@
 """Decides how what a recipe asks for is met: by the newest version, a refresh, an adaptation, or from scratch."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import NamedTuple
 
 from hs_assets.recipe import Recipe
@@ -48,14 +49,15 @@ class VersionPlanner:
     def is_contaminated(self, version: Version) -> bool:
         """Return whether the version's draft has seen a row that repeats an evaluation prompt, or would inherit one.
 
-        Rows count that the recipe no longer has, for as long as the store does.
+        That includes rows that have left the recipe, until `gc` erases them.
         """
         if not self._recipe.evaluation.prompts:
             return False
         drafts = [version.inputs.draft(self._store), version.inputs.origin(self._store)]
         seen = rows_seen_by(next((draft for draft in drafts if draft and draft.is_whole()), None))
         answers = {spec.tokens.answers for spec in self._lineage(version)}  # other weights synthesize other prompts
-        return any(seen[digest] >> row & 1 for digest in seen for one in answers for row in self._repeats(digest, one))
+        repeats = ((digest, row) for digest, one in product(seen, answers) for row in self._repeats(digest, one))
+        return any(seen[digest] & (1 << row) for digest, row in repeats)
 
     def _lineage(self, version: Version) -> list[DraftSpec]:
         """Return the inputs of the version, and then those of its parent and of each further ancestor."""

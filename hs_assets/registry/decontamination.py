@@ -47,7 +47,7 @@ def find_contaminated_rows(
 def unseen_prompts(
     prompts: Prompts, store: Store, specs: Iterable[DraftSpec], templating: Templating
 ) -> list[Conversation]:
-    """Return the evaluation prompts that no row repeats on which one of these drafts was trained."""
+    """Return the evaluation prompts that none of these drafts was trained on."""
     turns = _UserTurns(templating)
     trained: set[str] = set()
     for spec in specs:

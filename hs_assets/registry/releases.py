@@ -105,9 +105,9 @@ class Releases:
         return next((one for one in reversed(self.decisions) if one.version == version and one.gate), None)
 
     def standing_decision(self, version: str, gate: str) -> Pointer | None:
-        """Return the gate's decision with this fingerprint, unless other evidence has overruled it since.
+        """Return the gate's decision with this fingerprint, unless it has been overruled.
 
-        A release or a rollback by hand is no evidence, so it does not make the gate decide again.
+        A later decision of the gate overrules it, and so does a failure in vLLM. A decision by hand does not.
         """
         by_evidence = (one for one in reversed(self.decisions) if one.gate or not one.passed)
         last = next((one for one in by_evidence if one.version == version), None)

@@ -160,7 +160,7 @@ def _require_same_target(releases: Releases, folder: Path) -> None:
         )
 
 
-def check_folder(folder: Path) -> None:
+def prepare_folder(folder: Path) -> None:
     """Make the folder, and raise UserError if a draft cannot be delivered there."""
     with _exclusive(folder):
         pass

@@ -20,7 +20,7 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     settings = pipeline.recipe.monitor
     production = read_production(pipeline.store, pipeline.recipe.name)
     _, report = evaluation_of(pipeline, version.inputs)
-    mismatch = _sampling_mismatch(report, pipeline.recipe.evaluation.temperature)
+    mismatch = _temperature_mismatch(version.name, report, pipeline.recipe.evaluation.temperature)
     expected = _expected(report) or production.expected.get(version.name, [])
     production.expected[version.name] = [] if mismatch else expected
 
@@ -36,7 +36,7 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
             problems.append(f"{engine.host} does not serve {version.name} yet. Deliver it, and restart the server.")
         production.baselines[engine.id] = current
     if mismatch:
-        problems.append(f"{version.name} {mismatch}. Materialize its partition of `evaluation` in Dagster's UI.")
+        problems.append(mismatch)
     elif not expected:
         problems.append(f"{version.name} has no evaluation to compare with. `hs-assets run` evaluates the newest.")
 
@@ -48,11 +48,14 @@ def take_reading(pipeline: Pipeline, releases: Releases) -> tuple[Production, in
     return production, len(increases)
 
 
-def _sampling_mismatch(report: EvaluationReport, temperature: float | None) -> str | None:
-    """Return a clause that says why the evaluation does not show what to expect at the recipe's temperature, if so."""
+def _temperature_mismatch(version: str, report: EvaluationReport, temperature: float | None) -> str | None:
+    """Return a warning if the version was evaluated at another temperature than the recipe sets."""
     if not report.figures or temperature in (None, report.temperature):
         return None
-    return f"was evaluated at temperature {report.temperature:g}, and evaluation.temperature is now {temperature:g}"
+    return (
+        f"{version} was evaluated at temperature {report.temperature:g}, and evaluation.temperature is now "
+        f"{temperature:g}. Materialize its partition of `evaluation` in Dagster's UI."
+    )
 
 
 def _expected(report: EvaluationReport) -> list[float]:
@@ -81,7 +84,7 @@ def _increase(before: Baseline | None, now: Baseline, started: float | None, las
         return Counts()
     if increase := now.since(before):
         return increase
-    # A restart begins the counters again, but it would also have changed the start time, and with it the engine's id.
+    # After a restart, an engine that has a start time gets another id. So only one that has none may have restarted.
     return now if started is None else Counts()
 
 

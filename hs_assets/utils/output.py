@@ -11,7 +11,7 @@ URL_START = re.compile(r"[a-z][a-z0-9+]+:/")  # a Path keeps one of the two slas
 
 def output_path(out: str | Path, name: str = "The output") -> Path:
     """Return the path with its `~` expanded. A URL is refused, since it would become a folder named `s3:`."""
-    if out == "":  # as an unset variable gives, and a Path would take for the working folder
+    if out == "":  # an unset shell variable gives this, and Path("") is the working folder
         raise UserError(f"{name} cannot be empty. Give a path.")
     if URL_START.match(str(out)):
         raise UserError(f"{name} cannot be a URL. Give a path on this machine.")

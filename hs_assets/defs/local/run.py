@@ -56,7 +56,7 @@ def run(pipeline: Pipeline, until: str, progress: Progress, home: Path | None = 
             finished = list(_run_and_replan(pipeline, stages, progress, home))
     if finished:
         pipeline.store.delete(retry_state_path(pipeline.recipe))  # what the sensor gave up on may be fixed now
-    elif warning := send_events(pipeline):  # which a step would have done
+    elif warning := send_events(pipeline):  # steps send the events, but none has run
         logging.getLogger(__name__).warning(warning)
     return len(finished)
 
