@@ -10,6 +10,9 @@ RUN --mount=type=bind,target=/source,rw \
     && python3 -c 'import dagster_k8s, dagster_postgres, hs_assets.definitions, s3fs' \
     && install -d -o 1000 -g 1000 /hs-assets/home
 
+# vLLM's image has no bytecode, and a pod cannot write any, so every process would compile all that it imports.
+RUN python3 -c 'import compileall, site; [compileall.compile_dir(path, quiet=2, workers=0) for path in site.getsitepackages()]'
+
 USER 1000:1000
 ENV USER=hs-assets HOME=/hs-assets/home
 # CUDA's images say `all`, which shows a pod that asked for no GPU those of every other. The device plugin sets its own.
