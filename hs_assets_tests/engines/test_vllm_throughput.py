@@ -8,23 +8,28 @@ import torch
 from hs_assets.engines.base import EngineSetup
 from hs_assets.engines.generation import GenerationOptions
 from hs_assets.engines.vllm import throughput
-from hs_assets.engines.vllm.memory import GIB
+from hs_assets.engines.vllm.memory import GIB, Footprint, memory_arguments
 
 SMALL, LARGE = GIB // 4, 16 * GIB
-MACHINE = {"weights": SMALL, "is_plain": True, "is_hopper": True, "cores": 16, "free_share": 1.0, "engine_args": {}}
+MACHINE = {"weights": SMALL, "is_plain": True, "is_hopper": True, "cores": 16, "free_share": 0.99, "engine_args": {}}
+SMOLLM2 = Footprint(SMALL, 29_184, 4096, plain=True)
+H100 = int(79.2 * GIB)
+
+
+def gpu_defaults(target, dtype, max_length, engine_args, key, workload):
+    return memory_arguments(SMOLLM2, workload, H100, engine_args)
 
 
 def choose(monkeypatch, differences, options):
     machine = SimpleNamespace(**MACHINE | differences)
     platforms = SimpleNamespace(current_platform=SimpleNamespace(is_cuda=lambda: True))
-    memory = {"kv_cache_memory_bytes": 10 * GIB, "gpu_memory_utilization": 0.2}
     monkeypatch.setattr(throughput, "import_vllm", lambda: SimpleNamespace(platforms=platforms))
     monkeypatch.setattr(throughput, "is_plain_and_fits", lambda setup: machine.is_plain and not setup.engine_args)
     monkeypatch.setattr(throughput, "stored_bytes", lambda target: machine.weights)
-    monkeypatch.setattr(throughput, "gpu_defaults", lambda *_: memory)
+    monkeypatch.setattr(throughput, "gpu_defaults", gpu_defaults)
     monkeypatch.setattr(throughput, "_is_hopper", lambda: machine.is_hopper)
     monkeypatch.setattr(throughput.os, "sched_getaffinity", lambda _: range(machine.cores), raising=False)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (machine.free_share * 80 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (machine.free_share * H100, H100))
     setup = EngineSetup(None, "auto", 4096, machine.engine_args)
     return throughput.choose_throughput(setup, GenerationOptions(**{"rows": 20_000} | options))
 
@@ -36,7 +41,7 @@ def choose(monkeypatch, differences, options):
         ({}, {"rows": 4095}, 1),
         ({"cores": 5}, {}, 2),
         ({}, {"processes": 4}, 2),
-        ({"free_share": 0.7}, {}, 3),
+        ({"free_share": 0.75}, {}, 3),
         ({"free_share": 0.1}, {}, 1),
         ({"is_plain": False}, {}, 1),
         ({"engine_args": {"gpu_memory_utilization": 0.3}}, {}, 1),

@@ -28,6 +28,7 @@ FLOAT8_ROWS = 512  # for fewer, float8 saves less time than its check takes
 
 MAX_REPLICAS = 4
 REPLICA_CONCURRENCY = 512
+REPLICA_CACHE_TOKENS = 768 * REPLICA_CONCURRENCY  # so that four replicas of a small target fit a GPU of 80 GB
 REPLICA_ROWS = 2048  # for fewer, a replica is not worth its start
 REPLICA_CORES = 2
 
@@ -82,7 +83,7 @@ def _cuda_arguments(setup: EngineSetup, concurrency: int, is_small: bool) -> dic
 
 def _cache_tokens(setup: EngineSetup, concurrency: int, replicas: int) -> int:
     """Return the tokens that each replica's cache should hold, if the GPU has room."""
-    return min(concurrency * setup.max_length, MAX_CACHE_TOKENS // min(replicas, 2))
+    return min(concurrency * setup.max_length, MAX_CACHE_TOKENS if replicas == 1 else REPLICA_CACHE_TOKENS)
 
 
 def _replicas_that_pay(setup: EngineSetup, options: GenerationOptions) -> int:
