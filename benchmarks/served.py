@@ -115,12 +115,16 @@ def compare_speeds(options: argparse.Namespace, processes: dict[str, ProcessPool
         speeds = {name: _joined(timed) for name, timed in rounds.items()}
         for name, speed in speeds.items():
             over_baseline = ratio(speed, next(iter(speeds.values())))
-            show(name=name, **speed.model_dump(exclude={"acceptance_length"}), over_baseline=over_baseline)
+            show(name=name, **speed.model_dump(), over_baseline=over_baseline)
 
 
 def _joined(speeds: list[Speed]) -> Speed:
     repeats = [rate for speed in speeds for rate in speed.repeats]
-    return speeds[0].model_copy(update={"repeats": repeats, "tokens_per_second": statistics.geometric_mean(repeats)})
+    means = {
+        "tokens_per_second": statistics.geometric_mean(repeats),
+        "acceptance_length": statistics.mean(speed.acceptance_length or 1 for speed in speeds),
+    }
+    return speeds[0].model_copy(update={"repeats": repeats, **means})
 
 
 def main() -> None:
