@@ -131,14 +131,13 @@ class Bench:
         meter = Meter()
         manifests = list(capture(capture_pairs(self.store, inputs), inputs.states, lambda: engine, meter))
         seconds = time.perf_counter() - meter.began
-        settled = meter.stop()["settled_tokens_per_s"]
+        meter.stop()
         shutil.rmtree(self.scratch / "store/states")  # to spare the disk
         return {
             "engine": engine.name,
             "start_s": started - began,
             "warm_up_s": warmed - started,
             **self._capture_rates(seconds, sum(manifest.bytes for manifest in manifests)),
-            "settled_tokens_per_s": settled,
         }
 
     def capture_as_modelopt(self) -> Figures:
