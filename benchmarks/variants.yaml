@@ -5,10 +5,17 @@ qk_norm: {norms: [fc_norm, norm_output, qk_norm], against: eagle3}
 
 speculators: {speculators: {}, against: eagle3}
 speculators_tuned:
-  speculators: &tuned {learning_rate: 0.006, momentum: 0.9, weight_decay: 0.3, step_decay: 0.8, warm_up: 0.03}
+  speculators:
+    {learning_rate: 0.006, momentum: 0.9, weight_decay: 0.3, step_decay: 0.8, warm_up: 0.03, wider_attention: true}
   against: eagle3
-speculators_wide: {speculators: {<<: *tuned, wider_attention: true}, against: eagle3}
-speculators_trained_head: {speculators: {<<: *tuned, trained_head: true}, against: speculators_tuned}
+five_epochs: {epochs: 5, against: speculators_tuned}
+vllm_only:
+  norms: [fc_norm, norm_output, qk_norm]
+  layers: [1, 8, 14, 20, 26, 28]
+  temperature: 0.6
+  vocab_size: 49152
+  batch_tokens: 5120
+  against: speculators_tuned
 
 six_layers: {layers: [1, 8, 14, 20, 26, 28], against: eagle3}
 sharp_teacher: {temperature: 0.6, against: eagle3}
