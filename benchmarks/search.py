@@ -9,9 +9,9 @@ it with. `every: 4` trains on every fourth row. With `speculators`, that package
 those changes to the settings in `peer_training.py`. With `folder`, the draft in that folder is only scored.
 
 They are trained in order, on states that are captured once. Each is scored on the target's greedy answers to prompts
-of the validation split and of --tuning, and apart from those to each file of --report. A result is printed and saved
-as soon as it is known, with the draft's folder, so the search may be stopped at any time. The second command compares
-saved results.
+of the validation split and of --tuning, and apart from those to each file of --report. `sampled` is the score on the
+validation split's own answers, as a server that samples would count it. A result is printed and saved as soon as it is
+known, with the draft's folder, so the search may be stopped at any time. The second command compares saved results.
 """
 
 import argparse
@@ -61,6 +61,7 @@ from hs_assets.training import trainer
 from hs_assets.training.dataset import pack
 from hs_assets.training.loader import Loader
 from hs_assets.training.online import read_index
+from hs_assets.training.split import Split
 from hs_assets.utils.device import default_device, draft_dtype
 from hs_assets.utils.memory import free_memory
 from hs_assets.utils.progress import Progress
@@ -119,6 +120,8 @@ class Search:
         self._tokenizer = ChatTokenizer.load(self._lab.target, self._inputs.tokens)
         self._target = read_parts(self._lab.target)
         self._prompts = {"tuning": self._held_out_prompts()}
+        validation = Split(self._lab.store, self._inputs, self._indexes).validation
+        self._held_out_samples = [self._samples[sample] for sample in validation]
         for file in options.tuning:
             self._prompts["tuning"] += prompts_in(options, file)
         self._prompts |= {file.name.split(".")[0]: prompts_in(options, file) for file in options.report}
@@ -168,6 +171,7 @@ class Search:
             conversations = [(np.array(ids + answers[tuple(ids)]), len(ids)) for ids in group]
             samples = [(ids, np.arange(len(ids)) >= prompt_length) for ids, prompt_length in conversations]
             write_part(self._options.scratch / f"answers-{name}.npz", samples, forward)
+        write_part(self._options.scratch / "answers-sampled.npz", self._held_out_samples, forward)
         self._show(answered=len(answers))
 
     def _try_variant(self, name: str) -> None:
@@ -180,7 +184,7 @@ class Search:
         else:
             folder, result["seconds"] = self._train(name, spec, places)
         draft = load_draft(folder, self._target, spec.settings)
-        counts = {group: self._score(draft, group, places).tolist() for group in self._prompts}
+        counts = {group: self._score(draft, group, places).tolist() for group in (*self._prompts, "sampled")}
         result |= save_result(self._options.out, result | {"keys": keys, "folder": folder}, counts)
         self._show(**result)
 

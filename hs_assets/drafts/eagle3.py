@@ -14,19 +14,13 @@ from transformers import LlamaConfig, Qwen3Config
 
 from hs_assets.drafts.autoregressive import AutoregressiveDraft
 from hs_assets.drafts.base import Config
-from hs_assets.drafts.eagle3_config import (
-    LLAMA,
-    NORMS,
-    QWEN3,
-    layer_keys,
-    read_eagle3_config,
-    sliding_window,
-)
+from hs_assets.drafts.eagle3_config import LLAMA, NORMS, QWEN3, layer_keys, read_eagle3_config
 from hs_assets.drafts.formats import layer_config, served_layers
 from hs_assets.drafts.layers.decoder import MLP, Rope, answer_states, linear, rotate, set_input_scale
 from hs_assets.drafts.layers.rollout import Rollouts
 from hs_assets.drafts.layers.rollout_attention import KeysValues, attend
 from hs_assets.drafts.sizes import decoder_like
+from hs_assets.drafts.sliding_window import sliding_window
 from hs_assets.drafts.state_probe import StateProbe
 from hs_assets.drafts.vocabulary import vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings

@@ -49,14 +49,6 @@ def layer_keys(layers: list[int], target: TargetParts) -> Config:
     }
 
 
-def sliding_window(config: Config) -> int | None:
-    """Return the number of positions that the draft's attention sees, or None if it sees all."""
-    is_sliding = (config.get("layer_types") or [None])[0] == "sliding_attention"
-    if config.get("model_type") == "qwen3" and not config.get("use_sliding_window"):
-        return None  # transformers drops the window of such a config before vLLM sees it
-    return config.get("sliding_window") if is_sliding else None
-
-
 def _architecture(config: Config) -> str | None:
     """Return the architecture under which a draft like this one is exported."""
     declared = declared_type(config)

@@ -7,6 +7,7 @@ from typing import Any
 import fsspec
 
 from hs_assets.drafts.sizes import HEAD_DIM_FACTOR, MAX_KV_HEADS_FACTOR, NARROW_HIDDEN_SIZE
+from hs_assets.drafts.sliding_window import sliding_window
 from hs_assets.recipe.draft import DEFAULT_NORMS
 from hs_assets.target.pin import Target
 from hs_assets.utils.errors import UserError
@@ -56,6 +57,12 @@ def sglang_memory_options(method: str, target: Target) -> dict[str, float]:
     layers = target.pin.num_layers
     assumed_share = (layers + 1) / (layers + MAX_KV_HEADS_FACTOR * HEAD_DIM_FACTOR)
     return {"mem_fraction_static": round(MEMORY_FRACTION * assumed_share, 2)}
+
+
+def sglang_window_options(method: str, folder: str) -> dict[str, int]:
+    """Return the option for an EAGLE3 draft's sliding window, which SGLang does not read from its config."""
+    window = sliding_window(_read_config_and_names(folder)[0]) if method == "eagle3" else None
+    return {"speculative_draft_window_size": max(1, window - 1)} if window else {}  # it counts only earlier tokens
 
 
 def sglang_problem(method: str, folder: str, target: Target) -> str | None:

@@ -15,6 +15,7 @@ else:
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support each of these
+MIN_WINDOW = 32  # which holds the longest block, so that its tokens all see each other
 
 
 class DraftSettings(Section):
@@ -42,6 +43,9 @@ class DraftSettings(Section):
     anchor_share: float | None = Field(default=None, gt=0, le=1)
     """For the block methods: the share of answer tokens that start a block in each epoch. Default: 0.25, or
     [more for a small corpus](methods.md#dflash-and-dspark)."""
+    sliding_window: int | None = Field(default=None, ge=MIN_WINDOW, lt=2**31)
+    """For every method but `mtp`: the number of recent tokens that the draft attends to. It keeps up the acceptance
+    length in [contexts longer than the training samples](methods.md#long-contexts). Default: all tokens."""
     heads: DraftLength | None = None
     """For `mtp`: the number of heads. Step `k` uses head `k`, or all steps share a single head. Default: as many as the
     target ships, or 1."""

@@ -43,12 +43,14 @@ class MethodInfo:
 
 def _block_method(draft_class: str, **differences: Any) -> MethodInfo:
     """Return the entry of a method that drafts a whole block in one pass."""
-    keys = ("depth", "anchor_share")
+    keys = ("depth", "anchor_share", "sliding_window")
     return MethodInfo(draft_class, 7, default_layers="dflash", keys=keys, full_vocabulary=True, **differences)
 
 
 METHODS: dict[str, MethodInfo] = {
-    "eagle3": MethodInfo("hs_assets.drafts.eagle3:Eagle3", keys=("norms", "prompt_weight", "state_weight")),
+    "eagle3": MethodInfo(
+        "hs_assets.drafts.eagle3:Eagle3", keys=("norms", "prompt_weight", "state_weight", "sliding_window")
+    ),
     "dflash": _block_method("hs_assets.drafts.dflash:DFlash"),
     "dspark": _block_method("hs_assets.drafts.dspark:DSpark"),
     "dflash2": _block_method("hs_assets.drafts.dflash2:DFlash2", served_as="dflash", needs_full_vocabulary=True),

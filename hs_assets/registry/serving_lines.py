@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import Any
 
-from hs_assets.drafts.sglang import sglang_length_options, sglang_memory_options, sglang_problem
+from hs_assets.drafts.sglang import sglang_length_options, sglang_memory_options, sglang_problem, sglang_window_options
 from hs_assets.engines.vllm.support import listed_support
 from hs_assets.recipe import Recipe
 from hs_assets.recipe.methods import METHODS, served_method
@@ -49,7 +49,8 @@ def serving_lines(
     elif problem := sglang_problem(method, folder, target) or _template_problem(recipe):
         lines["sglang_problem"] = f"This draft has no line for SGLang. {problem}"
     else:
-        lines["sglang_command"] = download + _sglang_line(recipe, target, method, draft, length)
+        options = sglang_length_options(method, length) | sglang_window_options(method, folder)
+        lines["sglang_command"] = download + _sglang_line(recipe, target, method, draft, options)
     return lines
 
 
@@ -80,7 +81,7 @@ def _vllm_line(recipe: Recipe, target: Target, speculation: dict[str, Any], over
     return _command(["vllm", "serve", (target.base or target).model], options)
 
 
-def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, length: int) -> str:
+def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, drafting: dict[str, int]) -> str:
     """Return SGLang's command. Of the recipe's arguments for vLLM, it takes over only the number of GPUs."""
     options = {
         "model_path": (target.base or target).model,
@@ -90,7 +91,7 @@ def _sglang_line(recipe: Recipe, target: Target, method: str, folder: str, lengt
         **sglang_memory_options(method, target),
         "speculative_algorithm": served_method(method).upper(),
         "speculative_draft_model_path": folder,
-        **sglang_length_options(method, length),
+        **drafting,
     }
     return _command(["sglang", "serve"], options)
 

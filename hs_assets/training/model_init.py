@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hs_assets.drafts.base import Draft
-from hs_assets.drafts.checkpoint_io import from_export, load_draft, new_draft
+from hs_assets.drafts.checkpoint_io import from_export, load_draft, new_draft, with_window
 from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, VocabularyUpdate, choose_vocabulary, vocabulary_tensors
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.registry.warm_start import require_match
@@ -44,6 +44,8 @@ def init_draft(
         if update_vocabulary and is_as_wide and len(draft.vocabulary) < len(target.embedding):
             vocabulary = update_vocabulary(draft.vocabulary, token_counts(), settings.vocab_size)
             draft = _with_vocabulary(draft, target, vocabulary)
+        if settings.sliding_window:
+            draft = with_window(draft, target, settings.sliding_window)
         draft.to(device)
     else:
         if settings.method.full_vocabulary and not settings.vocab_size:

@@ -40,6 +40,14 @@ def test_a_warm_start_on_new_data_keeps_the_vocabulary_map_and_what_the_draft_co
 
 
 @each_kind
+def test_a_warm_start_takes_the_recipes_sliding_window(tmp_path, keys):
+    old, target = make_draft(**keys)
+    settings = old.settings.model_copy(update={"sliding_window": 32})
+    new = warm(write(tmp_path, old.config, old.export()), target, settings, extend_vocabulary)
+    assert (new.config["sliding_window"], set(new.config["layer_types"])) == (32, {"sliding_attention"})
+
+
+@each_kind
 def test_extending_the_vocabulary_adds_the_new_tokens_and_moves_no_old_row(tmp_path, keys):
     old, target = make_draft(**keys)
     new = warm(write(tmp_path, old.config, old.export()), target, old.settings, extend_vocabulary)

@@ -25,6 +25,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 MODELS = {model.__name__: model for module in (llama, llama_eagle3, dflash, dspark) for model in module.EntryClass}
+WINDOW = "speculative_draft_window_size"
 SPECULATIVE = (
     "speculative_algorithm",
     "speculative_draft_model_path",
@@ -52,6 +53,8 @@ class PlainAttention:
         seen = torch.ones(len(queries), len(heads[1]), dtype=torch.bool)
         if layer.attn_type == AttentionType.DECODER:
             seen = seen.tril(len(heads[1]) - len(queries))
+        if layer.sliding_window_size > -1:  # FlashAttention's count of earlier tokens
+            seen = seen.triu(len(heads[1]) - len(queries) - layer.sliding_window_size)
         heads = [tensor.transpose(0, 1) for tensor in heads]
         attended = F.scaled_dot_product_attention(*heads, seen, scale=layer.scaling, enable_gqa=True)
         return attended.transpose(0, 1).flatten(1)
@@ -66,8 +69,7 @@ def arguments(line):
     handle_speculative_decoding(parsed)
     names = ("model_path", "host", "revision", "dtype", "trust_remote_code", "chat_template", "tp_size")
     names += ("default_chat_template_kwargs", *SPECULATIVE)
-    if "--mem-fraction-static" in words:
-        names += ("mem_fraction_static",)
+    names += tuple(name for name in ("mem_fraction_static", WINDOW) if f"--{name.replace('_', '-')}" in words)
     return {name: getattr(resolved_view(parsed), name) for name in names}
 
 
@@ -130,7 +132,8 @@ def _draft_block(target, draft, states, ids, steps, attention):
 def _publish(line):
     """Set SGLang up as one rank of the line's server. It skips its search for hardware if the model is "dummy"."""
     options = arguments(line)
-    server = ServerArgs(model_path="dummy", device="cpu", dtype="float32", **{key: options[key] for key in SPECULATIVE})
+    speculative = {key: options.get(key) for key in (*SPECULATIVE, WINDOW)}
+    server = ServerArgs(model_path="dummy", device="cpu", dtype="float32", **speculative)
     publish(server, role="test", ranks=SpawnRanks(world_rank=0))
     get_parallel().override_permanently(tp_group=ONE_RANK, attn_tp_group=ONE_RANK, pp_group=ONE_RANK)
     return options, server

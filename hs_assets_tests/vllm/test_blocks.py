@@ -26,17 +26,23 @@ def boolean_masks(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_booleans)
 
 
-ON_V2 = [pytest.param(*case, marks=NEEDS_V2) for case in (("dspark", 384), ("dflash2", None), ("dspine", None))]
+CASES = {
+    "dflash": {"type": "dflash"},
+    "dspark": {"type": "dspark", "vocab_size": 384},
+    "dflash2": {"type": "dflash2"},
+    "dspine": {"type": "dspine"},
+    "window": {"type": "dflash2", "sliding_window": 32},
+}
 
 
-@pytest.mark.parametrize(("kind", "vocabulary"), [("dflash", None), *ON_V2])
-def test_vllms_counters_equal_the_prediction(project, cli, kind, vocabulary):
+@pytest.mark.parametrize("case", [pytest.param(case, marks=() if case == "dflash" else NEEDS_V2) for case in CASES])
+def test_vllms_counters_equal_the_prediction(project, cli, case):
     project.data(questions(0, 8))
     shared = {
         "answers": {"regenerate": True, "temperature": 0, "max_tokens": 32, "engine": "torch"},
         "tokens": {"max_length": 128},
         "states": {"engine": "torch"},
-        "draft": {"type": kind, "depth": 2, "steps": 4, "anchor_share": 1, "vocab_size": vocabulary},
+        "draft": {"depth": 2, "steps": 4, "anchor_share": 1, **CASES[case]},
     }
     shared["draft"] |= {"epochs": 8, "batch_tokens": 128, "learning_rate": 0.01, "optimizer": "muon", "temperature": 0}
     project.recipe(**shared, evaluation={"serve": False})
@@ -46,5 +52,5 @@ def test_vllms_counters_equal_the_prediction(project, cli, kind, vocabulary):
     assert status == 0, error
     found = json.loads(output)
     print(found["served"])
-    assert (found["method"], found["served"]) == (kind, found["predicted"])
+    assert (found["method"], found["served"]) == (CASES[case]["type"], found["predicted"])
     assert 0.02 < found["served"]["per_position"][-1] < 1

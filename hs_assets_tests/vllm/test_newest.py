@@ -46,10 +46,10 @@ RUNS = {
     "a served draft": [
         "test_evaluation.py::test_vllms_counters_equal_the_prediction_where_much_is_accepted[True]",
         "test_evaluation.py::test_one_start_serves_samples_and_times_every_length",
-        "test_blocks.py::test_vllms_counters_equal_the_prediction[dspark-384]",
+        "test_blocks.py::test_vllms_counters_equal_the_prediction[dspark]",
     ],
     "candidates": [
-        f"test_blocks.py::test_vllms_counters_equal_the_prediction[{kind}-None]" for kind in ("dflash2", "dspine")
+        f"test_blocks.py::test_vllms_counters_equal_the_prediction[{case}]" for case in ("dflash2", "dspine", "window")
     ],
     "published drafts": ["test_published.py"],
     "MTP heads": ["test_mtp.py::test_heads_that_need_the_newest_release"],

@@ -68,3 +68,10 @@ def test_our_own_eagle3_draft_with_query_and_key_norms_is_served_as_predicted(pr
     config, tensors = trained(project, norms=["fc_norm", "norm_output", "qk_norm"])
     assert config["architectures"] == ["Eagle3Qwen3ForCausalLM"] and "layers.0.self_attn.k_norm.weight" in tensors
     assert_served_as_predicted(cli, project.status()["drafts"][0]["path"])
+
+
+def test_our_own_eagle3_draft_with_a_sliding_window_is_served_as_predicted(project, cli):
+    config, _ = trained(project, sliding_window=32)
+    assert project.status()["stages"]["tokens"]["tokens"] > 6 * 40  # so that the window hides something
+    assert config["num_key_value_heads"] > read_parts(project.pipeline().target).config.num_key_value_heads
+    assert_served_as_predicted(cli, project.status()["drafts"][0]["path"])

@@ -17,7 +17,7 @@ from hs_assets_tests.vllm import sglang_process
 
 pytestmark = pytest.mark.skipif(not sglang_process.sglang_installed(), reason="needs SGLang: run scripts/test-vllm")
 
-ROW = 9  # the last that the target has read
+ROW = 40  # the last that the target has read, which is beyond the shortest sliding window
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +59,7 @@ def both_logits(sglang, exported):
         {"norms": ["norm_output"]},
         {"norms": ["norm_before_fc"]},
         {"vocab_size": VOCABULARY},
+        {"sliding_window": 32},
         {"type": "dflash"},
         {"type": "dspark"},
     ],

@@ -1,0 +1,27 @@
+"""Reads and writes the config keys of a draft's sliding window. Importing this loads no torch."""
+
+from typing import Any
+
+SLIDING = "sliding_attention"
+
+
+def sliding_window(config: dict[str, Any]) -> int | None:
+    """Return the number of positions that an EAGLE3 draft's attention sees, or None if it sees all."""
+    is_sliding = (config.get("layer_types") or [None])[0] == SLIDING
+    if config.get("model_type") == "qwen3" and not config.get("use_sliding_window"):
+        return None  # transformers drops the window of such a config before vLLM sees it
+    return config.get("sliding_window") if is_sliding else None
+
+
+def with_sliding_window(config: dict[str, Any], window: int) -> dict[str, Any]:
+    """Return a draft's config with this window in every layer."""
+    keys = {
+        "layer_types": [SLIDING] * config["num_hidden_layers"],
+        "sliding_window": window,
+        "use_sliding_window": True,
+    }
+    if section := config.get("dflash_config"):
+        # Unless the config says otherwise, vLLM makes a block's attention causal in a sliding layer.
+        was_causal = set(config.get("layer_types") or ()) == {SLIDING}
+        keys["dflash_config"] = {"causal": was_causal} | section | {"swa_window_size": window}
+    return config | keys
