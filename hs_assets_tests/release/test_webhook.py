@@ -8,6 +8,7 @@ from hs_assets.pipeline.retry_state import FailureRecord, RetryState, recipe_fin
 from hs_assets.registry.production import Drop, Production
 from hs_assets.release import webhook
 from hs_assets.store import paths
+from hs_assets_tests.support import tiny
 from hs_assets_tests.support.endpoint import endpoint
 from hs_assets_tests.support.nights import write_recipe
 
@@ -101,7 +102,7 @@ def test_a_drop_is_sent_only_while_its_version_is_released(twice_released, hook,
     assert hook.bodies[-1]["event"] == last_event
 
 
-def test_a_run_with_nothing_to_do_sends_what_is_left(released, hook):
+def test_a_run_that_trains_nothing_sends_what_is_left(released, hook):
     released.run()
     write_recipe(released, release={"webhook": "$HOOK"})
     released.run()
@@ -109,3 +110,8 @@ def test_a_run_with_nothing_to_do_sends_what_is_left(released, hook):
     hook.bodies.clear()
     assert released.run() == 0
     assert [body["event"] for body in hook.bodies] == ["released"]
+
+    released.pipeline().store.delete(paths.sent_events("demo"))
+    released.data(tiny.sums(0, 60))
+    assert released.run(until="tokens") > 0
+    assert [body["event"] for body in hook.bodies] == ["released", "released"]

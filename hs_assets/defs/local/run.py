@@ -21,7 +21,7 @@ from hs_assets.pipeline.pipeline import Pipeline
 from hs_assets.pipeline.retry_state import retry_state_path
 from hs_assets.release.webhook import send_events
 from hs_assets.stages.local_parallel import begin_stage
-from hs_assets.stages.table import chunked_stages, stages_until, versioned_stages
+from hs_assets.stages.table import VERSIONED_NAMES, chunked_stages, stages_until, versioned_stages
 from hs_assets.stages.worker import Worker
 from hs_assets.store.leases import lease
 from hs_assets.store.locks import run_lock
@@ -49,14 +49,14 @@ def run(pipeline: Pipeline, until: str, progress: Progress, home: Path | None = 
     except Timeout:
         raise UserError(f"Recipe '{pipeline.recipe.name}' is being run by another process. Wait for it.") from None
     with lock:
-        record_gc_root(
-            pipeline, alone=False
-        )  # before the lease, so that a `gc` which this does not wait for has seen it
+        # This comes before the lease, so that a `gc` which this does not wait for has seen it.
+        record_gc_root(pipeline, alone=False)
         with lease(pipeline.store):
             finished = list(_run_and_replan(pipeline, stages, progress, home))
     if finished:
         pipeline.store.delete(retry_state_path(pipeline.recipe))  # what the sensor gave up on may be fixed now
-    elif warning := send_events(pipeline):  # steps send the events, but none has run
+    has_sent_events = any(work.asset.path[-1] in VERSIONED_NAMES for work in finished)  # as those steps do
+    if not has_sent_events and (warning := send_events(pipeline)):
         logging.getLogger(__name__).warning(warning)
     return len(finished)
 
