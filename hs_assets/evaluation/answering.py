@@ -1,7 +1,7 @@
 """Have the target answer prompts, in vLLM or in transformers, and capture the states of its answers for scoring."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
@@ -81,6 +81,25 @@ class Answerer:
         self._margin = 2 * max([steps, *self.budget.draft_lengths]) + 2  # near its limit, vLLM stops drafting
         self._context = target.context_length(inputs.tokens.max_length + self._margin) - self._margin
         self.longest_prompt = self._context - steps - 1  # that leaves room for a draft
+
+    def prompts_that_fit(self, prompts: Iterable[Prompt], kind: str) -> list[Prompt]:
+        """Return the first `evaluation.samples` prompts that are short enough, and say how many were skipped."""
+        kept = []
+        skipped_lengths = []
+        for prompt in prompts:
+            if len(prompt.ids) > self.longest_prompt:
+                skipped_lengths.append(len(prompt.ids))
+                continue
+            kept.append(prompt)
+            if len(kept) == self.budget.samples:
+                break
+        if skipped_lengths:
+            self.progress.say(
+                f"Skipped {len(skipped_lengths):,} of the {kind} in evaluation.prompts, with up to "
+                f"{max(skipped_lengths):,} tokens where {self.longest_prompt:,} fit. To measure on them, raise "
+                "tokens.max_length."
+            )
+        return kept
 
     def request(self, prompt: Prompt, max_tokens: int, sampling: Sampling = GREEDY) -> GenerationRequest:
         """Return the request for an answer of `max_tokens`, or of as many as there is room for."""

@@ -43,10 +43,14 @@ class Prompt:
 
 def given_prompts(rows: Iterable[Conversation], tokenizer: ChatTokenizer, longest: int, count: int) -> list[Prompt]:
     """Return up to `count` of `evaluation.prompts` that pass the template and have at most `longest` tokens."""
-    encoded = (
-        Prompt(_encode(row, tokenizer), row.category or NO_CATEGORY, row.id) for row in interleave_categories(rows)
-    )
-    return list(islice((prompt for prompt in encoded if 0 < len(prompt.ids) <= longest), count))
+    return list(islice((prompt for prompt in encoded_prompts(rows, tokenizer) if len(prompt.ids) <= longest), count))
+
+
+def encoded_prompts(rows: Iterable[Conversation], tokenizer: ChatTokenizer) -> Iterator[Prompt]:
+    """Yield those of `evaluation.prompts` that pass the template, from each category in turn."""
+    for row in interleave_categories(rows):
+        if ids := _encode(row, tokenizer):
+            yield Prompt(ids, row.category or NO_CATEGORY, row.id)
 
 
 def held_out_prompts(

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 
 from hs_assets.conversations.conversation import Conversation
 from hs_assets.evaluation.answering import Answerer
-from hs_assets.evaluation.held_out import Prompt, given_prompts
+from hs_assets.evaluation.held_out import Prompt, encoded_prompts
 from hs_assets.registry.eval_prompts import first_prompt, interleave_categories
 
 Answers = Mapping[tuple[int, ...], list[int]]  # the target's answer to each first turn, as token ids
@@ -14,12 +13,12 @@ Answers = Mapping[tuple[int, ...], list[int]]  # the target's answer to each fir
 
 def later_prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers) -> list[Prompt]:
     """Return a prompt for each of up to `evaluation.samples` rows that fit."""
-    return list(islice(_prompts(answerer, rows, answers), answerer.budget.samples))
+    return answerer.prompts_that_fit(_prompts(answerer, rows, answers), "later turns")
 
 
 def _prompts(answerer: Answerer, rows: Iterable[Conversation], answers: Answers) -> Iterator[Prompt]:
-    def encode(row: Conversation) -> list[Prompt]:
-        return given_prompts([row], answerer.chat_tokenizer, answerer.longest_prompt, 1)
+    def encode(row: Conversation) -> Iterator[Prompt]:
+        return encoded_prompts([row], answerer.chat_tokenizer)
 
     for row in interleave_categories(rows):
         first = first_prompt(row)

@@ -29,13 +29,16 @@ def test_anyones_draft_is_scored_and_planted_faults_are_named(project, cli, tmp_
         {"turns": ["First?", "Second?"]},
         {"messages": [{"role": role, "content": text} for role, text in answered]},
     ]
-    project.data([*rows, {"turns": ["Alone?"]}], "turns.jsonl")
+    too_long = [{"turns": ["Why? " * 2000]}, {"turns": ["Short?", "Why? " * 2000]}]
+    project.data([*rows, {"turns": ["Alone?"]}, *too_long], "turns.jsonl")
     project.recipe("turns", evaluation={"prompts": "turns.jsonl", "max_tokens": 8, "temperature": 0.5, "serve": False})
-    found = json.loads(cli("evaluate", "turns.yaml", "--json", "--draft", folder)[1])
+    _, output, log = cli("evaluate", "turns.yaml", "--json", "--draft", folder)
+    assert "Skipped 1 of the first turns" in log and "Skipped 1 of the later turns" in log
+    found = json.loads(output)
     figures = found["predicted"]
     assert "temperature 0.5" in found["measured_on"]
-    assert (figures["prompts"], figures["later_turns"]["prompts"]) == (3, 2)
-    assert [(group["from"], group["prompts"]) for group in figures["context_lengths"]] == [(0, 5)]
+    assert (figures["prompts"], figures["later_turns"]["prompts"]) == (4, 2)
+    assert [(group["from"], group["prompts"]) for group in figures["context_lengths"]] == [(0, 6)]
 
     status, _, error = evaluate("no-d2t", without="d2t")
     assert status == 1 and "lacks the tensor d2t" in error
