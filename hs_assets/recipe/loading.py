@@ -82,7 +82,7 @@ def _explain(problem: dict[str, Any]) -> str:
         case "extra_forbidden" if ":" in key:  # what follows is a value, which may be a secret
             return f"put a space after '{place.partition(':')[0]}:'."
         case "extra_forbidden":
-            return f"unknown key '{place}'. {_suggest_section(key) or suggestion(key, _keys_under(parents))}"
+            return f"unknown key '{place}'. {_suggest_key(key, parents)}"
         case "dict_type" | "model_type" if place == "datasets" or (parents == ["datasets"] and key == "path"):
             return "each dataset needs a name of your choice, as in `datasets: {main: {path: chats.jsonl}}`."
         case "value_error" if given and isinstance(given, dict):  # a rule that involves several keys
@@ -97,6 +97,14 @@ def _explain(problem: dict[str, Any]) -> str:
             may_be_secret = is_secret_key or has_secret(str(given)) or "{" in str(given)
             shown = "that" if may_be_secret else f"{given!r:.60}"
             return f"'{place}' cannot be {shown}. {reason[0].upper()}{reason[1:]}."
+
+
+def _suggest_key(key: str, parents: list[str]) -> str:
+    """Return what an unknown key may stand for: a longer key of its section, another section's, or a similar one."""
+    known = _keys_under(parents)
+    if longer := [f"'{name}'" for name in known if name.endswith(f"_{key}")]:
+        return f"Did you mean {' or '.join(longer)}?"
+    return _suggest_section(key) or suggestion(key, known)
 
 
 def _suggest_section(key: str) -> str:
