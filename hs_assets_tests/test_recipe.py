@@ -48,6 +48,8 @@ def test_values_as_people_type_them(tmp_path):
         (BASE.replace("datasets", "dataset"), "unknown key 'dataset'. Did you mean 'datasets'?"),
         (BASE.replace("l}}", "l, columns: {usr: Q}}}"), "Did you mean 'user'?"),
         (BASE + "release: {webhook:https://host/secret}", "put a space after 'release.webhook:'."),
+        (BASE + "draft: {window: 64}", "unknown key 'draft.window'. Did you mean 'sliding_window'?"),
+        (BASE + "draft: {sliding_window: 8}", "'draft.sliding_window' cannot be 8. Write at least 32, or 0"),
         (BASE + "epochs: 2", "unknown key 'epochs'. Did you mean 'draft.epochs'?"),
         (BASE + "tokens: {limit: 2}", "Did you mean 'datasets.NAME.limit'?"),
         (BASE.replace("{chat: {path: data/chat.jsonl}}", "{path: a}"), "each dataset needs a name"),

@@ -51,7 +51,7 @@ def new_draft(
 
 
 def with_window(draft: Draft, target: TargetParts, window: int) -> Draft:
-    """Return a draft with the same weights, and with this sliding window in place of its own."""
+    """Return a draft with the same weights, and with this sliding window in place of its own. 0 means none."""
     config = with_sliding_window(draft.config, window)
     return from_export(config, draft.export() | draft.extra_tensors, target, "the starting draft", draft.settings)
 

@@ -14,14 +14,14 @@ def sliding_window(config: dict[str, Any]) -> int | None:
 
 
 def with_sliding_window(config: dict[str, Any], window: int) -> dict[str, Any]:
-    """Return a draft's config with this window in every layer."""
+    """Return a draft's config with this window in every layer, or with none if it is 0."""
     keys = {
-        "layer_types": [SLIDING] * config["num_hidden_layers"],
-        "sliding_window": window,
-        "use_sliding_window": True,
+        "layer_types": [SLIDING if window else "full_attention"] * config["num_hidden_layers"],
+        "sliding_window": window or None,
+        "use_sliding_window": bool(window),
     }
     if section := config.get("dflash_config"):
-        # Unless the config says otherwise, vLLM makes a block's attention causal in a sliding layer.
+        # Unless the config says otherwise, vLLM makes a block's attention causal in a sliding layer and in no other.
         was_causal = set(config.get("layer_types") or ()) == {SLIDING}
-        keys["dflash_config"] = {"causal": was_causal} | section | {"swa_window_size": window}
+        keys["dflash_config"] = {"causal": was_causal} | section | {"swa_window_size": window or None}
     return config | keys

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hs_assets.recipe.methods import DEFAULT_METHOD, DEFAULT_STEPS, METHODS, MethodInfo, method_name
 from hs_assets.recipe.section import AnyCase, DraftLength, Section, Text, one_of
@@ -43,9 +43,9 @@ class DraftSettings(Section):
     anchor_share: float | None = Field(default=None, gt=0, le=1)
     """For the block methods: the share of answer tokens that start a block in each epoch. Default: 0.25, or
     [more for a small corpus](methods.md#dflash-and-dspark)."""
-    sliding_window: int | None = Field(default=None, ge=MIN_WINDOW, lt=2**31)
-    """For every method but `mtp`: the number of recent tokens that the draft attends to. It keeps up the acceptance
-    length in [contexts longer than the training samples](methods.md#long-contexts). Default: all tokens."""
+    sliding_window: int | None = Field(default=None, ge=0, lt=2**31)
+    """For every method but `mtp`: the number of recent tokens that the draft attends to, or 0 for all. A window helps
+    in [contexts longer than the training samples](methods.md#long-contexts). Default: 0, or that of `draft.start`."""
     heads: DraftLength | None = None
     """For `mtp`: the number of heads. Step `k` uses head `k`, or all steps share a single head. Default: as many as the
     target ships, or 1."""
@@ -73,6 +73,13 @@ class DraftSettings(Section):
     def method(self) -> MethodInfo:
         """The entry for `type` in the table of methods."""
         return METHODS[self.type]
+
+    @field_validator("sliding_window")
+    @classmethod
+    def _refuse_short_window(cls, window: int | None) -> int | None:
+        if window and window < MIN_WINDOW:
+            raise ValueError(f"write at least {MIN_WINDOW}, or 0 for no window")
+        return window
 
     @model_validator(mode="before")
     @classmethod

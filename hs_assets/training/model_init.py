@@ -44,7 +44,7 @@ def init_draft(
         if update_vocabulary and is_as_wide and len(draft.vocabulary) < len(target.embedding):
             vocabulary = update_vocabulary(draft.vocabulary, token_counts(), settings.vocab_size)
             draft = _with_vocabulary(draft, target, vocabulary)
-        if settings.sliding_window:
+        if settings.sliding_window is not None:
             draft = with_window(draft, target, settings.sliding_window)
         draft.to(device)
     else:

@@ -41,3 +41,11 @@ def test_a_window_changes_nothing_in_a_context_that_fits_it(keys):
     short, long = (make_batch(["0" * 10 + "1" * length]) for length in (15, 60))
     torch.testing.assert_close(last_logits(windowed, short), last_logits(draft, short), rtol=1e-3, atol=1e-3)
     assert not torch.allclose(last_logits(windowed, long), last_logits(draft, long), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("keys", KINDS, ids=str)
+def test_a_window_can_be_taken_away_again(keys):
+    draft, target = make_draft(**keys)
+    restored = with_window(with_window(draft, target, WINDOW), target, 0)
+    long = make_batch(["0" * 10 + "1" * 60])
+    torch.testing.assert_close(last_logits(restored, long), last_logits(draft, long), rtol=1e-3, atol=1e-3)

@@ -45,6 +45,9 @@ def test_a_warm_start_takes_the_recipes_sliding_window(tmp_path, keys):
     settings = old.settings.model_copy(update={"sliding_window": 32})
     new = warm(write(tmp_path, old.config, old.export()), target, settings, extend_vocabulary)
     assert (new.config["sliding_window"], set(new.config["layer_types"])) == (32, {"sliding_attention"})
+    windowed = write(tmp_path, new.config, new.export())
+    assert warm(windowed, target, old.settings).config["sliding_window"] == 32
+    assert warm(windowed, target, settings.model_copy(update={"sliding_window": 0})).config["sliding_window"] is None
 
 
 @each_kind
