@@ -61,8 +61,10 @@ def sglang_memory_options(method: str, target: Target) -> dict[str, float]:
 
 def sglang_window_options(method: str, folder: str) -> dict[str, int]:
     """Return the option for an EAGLE3 draft's sliding window, which SGLang does not read from its config."""
-    window = sliding_window(_read_config_and_names(folder)[0]) if method == "eagle3" else None
-    return {"speculative_draft_window_size": max(1, window - 1)} if window else {}  # it counts only earlier tokens
+    window = sliding_window(_read_config(folder)) if method == "eagle3" else None
+    if not window:
+        return {}
+    return {"speculative_draft_window_size": max(1, window - 1)}  # SGLang does not count the current token
 
 
 def sglang_problem(method: str, folder: str, target: Target) -> str | None:
@@ -70,7 +72,8 @@ def sglang_problem(method: str, folder: str, target: Target) -> str | None:
     if method not in ARCHITECTURES:
         return f"A draft of type {method} is laid out only for vLLM. For SGLang, set draft.type: eagle3."
     try:
-        config, tensors = _read_config_and_names(folder)
+        tensors = _read_tensor_names(folder)
+        config = _read_config(folder)
         if config.get("architectures") == [EAGLE3_WITH_QK_NORMS]:
             return f"SGLang has no EAGLE3 layer with norms on its queries and keys. {NORMS_ADVICE}"
         if config.get("architectures") != [ARCHITECTURES[method]] or "transformer_layer_config" in config:
@@ -121,13 +124,18 @@ def _last_layer_problem(layers: list[int], target: Target) -> str | None:
     return None
 
 
-def _read_config_and_names(folder: str) -> tuple[dict[str, Any], list[str]]:
-    """Return a draft's config and the names of its tensors, without reading the tensors."""
+def _read_config(folder: str) -> dict[str, Any]:
+    files, path = fsspec.url_to_fs(folder)
+    return json.loads(files.cat_file(f"{path}/config.json"))
+
+
+def _read_tensor_names(folder: str) -> list[str]:
+    """Return the names of a draft's tensors, without reading the tensors."""
     files, path = fsspec.url_to_fs(folder)
     weights = f"{path}/model.safetensors"
     header_bytes = int.from_bytes(files.cat_file(weights, start=0, end=8), "little")
     header = files.cat_file(weights, start=8, end=8 + min(header_bytes, files.size(weights)))
-    return json.loads(files.cat_file(f"{path}/config.json")), list(json.loads(header))
+    return list(json.loads(header))
 
 
 def _model_type(target: Target) -> str:
