@@ -17,7 +17,7 @@ from hs_assets.drafts.base import Config, Draft
 from hs_assets.drafts.files import CONFIG, INDEX_SUFFIX, MASK_EMBEDDING, WEIGHTS, files_in
 from hs_assets.drafts.formats import FIXES, declared_type
 from hs_assets.drafts.sizes import wider_attention
-from hs_assets.drafts.sliding_window import with_sliding_window
+from hs_assets.drafts.sliding_window import window_keys
 from hs_assets.drafts.vocabulary import VOCABULARY_MAPS, vocabulary_of
 from hs_assets.recipe.draft import DraftSettings
 from hs_assets.recipe.methods import METHODS
@@ -46,13 +46,13 @@ def new_draft(
     if widens_attention and cls.can_widen_attention:
         config |= wider_attention(target.config)
     if settings.sliding_window:
-        config = with_sliding_window(config, settings.sliding_window)
+        config |= window_keys(config, settings.sliding_window)
     return cls(target, config, vocabulary, settings)
 
 
 def with_window(draft: Draft, target: TargetParts, window: int) -> Draft:
     """Return a draft with the same weights, and with this sliding window in place of its own. 0 means none."""
-    config = with_sliding_window(draft.config, window)
+    config = draft.config | window_keys(draft.config, window)
     return from_export(config, draft.export() | draft.extra_tensors, target, "the starting draft", draft.settings)
 
 

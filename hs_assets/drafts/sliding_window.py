@@ -13,8 +13,8 @@ def sliding_window(config: dict[str, Any]) -> int | None:
     return config.get("sliding_window") if is_sliding else None
 
 
-def with_sliding_window(config: dict[str, Any], window: int) -> dict[str, Any]:
-    """Return a draft's config with this window in every layer, or with none if it is 0."""
+def window_keys(config: dict[str, Any], window: int) -> dict[str, Any]:
+    """Return the keys that give every layer of a draft's config this window, or no window if it is 0."""
     keys = {
         "layer_types": [SLIDING if window else "full_attention"] * config["num_hidden_layers"],
         "sliding_window": window or None,
@@ -24,4 +24,4 @@ def with_sliding_window(config: dict[str, Any], window: int) -> dict[str, Any]:
         # Unless the config says otherwise, vLLM makes a block's attention causal in a sliding layer and in no other.
         was_causal = set(config.get("layer_types") or ()) == {SLIDING}
         keys["dflash_config"] = {"causal": was_causal} | section | {"swa_window_size": window or None}
-    return config | keys
+    return keys

@@ -95,8 +95,8 @@ class Answerer:
                 break
         if skipped_lengths:
             self.progress.say(
-                f"Skipped {len(skipped_lengths):,} of the {kind} in evaluation.prompts, with up to "
-                f"{max(skipped_lengths):,} tokens where {self.longest_prompt:,} fit. To measure on them, raise "
+                f"Skipped {len(skipped_lengths):,} of the {kind} in evaluation.prompts, for having over "
+                f"{self.longest_prompt:,} tokens. The longest has {max(skipped_lengths):,}. To measure on them, raise "
                 "tokens.max_length."
             )
         return kept

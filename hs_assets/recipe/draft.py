@@ -15,7 +15,7 @@ else:
 Norm = Annotated[Literal["fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"], AnyCase]
 Norms = Annotated[list[Norm], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 DEFAULT_NORMS: list[Norm] = ["fc_norm", "norm_output"]  # SGLang must support each of these
-MIN_WINDOW = 32  # which holds the longest block, so that its tokens all see each other
+MIN_WINDOW = 32  # longer than any block, so that a block's tokens all see each other
 
 
 class DraftSettings(Section):

@@ -100,7 +100,10 @@ def _explain(problem: dict[str, Any]) -> str:
 
 
 def _suggest_key(key: str, parents: list[str]) -> str:
-    """Return what an unknown key may stand for: a longer key of its section, another section's, or a similar one."""
+    """Return a hint for an unknown key.
+
+    A key of its own section that ends in the same word comes first, as `sliding_window` does for `window`.
+    """
     known = _keys_under(parents)
     if longer := [f"'{name}'" for name in known if name.endswith(f"_{key}")]:
         return f"Did you mean {' or '.join(longer)}?"

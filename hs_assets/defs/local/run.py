@@ -55,7 +55,8 @@ def run(pipeline: Pipeline, until: str, progress: Progress, home: Path | None = 
             finished = list(_run_and_replan(pipeline, stages, progress, home))
     if finished:
         pipeline.store.delete(retry_state_path(pipeline.recipe))  # what the sensor gave up on may be fixed now
-    has_sent_events = any(work.asset.path[-1] in VERSIONED_NAMES for work in finished)  # as those steps do
+    # The step of a versioned stage sends the waiting events itself.
+    has_sent_events = any(work.asset.path[-1] in VERSIONED_NAMES for work in finished)
     if not has_sent_events and (warning := send_events(pipeline)):
         logging.getLogger(__name__).warning(warning)
     return len(finished)
